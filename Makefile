@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := cli codec node protocol sim
+# uv, unlike pip, can override the pin of a dependency: see overrides.txt.
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --override overrides.txt
+
+.PHONY: install demo test lint format clean
+
+install: .venv/installed
+
+demo: .venv/installed
+	$(BIN)/pulsecast demo
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev .links
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy $(PACKAGES:%=-p pulsecast.%)
+	PYTHONPATH=.links $(BIN)/lint-imports
+
+format: .venv/installed-dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+clean:
+	rm -rf .venv .links build dist *.egg-info
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "pulsecast needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/installed: pyproject.toml overrides.txt | $(BIN)/uv
+	$(INSTALL) --editable .
+	touch $@
+
+# The tests load real models. pip installs torch because it honours a machine's own wheel folders.
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# mypy, import-linter and editors find `pulsecast.codec` and the rest through these links.
+.links:
+	mkdir -p .links/pulsecast
+	for package in $(PACKAGES); do ln -s ../../$$package .links/pulsecast/$$package; done

@@ -1,0 +1,33 @@
+"""Weights to blocks, hashes and lossless patches, and back. Nothing here uses the network."""
+
+from pulsecast.codec.errors import (
+    CheckpointError,
+    CodecError,
+    IncompleteCheckpointError,
+    PatchError,
+    WrongBaseError,
+)
+from pulsecast.codec.files import (
+    PatchInfo,
+    apply_to_checkpoint,
+    diff_checkpoints,
+    hash_checkpoint,
+    inspect_patch,
+)
+from pulsecast.codec.mappings import apply, diff, version_hash
+
+__all__ = [
+    "CheckpointError",
+    "CodecError",
+    "IncompleteCheckpointError",
+    "PatchError",
+    "PatchInfo",
+    "WrongBaseError",
+    "apply",
+    "apply_to_checkpoint",
+    "diff",
+    "diff_checkpoints",
+    "hash_checkpoint",
+    "inspect_patch",
+    "version_hash",
+]

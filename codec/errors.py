@@ -1,0 +1,25 @@
+"""What can go wrong in the codec, split by whose fault it is."""
+
+
+class CodecError(ValueError):
+    """Base of every error that the codec raises for bad input."""
+
+
+class CheckpointError(CodecError):
+    """The weights or their files cannot be read as a model."""
+
+
+class IncompleteCheckpointError(CheckpointError):
+    """The checkpoint lacks files or bytes; it may still be being written."""
+
+
+class DamagedBlockError(CheckpointError):
+    """Stored bytes no longer match their hash."""
+
+
+class PatchError(CodecError):
+    """The patch is damaged, or is not a patch."""
+
+
+class WrongBaseError(CodecError):
+    """The patch is sound, but was made for other weights."""

@@ -1,0 +1,114 @@
+"""How kernels are compiled, and the few machine operations that numba does not expose.
+
+The intrinsics are plain LLVM vector code, which LLVM lowers to whatever the host has.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_WORD = ir.IntType(64)
+_INDEX = ir.IntType(32)
+
+
+def kernel(function: Function) -> Function:
+    """Compile on first use, release the GIL, and keep the machine code on disk if possible."""
+    options = {"nogil": True, "error_model": "numpy"}
+    try:
+        return cast(Function, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # neither the install folder nor the user's cache folder is writable
+        return cast(Function, numba.njit(**options)(function))
+
+
+def inlined(function: Function) -> Function:
+    return cast(Function, numba.njit(inline="always")(function))
+
+
+# numba turns mixed signed and unsigned arithmetic into floats, so kernels widen all that they
+# read. An unsigned index spares the test for a negative one.
+signed = cast(Callable[[Any], int], np.int64)
+unsigned = cast(Callable[[Any], int], np.uint64)
+
+
+def _intrinsic(define: Callable[..., Any]) -> Callable[..., int]:
+    return cast(Callable[..., int], intrinsic(define))
+
+
+@_intrinsic
+def popcount(typing: Any, word: Any) -> Any:
+    return types.int64(types.int64), lambda _, builder, __, args: builder.ctpop(args[0])
+
+
+@_intrinsic
+def trailing_zeros(typing: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), generate
+
+
+@_intrinsic
+def bit_length(typing: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.sub(_WORD(64), builder.ctlz(args[0], ir.IntType(1)(0)))
+
+    return types.int64(types.int64), generate
+
+
+def _load_64(context: Any, builder: Any, array_type: Any, array: Any, start: Any) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    vector = ir.VectorType(ir.IntType(array_type.dtype.bitwidth), 64)
+    return builder.load(builder.bitcast(builder.gep(data, [start]), vector.as_pointer()), align=1)
+
+
+def _splat(builder: Any, value: Any, vector: Any) -> Any:
+    blank = ir.Constant(vector, ir.Undefined)
+    first = builder.insert_element(blank, builder.trunc(value, vector.element), _INDEX(0))
+    return builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(_INDEX, 64), None))
+
+
+@_intrinsic
+def differing_64(typing: Any, old: Any, new: Any, start: Any) -> Any:
+    """A word whose bit i says that `old[start + i] != new[start + i]`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        left = _load_64(context, builder, signature.args[0], args[0], args[2])
+        right = _load_64(context, builder, signature.args[1], args[1], args[2])
+        return builder.bitcast(builder.icmp_unsigned("!=", left, right), _WORD)
+
+    return types.int64(old, new, types.int64), generate
+
+
+def _class_planes_64(typing: Any, lanes: Any, start: Any, shift: Any, mask: Any, low: Any) -> Any:
+    """Four words: bit i of word k is bit k of the class of `lanes[start + i]`."""
+    result = types.UniTuple(types.int64, 4)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        wide = _load_64(context, builder, signature.args[0], args[0], args[1])
+        narrow = ir.VectorType(ir.IntType(8), 64)
+        exponent = builder.lshr(wide, _splat(builder, args[2], wide.type))
+        if wide.type.element.width > 8:
+            exponent = builder.trunc(exponent, narrow)
+        exponent = builder.and_(exponent, _splat(builder, args[3], narrow))
+        floor, top = _splat(builder, args[4], narrow), ir.Constant(narrow, [15] * 64)
+        raised = builder.select(builder.icmp_unsigned(">", exponent, floor), exponent, floor)
+        above = builder.sub(raised, floor)
+        classes = builder.select(builder.icmp_unsigned("<", above, top), above, top)
+        planes = []
+        for bit in range(4):
+            moved = builder.shl(classes, ir.Constant(narrow, [7 - bit] * 64))
+            is_set = builder.icmp_signed("<", moved, ir.Constant(narrow, None))
+            planes.append(builder.bitcast(is_set, _WORD))
+        return context.make_tuple(builder, result, planes)
+
+    return result(lanes, types.int64, types.int64, types.int64, types.int64), generate
+
+
+class_planes_64 = cast(Callable[..., tuple[int, int, int, int]], intrinsic(_class_planes_64))
