@@ -1,0 +1,3 @@
+"""What a node decides, with no I/O. Private: use `pulsecast.node` or `pulsecast.sim`."""
+
+__all__: list[str] = []

@@ -1,0 +1,110 @@
+"""What the core tells a driver to do. Actions take effect in the order given."""
+
+import msgspec
+
+from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.messages import Contact, Message, WantBlob, WantBlock
+from pulsecast.protocol.records import Version
+
+
+class Action(msgspec.Struct, frozen=True, gc=False):
+    pass
+
+
+class Dial(Action, frozen=True):
+    """Answer with `Connected` or `Disconnected`."""
+
+    contact: Contact
+
+
+class Drop(Action, frozen=True):
+    """Close the link. The core has forgotten it, and needs no `Disconnected`."""
+
+    peer: PeerId
+    reason: str
+    blamed: bool
+
+
+class Send(Action, frozen=True):
+    peer: PeerId
+    message: Message
+
+
+class ServePiece(Action, frozen=True):
+    """Each `Serve` sends stored data or `Missing`, and is answered with `Drained`."""
+
+    peer: PeerId
+    version: Version
+    index: int
+
+
+class ServeBlock(Action, frozen=True):
+    peer: PeerId
+    request: WantBlock
+
+
+class ServeBlob(Action, frozen=True):
+    peer: PeerId
+    request: WantBlob
+
+
+class StoreVersion(Action, frozen=True):
+    version: Version
+
+
+class StorePiece(Action, frozen=True):
+    """The piece has been checked. Answer only if it cannot be stored, with `Lost`."""
+
+    version: Version
+    index: int
+    data: bytes
+
+
+class StoreBlob(Action, frozen=True):
+    name: bytes
+    data: bytes
+
+
+class OpenSnapshot(Action, frozen=True):
+    """Replace any open snapshot, keeping blocks that fit. Answer with `SnapshotOpened`."""
+
+    anchor: Version
+    chain: tuple[Version, ...]  # stored patches that follow it, for blocks at later versions
+
+
+class StoreBlock(Action, frozen=True):
+    """Check a block of the last version of `chain`, or of the anchor; answer `BlockChecked`."""
+
+    anchor: Version
+    chain: tuple[Version, ...]
+    index: int
+    frame: bytes
+
+
+class Apply(Action, frozen=True):
+    """Roll the open snapshot, or else the applied version, through `chain`, and commit it.
+
+    Answer with `Applied` or `Failed`.
+    """
+
+    anchor: Version | None
+    chain: tuple[Version, ...]
+
+
+class Forget(Action, frozen=True):
+    """Delete these versions' manifests and patches, and these blobs."""
+
+    versions: list[bytes]
+    blobs: list[bytes]
+
+
+class Alarm(Action, frozen=True):
+    """Something that a person should look at."""
+
+    text: str
+
+
+class Outranked(Action, frozen=True):
+    """The swarm follows a later head than this publisher's, left by an earlier run of it."""
+
+    epoch: int

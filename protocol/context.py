@@ -1,0 +1,71 @@
+"""What the parts of the core share: the time, the neighbours and the outgoing actions."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from random import Random
+
+from pulsecast.protocol.actions import Action, Send
+from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.messages import Message
+from pulsecast.protocol.settings import Settings
+
+NEVER = float("inf")
+ALL = -1  # the mask of every piece, however many there are
+MAX_REMEMBERED = 2048  # versions per neighbour
+
+
+@dataclass(slots=True, eq=False)
+class Neighbour:
+    id: PeerId
+    addresses: tuple[str, ...]
+    dialled: bool
+    is_origin: bool
+    since: float
+    heard_at: float
+    rtt_s: float = NEVER  # the least seen
+    ping: tuple[int, float] | None = None
+    is_random: bool = False
+    crowded: bool = False
+    reassured_at: float = 0.0
+
+    # What it has told us that it holds.
+    head: tuple[int, int, int] = (0, 0, -1)  # epoch, sequence, heartbeat
+    applied: bytes | None = None
+    pieces: dict[bytes, int] = field(default_factory=dict)
+    anchor: bytes | None = None
+    blocks: int = 0
+
+    # Our requests to it; the lists are indexed by whether they are for blocks.
+    asked: list[int] = field(default_factory=lambda: [0, 0])
+    window: list[float] = field(default_factory=lambda: [2.0, 1.0])
+    delivered_at: float = 0.0
+    resting_until: float = 0.0
+    strikes: int = 0
+
+    # Its requests to us, and answers handed to the driver, indexed in the same way.
+    queued: tuple[deque[Action], deque[Action]] = field(default_factory=lambda: (deque(), deque()))
+    sending: list[int] = field(default_factory=lambda: [0, 0])
+    allowance: float = 0.0  # of requests that are cheap to make and dear to answer
+    allowance_at: float = -NEVER
+
+    def note_pieces(self, version: bytes, mask: int) -> None:
+        self.pieces[version] = self.pieces.get(version, 0) | mask
+        if len(self.pieces) > MAX_REMEMBERED:
+            del self.pieces[next(iter(self.pieces))]
+
+
+@dataclass(slots=True, eq=False)
+class Context:
+    me: PeerId
+    publisher: PeerId
+    settings: Settings
+    rng: Random
+    now: float
+    neighbours: dict[PeerId, Neighbour] = field(default_factory=dict)
+    actions: list[Action] = field(default_factory=list)
+
+    def send(self, neighbour: Neighbour, message: Message) -> None:
+        self.actions.append(Send(neighbour.id, message))
+
+    def broadcast(self, message: Message) -> None:
+        self.actions += [Send(peer, message) for peer in self.neighbours]

@@ -1,0 +1,348 @@
+"""The protocol core: an event and the time go in, and actions come out.
+
+It owns no socket, clock, thread, disk or global RNG, so a real node and the simulator run the very
+same decisions. This file only routes; each part keeps its own state and its own next deadline.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+from pulsecast.protocol import events, messages
+from pulsecast.protocol.actions import Action, Drop, ServeBlob, ServeBlock
+from pulsecast.protocol.blobs import Blobs
+from pulsecast.protocol.context import ALL, Context, Neighbour
+from pulsecast.protocol.errors import PeerError
+from pulsecast.protocol.follower import Follower
+from pulsecast.protocol.history import History
+from pulsecast.protocol.identity import Key, PeerId
+from pulsecast.protocol.membership import Membership
+from pulsecast.protocol.messages import MAX_LISTED_PATCHES, Contact, Holdings, Priority
+from pulsecast.protocol.patches import Patches
+from pulsecast.protocol.records import Version
+from pulsecast.protocol.scheduler import Scheduler
+from pulsecast.protocol.seeding import Seeding
+from pulsecast.protocol.settings import Settings
+from pulsecast.protocol.signer import Signer
+from pulsecast.protocol.uploads import Uploads
+
+CHORES_S = 1.0
+REQUESTS_PER_S = 200.0  # of pings, peer lists and manifests, from one neighbour
+REQUEST_BURST = 5000.0
+
+
+@dataclass
+class Saved:
+    """What a store held when the node started."""
+
+    versions: list[Version] = field(default_factory=list)
+    applied: bytes | None = None
+    pieces: dict[bytes, int] = field(default_factory=dict)
+    blobs: set[bytes] = field(default_factory=set)
+    anchor: bytes | None = None  # of an unfinished snapshot
+    contacts: list[Contact] = field(default_factory=list)
+
+
+class Core:
+    def __init__(
+        self,
+        me: PeerId,
+        publisher: PeerId,
+        bootstrap: Sequence[Contact],
+        settings: Settings,
+        rng: Random,
+        now: float,
+        saved: Saved | None = None,
+    ) -> None:
+        saved = saved or Saved()
+        self.context = context = Context(me, publisher, settings, rng, now)
+        self.history = history = History(context, saved.versions, saved.applied)
+        self.membership = Membership(context, bootstrap, saved.contacts, self._drop)
+        self.scheduler = scheduler = Scheduler(context)
+        self.uploads = Uploads(context)
+        self.patches = Patches(context, history, scheduler, self.uploads, saved.pieces)
+        self.blobs = Blobs(context, saved.blobs)
+        resume = history.versions.get(saved.anchor or b"")
+        resume = resume if resume and resume.order >= history.applied_order else None
+        self.follower = Follower(context, history, self.patches, self.blobs, scheduler, resume)
+        self.seeding = Seeding(context, self.uploads, self._holdings)
+        self.signer: Signer | None = None
+        self.deadline = self._chores_at = self._started_at = now
+        self._parts: list[Any] = [self.patches, self.scheduler, self.uploads, self.seeding]
+        self._replan = False
+        self._on_event: dict[type, Callable[[Any], None]] = {
+            events.Tick: self._tick,
+            events.Connected: self._connected,
+            events.Disconnected: self._disconnected,
+            events.Received: self._received,
+            events.Misbehaved: self._misbehaved,
+            events.Receiving: self._receiving,
+            events.Drained: self._drained,
+            events.Published: self._published,
+            events.SnapshotOpened: self._snapshot_opened,
+            events.BlockChecked: self._block_checked,
+            events.Applied: self._applied,
+            events.Failed: self._failed,
+            events.Damaged: self._damaged,
+            events.Lost: self._lost,
+        }
+        # A handler returns True if the plan may have to change.
+        self._on_message: dict[type, Callable[[Neighbour, Any], bool | None]] = {
+            messages.Ping: self._metered(self.membership.on_ping, 1),
+            messages.Pong: self.membership.on_pong,
+            messages.WantPeers: self._metered(self.membership.on_want_peers, 100),
+            messages.Peers: self._metered(self.membership.on_peers, 100),
+            messages.Announce: self._metered(history.on_announce, 1),
+            messages.WantManifests: self._on_want_manifests,
+            messages.Holdings: self._metered(self._on_holdings, 1),
+            messages.Have: self._on_have,
+            messages.HaveBlocks: self._on_have_blocks,
+            messages.Want: self.patches.on_want,
+            messages.Piece: self.patches.on_piece,
+            messages.WantBlock: lambda n, m: self.uploads.add(n, ServeBlock(n.id, m)),
+            messages.Block: self._on_block,
+            messages.Cancel: self.uploads.on_cancel,
+            messages.Missing: self._on_missing,
+            messages.WantBlob: lambda n, m: self.uploads.add(n, ServeBlob(n.id, m)),
+            messages.BlobPart: self.blobs.on_part,
+        }
+
+    def sign_with(self, key: Key, wall_clock_s: float) -> Signer:
+        """Make this node the publisher."""
+        self.signer = Signer(self.context, self.history, key, wall_clock_s)
+        self._parts.append(self.signer)
+        return self.signer
+
+    def handle(self, event: events.Event, now: float) -> list[Action]:
+        """Send a `Tick` when `deadline` comes. Any event may move it."""
+        context = self.context
+        context.now = now
+        self._on_event[type(event)](event)
+        if self._replan:
+            self._replan = False
+            self.follower.plan()
+        deadline = min(self._chores_at, self.follower.deadline)
+        for part in self._parts:
+            if part.deadline < deadline:
+                deadline = part.deadline
+        self.deadline = deadline
+        actions, context.actions = context.actions, []
+        return actions
+
+    @property
+    def stale(self) -> bool:
+        """Whether the publisher's heartbeat has stopped reaching this node."""
+        heard_at = max(self.history.signed_at, self._started_at)
+        return self.context.now - heard_at > self.context.settings.stale_s
+
+    def _tick(self, _: events.Tick) -> None:
+        context = self.context
+        for part in self._parts:
+            if part.deadline <= context.now:
+                part.tick()
+        self._replan = self.follower.deadline <= context.now
+        if self._chores_at <= context.now:
+            self._chores_at = context.now + CHORES_S * (0.5 + context.rng.random() / 2)
+            busy = bool(self.scheduler.downloads or self.seeding.waiting or self.uploads.busy)
+            self.membership.tick(self.stale, busy)
+            self.scheduler.tick()
+            history = self.history
+            self._replan |= history.applied is not history.newest or self.follower.damaged
+            if len(history.versions) > context.settings.keep_patches:
+                self._prune()
+
+    def _connected(self, event: events.Connected) -> None:
+        context, peer = self.context, event.peer
+        if peer in context.neighbours:
+            self._forget(context.neighbours[peer])
+        full = len(context.neighbours) >= context.settings.max_links and peer != context.publisher
+        if full or self.membership.is_banned(peer):
+            context.actions.append(Drop(peer, "no room" if full else "banned", False))
+            self.membership.left(peer, None)
+            return
+        is_origin = peer == context.publisher
+        neighbour = Neighbour(
+            peer, event.addresses, event.dialled, is_origin, context.now, context.now
+        )
+        context.neighbours[peer] = neighbour
+        self.membership.joined(neighbour)
+        self.history.greet(neighbour)
+        unseeded = {version.id for version in self.seeding.waiting}
+        whole = [name for name in self.patches.whole() if name not in unseeded]
+        context.send(neighbour, self._holdings(whole[-MAX_LISTED_PATCHES:]))
+        self.patches.greet(neighbour)
+        if self.follower.snapshot:
+            self.follower.snapshot.greet(neighbour)
+
+    def _disconnected(self, event: events.Disconnected) -> None:
+        if neighbour := self.context.neighbours.get(event.peer):
+            self._forget(neighbour)
+        else:
+            self.membership.left(event.peer, None)
+        self.membership.fill()
+
+    def _drop(self, neighbour: Neighbour, reason: str, blamed: bool = False) -> None:
+        if blamed:
+            self.membership.ban(neighbour.id)
+        if current := self.context.neighbours.get(neighbour.id):
+            self.context.actions.append(Drop(neighbour.id, reason, blamed))
+            self._forget(current)
+
+    def _forget(self, neighbour: Neighbour) -> None:
+        del self.context.neighbours[neighbour.id]
+        self.membership.left(neighbour.id, neighbour)
+        self.scheduler.left(neighbour)
+        self.seeding.left(neighbour)
+        if self.follower.snapshot:
+            self.follower.snapshot.left(neighbour)
+        self._replan = True
+
+    def _received(self, event: events.Received) -> None:
+        neighbour = self.context.neighbours.get(event.peer)
+        handler = self._on_message.get(type(event.message))
+        if neighbour and handler:
+            neighbour.heard_at = self.context.now
+            try:
+                if handler(neighbour, event.message):
+                    self._replan = True
+            except PeerError as error:
+                self._drop(neighbour, str(error), blamed=True)
+
+    def _misbehaved(self, event: events.Misbehaved) -> None:
+        if neighbour := self.context.neighbours.get(event.peer):
+            self._drop(neighbour, event.reason, blamed=True)
+
+    def _receiving(self, event: events.Receiving) -> None:
+        if neighbour := self.context.neighbours.get(event.peer):
+            neighbour.heard_at = neighbour.delivered_at = self.context.now
+            self.membership.reassure(neighbour)
+
+    def _drained(self, event: events.Drained) -> None:
+        if neighbour := self.context.neighbours.get(event.peer):
+            self.uploads.drained(neighbour, event.priority is Priority.BLOCK)
+            if self.seeding.waiting:
+                self.seeding.push()
+
+    def _published(self, event: events.Published) -> None:
+        version = event.version
+        self.history.add(version)
+        self.history.own = version
+        self.blobs.held.update(file.blob for file in version.manifest.files)
+        self.history.advance(version.signed_head, 0.0)
+        if self.signer:
+            self.signer.published()
+        if version.manifest.pieces:
+            self.patches.hold(version, ALL)
+            self.seeding.add(version)
+        if event.applied:
+            self._applied(events.Applied(version.id))
+        self._replan = True
+
+    def _snapshot_opened(self, event: events.SnapshotOpened) -> None:
+        self.follower.opened(event)
+        self._replan = True
+
+    def _block_checked(self, event: events.BlockChecked) -> None:
+        snapshot = self.follower.snapshot
+        if snapshot and snapshot.anchor.id == event.anchor:
+            sender = snapshot.checked(event.index, event.sound)
+            if sender and not event.sound:
+                self._drop(sender, "sent a block that is not the signed version's", blamed=True)
+            self._replan = snapshot.needs_planning or not event.sound
+
+    def _applied(self, event: events.Applied) -> None:
+        version = self.history.versions[event.version]
+        self.blobs.held.update(v.manifest.result for v in (*self.follower.working, version))
+        self.follower.applied(version)
+        self.context.broadcast(self._holdings([]))
+        self.follower.plan()
+        self._prune()
+
+    def _failed(self, event: events.Failed) -> None:
+        self.follower.failed(event)
+        self._replan = True
+
+    def _damaged(self, _: events.Damaged) -> None:
+        self.follower.damaged = self._replan = True
+
+    def _lost(self, event: events.Lost) -> None:
+        self.blobs.held.discard(event.name)
+        self.patches.downloads.pop(event.name, None)
+        snapshot = self.follower.snapshot
+        if snapshot and event.name == snapshot.anchor.id:
+            self.follower.lost_snapshot()
+        self.follower.pause()
+        self._replan = True
+
+    def _prune(self) -> None:
+        in_use = self.follower.in_use() | self.patches.in_transfer()
+        in_use.update(version.id for version in self.seeding.waiting)
+        for name in self.history.prune(in_use, self.blobs.held):
+            self.patches.downloads.pop(name, None)
+
+    def _holdings(self, patches: list[bytes]) -> Holdings:
+        return Holdings(self.history.applied.id if self.history.applied else None, patches)
+
+    def _on_holdings(self, neighbour: Neighbour, message: Holdings) -> bool:
+        if message.applied != neighbour.applied:
+            neighbour.applied, neighbour.anchor, neighbour.blocks = message.applied, None, 0
+        for name in message.patches:
+            self.patches.offered(neighbour, name, ALL)
+        self.seeding.confirmed(neighbour)
+        return self.history.applied is not self.history.newest or self.follower.damaged
+
+    def _on_have(self, neighbour: Neighbour, message: messages.Have) -> None:
+        version = self.history.versions.get(message.version)
+        # A mask for a version that is not known yet is kept only if it is of the usual size.
+        if len(message.mask) <= (version.manifest.pieces // 8 + 1 if version else 64):
+            self.patches.offered(neighbour, message.version, int.from_bytes(message.mask, "little"))
+        if self.seeding.waiting:
+            self.seeding.confirmed(neighbour)
+
+    def _on_have_blocks(self, neighbour: Neighbour, message: messages.HaveBlocks) -> bool:
+        is_new = message.anchor != neighbour.anchor
+        snapshot = self.follower.snapshot
+        if is_new:
+            neighbour.anchor, neighbour.blocks = message.anchor, 0
+        neighbour.blocks |= int.from_bytes(message.mask, "little")
+        if snapshot is None:
+            return self.history.applied is not self.history.newest
+        if is_new:
+            snapshot.greet(neighbour)  # it was told of no blocks while it was not a joiner
+        elif snapshot.download in self.scheduler.downloads:
+            snapshot.update_offer(neighbour)
+            self.scheduler.fill(neighbour)
+        return is_new
+
+    def _on_block(self, neighbour: Neighbour, message: messages.Block) -> None:
+        if self.follower.snapshot:
+            self.follower.snapshot.on_block(neighbour, message)
+            self.scheduler.fill(neighbour)
+
+    def _on_missing(self, neighbour: Neighbour, message: messages.Missing) -> bool:
+        if not message.block:
+            neighbour.pieces.pop(message.name, None)
+        for download in self.scheduler.downloads:
+            if download.version.id == message.name and download.is_blocks == message.block:
+                self.scheduler.refused(download, message.index, neighbour)
+        return self.blobs.refused(neighbour, message.name)
+
+    def _on_want_manifests(self, neighbour: Neighbour, message: messages.WantManifests) -> None:
+        self._charge(neighbour, 1 + 2 * self.history.on_want_manifests(neighbour, message))
+
+    def _metered(
+        self, handler: Callable[[Neighbour, Any], bool | None], cost: int
+    ) -> Callable[[Neighbour, Any], bool | None]:
+        def metered(neighbour: Neighbour, message: Any) -> bool | None:
+            self._charge(neighbour, cost)
+            return handler(neighbour, message)
+
+        return metered
+
+    def _charge(self, neighbour: Neighbour, cost: int) -> None:
+        earned = (self.context.now - neighbour.allowance_at) * REQUESTS_PER_S
+        neighbour.allowance = min(neighbour.allowance + earned, REQUEST_BURST) - cost
+        neighbour.allowance_at = self.context.now
+        if neighbour.allowance < 0:
+            raise PeerError("sent a flood of requests")

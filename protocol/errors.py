@@ -1,0 +1,17 @@
+"""What can go wrong in the protocol, split by whose fault it is."""
+
+
+class PeerError(Exception):
+    """A peer sent something that no honest node would."""
+
+
+class InviteError(ValueError):
+    """An invite, address or peer id that the user gave cannot be used."""
+
+
+class RefusedError(Exception):
+    """Two nodes cannot be neighbours. `reason` is one of the `Refusal` reasons."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason

@@ -1,0 +1,105 @@
+"""What a driver tells the core."""
+
+from enum import Enum
+
+import msgspec
+
+from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.messages import Message, Priority
+from pulsecast.protocol.records import Version
+
+
+class Event(msgspec.Struct, frozen=True, gc=False):
+    pass
+
+
+class Tick(Event, frozen=True):
+    """The core's deadline has come."""
+
+
+class Connected(Event, frozen=True):
+    """A member has passed the handshake."""
+
+    peer: PeerId
+    addresses: tuple[str, ...]
+    dialled: bool
+
+
+class Disconnected(Event, frozen=True):
+    """A link has closed, or a `Dial` has failed."""
+
+    peer: PeerId
+
+
+class Received(Event, frozen=True):
+    peer: PeerId
+    message: Message
+
+
+class Misbehaved(Event, frozen=True):
+    """What a neighbour sent is not even a message."""
+
+    peer: PeerId
+    reason: str
+
+
+class Receiving(Event, frozen=True):
+    """Part of a long message has arrived."""
+
+    peer: PeerId
+
+
+class Drained(Event, frozen=True):
+    """One `Serve` action is done: its answer has left, or there was nothing to send."""
+
+    peer: PeerId
+    priority: Priority
+
+
+class Published(Event, frozen=True):
+    """This node has signed a version, and stored its manifest, patch and blobs."""
+
+    version: Version
+    applied: bool  # its weights are stored too
+
+
+class SnapshotOpened(Event, frozen=True):
+    """The blocks of the anchor, and those that were already on this machine."""
+
+    anchor: bytes
+    hashes: list[bytes]
+    held: int
+    latest: bytes  # the latest version that any held block is of
+
+
+class BlockChecked(Event, frozen=True):
+    anchor: bytes
+    index: int
+    sound: bool  # and if so, stored
+
+
+class Applied(Event, frozen=True):
+    version: bytes
+
+
+class Fault(Enum):
+    STORE = "the store cannot be written"
+    DAMAGE = "stored blocks do not match their hashes"
+    PATCH = "the publisher signed a version that cannot be applied"
+
+
+class Failed(Event, frozen=True):
+    """An `Apply` or an `OpenSnapshot` has ended without changing what the node exposes."""
+
+    version: bytes
+    fault: Fault
+
+
+class Damaged(Event, frozen=True):
+    """A block of the applied version does not match its hash."""
+
+
+class Lost(Event, frozen=True):
+    """A patch, blob or snapshot that the core counts as stored is not; `name` is its hash."""
+
+    name: bytes

@@ -1,0 +1,73 @@
+"""Who may be a neighbour.
+
+Noise has already proved both peer ids. The dialler then proves that it knows the secret, and only
+after that does the listener say anything. A proof names both ids and its own direction, so it is
+useless on any other connection.
+"""
+
+import hmac
+from dataclasses import dataclass, field
+
+from blake3 import blake3
+
+from pulsecast.protocol.errors import InviteError, RefusedError
+from pulsecast.protocol.identity import PeerId, public_key_of
+from pulsecast.protocol.messages import Hello, Message, Refusal
+
+WIRE_VERSION = 1
+MAX_HELLO_BYTES = 8192
+_EXPLANATIONS = {
+    "version": "it speaks another wire version; upgrade pulsecast on the older machine",
+    "secret": "the invite's secret is wrong or was rotated; get a new one with `pulsecast invite`",
+    "private": "the swarm is private; join with an invite, not a bare address",
+    "swarm": "it follows another publisher; check the invite or --publisher",
+    "unready": "it does not know its publisher yet",
+    "full": "it has no room for more neighbours",
+}
+LASTING_REASONS = ("version", "secret", "private", "swarm")  # trying again will not help
+
+
+@dataclass
+class Credentials:
+    me: PeerId
+    publisher: PeerId | None  # None until a public swarm's first peer has named it
+    secret: bytes | None = field(repr=False)  # None in a public swarm
+
+    def hello(self, peer: PeerId, addresses: tuple[str, ...], dialling: bool) -> Hello:
+        return Hello(WIRE_VERSION, self.publisher, self._proof(self.me, peer, dialling), addresses)
+
+    def admit(self, peer: PeerId, message: Message | None, dialling: bool) -> Hello:
+        """Check the other side's first message. `dialling` says that we dialled it."""
+        if isinstance(message, Refusal):
+            raise refused(message.reason)
+        if not isinstance(message, Hello) or message.wire_version != WIRE_VERSION:
+            raise refused("version")
+        expected = self._proof(peer, self.me, not dialling)
+        if expected is not None and message.proof is None:
+            raise refused("secret" if dialling else "private")
+        if expected is not None and not hmac.compare_digest(expected, message.proof or b""):
+            raise refused("secret" if message.publisher == self.publisher else "swarm")
+        if expected is None and message.proof is not None:
+            raise refused("secret")
+        if self.publisher is None:
+            if not dialling or message.publisher is None:
+                raise refused("unready")
+            try:
+                public_key_of(message.publisher)
+            except InviteError:
+                raise refused("swarm") from None
+            self.publisher = message.publisher
+        if message.publisher not in (self.publisher, None):
+            raise refused("swarm")
+        return message
+
+    def _proof(self, prover: PeerId, verifier: PeerId, dialling: bool) -> bytes | None:
+        if self.secret is None:
+            return None
+        key = blake3(self.secret, derive_key_context="pulsecast membership 1").digest()
+        role = "dial" if dialling else "answer"
+        return blake3(f"{role} {prover} {verifier} {self.publisher}".encode(), key=key).digest()
+
+
+def refused(reason: str) -> RefusedError:
+    return RefusedError(reason, _EXPLANATIONS.get(reason, "it gave a reason that is unknown here"))

@@ -1,0 +1,160 @@
+"""The versions that a node knows, the gossip that spreads them, and what is kept of them."""
+
+from collections.abc import Container, Iterable
+
+from pulsecast.protocol.actions import Forget, StoreVersion
+from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.messages import Announce, Missing, WantManifests
+from pulsecast.protocol.records import Head, Order, Version, verify_head
+
+NO_ORDER: Order = (0, 0)
+MANIFESTS_PER_ANSWER = 64
+MAX_VERSIONS_AHEAD = 4096
+ASK_AGAIN_S = 1.0
+
+
+class History:
+    def __init__(
+        self, context: Context, versions: Iterable[Version], applied: bytes | None
+    ) -> None:
+        self.context = context
+        self.versions = {version.id: version for version in versions}
+        self.applied = self.versions[applied] if applied else None
+        self.newest = max(self.versions.values(), key=lambda v: v.order, default=None)
+        self.own: Version | None = None
+        self.head: Head | None = None
+        self.signed_head = b""
+        self.signed_at = -NEVER  # on this node's clock, as near as it can tell
+        self._asked: dict[bytes, tuple[float, set[str]]] = {}
+        if self.newest:
+            self.signed_head = self.newest.signed_head
+            self.head = verify_head(self.signed_head, context.publisher)
+
+    @property
+    def applied_order(self) -> Order:
+        return self.applied.order if self.applied else NO_ORDER
+
+    @property
+    def goal(self) -> Version | None:
+        """The version to get to. A publisher that has signed one follows nobody else's."""
+        return self.own or self.newest
+
+    def path_from(self, start: Version) -> tuple[list[Version], bytes | None]:
+        """The versions after `start` up to the newest, or else the manifest that would tell."""
+        path: list[Version] = []
+        version = self.goal
+        while version and version.order > start.order:
+            path.append(version)
+            previous = version.manifest.previous
+            if previous == start.id:
+                return path[::-1], None
+            if previous is None:
+                break
+            if previous not in self.versions:
+                return [], previous
+            version = self.versions[previous]
+        return [], None
+
+    def greet(self, neighbour: Neighbour) -> None:
+        if self.newest:
+            self._tell(neighbour)
+
+    def add(self, version: Version) -> None:
+        self.versions[version.id] = version
+        self._asked.pop(version.id, None)
+
+    def advance(self, signed: bytes, age_s: float) -> bool:
+        """Adopt and pass on a head, whose manifest is known, if it is later than ours."""
+        head = verify_head(signed, self.context.publisher)
+        if self.head and _rank(head) <= _rank(self.head):
+            return False
+        self.head, self.signed_head, self.newest = head, signed, self.versions[head.manifest]
+        self.signed_at = self.context.now - age_s
+        for neighbour in self.context.neighbours.values():
+            if neighbour.head < _rank(head):
+                self._tell(neighbour)
+        return True
+
+    def on_announce(self, neighbour: Neighbour, message: Announce) -> bool:
+        """Returns whether it brought a version that was not known."""
+        context = self.context
+        head = verify_head(message.head, context.publisher)
+        neighbour.head = max(neighbour.head, _rank(head))
+        is_new = head.manifest not in self.versions
+        if is_new:
+            if head.order <= self.applied_order and head.manifest not in self._asked:
+                return False
+            if message.manifest is None:
+                self.ask_for(head.manifest, head.order, [neighbour])
+                return False
+            version = Version.verify(message.head, message.manifest, context.publisher)
+            self.add(version)
+            context.actions.append(StoreVersion(version))
+        signed_at = context.now - message.age_ms / 1000
+        if not self.advance(message.head, message.age_ms / 1000) and head == self.head:
+            # Ages leave out time on the wire, so only a much fresher one is news.
+            self.signed_at = signed_at if signed_at > self.signed_at + 60 else self.signed_at
+        return is_new
+
+    def on_want_manifests(self, neighbour: Neighbour, message: WantManifests) -> int:
+        """Returns how many were sent."""
+        version = self.versions.get(message.version)
+        if version is None:
+            self.context.send(neighbour, Missing(message.version, 0, False))
+        sent = 0
+        while version and (not sent or version.order > message.after):
+            self.context.send(neighbour, Announce(version.signed_head, version.encoded, 1 << 40))
+            sent += 1
+            previous = version.manifest.previous if sent < MANIFESTS_PER_ANSWER else None
+            version = self.versions.get(previous or b"")
+        return sent
+
+    def ask_for(self, name: bytes, after: Order, likely: list[Neighbour]) -> None:
+        """Ask one neighbour at a time, each in turn, and not more often than is useful."""
+        asked_at, tried = self._asked.get(name, (-NEVER, set()))
+        if self.context.now - asked_at < ASK_AGAIN_S or not likely:
+            return
+        fresh = [neighbour for neighbour in likely if neighbour.id not in tried]
+        if not fresh:
+            fresh, tried = likely, set()
+        chosen = self.context.rng.choice(fresh)
+        self._asked[name] = (self.context.now, tried | {chosen.id})
+        if len(self._asked) > 1024:
+            del self._asked[next(iter(self._asked))]
+        self.context.send(chosen, WantManifests(name, after))
+
+    def prune(self, in_use: Container[bytes], blobs: set[bytes]) -> list[bytes]:
+        """Forget what is older than the patches to keep and not in use. Returns those versions."""
+        kept: set[bytes] = set()
+        size_bytes, version = 0, self.applied
+        while version and len(kept) < self.context.settings.keep_patches:
+            size_bytes += version.manifest.patch_bytes
+            if kept and size_bytes > version.manifest.model_bytes:
+                break
+            kept.add(version.id)
+            version = self.versions.get(version.manifest.previous or b"")
+        ahead = [v for v in self.versions.values() if v.order > self.applied_order]
+        kept.update(v.id for v in sorted(ahead, key=lambda v: v.order)[-MAX_VERSIONS_AHEAD:])
+        kept.update(version.id for version in (self.applied, self.newest, self.own) if version)
+        gone = [name for name in self.versions if name not in kept and name not in in_use]
+        for name in gone:
+            del self.versions[name]
+            for neighbour in self.context.neighbours.values():
+                neighbour.pieces.pop(name, None)
+        if gone:
+            named = {file.blob for v in self.versions.values() for file in v.manifest.files}
+            unused = sorted(blobs - named - {v.manifest.result for v in self.versions.values()})
+            blobs.difference_update(unused)
+            self.context.actions.append(Forget(gone, unused))
+        return gone
+
+    def _tell(self, neighbour: Neighbour) -> None:
+        assert self.head and self.newest
+        manifest = self.newest.encoded if neighbour.head[:2] < self.head.order else None
+        age_ms = int(min((self.context.now - self.signed_at) * 1000, 1 << 40))
+        neighbour.head = max(neighbour.head, _rank(self.head))
+        self.context.send(neighbour, Announce(self.signed_head, manifest, age_ms))
+
+
+def _rank(head: Head) -> tuple[int, int, int]:
+    return head.epoch, head.sequence, head.heartbeat

@@ -1,0 +1,265 @@
+"""Who a node's neighbours are: dialling, peer exchange, liveness and bans.
+
+A node keeps a few links to random members and a few to the nearest that it can find. Neighbours
+list their own neighbours with round trips, so a near peer's near peers are tried first.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from pulsecast.protocol.actions import Dial
+from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.messages import Contact, Peers, Ping, Pong, WantPeers
+
+LISTED_NEIGHBOURS = 16
+LISTED_OTHERS = 8
+MAX_BACKOFF_S = 30.0
+BOOTSTRAP_BACKOFF_S = 3.0
+MAX_FAILURES = 12
+SETTLE_S = 2.0  # a new link is left alone for this long
+NEARER_BY_S = 0.01
+
+
+@dataclass(slots=True)
+class _Entry:
+    contact: Contact
+    is_bootstrap: bool = False
+    was_neighbour: bool = False
+    rtt_s: float = NEVER  # measured, or else an upper bound by way of whoever named it
+    failures: int = 0
+    retry_at: float = 0.0
+
+
+class Membership:
+    def __init__(
+        self,
+        context: Context,
+        bootstrap: Iterable[Contact],
+        remembered: Iterable[Contact],
+        drop: Callable[[Neighbour, str], None],
+    ) -> None:
+        self.context = context
+        self._drop = drop
+        self._book = {c.peer: _Entry(c, was_neighbour=True) for c in remembered}
+        for contact in bootstrap:
+            known = self._book.get(contact.peer, _Entry(contact)).contact.addresses
+            addresses = tuple(dict.fromkeys(contact.addresses + known))
+            self._book[contact.peer] = _Entry(Contact(contact.peer, addresses), is_bootstrap=True)
+        self._book.pop(context.me, None)
+        self._dialling: dict[PeerId, bool] = {}  # whether each is to be a random link
+        self._banned_until: dict[PeerId, float] = {}
+        self._pings = 0
+        self._exchange_s = 1.0
+        self._exchange_at = self._rescue_at = context.now + self._exchange_s
+        self._rotate_at = context.now + context.settings.rotate_s * (0.5 + context.rng.random())
+
+    def remembered(self) -> list[Contact]:
+        """Members worth dialling after a restart, the present neighbours first."""
+        entries = [e for e in self._book.values() if e.was_neighbour and e.contact.addresses]
+        entries.sort(key=lambda entry: entry.contact.peer not in self.context.neighbours)
+        return [entry.contact for entry in entries[:64]]
+
+    def is_banned(self, peer: PeerId) -> bool:
+        return self._banned_until.get(peer, -NEVER) > self.context.now
+
+    def ban(self, peer: PeerId) -> None:
+        self._banned_until[peer] = self.context.now + self.context.settings.ban_s
+        if len(self._banned_until) > 4096:
+            del self._banned_until[next(iter(self._banned_until))]
+
+    def joined(self, neighbour: Neighbour) -> None:
+        neighbour.is_random = self._dialling.pop(neighbour.id, False) and neighbour.dialled
+        entry = self._learn(Contact(neighbour.id, neighbour.addresses))
+        if entry:
+            kept = entry.contact.addresses if entry.is_bootstrap or neighbour.dialled else ()
+            addresses = tuple(dict.fromkeys(neighbour.addresses + kept))[:16]
+            entry.contact, entry.was_neighbour = Contact(neighbour.id, addresses), True
+        self._ping(neighbour)
+        self._send_peers(neighbour)
+
+    def left(self, peer: PeerId, neighbour: Neighbour | None) -> None:
+        """A link has closed or a dial has failed. Either way, wait before the next try."""
+        context, entry = self.context, self._book.get(peer)
+        self._dialling.pop(peer, None)
+        if entry is None:
+            return
+        lasted = neighbour is not None and context.now - neighbour.since > 5 * SETTLE_S
+        entry.failures = 0 if lasted else entry.failures + 1
+        vital = entry.is_bootstrap or peer == context.publisher or not context.neighbours
+        limit_s = BOOTSTRAP_BACKOFF_S if vital else MAX_BACKOFF_S
+        wait_s = min(0.25 * 2 ** min(entry.failures, 10), limit_s)
+        entry.retry_at = context.now + wait_s * (0.5 + context.rng.random())
+        if entry.failures > MAX_FAILURES and not entry.is_bootstrap and not entry.was_neighbour:
+            del self._book[peer]
+
+    def reassure(self, neighbour: Neighbour) -> None:
+        """On a slow link its pings may be stuck behind bulk data, so answer them unasked."""
+        if self.context.now - neighbour.reassured_at > self.context.settings.ping_s / 2:
+            neighbour.reassured_at = self.context.now
+            self.context.send(neighbour, Pong(0))
+
+    def on_ping(self, neighbour: Neighbour, message: Ping) -> None:
+        self.context.send(neighbour, Pong(message.number))
+
+    def on_pong(self, neighbour: Neighbour, message: Pong) -> None:
+        if neighbour.ping and neighbour.ping[0] == message.number:
+            neighbour.rtt_s = min(neighbour.rtt_s, self.context.now - neighbour.ping[1])
+            neighbour.ping = None
+            if entry := self._book.get(neighbour.id):
+                entry.rtt_s = neighbour.rtt_s
+
+    def on_want_peers(self, neighbour: Neighbour, _: WantPeers) -> None:
+        self._send_peers(neighbour)
+
+    def on_peers(self, neighbour: Neighbour, message: Peers) -> None:
+        neighbour.crowded = message.crowded
+        if not self.context.settings.explore:
+            return
+        for contact, rtt_ms in message.contacts:
+            entry = self._learn(contact)
+            if entry and rtt_ms is not None and not entry.was_neighbour:
+                entry.rtt_s = min(entry.rtt_s, neighbour.rtt_s + rtt_ms / 1000)
+            if entry and entry.failures and not entry.is_bootstrap and rtt_ms is not None:
+                entry.contact = contact  # it is alive, and may have moved
+        self.fill()
+
+    def tick(self, stale: bool, busy: bool) -> None:
+        """Links are given up or swapped only while no transfer is under way."""
+        context, settings = self.context, self.context.settings
+        for neighbour in list(context.neighbours.values()):
+            silent_s = context.now - neighbour.heard_at
+            if silent_s > settings.silence_s:
+                self._drop(neighbour, f"silent for {silent_s:.0f} s")
+            elif silent_s > settings.ping_s and neighbour.ping is None:
+                self._ping(neighbour)
+        if settings.explore and not busy:
+            self._trim()
+            self._improve()
+        if stale and context.now >= self._rescue_at:
+            self._rescue()
+        self.fill()
+        if settings.explore and context.neighbours and context.now >= self._exchange_at:
+            self._exchange_s = min(1.5 * self._exchange_s, 30.0)
+            self._exchange_at = context.now + self._exchange_s
+            near = sorted(context.neighbours.values(), key=lambda n: n.rtt_s)
+            context.send(near[int(context.rng.random() ** 2 * len(near))], WantPeers())
+
+    def fill(self) -> None:
+        context, settings = self.context, self.context.settings
+        if not settings.explore or not context.neighbours:
+            for entry in self._candidates():
+                if entry.is_bootstrap:
+                    self._dial(entry, True)
+        roles = [n.is_random for n in self._chosen()] + list(self._dialling.values())
+        random_gap = settings.random_links - sum(roles)
+        near_gap = settings.near_links - roles.count(False)
+        if not settings.explore or max(random_gap, near_gap) <= 0:
+            return
+        candidates = self._candidates()
+        context.rng.shuffle(candidates)
+        candidates.sort(key=lambda entry: min(entry.failures, 2))
+        for entry in candidates[: max(random_gap, 0)]:
+            self._dial(entry, True)
+        candidates = candidates[max(random_gap, 0) :]
+        candidates.sort(key=lambda entry: (min(entry.failures, 2), entry.rtt_s))
+        for entry in candidates[: max(near_gap, 0)]:
+            self._dial(entry, False)
+
+    def _chosen(self) -> list[Neighbour]:
+        return [n for n in self.context.neighbours.values() if n.dialled and not n.crowded]
+
+    def _trim(self) -> None:
+        context, settings = self.context, self.context.settings
+        settled = [n for n in context.neighbours.values() if context.now - n.since > SETTLE_S]
+        crowded = [n for n in settled if n.crowded and n.dialled]
+        if crowded and len(context.neighbours) - len(crowded) >= settings.random_links:
+            self._leave(crowded[0], "it is crowded")
+        chosen = [n for n in settled if n.dialled and not n.crowded]
+        random, near = [n for n in chosen if n.is_random], [n for n in chosen if not n.is_random]
+        if len(random) > settings.random_links:
+            self._leave(min(random, key=lambda n: n.since), "rotated out")
+        if len(near) > settings.near_links:
+            self._leave(max(near, key=lambda n: n.rtt_s), "a nearer peer was found")
+
+    def _improve(self) -> None:
+        context, settings = self.context, self.context.settings
+        near = [n.rtt_s for n in self._chosen() if not n.is_random]
+        if self._dialling or len(near) != settings.near_links:
+            return
+        if context.now >= self._rotate_at and (candidates := self._candidates()):
+            self._rotate_at = context.now + settings.rotate_s
+            self._dial(context.rng.choice(candidates), True)
+        elif max(near, default=0) > NEARER_BY_S and (candidates := self._candidates()):
+            best = min(candidates, key=lambda entry: (entry.failures > 0, entry.rtt_s))
+            if 1.5 * best.rtt_s + NEARER_BY_S < max(near) and not best.failures:
+                self._dial(best, False)
+
+    def _rescue(self) -> None:
+        """No heartbeat is arriving, so these neighbours may be cut off too: try someone else."""
+        context = self.context
+        self._rescue_at = context.now + BOOTSTRAP_BACKOFF_S
+        if candidates := self._candidates():
+            likely = [
+                e for e in candidates if e.is_bootstrap or e.contact.peer == context.publisher
+            ]
+            lost = [e for e in candidates if e.was_neighbour]
+            self._dial(context.rng.choice(context.rng.choice([likely, lost]) or candidates), True)
+
+    def _leave(self, neighbour: Neighbour, reason: str) -> None:
+        self._drop(neighbour, reason)
+        if entry := self._book.get(neighbour.id):
+            entry.retry_at = self.context.now + MAX_BACKOFF_S
+
+    def _candidates(self) -> list[_Entry]:
+        context, banned = self.context, self._banned_until
+        return [
+            entry
+            for peer, entry in self._book.items()
+            if entry.retry_at <= context.now
+            and entry.contact.addresses
+            and peer not in context.neighbours
+            and peer not in self._dialling
+            and not (peer in banned and self.is_banned(peer))
+        ]
+
+    def _dial(self, entry: _Entry, is_random: bool) -> None:
+        self._dialling[entry.contact.peer] = is_random
+        self.context.actions.append(Dial(entry.contact))
+
+    def _learn(self, contact: Contact) -> _Entry | None:
+        context = self.context
+        if contact.peer in self._book or contact.peer == context.me or not contact.addresses:
+            return self._book.get(contact.peer)
+        if len(self._book) >= context.settings.max_contacts:
+            spare = [
+                peer
+                for peer, entry in self._book.items()
+                if not entry.is_bootstrap and peer not in context.neighbours
+            ]
+            context.rng.shuffle(spare)
+            spare.sort(key=lambda p: (not self._book[p].failures, self._book[p].was_neighbour))
+            for peer in spare[: len(self._book) // 4]:
+                del self._book[peer]
+        self._book[contact.peer] = _Entry(contact)
+        return self._book[contact.peer]
+
+    def _ping(self, neighbour: Neighbour) -> None:
+        self._pings += 1
+        neighbour.ping = (self._pings, self.context.now)
+        self.context.send(neighbour, Ping(self._pings))
+
+    def _send_peers(self, to: Neighbour) -> None:
+        context = self.context
+        linked = [n for n in context.neighbours.values() if n is not to and n.addresses]
+        listed: list[tuple[Contact, int | None]] = [
+            (Contact(n.id, n.addresses), None if n.rtt_s == NEVER else round(n.rtt_s * 1000))
+            for n in context.rng.sample(linked, min(len(linked), LISTED_NEIGHBOURS))
+        ]
+        others = context.rng.sample(list(self._book.values()), min(len(self._book), LISTED_OTHERS))
+        listed += [
+            (entry.contact, None)
+            for entry in others
+            if not entry.failures and entry.contact.peer not in context.neighbours
+        ]
+        context.send(to, Peers(listed, len(context.neighbours) > context.settings.crowded_links))

@@ -1,0 +1,211 @@
+"""Everything that neighbours say to each other.
+
+On the wire a message is its number in `KINDS`, one byte, then its fields as a msgpack array.
+Unknown numbers and extra fields are ignored, so both can be added without a new wire version.
+"""
+
+from enum import IntEnum
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias
+
+import msgspec
+from msgspec import Meta
+
+from pulsecast.protocol.errors import PeerError
+from pulsecast.protocol.records import MAX_PIECE_BYTES, MAX_UNITS, Count, Hash
+
+Text: TypeAlias = Annotated[str, Meta(max_length=300)]
+Addresses: TypeAlias = Annotated[tuple[Text, ...], Meta(max_length=16)]
+Index: TypeAlias = Annotated[int, Meta(ge=0, lt=MAX_UNITS)]
+Indices: TypeAlias = Annotated[list[Index], Meta(max_length=1024)]
+Mask: TypeAlias = Annotated[bytes, Meta(max_length=MAX_UNITS // 8)]
+SignedHead: TypeAlias = Annotated[bytes, Meta(max_length=1024)]
+
+BLOB_PART_BYTES = 4 << 20
+MAX_LISTED_PATCHES = 1024
+
+
+class Priority(IntEnum):
+    """Lower goes first, and overtakes a message that is half sent."""
+
+    CONTROL = 0
+    PIECE = 1
+    BLOCK = 2
+
+
+MAX_MESSAGE_BYTES = {
+    Priority.CONTROL: 16 << 20,
+    Priority.PIECE: MAX_PIECE_BYTES + (64 << 10),
+    Priority.BLOCK: MAX_PIECE_BYTES + (64 << 10),
+}
+
+
+class Contact(NamedTuple):
+    peer: Text
+    addresses: Addresses
+
+
+class Message(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    priority: ClassVar[Priority] = Priority.CONTROL
+
+
+class Hello(Message, frozen=True):
+    """The dialler's first message, and the listener's answer."""
+
+    wire_version: int
+    publisher: Text | None
+    proof: Annotated[bytes, Meta(max_length=32)] | None
+    addresses: Addresses
+    name: Text = ""
+    certificate: Annotated[bytes, Meta(max_length=2048)] | None = None  # offers the bulk lane
+    ticket: Annotated[bytes, Meta(max_length=16)] | None = None  # the listener's, to enter it
+
+
+class Ready(Message, frozen=True):
+    """The dialler's last word in the handshake: which lane the link will use."""
+
+    bulk_lane: bool
+
+
+class Refusal(Message, frozen=True):
+    reason: Text
+
+
+class Ping(Message, frozen=True):
+    number: Count
+
+
+class Pong(Message, frozen=True):
+    number: Count
+
+
+class WantPeers(Message, frozen=True):
+    pass
+
+
+class Peers(Message, frozen=True):
+    """Other members, each with the sender's round trip to it in ms if they are neighbours."""
+
+    contacts: Annotated[list[tuple[Contact, Count | None]], Meta(max_length=64)]
+    crowded: bool  # the sender has more neighbours than it wants
+
+
+class Announce(Message, frozen=True):
+    """A head, with its manifest unless the receiver is known to have that."""
+
+    head: SignedHead
+    manifest: bytes | None
+    age_ms: Count  # since the publisher signed it, as far as the sender knows
+
+
+class WantManifests(Message, frozen=True):
+    """Asks for an `Announce` of `version` and of its ancestors that are later than `after`."""
+
+    version: Hash
+    after: tuple[Count, Count]
+
+
+class Holdings(Message, frozen=True):
+    """The version that the sender can serve blocks of, and patches that it holds whole."""
+
+    applied: Hash | None
+    patches: Annotated[list[Hash], Meta(max_length=MAX_LISTED_PATCHES)]
+
+
+class Have(Message, frozen=True):
+    """More pieces of a patch, as a little-endian bit mask."""
+
+    version: Hash
+    mask: Mask
+
+
+class HaveBlocks(Message, frozen=True):
+    """More blocks of a snapshot that the sender is still fetching, at `anchor` or later."""
+
+    anchor: Hash
+    mask: Mask
+
+
+class Want(Message, frozen=True):
+    version: Hash
+    indices: Indices
+
+
+class Piece(Message, frozen=True):
+    priority = Priority.PIECE
+    version: Hash
+    index: Index
+    data: bytes
+
+
+class WantBlock(Message, frozen=True):
+    """Asks for the block with `hash`, or failing that for the same block at a later version."""
+
+    anchor: Hash
+    index: Index
+    hash: Hash
+    layout: Hash
+
+
+class Block(Message, frozen=True):
+    priority = Priority.BLOCK
+    anchor: Hash
+    index: Index
+    at: Hash  # the version that this is a block of
+    frame: bytes
+
+
+class Cancel(Message, frozen=True):
+    """Withdraws a `Want`, or with `block` a `WantBlock`."""
+
+    version: Hash
+    index: Index
+    block: bool
+
+
+class Missing(Message, frozen=True):
+    """The blameless answer to any request: the sender does not have that, or not any more."""
+
+    name: Hash  # of the version, anchor or blob
+    index: Index
+    block: bool
+
+
+class WantBlob(Message, frozen=True):
+    blob: Hash
+    part: Index
+
+
+class BlobPart(Message, frozen=True):
+    priority = Priority.PIECE
+    blob: Hash
+    part: Index
+    compressed: bytes
+
+
+KINDS: tuple[type[Message], ...] = (
+    *(Hello, Refusal, Ping, Pong, WantPeers, Peers, Announce, WantManifests, Holdings, Have),
+    *(HaveBlocks, Want, Piece, WantBlock, Block, Cancel, Missing, WantBlob, BlobPart),
+    Ready,
+)
+_NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
+_DECODERS: list[msgspec.msgpack.Decoder[Any]] = [msgspec.msgpack.Decoder(kind) for kind in KINDS]
+_ENCODER = msgspec.msgpack.Encoder()
+
+
+def encode(message: Message) -> bytearray:
+    buffer = bytearray([_NUMBERS[type(message)]])
+    _ENCODER.encode_into(message, buffer, 1)
+    return buffer
+
+
+def decode(data: bytes | bytearray) -> Message | None:
+    """The message, or None for a kind that a later release added."""
+    if not data:
+        raise PeerError("sent an empty message")
+    if data[0] >= len(KINDS):
+        return None
+    try:
+        message: Message = _DECODERS[data[0]].decode(memoryview(data)[1:])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise PeerError(f"sent a malformed {KINDS[data[0]].__name__}: {error}") from None
+    return message

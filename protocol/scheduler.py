@@ -1,0 +1,238 @@
+"""Which neighbour is asked for which piece or block.
+
+One rarest-first pull scheduler serves patches and snapshots alike. Each neighbour has a small
+window of requests, which grows while its answers come promptly and shrinks when they queue, so
+that no unit waits long behind a busy peer. A unit that is late all the same is asked of another.
+"""
+
+from dataclasses import dataclass, field
+
+from pulsecast.protocol import masks
+from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.messages import Cancel, Want, WantBlock
+from pulsecast.protocol.records import Version
+
+MAX_BLOCK_WINDOW = 8
+FIRST_LATENESS_S = (2.0, 60.0)  # for pieces and for blocks, until some have been timed
+MIN_LATENESS_S = (0.15, 2.0)
+
+
+@dataclass(slots=True, eq=False)
+class Download:
+    """A patch's pieces, or with `hashes` a snapshot's blocks."""
+
+    version: Version
+    count: int
+    active_at: float  # when a unit last arrived
+    held: int = 0
+    hashes: list[bytes] | None = None
+    is_blocks: bool = False
+    full: int = 0
+    taken: int = 0  # held, being checked, or asked for and not yet late
+    unannounced: int = 0
+    offers: dict[Neighbour, int] = field(default_factory=dict)
+    tally: masks.Tally = field(default_factory=masks.Tally)  # of offers other than the origin's
+    requests: dict[int, dict[Neighbour, float]] = field(default_factory=dict)
+    may_ask_origin: bool = False
+    on_hold: bool = False  # the store is behind, so nothing more is asked for
+
+    def __post_init__(self) -> None:
+        self.full, self.taken = (1 << self.count) - 1, self.held
+        self.is_blocks = self.hashes is not None
+
+    @property
+    def complete(self) -> bool:
+        return self.held == self.full
+
+    @property
+    def obtainable(self) -> bool:
+        """Whether some neighbour offers any of what is missing."""
+        return any(offer & ~self.held for offer in self.offers.values())
+
+
+class Scheduler:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.downloads: list[Download] = []  # the most urgent first
+        self.deadline = NEVER
+        self._latency_s: list[float | None] = [None, None]
+        self._spread_s = [0.0, 0.0]
+
+    def set_downloads(self, downloads: list[Download]) -> None:
+        for download in self.downloads:
+            if download not in downloads:
+                for index in list(download.requests):
+                    self._withdraw(download, index)
+                download.offers, download.tally = {}, masks.Tally()
+        self.downloads = downloads
+
+    def offer(self, download: Download, neighbour: Neighbour, mask: int) -> None:
+        """Record all that `neighbour` now has of `download`."""
+        before, mask = download.offers.get(neighbour, 0), mask & download.full
+        download.offers[neighbour] = mask
+        if not neighbour.is_origin:
+            download.tally.add(mask & ~before)
+            if before & ~mask:
+                download.tally.remove(before & ~mask)
+
+    def left(self, neighbour: Neighbour) -> None:
+        for download in self.downloads:
+            self.offer(download, neighbour, 0)
+            del download.offers[neighbour]
+            for index in [i for i, askers in download.requests.items() if neighbour in askers]:
+                self._release(download, index, neighbour)
+        self.fill_all()
+
+    def arrived(self, download: Download, index: int, neighbour: Neighbour) -> None:
+        """A unit has come, asked for or not, and need not be asked for again."""
+        context, kind = self.context, download.is_blocks
+        download.active_at = neighbour.delivered_at = context.now
+        neighbour.strikes = 0
+        asked_at = download.requests.get(index, {}).pop(neighbour, None)
+        if asked_at is not None:
+            self._learn(neighbour, kind, context.now - asked_at)
+            neighbour.asked[kind] -= 1
+        freed = self._withdraw(download, index)
+        download.taken |= 1 << index
+        for other in freed:
+            self.fill(other)
+
+    def refused(self, download: Download, index: int, neighbour: Neighbour) -> None:
+        if neighbour not in download.requests.get(index, ()):
+            return
+        self._release(download, index, neighbour)
+        # A patch is pruned whole; a block may be the only one that a peer has lost.
+        kept = download.offers.get(neighbour, 0) & ~(1 << index) if download.is_blocks else 0
+        self.offer(download, neighbour, kept)
+        self._strike(neighbour)
+        self.fill_all()
+
+    def fill_all(self) -> None:
+        if self.downloads:
+            for neighbour in sorted(self.context.neighbours.values(), key=lambda n: n.rtt_s):
+                self.fill(neighbour)
+
+    def fill(self, neighbour: Neighbour) -> None:
+        context = self.context
+        if neighbour.resting_until > context.now:
+            return
+        for download in self.downloads:
+            kind = download.is_blocks
+            room = int(neighbour.window[kind]) - neighbour.asked[kind]
+            if room <= 0 or download.on_hold:
+                continue
+            wanted = download.offers.get(neighbour, 0) & ~download.taken
+            if wanted and neighbour.is_origin and not kind:
+                wanted = self._spare_origin(download, wanted)
+            if wanted:
+                self._ask(download, neighbour, wanted, room)
+
+    def tick(self) -> None:
+        """Give up on silent neighbours, and open late units to others."""
+        context, settings = self.context, self.context.settings
+        self.deadline = NEVER
+        for download in self.downloads:
+            lateness_s = self._lateness_s(download.is_blocks)
+            for index, askers in list(download.requests.items()):
+                for neighbour, asked_at in list(askers.items()):
+                    quiet_s = context.now - max(asked_at, neighbour.delivered_at)
+                    if quiet_s > max(settings.request_timeout_s, min(lateness_s, 30.0)):
+                        context.send(
+                            neighbour, Cancel(download.version.id, index, download.is_blocks)
+                        )
+                        self._release(download, index, neighbour)
+                        self._strike(neighbour)
+                if askers and context.now - max(askers.values()) > lateness_s * len(askers):
+                    download.taken &= ~(1 << index)
+            idle_s = context.now - download.active_at
+            download.may_ask_origin |= idle_s > max(settings.origin_wait_s, lateness_s / 2)
+            if download.requests:
+                self.deadline = min(self.deadline, context.now + lateness_s / 3)
+        self.fill_all()
+
+    def _spare_origin(self, download: Download, wanted: int) -> int:
+        """The origin's uplink is the scarcest, and it has already sent every piece to someone."""
+        if len(self.context.neighbours) == 1:
+            return wanted
+        if not download.may_ask_origin:
+            return 0
+        idle_s = self.context.now - download.active_at
+        stuck = idle_s > 2 * max(self.context.settings.origin_wait_s, self._lateness_s(False))
+        return wanted if stuck else wanted & ~download.tally.anywhere()
+
+    def _ask(self, download: Download, neighbour: Neighbour, wanted: int, room: int) -> None:
+        context = self.context
+        indices: list[int] = []
+        while wanted and len(indices) < room:
+            index = masks.pick(download.tally.rarest(wanted), context.rng)
+            wanted ^= 1 << index
+            askers = download.requests.setdefault(index, {})
+            if neighbour not in askers:
+                askers[neighbour] = context.now
+                download.taken |= 1 << index
+                indices.append(index)
+        if not indices:
+            return
+        neighbour.asked[download.is_blocks] += len(indices)
+        if self.deadline == NEVER:
+            self.deadline = context.now + self._lateness_s(download.is_blocks) / 3
+        version = download.version
+        if download.hashes is None:
+            context.send(neighbour, Want(version.id, indices))
+            return
+        for index in indices:
+            request = WantBlock(version.id, index, download.hashes[index], version.manifest.layout)
+            context.send(neighbour, request)
+
+    def _learn(self, neighbour: Neighbour, kind: bool, latency_s: float) -> None:
+        settings = self.context.settings
+        mean = self._latency_s[kind]
+        if mean is None:
+            self._latency_s[kind], self._spread_s[kind] = latency_s, latency_s / 2
+        else:
+            self._latency_s[kind] = mean + (latency_s - mean) / 16
+            self._spread_s[kind] += (abs(latency_s - mean) - self._spread_s[kind]) / 16
+        rtt_s = min(neighbour.rtt_s, latency_s)
+        queue_s = settings.queue_s * (10 if kind else 1)
+        window = neighbour.window[kind]
+        if latency_s > 1.25 * rtt_s + queue_s:
+            least = 2.0 if latency_s < 8 * (rtt_s + queue_s) else 1.0
+            neighbour.window[kind] = max(window - 0.5, least)
+        elif neighbour.asked[kind] >= int(window):
+            most = MAX_BLOCK_WINDOW if kind else settings.max_window
+            neighbour.window[kind] = min(window + 1, most)
+
+    def _lateness_s(self, kind: bool) -> float:
+        mean = self._latency_s[kind]
+        if mean is None:
+            return FIRST_LATENESS_S[kind]
+        return max((3 if kind else 1.5) * mean + 4 * self._spread_s[kind], MIN_LATENESS_S[kind])
+
+    def _withdraw(self, download: Download, index: int) -> list[Neighbour]:
+        askers = download.requests.pop(index, {})
+        if askers:
+            download.taken &= ~(1 << index)
+        for neighbour, asked_at in askers.items():
+            neighbour.asked[download.is_blocks] -= 1
+            self.context.send(neighbour, Cancel(download.version.id, index, download.is_blocks))
+            waited_s = self.context.now - asked_at
+            if neighbour.delivered_at < asked_at and waited_s > self._lateness_s(
+                download.is_blocks
+            ):
+                self._strike(neighbour)
+        return list(askers)
+
+    def _release(self, download: Download, index: int, neighbour: Neighbour) -> None:
+        del download.requests[index][neighbour]
+        neighbour.asked[download.is_blocks] -= 1
+        if not download.requests[index]:
+            del download.requests[index]
+            download.taken &= ~(1 << index)
+
+    def _strike(self, neighbour: Neighbour) -> None:
+        """Rest a neighbour that did not deliver. It may just be slow, so it is never banned."""
+        if neighbour.resting_until <= self.context.now:
+            neighbour.strikes += 1
+            neighbour.resting_until = self.context.now + min(0.25 * 2**neighbour.strikes, 16.0)
+            neighbour.strikes = min(neighbour.strikes, 8)
+            neighbour.window = [1.0, 1.0]

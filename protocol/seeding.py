@@ -1,0 +1,107 @@
+"""The origin's first copy of a patch.
+
+Its uplink bounds the whole swarm, so it sends every piece once, unasked, before it offers any
+piece a second time. Pieces go to whichever neighbour has drained and acknowledged its last ones.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pulsecast.protocol.actions import ServePiece
+from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.messages import Holdings
+from pulsecast.protocol.records import Version
+from pulsecast.protocol.uploads import Uploads
+
+MIN_PATIENCE_S = 1.0
+
+
+@dataclass(slots=True)
+class _Target:
+    unconfirmed: dict[int, float] = field(default_factory=dict)  # piece -> when it was sent
+    window: float = 2.0
+    given_up: bool = False
+
+
+class Seeding:
+    def __init__(
+        self, context: Context, uploads: Uploads, holdings: Callable[[list[bytes]], Holdings]
+    ) -> None:
+        self.context = context
+        self.waiting: deque[Version] = deque()  # the first is being sent
+        self.deadline = NEVER
+        self._uploads, self._holdings = uploads, holdings
+        self._unsent: deque[int] = deque()
+        self._targets: dict[Neighbour, _Target] = {}
+        self._latency_s = MIN_PATIENCE_S
+
+    def add(self, version: Version) -> None:
+        self.waiting.append(version)
+        if len(self.waiting) == 1:
+            self._begin()
+
+    def confirmed(self, neighbour: Neighbour) -> None:
+        """The neighbour has told us of more pieces."""
+        target = self._targets.get(neighbour)
+        if target is None:
+            return
+        held, now = neighbour.pieces.get(self.waiting[0].id, 0), self.context.now
+        for index in [index for index in target.unconfirmed if held >> index & 1]:
+            latency_s = now - target.unconfirmed.pop(index)
+            self._latency_s += (latency_s - self._latency_s) / 4
+            settings = self.context.settings
+            prompt = latency_s < 1.25 * neighbour.rtt_s + settings.have_s + settings.queue_s
+            target.window = min(
+                max(target.window + (1 if prompt else -0.5), 2), settings.max_window
+            )
+        self.push()
+
+    def left(self, neighbour: Neighbour) -> None:
+        if target := self._targets.pop(neighbour, None):
+            self._unsent.extend(target.unconfirmed)
+            self.push()
+
+    def tick(self) -> None:
+        patience_s = max(MIN_PATIENCE_S, 4 * self._latency_s)
+        for target in self._targets.values():
+            if self.context.now - min(target.unconfirmed.values(), default=NEVER) > patience_s:
+                self._unsent.extendleft(target.unconfirmed)
+                target.unconfirmed, target.given_up = {}, True
+        self.push()
+
+    def push(self) -> None:
+        if not self.waiting:
+            self.deadline = NEVER
+            return
+        version, now = self.waiting[0], self.context.now
+        willing = [(n, target) for n, target in self._targets.items() if not target.given_up]
+        while self._unsent:
+            ready = [
+                (n, t)
+                for n, t in willing
+                if len(t.unconfirmed) < int(t.window) and not n.sending[0]
+            ]
+            if not ready:
+                break
+            for neighbour, target in ready[: len(self._unsent)]:
+                index = self._unsent.popleft()
+                target.unconfirmed[index] = now
+                self._uploads.add(neighbour, ServePiece(neighbour.id, version, index))
+        if willing and (self._unsent or any(target.unconfirmed for _, target in willing)):
+            self.deadline = (
+                self.deadline if now < self.deadline < NEVER else now + MIN_PATIENCE_S / 4
+            )
+            return
+        self.context.broadcast(self._holdings([self.waiting.popleft().id]))
+        self._begin()
+
+    def _begin(self) -> None:
+        self._targets = {}
+        if self.waiting:
+            version = self.waiting[0]
+            self._unsent = deque(range(version.manifest.pieces))
+            # A node that holds no version, and is fetching none, has no use for a patch yet.
+            neighbours = self.context.neighbours.values()
+            self._targets = {n: _Target() for n in neighbours if n.applied or n.anchor}
+        self.push()

@@ -1,0 +1,33 @@
+"""The core's limits and timings. Real nodes and the simulator use the same defaults."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    keep_patches: int = 64
+
+    # Links that a node dials; it accepts about as many again. Random ones keep the swarm
+    # connected and its diameter small, and near ones carry most of the bytes.
+    random_links: int = 3
+    near_links: int = 4
+    crowded_links: int = 24  # past this, neighbours that have others are asked to leave
+    max_links: int = 256
+    max_contacts: int = 512
+    explore: bool = True  # False dials the bootstrap peers only, to force a topology
+    rotate_s: float = 120.0  # one random link is replaced this often
+    ban_s: float = 600.0
+
+    heartbeat_s: float = 3.0
+    stale_s: float = 15.0  # five missed heartbeats
+    ping_s: float = 4.0
+    silence_s: float = 12.0  # with the 1 s check, a frozen peer is gone within 15 s
+
+    have_s: float = 0.02  # how long haves are collected before they are sent
+    queue_s: float = 0.05  # the wait at a peer, beyond the round trip, that a window aims for
+    max_window: int = 64
+    max_queued: int = 256  # requests from one peer; honest ones stay under `max_window` a kind
+    request_timeout_s: float = 10.0  # without a byte of any answer
+    origin_wait_s: float = 1.0  # with nothing arriving, before the publisher itself is asked
+    chain_wait_s: float = 3.0  # for a missing patch to turn up, before a snapshot is taken
+    retry_s: float = 2.0  # after the store has failed
