@@ -4,6 +4,7 @@ Files are read with `pread`, not mapped: a file that is truncated under a mappin
 """
 
 import os
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -26,7 +27,8 @@ class _Shards:
         self.listing = listing
         self.layout = listing.layout
         self._descriptors = descriptors
-        self._files = files.pop_all()
+        # Stores share these between threads, and let the last user's leaving close them.
+        self.close = weakref.finalize(self, files.pop_all().close)
 
     def read(self, block: Block) -> Bytes:
         data = np.empty(block.size_bytes, np.uint8)
@@ -34,9 +36,6 @@ class _Shards:
             if os.preadv(self._descriptors[file], [data[part].data], offset) != len(data[part]):
                 raise IncompleteCheckpointError(f"{file} was truncated while it was being read")
         return data
-
-    def close(self) -> None:
-        self._files.close()
 
     def __enter__(self) -> Self:
         return self
@@ -95,7 +94,10 @@ class Checkpoint(_Shards):
 
 
 class CheckpointWriter(_Shards):
-    """Fills a new folder, block by block in any order. It is whole once `sync` has returned."""
+    """Fills a folder, block by block in any order. It is whole once `sync` has returned.
+
+    Blocks that an earlier writer left in the folder stay, so an interrupted one can go on.
+    """
 
     def __init__(self, folder: Path, listing: Listing) -> None:
         self.folder = folder
@@ -105,9 +107,11 @@ class CheckpointWriter(_Shards):
                 path = folder / name
                 path.parent.mkdir(parents=True, exist_ok=True)
                 if name in listing.headers:
-                    descriptors[name] = _open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, files)
+                    descriptors[name] = _open(path, os.O_RDWR | os.O_CREAT, files)
+                    os.ftruncate(descriptors[name], listing.headers[name].file_bytes)
                     durable.write_at(descriptors[name], contents, 0)
                 else:
+                    path.unlink(missing_ok=True)
                     durable.write_new(path, contents)
             super().__init__(listing, descriptors, files)
 

@@ -3,6 +3,7 @@
 A frame is a method byte, the result's hash and a payload. It depends on no other frame.
 """
 
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -101,6 +102,16 @@ def decode(frame: bytes, block: Block, old: Bytes | None = None) -> Decoded:
         blame = WrongBaseError if method.needs_base else PatchError
         raise blame(f"a frame for {block.segments[0].name!r} does not give the block it names")
     return Decoded(data, changes)
+
+
+def warm_up(dtypes: Iterable[str]) -> None:
+    """Load or compile the kernels for these dtypes now, so that the first patch does not wait."""
+    from pulsecast.codec import steps
+
+    for name in dtypes:
+        old, new = np.zeros(8, np.uint8), np.ones(8, np.uint8)
+        if sparse := steps.encode(old, new, DTYPES[name]):
+            steps.decode(memoryview(sparse.data), old, DTYPES[name]).write_to(new)
 
 
 def _raw(data: Bytes) -> tuple[Method, memoryview]:

@@ -1,0 +1,23 @@
+"""Real nodes: a `Publisher` beside the trainer, and a `Subscriber` on each worker."""
+
+from pulsecast.node.errors import JoinError, NodeError
+from pulsecast.node.origin import PublishedVersion
+from pulsecast.node.pipeline import Publication
+from pulsecast.node.publisher import BlockingPublisher, Publisher
+from pulsecast.node.status import Status, read_status
+from pulsecast.node.subscriber import BlockingSubscriber, Subscriber
+from pulsecast.node.update import Update
+
+__all__ = [
+    "BlockingPublisher",
+    "BlockingSubscriber",
+    "JoinError",
+    "NodeError",
+    "Publication",
+    "PublishedVersion",
+    "Publisher",
+    "Status",
+    "Subscriber",
+    "Update",
+    "read_status",
+]

@@ -1,5 +1,23 @@
+import pytest
 from hypothesis import settings
 
-# The first call of a kernel compiles it, so examples have no deadline.
+pytest.register_assert_rewrite("tests.fleet")
+
+from pulsecast.codec.frames import warm_up  # noqa: E402
+from tests.fleet import Fleet  # noqa: E402
+
 settings.register_profile("seeded", deadline=None, derandomize=True, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_kernels():
+    """Compile once here, and not in each process that a test starts."""
+    warm_up(["BF16", "F32", "U8"])
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    fleet = Fleet(tmp_path)
+    yield fleet
+    fleet.close()

@@ -1,0 +1,3 @@
+from pulsecast.cli.main import main
+
+main()

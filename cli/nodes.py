@@ -1,0 +1,112 @@
+"""`publish` and `node`: the commands that run until they are stopped."""
+
+import contextlib
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pulsecast.cli import logs, options
+from pulsecast.cli.options import PATH, option
+
+STOP_S = 1.5
+
+log = logging.getLogger("pulsecast")
+
+
+@click.command()
+@click.argument("run_dir", type=PATH)
+@options.state_dir
+@options.public
+@option("--dtype", help="Cast floating-point weights, to bfloat16 for instance.")
+@option("--keep-fp32", multiple=True, metavar="PATTERN", help="Tensors that --dtype leaves alone.")
+@option("--bootstrap", multiple=True, metavar="INVITE", help="A member to dial, if behind NAT.")
+@option("--key-file", type=PATH, help="The signing key, if it is not STATE/key or $PULSECAST_KEY.")
+@options.running
+def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **given: Any) -> None:
+    """Publish each checkpoint that appears in RUN_DIR.
+
+    Checkpoints are folders named like step_0021 or checkpoint-500. The invite that workers join
+    by is written to STATE/invite.
+
+    \b
+    Examples:
+      pulsecast publish runs/grpo --dir state --listen /ip4/0.0.0.0/tcp/4100
+      pulsecast publish runs/grpo --dir state --dtype bfloat16
+    """
+    logs.set_up(log_format, verbose)
+    with _until_signalled():
+        from pulsecast.node import BlockingPublisher
+        from pulsecast.node.watcher import check_run_dir
+
+        check_run_dir(run_dir)
+        with BlockingPublisher(state_dir, **_chosen(given)) as publisher:
+            log.info("listening on %s", publisher.addresses[0])
+            log.info("watching %s; workers join by the invite in %s", run_dir, state_dir / "invite")
+            publisher.watch(run_dir)
+
+
+@click.command()
+@option(
+    "--bootstrap",
+    multiple=True,
+    metavar="INVITE",
+    help="An invite, a file that holds one, or a public swarm's multiaddr; repeatable. "
+    "It is remembered in the state folder.",
+)
+@options.state_dir
+@option("--publisher", metavar="PEER_ID", help="Whom to trust, when joining by a multiaddr.")
+@option(
+    "--join-timeout",
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    help="Give up if no peer lets us in; 0 is never.  [default: never, or 10 for a bare address]",
+)
+@options.running
+def node(
+    bootstrap: tuple[str, ...], state_dir: Path, log_format: str, verbose: bool, **given: Any
+) -> None:
+    """Follow a publisher, and keep STATE/current at its newest version.
+
+    \b
+    Examples:
+      pulsecast node --bootstrap pulsecast1_... --dir state
+      pulsecast node --bootstrap /ip4/192.0.2.7/tcp/4100/p2p/12D3Koo... --dir state
+    """
+    logs.set_up(log_format, verbose)
+    with _until_signalled():
+        from pulsecast.cli.progress import follow
+        from pulsecast.node import BlockingSubscriber
+
+        with BlockingSubscriber(bootstrap, state_dir, **_chosen(given)) as subscriber:
+            follow(subscriber, with_bar=log_format == "text")
+
+
+def _chosen(given: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if value is not None}
+
+
+@contextlib.contextmanager
+def _until_signalled() -> Iterator[None]:
+    """SIGINT and SIGTERM are the normal ways to stop a node."""
+
+    def interrupt(*_: object) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        # Compiling a kernel cannot be interrupted, and the store is safe against any exit.
+        deadline = threading.Timer(STOP_S, os._exit, [0])
+        deadline.daemon = True
+        deadline.start()
+        raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        log.info("stopped")

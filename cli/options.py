@@ -1,0 +1,105 @@
+"""Options that several commands take. Each can also be set as PULSECAST_<NAME>."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+PATH = click.Path(path_type=Path, readable=False)
+_PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
+    variable = "PULSECAST_" + flag.partition("/")[0].lstrip("-").replace("-", "_").upper()
+    return click.option(flag, *names, envvar=variable, **settings)
+
+
+def several(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+class Rate(click.ParamType[float]):
+    """Bytes per second, from text that says whether it means bits or bytes."""
+
+    name = "rate"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        pattern = r"\s*(\d+\.?\d*)\s*((?i:[kmg]i?)?)((?i:bit)s?|b(?=ps|/s)|B)(?:/s|ps)?\s*"
+        match = re.fullmatch(pattern, str(value))
+        if not match or not float(match[1]):
+            self.fail(f"{value!r} is not a rate such as 200Mbit or 25MB (per second).", param, ctx)
+        return float(match[1]) * _PREFIXES[match[2].lower()] / (1 if match[3] == "B" else 8)
+
+
+state_dir = option("--dir", "state_dir", type=PATH, required=True, help="The node's state folder.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+threads = option(
+    "--threads",
+    type=click.IntRange(1, 256),
+    default=min(os.cpu_count() or 1, 8),
+    metavar="N",
+    help="Threads for hashing and coding.  [default: the cores, up to 8]",
+)
+public = option(
+    "--public/--private",
+    default=None,
+    help="Let anyone who has an address join. Private at first; the choice is remembered.",
+)
+reachability = several(
+    option(
+        "--listen",
+        multiple=True,
+        metavar="MULTIADDR",
+        help="Where to listen; repeatable.  [default: /ip4/0.0.0.0/tcp/0, a free port, then kept]",
+    ),
+    option(
+        "--announce",
+        multiple=True,
+        metavar="MULTIADDR",
+        help="The address that others reach this node by, if it is behind a port mapping.",
+    ),
+)
+running = several(
+    reachability,
+    option("--name", help="What status calls this node.  [default: the host name]"),
+    option(
+        "--store",
+        type=click.Choice(["disk", "memory"]),
+        default="disk",
+        show_default=True,
+        help="Where weights are kept. In memory there is no `current` folder.",
+    ),
+    option("--seed", type=PATH, help="A checkpoint here whose blocks need not be downloaded."),
+    option(
+        "--keep",
+        type=click.IntRange(1),
+        default=2,
+        show_default=True,
+        metavar="N",
+        help="Version folders to keep.",
+    ),
+    option(
+        "--keep-patches",
+        type=click.IntRange(1, 1024),
+        default=64,
+        show_default=True,
+        metavar="N",
+        help="Patches to keep for peers that are behind, up to one model's worth of bytes.",
+    ),
+    option("--upload-limit", type=Rate(), help="Such as 200Mbit or 25MB, per second."),
+    option("--download-limit", type=Rate(), help="Likewise."),
+    option("--bulk-lane/--no-bulk-lane", default=True, help="Use TLS beside libp2p, for speed."),
+    threads,
+    option("--log", "log_format", type=click.Choice(["text", "json"]), default="text"),
+    option("--verbose", "-v", is_flag=True, help="Also log each connection."),
+)

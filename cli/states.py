@@ -1,0 +1,69 @@
+"""`init`, `invite` and `status`: commands on a node's state folder."""
+
+from pathlib import Path
+
+import click
+
+from pulsecast.cli import options
+from pulsecast.cli.options import PATH, option
+
+
+@click.command()
+@options.state_dir
+@options.public
+@options.reachability
+@option("--key-file", type=PATH, help="Use this signing key instead of making one.")
+def init(
+    state_dir: Path,
+    public: bool | None,
+    listen: tuple[str, ...],
+    announce: tuple[str, ...],
+    key_file: Path | None,
+) -> None:
+    """Make a publisher's key and print its invite, so that workers can start before it does.
+
+    \b
+    Example:
+      pulsecast init --dir state --listen /ip4/0.0.0.0/tcp/4100
+    """
+    from pulsecast.node.enrolment import enrol_publisher
+    from pulsecast.node.options import Options
+
+    enrolment = enrol_publisher(
+        state_dir, Options(listen=listen, announce=announce), public, (), key_file
+    )
+    enrolment.close()
+    click.echo(enrolment.invite)
+
+
+@click.command()
+@options.state_dir
+def invite(state_dir: Path) -> None:
+    """Print an invite that leads through this node. Treat it like a password.
+
+    \b
+    Example:
+      pulsecast invite --dir state
+    """
+    from pulsecast.node.enrolment import stored_invite
+
+    click.echo(stored_invite(state_dir))
+
+
+@click.command()
+@options.state_dir
+@options.as_json
+def status(state_dir: Path, as_json: bool) -> None:
+    """Show a node's version, peers and traffic.
+
+    \b
+    Example:
+      pulsecast status --dir state --json
+    """
+    import msgspec
+
+    from pulsecast.cli.status_view import describe
+    from pulsecast.node import read_status
+
+    found = read_status(state_dir)
+    click.echo(msgspec.json.format(msgspec.json.encode(found)) if as_json else describe(found))

@@ -1,0 +1,56 @@
+"""A node's status, for people."""
+
+from collections.abc import Sequence
+
+from pulsecast.codec.units import human_bytes
+from pulsecast.node import Status
+
+
+def describe(status: Status) -> str:
+    rows = [(status.role, f"{status.name} ({'running' if status.running else 'stopped'})")]
+    version = f"step {status.step}, {status.hash}" if status.hash else "none yet"
+    rows.append(("version", version))
+    if status.running and status.role == "worker":
+        rows.append(("lag", _lag(status)))
+    if download := status.download:
+        done, total = human_bytes(download.done_bytes), human_bytes(download.total_bytes)
+        rows.append(("fetching", f"{download.kind} of step {download.step}: {done} of {total}"))
+    traffic = f"{human_bytes(status.bytes_received)} in, {human_bytes(status.bytes_sent)} out"
+    if status.role == "worker":
+        traffic += f", {human_bytes(status.bytes_saved)} saved against full sync"
+    rows.append(("traffic", traffic))
+    rows += [("address", address) for address in status.addresses[:1]]
+    rows += [
+        (label, text)
+        for label, text in (("ALARM", status.alarm), ("last error", status.last_error))
+        if text
+    ]
+    rows.append(("peers", str(status.peers)))
+    parts = [table(rows)]
+    if status.neighbours:
+        peers = [
+            (
+                n.name,
+                "-" if n.step is None else str(n.step),
+                n.lane + (f" x{n.connections}" if n.connections > 1 else ""),
+                "-" if n.rtt_ms is None else f"{n.rtt_ms:g} ms",
+                f"{human_bytes(n.receive_rate)}/s",
+                f"{human_bytes(n.send_rate)}/s",
+            )
+            for n in status.neighbours
+        ]
+        parts.append(table([("peer", "step", "lane", "round trip", "in", "out"), *peers]))
+    return "\n\n".join(parts)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _lag(status: Status) -> str:
+    text = f"{status.lag} behind step {status.newest_step}" if status.lag else "none known"
+    if status.stale:
+        age = "" if status.heartbeat_age_s is None else f" for {status.heartbeat_age_s:.0f} s"
+        return f"{text}; STALE, no word from the publisher{age}"
+    return text if status.lag or status.hash is None else "up to date"

@@ -1,0 +1,128 @@
+"""TCP multiaddrs: parsing them, listening on them, and choosing which to give out."""
+
+import errno
+import ipaddress
+import socket
+from typing import NamedTuple
+
+import ifaddr
+from multiaddr import Multiaddr
+
+from pulsecast.node.errors import NodeError
+
+MAX_ADDRESSES = 8
+_FAMILIES = {
+    "ip4": socket.AF_INET,
+    "dns4": socket.AF_INET,
+    "ip6": socket.AF_INET6,
+    "dns6": socket.AF_INET6,
+    "dns": socket.AF_UNSPEC,
+}
+
+
+class Address(NamedTuple):
+    kind: str
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        try:
+            parts = [(protocol.name, value) for protocol, value in Multiaddr(text.strip()).items()]
+        except Exception:  # multiaddr's codecs raise errors of many kinds
+            parts = []
+        if len(parts) != 2 or parts[0][0] not in _FAMILIES or parts[1][0] != "tcp":
+            raise NodeError(
+                f"bad address {text!r}: expected a multiaddr such as /ip4/192.0.2.7/tcp/4100, "
+                "/ip6/::1/tcp/4100 or /dns/trainer.example/tcp/4100"
+            )
+        return cls(parts[0][0], str(parts[0][1]), int(parts[1][1]))
+
+    @classmethod
+    def of(cls, host: str, port: int) -> "Address":
+        return cls("ip6" if ":" in host else "ip4", host.partition("%")[0], port)
+
+    def __str__(self) -> str:
+        return f"/{self.kind}/{self.host}/tcp/{self.port}"
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return _FAMILIES[self.kind]
+
+    @property
+    def is_loopback(self) -> bool:
+        if self.kind.startswith("dns"):
+            return self.host == "localhost"
+        return ipaddress.ip_address(self.host).is_loopback
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
+
+def listen_on(address: Address, preferred_port: int = 0) -> socket.socket:
+    """Port 0 means the preferred port if it is free, so that old invites go on working."""
+    if address.kind.startswith("dns"):
+        raise NodeError(f"bad address {address}: listen on /ip4 or /ip6, and announce the name")
+    if not address.port and preferred_port:
+        try:
+            return listen_on(address._replace(port=preferred_port))
+        except NodeError:
+            pass
+    try:
+        listener = socket.create_server(address[1:], family=address.family, backlog=512)
+    except OSError as error:
+        causes = {
+            errno.EADDRINUSE: f"port {address.port} is already in use",
+            errno.EADDRNOTAVAIL: "this machine has no such address; see --announce",
+        }
+        cause = causes.get(error.errno or 0, error.strerror)
+        raise NodeError(f"cannot listen on {address}: {cause}") from None
+    listener.setblocking(False)
+    return listener
+
+
+def reachable_at(listeners: list[socket.socket]) -> list[Address]:
+    """Every address that the listeners answer on, those that other machines can use first."""
+    found = []
+    for listener in listeners:
+        bound = Address.of(*listener.getsockname()[:2])
+        if not bound.is_wildcard:
+            found.append(bound)
+            continue
+        for adapter in ifaddr.get_adapters():
+            for ip in adapter.ips:
+                address = Address.of(ip.ip if isinstance(ip.ip, str) else ip.ip[0], bound.port)
+                if (
+                    address.kind == bound.kind
+                    and not ipaddress.ip_address(address.host).is_link_local
+                ):
+                    found.append(address)
+    return sorted(dict.fromkeys(found), key=lambda address: address.is_loopback)[:MAX_ADDRESSES]
+
+
+def usable_from_here(claimed: tuple[str, ...], seen_at: Address | None) -> tuple[str, ...]:
+    """A peer's addresses, less malformed ones and, unless it is on this machine, loopback."""
+    local = seen_at is not None and seen_at.is_loopback
+    addresses = [
+        a for a in parse_all(claimed) if not a.is_wildcard and (local or not a.is_loopback)
+    ]
+    return tuple(map(str, addresses[:MAX_ADDRESSES]))
+
+
+def parse_all(texts: tuple[str, ...]) -> list[Address]:
+    addresses = []
+    for text in texts:
+        try:
+            addresses.append(Address.parse(text))
+        except NodeError:
+            continue  # perhaps a transport that a later release added
+    return addresses
+
+
+def tune(connection: socket.socket) -> None:
+    """Keep the kernel's unsent queue short, so that urgent messages are not stuck behind bulk."""
+    connection.setblocking(False)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_NOTSENT_LOWAT"):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 32 << 10)

@@ -1,0 +1,183 @@
+"""From a libp2p stream to a member's link: the handshake, and the move to the bulk lane."""
+
+import asyncio
+import logging
+import secrets
+import socket
+import ssl
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+
+from pulsecast.node.errors import JoinError
+from pulsecast.node.net import dialling
+from pulsecast.node.net.addresses import Address, usable_from_here
+from pulsecast.node.net.lane import PREAMBLE, TICKET_BYTES, Certificate, Lane
+from pulsecast.node.net.link import Conversation, Link, Surroundings
+from pulsecast.protocol.errors import PeerError, RefusedError
+from pulsecast.protocol.handshake import Credentials
+from pulsecast.protocol.messages import Hello, Ready, Refusal
+
+if TYPE_CHECKING:
+    from pulsecast.node.net.host import Stream
+
+LANE_S = 4.0
+MAX_CONNECTIONS = 4
+# One TCP connection stalls at Linux's 4 MiB buffer; half of it is what a window can use.
+FULL_PIPE_BYTES = 1 << 20
+LONG_PATH_S = 0.02
+
+log = logging.getLogger("pulsecast")
+
+
+class Greeted(NamedTuple):
+    link: Link
+    conversation: Conversation  # to attach once the link is accepted
+    addresses: tuple[str, ...]
+
+
+@dataclass
+class _Ticket:
+    link: Link
+    context: ssl.SSLContext
+    first: "asyncio.Future[Lane]" = field(default_factory=asyncio.Future)
+    uses: int = 0
+
+
+class Greeter:
+    def __init__(
+        self,
+        credentials: Credentials,
+        addresses: tuple[str, ...],
+        name: str,
+        bulk_lane: bool,
+        around: Surroundings,
+    ) -> None:
+        self._credentials, self._addresses, self._name = credentials, addresses, name
+        self._bulk_lane, self._around = bulk_lane, around
+        self._tickets: dict[bytes, _Ticket] = {}
+
+    async def as_dialler(self, stream: "Stream") -> Greeted:
+        talk, certificate = Conversation(stream), Certificate() if self._bulk_lane else None
+        started_at = asyncio.get_running_loop().time()
+        await talk.send(self._hello(stream, True, certificate, None))
+        hello = self._credentials.admit(stream.peer, await talk.receive(), dialling=True)
+        rtt_s = asyncio.get_running_loop().time() - started_at
+        link = self._link(stream, hello, dialled=True)
+        try:
+            lane = None
+            if certificate and hello.certificate and hello.ticket:
+                lane = await self._enter(link, stream.remote, certificate, hello, rtt_s)
+            await talk.send(Ready(lane is not None))
+        except BaseException:
+            link.close("the handshake failed")
+            raise
+        addresses = usable_from_here((str(stream.remote), *hello.addresses), stream.remote)
+        return Greeted(link, Conversation(lane) if lane else talk, tuple(dict.fromkeys(addresses)))
+
+    async def as_listener(self, stream: "Stream") -> Greeted:
+        talk = Conversation(stream)
+        try:
+            hello = self._credentials.admit(stream.peer, await talk.receive(), dialling=False)
+        except RefusedError as error:
+            await talk.send(Refusal(error.reason))
+            await talk.receive()  # the dialler hangs up once it has read why
+            raise
+        link = self._link(stream, hello, dialled=False)
+        try:
+            certificate, name = self._issue_ticket(link, hello)
+            await talk.send(self._hello(stream, False, certificate, name))
+            ready = await talk.receive(is_last=True)
+            if not isinstance(ready, Ready) or (ready.bulk_lane and name is None):
+                raise PeerError("did not finish the handshake")
+            if ready.bulk_lane and name:
+                talk = Conversation(await self._tickets[name].first)
+        except BaseException:
+            link.close("the handshake failed")
+            raise
+        return Greeted(link, talk, usable_from_here(hello.addresses, stream.remote))
+
+    async def admit_to_lane(self, connection: socket.socket) -> None:
+        """Take over an inbound socket that begins like the bulk lane."""
+        opening, loop = b"", asyncio.get_running_loop()
+        size = len(PREAMBLE) + TICKET_BYTES
+        while len(opening) < size and (
+            data := await loop.sock_recv(connection, size - len(opening))
+        ):
+            opening += data
+        ticket = self._tickets.get(opening.removeprefix(PREAMBLE))
+        if ticket is None or ticket.uses >= MAX_CONNECTIONS:
+            raise ConnectionError("no such ticket")
+        lane = Lane(connection, ticket.context, is_server=True)
+        await lane.shake_hands()
+        ticket.uses += 1
+        if ticket.link.closed:
+            lane.close()
+        elif ticket.first.done():
+            ticket.link.attach(Conversation(lane))
+        else:
+            ticket.link.on_close.callback(lane.close)
+            ticket.first.set_result(lane)
+
+    def _issue_ticket(self, link: Link, hello: Hello) -> tuple[Certificate | None, bytes | None]:
+        if not self._bulk_lane or not hello.certificate:
+            return None, None
+        certificate, name = Certificate(), secrets.token_bytes(TICKET_BYTES)
+        try:
+            self._tickets[name] = _Ticket(link, certificate.context(hello.certificate, True))
+        except OSError as error:
+            log.debug("no bulk lane for %s: %s", link.name, error)
+            return None, None
+        link.on_close.callback(self._tickets.pop, name)
+        return certificate, name
+
+    async def _enter(
+        self, link: Link, address: Address, certificate: Certificate, hello: Hello, rtt_s: float
+    ) -> Lane | None:
+        async def open_lane() -> Lane | None:
+            try:
+                async with asyncio.timeout(LANE_S):
+                    context = certificate.context(hello.certificate or b"", is_server=False)
+                    with await dialling.connect(address) as connection:
+                        connection.sendall(PREAMBLE + (hello.ticket or b""))
+                        lane = Lane(connection, context, is_server=False)
+                    await lane.shake_hands()
+            except (OSError, JoinError) as error:
+                log.debug("no bulk lane to %s: %r", link.name, error)
+                return None
+            link.on_close.callback(lane.close)
+            return lane
+
+        async def widen() -> None:
+            """Add connections while those that there are look full."""
+            while len(link.carriers) < MAX_CONNECTIONS:
+                await asyncio.sleep(0.5)
+                in_flight = max(link.sent.rate, link.received.rate) * rtt_s
+                if link.carriers and in_flight > FULL_PIPE_BYTES * len(link.carriers):
+                    if (extra := await open_lane()) is None:
+                        return
+                    link.attach(Conversation(extra))
+
+        lane = await open_lane()
+        if lane and rtt_s > LONG_PATH_S:
+            link.spawn(widen())
+        return lane
+
+    def _hello(
+        self,
+        stream: "Stream",
+        dialling: bool,
+        certificate: Certificate | None,
+        ticket: bytes | None,
+    ) -> Hello:
+        hello = self._credentials.hello(stream.peer, self._addresses, dialling)
+        der = certificate.der if certificate else None
+        return msgspec.structs.replace(hello, name=self._name, certificate=der, ticket=ticket)
+
+    def _link(self, stream: "Stream", hello: Hello, dialled: bool) -> Link:
+        stream.admit()
+        name = "".join(filter(str.isprintable, hello.name[:100])) or stream.peer[-8:]
+        link = Link(stream.peer, name, dialled, self._around)
+        link.on_close.callback(stream.close)
+        return link

@@ -1,0 +1,184 @@
+"""A link to one neighbour: messages in and out over one or more connections."""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any, NamedTuple, Protocol
+
+from pulsecast.node.net.framing import Chunker, Joiner, Outbox, single_chunk
+from pulsecast.node.net.traffic import Allowance, Meter
+from pulsecast.protocol import events, messages
+from pulsecast.protocol.errors import PeerError
+from pulsecast.protocol.handshake import MAX_HELLO_BYTES
+from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.messages import Announce, Message, Priority
+
+MAX_OUTBOX_BYTES = 64 << 20  # past this, the peer is not reading
+PROGRESS_S = 0.25
+SMALL_WRITE_BYTES = 32 << 10
+ANNOUNCE_LEAD_S = 0.5
+COMPRESSION_RATE = 200e6  # bytes per second, on the wire, that one core can keep up
+
+
+class Carrier(Protocol):
+    """A libp2p stream, or a connection of the bulk lane."""
+
+    lane: str
+    write_bytes: int
+
+    async def read(self) -> bytes | memoryview: ...
+    async def write(self, data: bytes | bytearray) -> None: ...
+    def close(self) -> None: ...
+
+
+class Conversation:
+    """A carrier during the handshake, when messages are few and small and taken in turn."""
+
+    def __init__(self, carrier: Carrier) -> None:
+        self.carrier = carrier
+        self.joiner = Joiner(MAX_HELLO_BYTES)
+        self.unread: deque[bytearray] = deque()
+
+    async def send(self, message: Message) -> None:
+        await self.carrier.write(single_chunk(messages.encode(message)))
+
+    async def receive(self, is_last: bool = False) -> Message | None:
+        """Whatever follows the last message belongs to the link, and may be of any size."""
+        self.joiner.limit = None if is_last else MAX_HELLO_BYTES
+        while not self.unread:
+            if not (data := await self.carrier.read()):
+                raise ConnectionError("the peer closed the connection")
+            self.unread.extend(self.joiner.feed(data))
+        return messages.decode(self.unread.popleft())
+
+
+class Surroundings(NamedTuple):
+    """What all of a node's links share."""
+
+    emit: Callable[[events.Event], None]
+    on_closed: Callable[["Link", str], None]
+    upload: Allowance
+    download: Allowance
+
+
+class Link:
+    def __init__(self, peer: PeerId, name: str, dialled: bool, around: Surroundings) -> None:
+        self.peer, self.name, self.dialled = peer, name, dialled
+        self.since = time.monotonic()
+        self.sent, self.received = Meter(), Meter()
+        self.carriers: list[Carrier] = []
+        self.closed = False
+        self.on_close = contextlib.ExitStack()
+        self._around = around
+        self._outbox = Outbox()
+        self._wakers: list[asyncio.Event] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._announced_at = 0.0
+        self._bulk_bytes = self._bulk_s = 0.0  # recent full writes, and the time that they took
+
+    @property
+    def outruns_compression(self) -> bool:
+        """Whether this link has lately moved bulk faster than blocks can be compressed."""
+        fast = self._bulk_bytes > self._bulk_s * COMPRESSION_RATE and self._bulk_bytes > 16 << 20
+        return fast and self.carriers[0].lane == "tls"
+
+    def attach(self, conversation: Conversation) -> None:
+        """Use one more connection. Only the first carries control messages, to keep their order."""
+        if self.closed:
+            conversation.carrier.close()
+            return
+        self.carriers.append(conversation.carrier)
+        self.on_close.callback(conversation.carrier.close)
+        self._wakers.append(asyncio.Event())
+        self.spawn(self._read(conversation))
+        self.spawn(self._write(conversation.carrier, self._wakers[-1], len(self.carriers) == 1))
+
+    def send(self, message: Message, answering: Priority | None = None) -> None:
+        """With `answering`, a `Drained` event follows once the message has left."""
+        if self.closed:
+            return
+        if isinstance(message, Announce) and message.manifest:
+            self._announced_at = time.monotonic()
+        priority = message.priority if answering is None else answering
+        self._outbox.put(priority, messages.encode(message), answering is not None)
+        if self._outbox.size_bytes > MAX_OUTBOX_BYTES:
+            asyncio.get_running_loop().call_soon(self.close, "it does not read what it asks for")
+        for waker in self._wakers:
+            waker.set()
+
+    def close(self, reason: str) -> None:
+        if not self.closed:
+            self.closed = True
+            for task in self._tasks:
+                task.cancel()
+            self.on_close.close()
+            self._around.on_closed(self, reason)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, PeerError) and not self.closed:
+            self._around.emit(events.Misbehaved(self.peer, str(error)))
+        if error:
+            self.close("the connection closed")
+            if not isinstance(error, PeerError | OSError):
+                raise error
+
+    async def _read(self, conversation: Conversation) -> None:
+        joiner, download, reported_at = conversation.joiner, self._around.download, 0.0
+        joiner.limit = None
+        while conversation.unread:
+            self._deliver(conversation.unread.popleft())
+        while data := await conversation.carrier.read():
+            portion = download.portion(len(data))
+            for start in range(0, len(data), portion):
+                part = data[start : start + portion]
+                self.received.add(len(part))
+                await download.spend(len(part))
+                for message in joiner.feed(part):
+                    self._deliver(message)
+                if joiner.in_bulk and time.monotonic() - reported_at > PROGRESS_S:
+                    reported_at = time.monotonic()
+                    self._around.emit(events.Receiving(self.peer))
+        raise ConnectionError
+
+    def _deliver(self, data: bytearray) -> None:
+        message = messages.decode(data)
+        if message is not None and not self.closed:
+            self._around.emit(events.Received(self.peer, message))
+
+    async def _write(self, carrier: Carrier, waker: asyncio.Event, is_first: bool) -> None:
+        chunker, upload, size = Chunker(self._outbox), self._around.upload, SMALL_WRITE_BYTES
+        while True:
+            first = Priority.CONTROL
+            if not is_first:  # a piece must not overtake the manifest that checks it
+                fresh = time.monotonic() - self._announced_at < ANNOUNCE_LEAD_S
+                first = Priority.BLOCK if fresh else Priority.PIECE
+            data, finished = chunker.take(upload.portion(size), first)
+            if not data:
+                waker.clear()
+                await waker.wait()
+                continue
+            started_at = time.monotonic()
+            await carrier.write(data)
+            # Large writes save CPU; but on a slow link, urgent messages would wait behind them.
+            quick = len(data) >= size and time.monotonic() - started_at < 0.005
+            size = (
+                min(2 * size, carrier.write_bytes) if quick else max(size // 2, SMALL_WRITE_BYTES)
+            )
+            self.sent.add(len(data))
+            await upload.spend(len(data))
+            if len(data) >= upload.portion(SMALL_WRITE_BYTES):
+                fading = 1 - len(data) / (64 << 20)
+                self._bulk_bytes = self._bulk_bytes * fading + len(data)
+                self._bulk_s = self._bulk_s * fading + time.monotonic() - started_at
+            for priority in finished:
+                self._around.emit(events.Drained(self.peer, priority))
+            await asyncio.sleep(0)

@@ -1,0 +1,207 @@
+"""All of a node's links: listening, dialling, and keeping one link to each neighbour."""
+
+import asyncio
+import contextlib
+import importlib
+import logging
+import socket
+import time
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+from pulsecast.node.errors import JoinError
+from pulsecast.node.net import dialling
+from pulsecast.node.net.addresses import Address, parse_all, tune
+from pulsecast.node.net.greeting import Greeted, Greeter
+from pulsecast.node.net.lane import PREAMBLE
+from pulsecast.node.net.link import Link, Surroundings
+from pulsecast.node.net.traffic import Allowance
+from pulsecast.node.options import Options
+from pulsecast.protocol import events
+from pulsecast.protocol.errors import PeerError, RefusedError
+from pulsecast.protocol.handshake import LASTING_REASONS, Credentials
+from pulsecast.protocol.identity import Key, PeerId
+from pulsecast.protocol.messages import Contact
+
+if TYPE_CHECKING:
+    from pulsecast.node.net.host import Host, Stream
+
+HANDSHAKE_S = 15.0
+OPENING_S = 5.0
+MAX_ARRIVALS = 128  # sockets that have not said what they are; the oldest makes way
+CROSSING_S = 5.0  # two links made this close together were dialled from both ends at once
+
+log = logging.getLogger("pulsecast")
+
+
+class Transport:
+    def __init__(
+        self,
+        key: Key,
+        credentials: Credentials,
+        listeners: list[socket.socket],
+        addresses: tuple[str, ...],
+        options: Options,
+        emit: Callable[[events.Event], None],
+        on_dial_failed: Callable[[PeerId, JoinError], None],
+    ) -> None:
+        self.links: dict[PeerId, Link] = {}
+        self.upload = Allowance(options.upload_limit)
+        self.download = Allowance(options.download_limit)
+        self._key, self._listeners = key, listeners
+        self._emit, self._on_dial_failed = emit, on_dial_failed
+        around = Surroundings(emit, self._closed, self.upload, self.download)
+        self._greeter = Greeter(credentials, addresses, options.name, options.bulk_lane, around)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._arrivals: dict[asyncio.Task[None], None] = {}
+        self._host: Host | None = None
+
+    async def start(self) -> None:
+        # libp2p takes a second to import, so only a node that starts pays for it.
+        await asyncio.to_thread(importlib.import_module, "pulsecast.node.net.host")
+        await self._start_host()
+        self._spawn(self._supervise())
+        for listener in self._listeners:
+            self._spawn(self._listen(listener))
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for peer in list(self.links):
+            self.drop(peer)
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._host:
+            await self._host.stop()
+
+    def dial(self, contact: Contact) -> None:
+        self._spawn(self._dial(contact))
+
+    def drop(self, peer: PeerId) -> None:
+        if link := self.links.pop(peer, None):
+            link.close("dropped")
+
+    async def _start_host(self) -> None:
+        from pulsecast.node.net.host import Host
+
+        self._host = Host(self._key, lambda stream: self._arrive(self._answer(stream)))
+        await self._host.start()
+
+    async def _supervise(self) -> None:
+        while self._host:
+            await asyncio.wait([self._host.stopped])
+            log.warning("libp2p stopped unexpectedly; starting it again")
+            await asyncio.sleep(1.0)
+            await self._start_host()
+
+    async def _listen(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError:  # out of descriptors, or the peer has already left
+                await asyncio.sleep(0.1)
+                continue
+            self._arrive(self._sort(connection))
+            await asyncio.sleep(0)
+
+    async def _sort(self, connection: socket.socket) -> None:
+        """Hand a new socket to libp2p or to the bulk lane, as its first byte says."""
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        with connection, contextlib.suppress(OSError):
+            async with asyncio.timeout(OPENING_S):
+                tune(connection)
+                loop.add_reader(connection, readable.set)
+                try:
+                    await readable.wait()
+                finally:
+                    loop.remove_reader(connection)
+                first = connection.recv(1, socket.MSG_PEEK)
+                if first == PREAMBLE[:1]:
+                    await self._greeter.admit_to_lane(connection)
+                elif first and self._host:
+                    self._host.accept(socket.socket(fileno=connection.detach()))
+
+    async def _answer(self, stream: "Stream") -> None:
+        with contextlib.ExitStack() as failure:
+            failure.callback(stream.close)
+            try:
+                async with asyncio.timeout(HANDSHAKE_S):
+                    greeted = await self._greeter.as_listener(stream)
+            except (OSError, PeerError, RefusedError) as error:
+                log.debug("did not admit %s: %r", stream.remote, error)
+                return
+            failure.pop_all()
+        self._keep(greeted)
+
+    async def _dial(self, contact: Contact) -> None:
+        try:
+            addresses = parse_all(contact.addresses)
+            stream = await dialling.first_to_answer(
+                addresses, lambda a: self._open(a, contact.peer)
+            )
+            self._keep(await self._greet(stream))
+        except JoinError as error:
+            self._on_dial_failed(contact.peer, error)
+            if contact.peer not in self.links:
+                self._emit(events.Disconnected(contact.peer))
+
+    async def _open(self, address: Address, peer: PeerId) -> "Stream":
+        assert self._host
+        connection = await dialling.connect(address)
+        try:
+            async with asyncio.timeout(HANDSHAKE_S):
+                return await self._host.open(connection, peer)
+        except OSError as error:
+            if "mismatch" in str(error).lower():
+                text = f"the node at {address} has another key than the invite or address names"
+                raise JoinError("identity", text, lasting=True) from None
+            text = f"whatever listens at {address} is not a pulsecast node, or is not responding"
+            raise JoinError("identity", text) from None
+
+    async def _greet(self, stream: "Stream") -> Greeted:
+        with contextlib.ExitStack() as failure:
+            failure.callback(stream.close)
+            try:
+                async with asyncio.timeout(HANDSHAKE_S):
+                    greeted = await self._greeter.as_dialler(stream)
+            except RefusedError as error:
+                stage = "version" if error.reason == "version" else "secret"
+                lasting = error.reason in LASTING_REASONS
+                raise JoinError(stage, f"{stream.remote} refused: {error}", lasting) from None
+            except (OSError, PeerError):
+                raise JoinError("version", f"{stream.remote} broke off the handshake") from None
+            failure.pop_all()
+        return greeted
+
+    def _keep(self, greeted: Greeted) -> None:
+        link, held = greeted.link, self.links.get(greeted.link.peer)
+        if held:
+            crossed = held.dialled != link.dialled and time.monotonic() - held.since < CROSSING_S
+            if crossed and held.dialled == (self._key.peer_id < link.peer):  # both ends agree
+                link.close("a second link")
+                return
+            self.drop(link.peer)
+        self.links[link.peer] = link
+        link.attach(greeted.conversation)
+        log.debug("linked to %s by %s", link.name, greeted.conversation.carrier.lane)
+        self._emit(events.Connected(link.peer, greeted.addresses, link.dialled))
+
+    def _closed(self, link: Link, reason: str) -> None:
+        if self.links.get(link.peer) is link:
+            del self.links[link.peer]
+            log.debug("lost %s: %s", link.name, reason)
+            self._emit(events.Disconnected(link.peer))
+
+    def _arrive(self, work: Coroutine[Any, Any, None]) -> None:
+        task = self._spawn(work)
+        self._arrivals[task] = None
+        task.add_done_callback(lambda done: self._arrivals.pop(done, None))
+        if len(self._arrivals) > MAX_ARRIVALS:
+            oldest = next(iter(self._arrivals))
+            del self._arrivals[oldest]
+            oldest.cancel()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

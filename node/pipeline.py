@@ -1,0 +1,124 @@
+"""From a trainer's hand-over to the origin: one version being encoded, and at most one waiting."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from pulsecast.codec.errors import CodecError
+from pulsecast.codec.listing import Listing
+from pulsecast.codec.table import Bytes, Weights
+from pulsecast.node.errors import NodeError
+from pulsecast.node.handover import Captured
+from pulsecast.node.origin import Origin, PublishedVersion
+
+log = logging.getLogger("pulsecast")
+
+
+class Publication:
+    """Weights that were handed over, and are being encoded and sent in the background.
+
+    If later weights arrive before these have been started on, only the later ones are published,
+    and this stands for that version.
+    """
+
+    def __init__(self, step: int | None) -> None:
+        self._step = step
+        self._future: Future[PublishedVersion] = Future()
+        self._future.set_running_or_notify_cancel()
+
+    def result(self, timeout: float | None = None) -> PublishedVersion:
+        """Block until the version is signed and announced."""
+        return self._future.result(timeout)
+
+    async def announced(self) -> PublishedVersion:
+        """`result`, for asyncio."""
+        return await asyncio.wrap_future(self._future)
+
+    @property
+    def step(self) -> int:
+        return self.result().step if self._step is None else self._step
+
+    @property
+    def hash(self) -> str:
+        """The version hash. Reading it blocks until the version is announced."""
+        return self.result().hash
+
+
+@dataclass
+class Job:
+    weights: Weights
+    listing: Listing
+    step: int | None
+    is_intact: Callable[[], bool] = lambda: True
+    publications: list[Publication] = field(default_factory=list)
+
+
+class Pipeline:
+    """The trainer's thread calls `make_way` and `submit`; `drain` runs on the node's loop."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._waiting: Job | None = None
+        self._merged: list[Publication] = []
+        self._spare: dict[str, Bytes] = {}
+        self._failure: Exception | None = None
+        self._turn = asyncio.Lock()
+
+    def make_way(self) -> dict[str, Bytes]:
+        """Give up the waiting version, which the next one replaces. Returns buffers to reuse."""
+        with self._lock:
+            if job := self._waiting:
+                self._waiting, self._merged = None, self._merged + job.publications
+                if isinstance(job.weights, Captured):
+                    return job.weights.buffers
+            spare, self._spare = self._spare, {}
+            return spare
+
+    def submit(self, job: Job) -> Publication:
+        publication = Publication(job.step)
+        with self._lock:
+            overtaken = self._waiting.publications if self._waiting else []
+            job.publications = [*self._merged, *overtaken, publication]
+            self._waiting, self._merged = job, []
+        return publication
+
+    def abandon(self, error: BaseException) -> None:
+        """Nothing is going to replace, or to publish, what was waiting."""
+        self.make_way()
+        with self._lock:
+            merged, self._merged = self._merged, []
+        for publication in merged:
+            publication._future.set_exception(NodeError(f"it was never published: {error}"))
+
+    def raise_failure(self) -> None:
+        """An error in the background must not go unseen by a trainer that does not wait."""
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
+    async def drain(self, origin: Origin) -> None:
+        async with self._turn:
+            with self._lock:
+                job, self._waiting = self._waiting, None
+            if job is None:
+                return
+            try:
+                version = await origin.publish(job.weights, job.listing, job.step, job.is_intact)
+            except BaseException as error:
+                known = isinstance(error, NodeError | CodecError)
+                failure = error if known else NodeError(f"publishing was cut short: {error!r}")
+                assert isinstance(failure, Exception)
+                self._failure = failure
+                for publication in job.publications:
+                    publication._future.set_exception(failure)
+                if not isinstance(error, Exception):
+                    raise
+            else:
+                for publication in job.publications:
+                    publication._future.set_result(version)
+            if isinstance(job.weights, Captured):
+                with self._lock:
+                    self._spare = job.weights.buffers

@@ -1,0 +1,148 @@
+"""Keeping a node's status file, peer list and log up to date."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from pulsecast.codec.units import human_bytes
+from pulsecast.node.status import STATUS_FILE, NeighbourStatus, Progress, Status
+from pulsecast.node.store.held import Held
+from pulsecast.protocol.actions import Apply
+from pulsecast.protocol.context import NEVER
+from pulsecast.protocol.core import Core
+
+if TYPE_CHECKING:
+    from pulsecast.node.service import Service
+
+REPORT_S = 0.5
+IDLE_REPORT_S = 2.0
+REPEAT_S = 60.0  # an error that persists is logged this often
+
+log = logging.getLogger("pulsecast")
+
+
+class Reporter:
+    def __init__(self, service: "Service") -> None:
+        self.last_error: str | None = None
+        self._service = service
+        self._alarm: str | None = None
+        self._logged_at = -NEVER
+        self._patches = self._snapshots = self._full_sync_bytes = 0
+        self._was_stale = False
+
+    def error(self, text: str) -> None:
+        if text != self.last_error or time.monotonic() - self._logged_at > REPEAT_S:
+            self._logged_at = time.monotonic()
+            log.warning("%s", text)
+        self.last_error = text
+
+    def alarm(self, text: str) -> None:
+        self._alarm = text
+        log.error("%s", text)
+
+    def applied(self, held: Held, action: Apply) -> None:
+        manifest, count = held.version.manifest, len(action.chain)
+        self._patches += count
+        self._snapshots += action.anchor is not None
+        self._full_sync_bytes += manifest.model_bytes
+        size = human_bytes(sum(version.manifest.patch_bytes for version in action.chain))
+        ways = ["a snapshot"] if action.anchor else []
+        ways += [f"{count} patch{'es' if count > 1 else ''} ({size})"] if count else []
+        if self._service.enrolment.state.facts.role == "worker" or action.anchor:
+            version = manifest.result.hex()[:12]
+            log.info("step %d is current: %s, by %s", manifest.step, version, " and ".join(ways))
+        self.save(with_peers=False)
+
+    async def run(self) -> None:
+        saved_at, seen = -NEVER, None
+        while True:
+            service = self._service
+            core, transport = service.core, service.transport
+            state = (list(transport.links), self.last_error, self._alarm, service.store.held)
+            busy = transport.download.rate + transport.upload.rate > 2000 or state != seen
+            if busy or time.monotonic() - saved_at > IDLE_REPORT_S:
+                self.save()
+                saved_at, seen = time.monotonic(), state
+            del state
+            if core and core.signer is None and core.history.head and core.stale != self._was_stale:
+                self._was_stale = core.stale
+                if core.stale:
+                    log.warning("stale: the publisher has not been heard from; still serving")
+                else:
+                    log.info("the publisher is back")
+            await asyncio.sleep(REPORT_S)
+
+    def save(self, with_peers: bool = True) -> None:
+        state, core = self._service.enrolment.state, self._service.core
+        with contextlib.suppress(OSError):  # a full disk is reported by the store
+            state.write(STATUS_FILE, msgspec.json.encode(self.status()), sync=False)
+            if with_peers and core and (contacts := core.membership.remembered()):
+                state.write("peers.json", msgspec.json.encode(contacts), sync=False)
+
+    def status(self) -> Status:
+        service = self._service
+        enrolment, transport, held = service.enrolment, service.transport, service.store.held
+        status = Status(
+            role=enrolment.state.facts.role,
+            running=not service.ended.done(),
+            name=service.options.name,
+            peer_id=enrolment.credentials.me,
+            publisher=enrolment.credentials.publisher,
+            addresses=[f"{a}/p2p/{enrolment.credentials.me}" for a in enrolment.addresses],
+            peers=len(transport.links),
+            bytes_sent=transport.upload.total,
+            bytes_received=transport.download.total,
+            bytes_saved=max(self._full_sync_bytes - transport.download.total, 0),
+            patches_applied=self._patches,
+            snapshots_applied=self._snapshots,
+            last_error=self.last_error,
+            alarm=self._alarm,
+        )
+        if held:
+            manifest = held.version.manifest
+            status.step, status.hash = manifest.step, manifest.result.hex()
+            status.model_bytes, status.patch_bytes = manifest.model_bytes, manifest.patch_bytes
+            status.owed_weights = manifest.owed
+        if service.core:
+            self._add_swarm(status, service.core, held)
+        return status
+
+    def _add_swarm(self, status: Status, core: Core, held: Held | None) -> None:
+        history = core.history
+        if history.newest:
+            status.newest_step = history.newest.manifest.step
+            if held is None or held.version.order < history.newest.order:
+                status.lag = max(history.newest.order[1] - held.version.order[1], 1) if held else 1
+        status.stale = core.stale and core.signer is None
+        if history.signed_at > core.context.now - 1e8:
+            status.heartbeat_age_s = round(asyncio.get_running_loop().time() - history.signed_at, 1)
+        if core.scheduler.downloads:
+            download = max(core.scheduler.downloads, key=lambda download: download.is_blocks)
+            manifest = download.version.manifest
+            total = manifest.model_bytes if download.is_blocks else manifest.patch_bytes
+            status.download = Progress(
+                kind="snapshot" if download.is_blocks else "patch",
+                step=manifest.step,
+                done_bytes=total * download.held.bit_count() // download.count,
+                total_bytes=total,
+            )
+        for peer, link in self._service.transport.links.items():
+            neighbour = core.context.neighbours.get(peer)
+            version = history.versions.get(neighbour.applied or b"") if neighbour else None
+            rtt_s = neighbour.rtt_s if neighbour else NEVER
+            status.neighbours.append(
+                NeighbourStatus(
+                    name=link.name,
+                    peer_id=peer,
+                    lane=link.carriers[0].lane,
+                    connections=len(link.carriers),
+                    rtt_ms=None if rtt_s == NEVER else round(rtt_s * 1000, 1),
+                    step=version.manifest.step if version else None,
+                    send_rate=round(link.sent.rate),
+                    receive_rate=round(link.received.rate),
+                )
+            )

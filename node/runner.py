@@ -1,0 +1,72 @@
+"""A service on a thread and loop of its own, so that a busy caller cannot stall the swarm."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from pulsecast.node.enrolment import Enrolment
+from pulsecast.node.errors import ClosedError
+from pulsecast.node.options import Options
+from pulsecast.node.service import Service
+
+Result = TypeVar("Result")
+
+
+class Runner:
+    def __init__(
+        self,
+        enrolment: Enrolment,
+        options: Options,
+        prepare: Callable[[Service], None],
+        join_timeout_s: float | None = None,
+    ) -> None:
+        """`prepare` runs on the service's loop, before any peer is heard from."""
+        self.enrolment = enrolment
+        self.started: Future[None] = Future()
+        self.stopped: Future[None] = Future()
+        for future in (self.started, self.stopped):
+            future.set_running_or_notify_cancel()
+        self._stopping = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        main = self._main(options, prepare, join_timeout_s)
+        threading.Thread(target=self._run, args=[main], name="pulsecast", daemon=True).start()
+
+    def call(self, work: Callable[[Service], Awaitable[Result]]) -> Future[Result]:
+        async def run() -> Result:
+            return await work(self.service)
+
+        if self._loop is None or self.service.ended.done():
+            ended = self.service.ended.exception() if self._loop else None
+            raise ended or ClosedError()
+        return asyncio.run_coroutine_threadsafe(run(), self._loop)
+
+    def stop(self) -> Future[None]:
+        self._stopping = True
+        if self._loop and not self.service.ended.done():
+            self._loop.call_soon_threadsafe(self.service.end)
+        return self.stopped
+
+    def _run(self, main: Awaitable[None]) -> None:
+        try:
+            asyncio.run(main)  # type: ignore[arg-type]
+        except BaseException as error:
+            self.enrolment.close()
+            if not self.started.done():
+                self.started.set_exception(error)
+        self.stopped.set_result(None)
+
+    async def _main(
+        self, options: Options, prepare: Callable[[Service], None], join_timeout_s: float | None
+    ) -> None:
+        self.service = service = Service(self.enrolment, options, join_timeout_s)
+        self._loop = asyncio.get_running_loop()
+        try:
+            prepare(service)
+            await service.start()
+            self.started.set_result(None)
+            if not self._stopping:
+                await asyncio.wait([service.ended])
+        finally:
+            await service.stop()

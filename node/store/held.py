@@ -1,0 +1,60 @@
+"""A version's weights as a node holds them."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from pulsecast.codec.errors import CheckpointError, DamagedBlockError
+from pulsecast.codec.layout import Block, Layout
+from pulsecast.codec.listing import Listing
+from pulsecast.codec.table import BlockTable, Bytes, Weights, digest
+from pulsecast.protocol.records import Version
+
+if TYPE_CHECKING:
+    from pulsecast.codec.steps import Changes
+
+
+class Difference(NamedTuple):
+    """The blocks in which a version differs from `base`; None stands for the whole block."""
+
+    base: bytes
+    blocks: "dict[Block, list[Changes] | None]"
+
+
+@dataclass(frozen=True, eq=False)
+class Held:
+    """It stays readable after a newer version has replaced it, and after its folder is pruned."""
+
+    version: Version
+    table: BlockTable
+    listing: Listing
+    weights: Weights
+    folder: Path | None
+    difference: Difference | None = field(default=None, repr=False)
+
+    @property
+    def layout(self) -> Layout:
+        return self.table.layout
+
+    @cached_property
+    def index_by_hash(self) -> dict[bytes, int]:
+        return {name: index for index, name in enumerate(self.table.hashes)}
+
+    def read(self, block: Block) -> Bytes:
+        """The block, checked against its hash."""
+        return read_checked(self.weights, block, self.table.hashes[self.layout.block_index[block]])
+
+
+def read_checked(weights: Weights, block: Block, expected: bytes) -> Bytes:
+    data = read_or_none(weights, block)
+    if data is None or digest(data) != expected:
+        raise DamagedBlockError(f"the stored block of {block.segments[0].name!r} is damaged")
+    return data
+
+
+def read_or_none(weights: Weights, block: Block) -> Bytes | None:
+    try:
+        return weights.read(block)
+    except (CheckpointError, OSError):
+        return None

@@ -1,0 +1,117 @@
+"""Real `pulsecast` processes on loopback, and waiting on what they do."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+from pulsecast.node import read_status
+from pulsecast.node.store.vaults import current_folder
+from tests.models import Trainee, files_of, save
+
+LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+COMMAND = [sys.executable, "-m", "pulsecast.cli"]
+
+
+def until(condition, timeout_s=60, explain=lambda: ""):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still not so after {timeout_s} s\n{explain()}"
+        time.sleep(0.01)
+    return result
+
+
+def run(*args, **keywords):
+    command = [*COMMAND, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **keywords)
+
+
+def error_line(result):
+    """The one line that a failed command ends with."""
+    assert result.returncode != 0
+    assert "Traceback" not in result.stderr
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("error: ")
+    return line
+
+
+class Process:
+    def __init__(self, state, args, prefix=()):
+        self.state, self._command = state, [*prefix, *COMMAND, *map(str, args)]
+        self._log = state.with_suffix(".log")
+        self.start()
+
+    def start(self):
+        with self._log.open("ab") as log:
+            self.popen = subprocess.Popen(self._command, stdout=log, stderr=log)
+        return self
+
+    def stop(self, number=signal.SIGTERM):
+        self.popen.send_signal(number)
+        return self.popen.wait(20)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def invite(self):
+        until((self.state / "invite").exists, explain=lambda: self.log)
+        return (self.state / "invite").read_text().strip()
+
+    @property
+    def status(self):
+        until((self.state / "state.json").exists, explain=lambda: self.log)
+        return read_status(self.state)
+
+    @property
+    def step(self):
+        current = current_folder(self.state)
+        return current and current.step
+
+    def until(self, condition, timeout_s=60):
+        return until(condition, timeout_s, lambda: f"{self.log}\n{self.status}")
+
+    def reaches(self, step, timeout_s=60):
+        self.until(lambda: self.step == step and self.status.step == step, timeout_s)
+
+    def status_json(self):
+        return json.loads(run("status", "--dir", self.state, "--json").stdout)
+
+
+class Fleet:
+    """A trainer's output folder, with a publisher and workers started as they are asked for."""
+
+    def __init__(self, root):
+        self.root, self.run_dir = root, root / "run"
+        self.run_dir.mkdir()
+        self.trainee = Trainee()
+        self.processes = []
+
+    def publisher(self, *args, name="publisher", listen=LOOPBACK, prefix=()):
+        return self._start(name, ["publish", self.run_dir, "--listen", listen, *args], prefix)
+
+    def worker(self, name, invite, *args, listen=LOOPBACK, prefix=()):
+        return self._start(name, ["node", "--bootstrap", invite, "--listen", listen, *args], prefix)
+
+    def train(self, step, rate=1e-6, **keywords):
+        """Write a checkpoint elsewhere, and move it into the watched folder."""
+        staged = save(self.trainee.step(rate), self.root / "staging", **keywords)
+        return staged.rename(self.run_dir / f"step_{step:04d}")
+
+    def holds(self, process, step):
+        process.reaches(step)
+        assert files_of(process.state / "current") == files_of(self.run_dir / f"step_{step:04d}")
+
+    def close(self):
+        for process in self.processes:
+            process.popen.kill()
+            process.popen.wait()
+        for process in self.processes:
+            assert "Traceback" not in process.log, process.log
+
+    def _start(self, name, args, prefix):
+        state = self.root / name
+        self.processes.append(Process(state, [*args, "--dir", state, "--name", name], prefix))
+        return self.processes[-1]

@@ -1,0 +1,117 @@
+"""`Publisher` and `Subscriber`, on real libp2p in one process."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+
+from pulsecast.codec import CheckpointError, version_hash
+from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError, Publisher, Subscriber
+from tests.fleet import LOOPBACK
+from tests.models import Trainee, bits, copy_of
+
+
+@pytest.fixture
+def pair(tmp_path):
+    with (
+        BlockingPublisher(tmp_path / "publisher", listen=LOOPBACK) as publisher,
+        BlockingSubscriber(publisher.invite, listen=LOOPBACK) as subscriber,
+    ):
+        yield publisher, subscriber
+
+
+def test_the_asyncio_forms_keep_a_module_in_step(tmp_path):
+    trainer, worker = (torch.nn.Linear(400, 400).bfloat16() for _ in range(2))
+
+    async def main():
+        async with (
+            Publisher(tmp_path, listen=LOOPBACK) as publisher,
+            Subscriber(publisher.invite, listen=LOOPBACK) as subscriber,
+        ):
+            version = await publisher.publish(trainer, step=10)
+            async for update in subscriber:
+                update.apply_to(worker)
+                assert (update.step, update.hash) == (version.step, version.hash)
+                assert version_hash(worker.state_dict()) == version_hash(trainer.state_dict())
+                if update.step == 13:
+                    return
+                trainer.weight.data[update.step] += 1
+                version = await publisher.publish(trainer, step=update.step + 1)
+
+    asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_what_was_handed_over_is_published_whatever_the_trainer_does_next(pair):
+    publisher, subscriber = pair
+    trainee = Trainee()
+    for step in range(3):
+        weights = trainee.step()
+        expected = copy_of(weights)
+        publisher.publish(iter(weights.items()), step=step)
+        for array in weights.values():
+            array[...] = 0
+        assert bits(subscriber.wait(step, timeout=30).weights()) == bits(expected)
+
+
+def test_an_iterator_that_refills_one_buffer_is_not_taken_for_tied_weights(pair):
+    def refilled():
+        buffer = np.empty(100, np.float32)
+        for number in range(3):
+            buffer[:] = number
+            yield f"t{number}", buffer
+
+    pair[0].publish(refilled())
+    weights = pair[1].wait(timeout=30).weights()
+    assert {name: array[0] for name, array in weights.items()} == {"t0": 0, "t1": 1, "t2": 2}
+
+
+def test_repeated_hashes_and_changed_layouts_are_followed_by_patches(pair):
+    publisher, subscriber = pair
+    trainee = Trainee()
+    first, second = trainee.weights(), trainee.step()
+    reshaped = {
+        **second,
+        "extra": np.arange(5),
+        "norm.weight": second["norm.weight"].reshape(2, -1),
+    }
+    for step, weights in enumerate([first, first, second, first, reshaped, second]):
+        publisher.publish(weights, step=step)
+        assert bits(subscriber.wait(step, timeout=30).weights()) == bits(weights)
+    assert subscriber.status().snapshots_applied == 1
+
+
+def test_a_trainer_that_outruns_the_publisher_has_its_versions_merged(pair):
+    publisher, subscriber = pair
+    weights = Trainee(rows=2048).weights()
+    publications = []
+    for step in range(30):
+        weights["embed.weight"][step] = step
+        publications.append(publisher.publish(weights, step=step))
+    assert subscriber.wait(29, timeout=30).hash == version_hash(weights)
+    assert publications[-1].result().sequence < 30
+    assert all(publication.result().step >= publication.step for publication in publications)
+
+
+def test_closing_a_publisher_sees_its_last_version_delivered(tmp_path):
+    trainee = Trainee()
+    publisher = BlockingPublisher(tmp_path, listen=LOOPBACK).open()
+    with BlockingSubscriber(publisher.invite, listen=LOOPBACK) as subscriber:
+        publisher.publish(trainee.weights())
+        subscriber.wait(timeout=30)
+        publisher.publish(trainee.step(1.0))
+        publisher.close()
+        assert subscriber.poll().hash == version_hash(trainee.weights())
+
+
+def test_bad_input_is_refused_and_the_publisher_goes_on(pair):
+    publisher, subscriber = pair
+    for bad in (7, np.ones(3), {"w": "text"}, {}, [("w", np.ones(1))] * 2):
+        with pytest.raises((CheckpointError, NodeError)):
+            publisher.publish(bad)
+    with pytest.raises(NodeError, match="integer"):
+        publisher.publish({"w": np.ones(1)}, step=1.5)
+    with pytest.raises(TimeoutError, match="no new version"):
+        subscriber.wait(timeout=0.05)
+    publisher.publish({"w": np.ones(1)})
+    assert subscriber.wait(timeout=30).step == 0
