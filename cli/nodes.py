@@ -27,6 +27,13 @@ log = logging.getLogger("pulsecast")
 @option("--keep-fp32", multiple=True, metavar="PATTERN", help="Tensors that --dtype leaves alone.")
 @option("--bootstrap", multiple=True, metavar="INVITE", help="A member to dial, if behind NAT.")
 @option("--key-file", type=PATH, help="The signing key, if it is not STATE/key or $PULSECAST_KEY.")
+@option(
+    "--budget",
+    type=options.Amount(),
+    help="Send only the largest differences, up to a share (0.5%) or size (20MB) per version.",
+)
+@option("--budget-exempt", multiple=True, metavar="PATTERN", help="Tensors always sent in full.")
+@option("--budget-weight", multiple=True, type=options.Weighting(), help="Favour some tensors.")
 @options.running
 def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **given: Any) -> None:
     """Publish each checkpoint that appears in RUN_DIR.
@@ -41,10 +48,13 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
     """
     logs.set_up(log_format, verbose)
     with _until_signalled():
-        from pulsecast.node import BlockingPublisher
+        from pulsecast.node import BlockingPublisher, Budget
         from pulsecast.node.watcher import check_run_dir
 
         check_run_dir(run_dir)
+        exempt, weights = given.pop("budget_exempt"), dict(given.pop("budget_weight"))
+        if given["budget"] or exempt or weights:
+            given["budget"] = Budget(**given["budget"] or {}, exempt=exempt, weights=weights)
         with BlockingPublisher(state_dir, **_chosen(given)) as publisher:
             log.info("listening on %s", publisher.addresses[0])
             log.info("watching %s; workers join by the invite in %s", run_dir, state_dir / "invite")

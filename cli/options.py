@@ -41,6 +41,30 @@ class Rate(click.ParamType[float]):
         return float(match[1]) * _PREFIXES[match[2].lower()] / (1 if match[3] == "B" else 8)
 
 
+class Amount(click.ParamType[dict[str, Any]]):
+    """A share such as 0.5%, or a size such as 20MB, as the keywords of a `Budget`."""
+
+    name = "amount"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> dict[str, Any]:
+        match = re.fullmatch(r"\s*(\d*\.?\d+)\s*(?:(%)|([kmg]i?)?b)\s*", str(value).lower())
+        if not match:
+            self.fail(f"{value!r} is not a share such as 0.5% or a size such as 20MB.", param, ctx)
+        if match[2]:
+            return {"share": float(match[1]) / 100}
+        return {"size_bytes": int(float(match[1]) * _PREFIXES[match[3] or ""])}
+
+
+class Weighting(click.ParamType[tuple[str, float]]):
+    name = "pattern=factor"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> tuple[str, float]:
+        match = re.fullmatch(r"(.+)=(\d*\.?\d+)", str(value).strip())
+        if not match:
+            self.fail(f"{value!r} is not a pattern and a factor, like '*.mlp.*=0.5'.", param, ctx)
+        return match[1], float(match[2])
+
+
 state_dir = option("--dir", "state_dir", type=PATH, required=True, help="The node's state folder.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 threads = option(

@@ -1,7 +1,6 @@
 """A node's status, for people."""
 
-from collections.abc import Sequence
-
+from pulsecast.cli.tables import table
 from pulsecast.codec.units import human_bytes
 from pulsecast.node import Status
 
@@ -12,6 +11,8 @@ def describe(status: Status) -> str:
     rows.append(("version", version))
     if status.running and status.role == "worker":
         rows.append(("lag", _lag(status)))
+    if status.owed_weights:
+        rows.append(("budget", f"lags the trainer by {status.owed_weights:,} weights, still owed"))
     if download := status.download:
         done, total = human_bytes(download.done_bytes), human_bytes(download.total_bytes)
         rows.append(("fetching", f"{download.kind} of step {download.step}: {done} of {total}"))
@@ -41,11 +42,6 @@ def describe(status: Status) -> str:
         ]
         parts.append(table([("peer", "step", "lane", "round trip", "in", "out"), *peers]))
     return "\n\n".join(parts)
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _lag(status: Status) -> str:

@@ -7,3 +7,7 @@ def human_bytes(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:.3g} TB"
+
+
+def human_rate(bits_per_s: float) -> str:
+    return human_bytes(bits_per_s).replace("B", "bit/s")

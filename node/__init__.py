@@ -1,5 +1,6 @@
 """Real nodes: a `Publisher` beside the trainer, and a `Subscriber` on each worker."""
 
+from pulsecast.codec.budget import Budget
 from pulsecast.node.errors import JoinError, NodeError
 from pulsecast.node.origin import PublishedVersion
 from pulsecast.node.pipeline import Publication
@@ -11,6 +12,7 @@ from pulsecast.node.update import Update
 __all__ = [
     "BlockingPublisher",
     "BlockingSubscriber",
+    "Budget",
     "JoinError",
     "NodeError",
     "Publication",

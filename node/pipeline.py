@@ -1,8 +1,9 @@
 """From a trainer's hand-over to the origin: one version being encoded, and at most one waiting."""
 
 import asyncio
-import logging
 import threading
+import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -14,7 +15,8 @@ from pulsecast.node.errors import NodeError
 from pulsecast.node.handover import Captured
 from pulsecast.node.origin import Origin, PublishedVersion
 
-log = logging.getLogger("pulsecast")
+FIRST_STEP_S = 5.0  # the time between versions, until it has been seen
+STEP_RANGE_S = (0.2, 600.0)
 
 
 class Publication:
@@ -66,6 +68,9 @@ class Pipeline:
         self._spare: dict[str, Bytes] = {}
         self._failure: Exception | None = None
         self._turn = asyncio.Lock()
+        self._submitted_at: float | None = None
+        self._step_s = FIRST_STEP_S
+        self._paying: asyncio.Task[None] | None = None
 
     def make_way(self) -> dict[str, Bytes]:
         """Give up the waiting version, which the next one replaces. Returns buffers to reuse."""
@@ -83,6 +88,10 @@ class Pipeline:
             overtaken = self._waiting.publications if self._waiting else []
             job.publications = [*self._merged, *overtaken, publication]
             self._waiting, self._merged = job, []
+            now, before = time.monotonic(), self._submitted_at
+            if before is not None:
+                self._step_s = min(max(now - before, STEP_RANGE_S[0]), STEP_RANGE_S[1])
+            self._submitted_at = now
         return publication
 
     def abandon(self, error: BaseException) -> None:
@@ -99,26 +108,48 @@ class Pipeline:
         if failure:
             raise failure
 
-    async def drain(self, origin: Origin) -> None:
+    async def finish(self, origin: Origin) -> None:
+        """Publish what is waiting, and all that a budget still owes."""
+        await self.drain(origin)
+        while self._waiting:
+            await origin.linger()
+            await self.drain(origin)
+
+    async def drain(self, origin: Origin, only: Job | None = None) -> None:
         async with self._turn:
             with self._lock:
-                job, self._waiting = self._waiting, None
-            if job is None:
-                return
-            try:
-                version = await origin.publish(job.weights, job.listing, job.step, job.is_intact)
-            except BaseException as error:
-                known = isinstance(error, NodeError | CodecError)
-                failure = error if known else NodeError(f"publishing was cut short: {error!r}")
-                assert isinstance(failure, Exception)
-                self._failure = failure
-                for publication in job.publications:
-                    publication._future.set_exception(failure)
-                if not isinstance(error, Exception):
-                    raise
-            else:
-                for publication in job.publications:
-                    publication._future.set_result(version)
-            if isinstance(job.weights, Captured):
-                with self._lock:
+                job = self._waiting
+                if job is None or (only and job is not only):
+                    return
+                self._waiting = None
+            version = await self._publish(origin, job)
+            with self._lock:
+                if version and version.owed_weights and self._waiting is None:
+                    # If the trainer has stopped, go on paying at the pace that it kept.
+                    wait_s = self._step_s * (2 if job.publications else 1)
+                    self._waiting = Job(job.weights, job.listing, version.step, job.is_intact)
+                    self._paying = asyncio.create_task(self._pay(origin, self._waiting, wait_s))
+                elif isinstance(job.weights, Captured):
                     self._spare = job.weights.buffers
+
+    async def _pay(self, origin: Origin, job: Job, wait_s: float) -> None:
+        owing = weakref.ref(job)  # a newer version frees it
+        del job
+        await asyncio.sleep(wait_s)
+        if still_owed := owing():
+            await self.drain(origin, still_owed)
+
+    async def _publish(self, origin: Origin, job: Job) -> PublishedVersion | None:
+        try:
+            version = await origin.publish(job.weights, job.listing, job.step, job.is_intact)
+        except BaseException as error:
+            failure = NodeError(f"publishing was cut short: {error!r}")
+            self._failure = error if isinstance(error, NodeError | CodecError) else failure
+            for publication in job.publications:
+                publication._future.set_exception(self._failure)
+            if not isinstance(error, Exception):
+                raise
+            return None
+        for publication in job.publications:
+            publication._future.set_result(version)
+        return version

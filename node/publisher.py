@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, Unpack
 
+from pulsecast.codec.budget import Budget
 from pulsecast.codec.checkpoint import Checkpoint
 from pulsecast.codec.errors import CodecError
 from pulsecast.codec.listing import Listing
@@ -39,8 +40,10 @@ class _PublisherBase(Handle):
         dtype: object = None,
         keep_fp32: Sequence[str] = (),
         files: Mapping[str, bytes] | None = None,
+        budget: Budget | None = None,
         **options: Unpack[Keywords],
     ) -> None:
+        self._budget = budget
         self._options = Options(**options)
         self._enrol = partial(
             enrol_publisher, state_dir, self._options, public, bootstrap, key_file
@@ -56,7 +59,7 @@ class _PublisherBase(Handle):
         return Runner(self._enrol(), self._options, lambda _: None)
 
     def _origin_of(self, service: Service) -> Origin:
-        self._origin = self._origin or Origin(service)
+        self._origin = self._origin or Origin(service, self._budget)
         return self._origin
 
     def _hand_over(self, source: Any, step: int | None) -> Publication:
@@ -126,12 +129,12 @@ class _PublisherBase(Handle):
                 job = self._job_for(
                     found.checkpoint, found.step, lambda: folder.is_unchanged(found)
                 )
-                await origin.publish(job.weights, job.listing, job.step, job.is_intact)
+                self._pipeline.submit(job)
+                await self._pipeline.drain(origin)
+                self._pipeline.raise_failure()
             except (CodecError, NodeError) as error:
                 service.reporter.error(f"{found.checkpoint.path.name}: {error}")
                 folder.retry(found)
-            finally:
-                found.checkpoint.close()
 
         return self._running().call(watch)
 
@@ -139,7 +142,7 @@ class _PublisherBase(Handle):
         """Publish what is waiting, and see it to the neighbours, unless leaving in a hurry."""
 
         async def finish(service: Service) -> None:
-            await self._pipeline.drain(self._origin_of(service))
+            await self._pipeline.finish(self._origin_of(service))
             await self._origin_of(service).linger()
 
         try:

@@ -1,0 +1,51 @@
+"""Timing, memory and the printing of results, shared by the benchmarks."""
+
+import os
+import platform
+import re
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from pulsecast.cli.tables import table
+
+
+def fastest(
+    work: Callable[[], object], prepare: Callable[[], object] = list, runs: int = 5
+) -> float:
+    times = []
+    for _ in range(runs):
+        prepare()
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def anonymous_bytes(pid: int) -> int:
+    found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) * 1024 if found else 0
+
+
+def watched(command: Sequence[object]) -> tuple[float, int]:
+    """A command's time, and the most anonymous memory that it was seen to hold."""
+    started, peak = time.perf_counter(), 0
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        peak = max(peak, anonymous_bytes(process.pid))
+        time.sleep(0.01)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    return time.perf_counter() - started, peak
+
+
+def show(title: str, rows: Sequence[Sequence[object]]) -> None:
+    print(f"\n{title}\n{table([list(map(str, row)) for row in rows])}", flush=True)
+
+
+def machine() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    cpu = named[1] if named else platform.machine()
+    return f"{cpu}, {os.cpu_count()} cores, Python {platform.python_version()}"

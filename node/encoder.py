@@ -1,0 +1,145 @@
+"""Encoding a version into the store, within a budget if there is one, and signing it there."""
+
+import logging
+import secrets
+from typing import Any, NamedTuple
+
+from pulsecast.codec.budget import Budget, Trimmed
+from pulsecast.codec.differ import Side, write_patch
+from pulsecast.codec.listing import Listing
+from pulsecast.codec.table import BlockTable, Weights
+from pulsecast.node.state import StateFolder
+from pulsecast.node.store.held import Held
+from pulsecast.node.store.store import Store
+from pulsecast.node.store.vaults import Draft
+from pulsecast.protocol import records
+from pulsecast.protocol.records import File, Manifest, Order, Version
+
+BUDGET_AIM = 0.97  # so that the first try usually fits
+BUDGET_SLACK = 0.85  # a patch smaller than this is tried once more, with more in it
+
+log = logging.getLogger("pulsecast")
+
+
+class Encoded(NamedTuple):
+    base: Held | None
+    table: BlockTable
+    draft: Draft | None = None  # for a version with no patch
+    scratch: bytes = bytes(32)  # the patch's name on the shelf, until it has a manifest
+    patch_bytes: int = 0
+    owed: int = 0
+
+
+class Encoder:
+    """These methods block."""
+
+    def __init__(
+        self, store: Store, state: StateFolder, threads: int, budget: Budget | None
+    ) -> None:
+        self._store, self._state, self._threads, self._budget = store, state, threads, budget
+        self._bytes_per_change = 1.0
+
+    def encode(self, base: Held | None, weights: Weights, listing: Listing) -> Encoded:
+        if base is None:
+            draft, table = self._store.copy_in(weights, listing)
+            return Encoded(None, table, draft)
+        if self._budget is None:
+            return self._diff(base, weights)
+        return self._fit(base, Trimmed(base, weights, self._budget, self._threads), self._budget)
+
+    def sign(
+        self, encoded: Encoded, listing: Listing, step: int, order: Order, heartbeat: int
+    ) -> Version:
+        """When this returns, a restart would find all that is needed to serve the version."""
+        archive, table, state = self._store.archive, encoded.table, self._state
+        manifest = Manifest(
+            *order,
+            step=step,
+            result=table.version,
+            table_bytes=len(table.encode()),
+            layout=table.layout.hash,
+            blocks=len(table.hashes),
+            model_bytes=table.layout.size_bytes,
+            files=tuple(File(*entry) for entry in listing.entries),
+            **self._patch_fields(encoded),
+        )
+        version = Version.sign(manifest, state.key, heartbeat)
+        try:
+            for name, blob in {**listing.blobs, table.version: table.encode()}.items():
+                archive.put_blob(name, blob)
+            state.facts.has_published = True
+            state.save_facts()
+            if encoded.draft:
+                self._store.adopt(version, table, encoded.draft)
+            else:
+                archive.patches.rename(encoded.scratch, version.id)
+                archive.patches.sync(version.id)
+                archive.sync(version)
+        except BaseException:
+            self.abandon(encoded)
+            if not encoded.draft:  # whereas a commit that failed late may have gone through
+                archive.forget([version.id], [])
+            raise
+        return version
+
+    def abandon(self, encoded: Encoded) -> None:
+        self._store.archive.patches.delete(encoded.scratch)
+        if encoded.draft:
+            self._store.vault.discard(encoded.draft)
+
+    def _diff(self, base: Held, weights: Weights) -> Encoded:
+        shelf, scratch, size = self._store.archive.patches, secrets.token_bytes(32), 0
+
+        def write(data: bytes) -> None:
+            nonlocal size
+            self._store.check_running()
+            shelf.write(scratch, size, data)
+            size += len(data)
+
+        try:
+            table = write_patch(Side(base, base.table), Side(weights), write, self._threads)
+        except BaseException:
+            shelf.delete(scratch)
+            raise
+        return Encoded(base, table, None, scratch, size)
+
+    def _fit(self, base: Held, trimmed: Trimmed, budget: Budget) -> Encoded:
+        """Guess the count from the last patch's cost per change, and measure what it gives."""
+        most, limit = min(trimmed.most_by_share, trimmed.changes), budget.size_bytes
+        may_grow, shrink = True, BUDGET_AIM
+        count = most if limit is None else int(BUDGET_AIM * limit / self._bytes_per_change)
+        while True:
+            count = min(max(count, 1), most)
+            trimmed.allow(count)
+            encoded = self._diff(base, trimmed)._replace(owed=trimmed.owed)
+            size = encoded.patch_bytes
+            if limit is None:
+                return encoded
+            if size > limit and count > 1:
+                count = int(count * shrink * limit / size)
+                may_grow, shrink = False, shrink**3
+            elif size < BUDGET_SLACK * limit and count < most and may_grow:
+                count, may_grow = int(count * BUDGET_AIM * limit / size), False
+            elif size > limit and count < most:
+                # Nothing would ever be paid off at this rate, so spend the budget on top.
+                log.warning("exempt, integer and new tensors alone are over the budget")
+                count, limit = limit, None
+            else:
+                self._bytes_per_change = size / count if trimmed.owed else self._bytes_per_change
+                return encoded
+            self.abandon(encoded)
+
+    def _patch_fields(self, encoded: Encoded) -> dict[str, Any]:
+        if encoded.base is None:
+            return {}
+        shelf, size = self._store.archive.patches, records.piece_bytes_for(encoded.patch_bytes)
+        starts = range(0, encoded.patch_bytes, size)
+        hashes = [records.piece_hash(shelf.read(encoded.scratch, at, size)) for at in starts]
+        return {
+            "previous": encoded.base.version.id,
+            "base": encoded.base.table.version,
+            "patch_bytes": encoded.patch_bytes,
+            "piece_bytes": size,
+            "piece_hashes": b"".join(hashes),
+            "owed": encoded.owed,
+        }
