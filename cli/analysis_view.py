@@ -28,7 +28,9 @@ def describe(analysis: Analysis) -> str:
         (LABELS[name], human_rate(rate)) for name, rate in analysis.bandwidth_bit_s.items()
     ]
     notes = [f"Left out: {reason}" for reason in analysis.skipped] + analysis.advice
-    return "\n\n".join([table(layers), table(gaps), table(steps), table(needs), *map(click.wrap_text, notes)])
+    return "\n\n".join(
+        [table(layers), table(gaps), table(steps), table(needs), *map(click.wrap_text, notes)]
+    )
 
 
 def plot(analysis: Analysis, path: Path) -> None:

@@ -1,0 +1,86 @@
+"""Making things go wrong on time. Every fault ends, so that the swarm can be held to converging."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from pulsecast.sim.host import Host
+from pulsecast.sim.scenario import Fault
+
+if TYPE_CHECKING:
+    from pulsecast.sim.world import World
+
+LEAD_S = 1e-6  # a fault at 0 s comes just before the first version
+
+
+def schedule(world: "World", fault: Fault) -> None:
+    scenario = world.scenario
+    times = [max(scenario.settle_s + fault.at_s - LEAD_S, LEAD_S)]
+    if fault.kind == "churn":
+        times = [times[0] + step * scenario.step_s for step in range(scenario.versions)]
+    lasts = fault.kind in ("partition", "publisher-restart")
+    world.calm_at = max(world.calm_at, times[-1] + lasts * fault.for_s + LEAD_S)
+    for at in times:
+        world.clock.at(at, partial(_KINDS[fault.kind], world), fault)
+
+
+def _some(world: "World", fault: Fault) -> list[Host]:
+    """In a forced topology a faulty worker may be another's only way in; it recovers in time."""
+    workers = [host for host in world.workers if host.honest]
+    count = min(max(round(fault.share * len(workers)), fault.share > 0), len(workers))
+    return world.rng.sample(workers, count)
+
+
+def _churn(world: "World", fault: Fault) -> None:
+    for host in _some(world, fault):
+        host.stop()
+        world.add_worker(world.group_of[host.number], host.place.region).start()
+
+
+def _joiners(world: "World", fault: Fault) -> None:
+    for index in range(fault.count):
+        like = world.hosts[1 + index % world.scenario.worker_count]
+        world.add_worker(world.group_of[like.number], like.place.region).start()
+
+
+def _partition(world: "World", fault: Fault) -> None:
+    inside = [host for host in world.hosts if host.place.region in fault.regions]
+    for host in inside if fault.regions else _some(world, fault):
+        host.place.deaf_until = world.clock.now + fault.for_s
+        if not fault.one_way:
+            host.place.mute_until = host.place.deaf_until
+
+
+def _stragglers(world: "World", fault: Fault) -> None:
+    for host in _some(world, fault):
+        host.slowdown *= fault.slowdown
+        host.place.up.rate /= fault.slowdown
+        host.place.down.rate /= fault.slowdown
+
+
+def _misbehave(world: "World", fault: Fault) -> None:
+    def recover(host: Host) -> None:
+        host.lying = False
+        if host.core:
+            host.start(host.stop())
+
+    for host in _some(world, fault):
+        host.honest = False
+        host.frozen, host.lying = fault.kind == "silent", fault.kind == "liars"
+        world.clock.at(world.clock.now + fault.for_s, recover, host)
+
+
+def _restart_publisher(world: "World", fault: Fault) -> None:
+    if world.origin.core:
+        world.clock.at(world.clock.now + fault.for_s, world.origin.start, world.origin.stop())
+
+
+_KINDS: dict[str, Callable[["World", Fault], None]] = {
+    "churn": _churn,
+    "joiners": _joiners,
+    "partition": _partition,
+    "stragglers": _stragglers,
+    "silent": _misbehave,
+    "liars": _misbehave,
+    "publisher-restart": _restart_publisher,
+}

@@ -1,0 +1,262 @@
+"""A simulated node: the real core, with its actions carried out in virtual time."""
+
+from collections.abc import Callable
+from random import Random
+from typing import TYPE_CHECKING, Any
+
+from pulsecast.node.store.archive import LostError
+from pulsecast.protocol import actions, blobs, events, messages
+from pulsecast.protocol.context import NEVER
+from pulsecast.protocol.core import Core, Saved
+from pulsecast.protocol.messages import Contact, Message, Missing, Priority
+from pulsecast.sim.cargo import Hold
+from pulsecast.sim.network import PACKET_OVERHEAD_BYTES, Flow, Place
+
+if TYPE_CHECKING:
+    from pulsecast.sim.world import World
+
+HANDSHAKE_TRIPS = 10  # TCP, multistream, Noise, yamux, our hello, and TCP and TLS again
+HANDSHAKE_BYTES = 2500  # each way
+DIAL_TIMEOUT_S = 5.0
+_TICK = events.Tick()
+
+
+class End:
+    """One host's end of a connection."""
+
+    other: "End"
+    flow: Flow
+
+    def __init__(self, host: "Host", peer: "Host", dialled: bool) -> None:
+        self.host, self.peer, self.dialled = host, peer, dialled
+        self.crosses_regions = host.place.region != peer.place.region
+        self._drained = [events.Drained(peer.id, p) for p in (Priority.PIECE, Priority.BLOCK)]
+
+    @property
+    def is_live(self) -> bool:
+        return self.host.ends.get(self.peer.id) is self
+
+    def deliver(self, message: Message) -> None:
+        host, peer = self.host, self.peer.id
+        if host.ends.get(peer) is self:
+            host.handle(events.Received(peer, message))
+
+    def drained(self, is_block: bool) -> None:
+        if self.is_live:
+            self.host.handle(self._drained[is_block])
+
+    def progress(self, _: None) -> None:
+        if self.is_live:
+            self.host.handle(events.Receiving(self.peer.id))
+
+    def hung_up(self, _: None) -> None:
+        if self.is_live:
+            del self.host.ends[self.peer.id]
+            self.flow.is_open = False
+            self.host.handle(events.Disconnected(self.peer.id))
+
+
+class Host:
+    def __init__(self, world: "World", number: int, name: str, place: Place, hold: Hold) -> None:
+        self.world, self.clock, self.ledger = world, world.clock, world.ledger
+        self.number, self.id, self.place, self.hold = number, name, place, hold
+        self.bootstrap: list[Contact] = []
+        self.core: Core | None = None
+        self.ends: dict[str, End] = {}
+        self.started_at = 0.0
+        self.reachable = self.honest = True
+        self.lying = self.frozen = False
+        self.slowdown = 1.0
+        self._timer_at = NEVER
+        self._perform: dict[type, Callable[[Any], None]] = {
+            actions.Dial: self._dial,
+            actions.Drop: lambda action: self._hang_up(action.peer),
+            actions.Send: self._send,
+            actions.ServePiece: self._serve_piece,
+            actions.ServeBlock: self._serve_block,
+            actions.ServeBlob: self._serve_blob,
+            actions.StoreVersion: self._store_version,
+            actions.StorePiece: self._store_piece,
+            actions.StoreBlob: lambda action: hold.archive.put_blob(action.name, action.data),
+            actions.OpenSnapshot: self._open_snapshot,
+            actions.StoreBlock: self._store_block,
+            actions.Apply: self._apply,
+            actions.Forget: lambda action: hold.archive.forget(action.versions, action.blobs),
+            actions.Alarm: world.alarm,
+            actions.Outranked: world.alarm,
+        }
+
+    def start(self, saved: Saved | None = None) -> None:
+        world, now = self.world, self.clock.now
+        rng = Random(world.rng.random())
+        self.core = Core(
+            self.id, world.key.peer_id, self.bootstrap, world.settings, rng, now, saved
+        )
+        if self.number == 0:
+            self.core.sign_with(world.key, now)
+        self.started_at, self._timer_at, self.frozen = now, NEVER, False
+        self.handle(_TICK)
+
+    def stop(self) -> Saved:
+        """Kill the process. Returns what its disk would hold."""
+        core, self.core = self.core, None
+        assert core
+        for peer in list(self.ends):
+            self._hang_up(peer)
+        history, snapshot = core.history, core.follower.snapshot
+        return Saved(
+            versions=list(history.versions.values()),
+            applied=history.applied.id if history.applied else None,
+            pieces={name: download.held for name, download in core.patches.downloads.items()},
+            blobs=core.blobs.held,
+            anchor=snapshot.anchor.id if snapshot else None,
+            contacts=core.membership.remembered(),
+        )
+
+    def handle(self, event: events.Event) -> None:
+        core = self.core
+        if core is None or self.frozen:
+            return
+        perform = self._perform
+        for action in core.handle(event, self.clock.now):
+            perform[type(action)](action)
+        if core.deadline < self._timer_at:
+            self._timer_at = max(core.deadline, self.clock.now + 1e-6)
+            self.clock.at(self._timer_at, self._tick, self._timer_at)
+
+    def later(self, delay_s: float, work: Callable[[], events.Event]) -> None:
+        """Do slow work, and report it, unless this run of the node has ended by then."""
+        core = self.core
+
+        def finish(_: None) -> None:
+            if self.core is core and not self.frozen:
+                try:
+                    self.handle(work())
+                except LostError as error:
+                    self.handle(events.Lost(error.name))
+
+        self.clock.at(self.clock.now + delay_s * self.slowdown, finish)
+
+    def _tick(self, due_at: float) -> None:
+        if due_at == self._timer_at:
+            self._timer_at = NEVER
+            self.handle(_TICK)
+
+    def _dial(self, action: actions.Dial) -> None:
+        network, peer, core = self.world.network, self.world.by_id[action.contact.peer], self.core
+        rtt_s = network.rtt_s(self.place, peer.place)
+
+        def answers() -> bool:
+            open_at = max(
+                network.open_at(self.place, peer.place), network.open_at(peer.place, self.place)
+            )
+            return peer.reachable and not peer.frozen and open_at <= self.clock.now
+
+        def finish(was_answered: bool) -> None:
+            if self.core is not core or self.frozen or peer.id in self.ends:
+                return
+            if was_answered and answers() and peer.core:
+                self._connect(peer)
+            else:
+                self.handle(events.Disconnected(peer.id))
+
+        wait_s = DIAL_TIMEOUT_S if not answers() else rtt_s * (HANDSHAKE_TRIPS if peer.core else 1)
+        self.clock.at(self.clock.now + wait_s, finish, answers() and peer.core is not None)
+
+    def _connect(self, peer: "Host") -> None:
+        peer._hang_up(self.id)
+        pair = End(self, peer, True), End(peer, self, False)
+        self.ledger.control_bytes += 2 * HANDSHAKE_BYTES
+        for end, other in (pair, pair[::-1]):
+            end.other, places = other, (end.host.place, other.host.place)
+            end.flow = Flow(self.world.network, *places, other.deliver, end.drained, other.progress)
+            end.host.ends[other.host.id] = end
+        for end in pair:
+            end.host.handle(events.Connected(end.peer.id, (end.peer.id,), end.dialled))
+
+    def _hang_up(self, peer: str) -> None:
+        if end := self.ends.pop(peer, None):
+            end.flow.is_open = False
+            end.flow.send_control(0, None, end.other.hung_up)
+
+    def _send(self, action: actions.Send) -> None:
+        if end := self.ends.get(action.peer):
+            size = len(messages.encode(action.message))
+            self.ledger.control_bytes += size + PACKET_OVERHEAD_BYTES
+            if end.crosses_regions:
+                self.ledger.cross_region_bytes += size
+            end.flow.send_control(size, action.message)
+
+    def _answer(self, peer: str, message: Message, size: int, is_block: bool) -> None:
+        if end := self.ends.get(peer):
+            self.ledger.duplicate_bytes += size  # until it is stored
+            if end.crosses_regions:
+                self.ledger.cross_region_bytes += size
+            end.flow.send_bulk(size, message, is_block)
+
+    def _serve_piece(self, action: actions.ServePiece) -> None:
+        version, index = action.version, action.index
+        size = version.manifest.piece_size(index)
+        if self.number == 0:
+            self.ledger.spreads[version.id].origin_bytes += size
+        data = b"a lie" if self.lying else self.hold.piece(version, index)
+        self._answer(action.peer, messages.Piece(version.id, index, data), size, False)
+
+    def _serve_block(self, action: actions.ServeBlock) -> None:
+        request = action.request
+        missing = Missing(request.anchor, request.index, True), 0
+        answer, size = self.hold.serve_block(request) or missing
+        if self.lying and isinstance(answer, messages.Block):
+            answer = messages.Block(answer.anchor, answer.index, answer.at, answer.frame[:-1])
+        if self.number == 0:
+            self.ledger.origin_snapshot_bytes += size
+        self._answer(action.peer, answer, size, True)
+
+    def _serve_blob(self, action: actions.ServeBlob) -> None:
+        answer: Message = Missing(action.request.blob, 0, False)
+        if blob := self.hold.archive.blobs.read(action.request.blob):
+            answer = blobs.part_of(blob[::-1] if self.lying else blob, action.request)
+        self._answer(action.peer, answer, len(messages.encode(answer)), False)
+
+    def _store_version(self, action: actions.StoreVersion) -> None:
+        if self.lying:
+            for peer in self.ends:
+                self._send(
+                    actions.Send(peer, messages.Holdings(action.version.id, [action.version.id]))
+                )
+
+    def _store_piece(self, action: actions.StorePiece) -> None:
+        self.hold.put_piece(action.version, action.index, action.data)
+        self.ledger.stored_piece(self.number, action.version, action.index, self.clock.now)
+        self._count_payload(action.version.manifest.piece_size(action.index))
+
+    def _open_snapshot(self, action: actions.OpenSnapshot) -> None:
+        self.later(0.001, lambda: self.hold.open_snapshot(action.anchor, action.chain))
+
+    def _store_block(self, action: actions.StoreBlock) -> None:
+        anchor, manifest = action.anchor, action.anchor.manifest
+
+        def store() -> events.Event:
+            sound = self.hold.store_block(anchor, action.chain, action.index, action.frame)
+            size = self.world.snapshot_bytes // manifest.blocks
+            self._count_payload(
+                sound * (len(action.frame) if self.world.scenario.real_bytes else size)
+            )
+            return events.BlockChecked(anchor.id, action.index, sound)
+
+        self.later(self.world.apply_s / manifest.blocks, store)
+
+    def _apply(self, action: actions.Apply) -> None:
+        version = action.chain[-1] if action.chain else action.anchor
+        assert version
+
+        def apply() -> events.Event:
+            weights_hash = self.hold.apply(action.anchor, action.chain)
+            self.ledger.expose(self.number, version, weights_hash, self.clock.now)
+            return events.Applied(version.id)
+
+        self.later(self.world.apply_s * len(action.chain), apply)
+
+    def _count_payload(self, size: int) -> None:
+        self.ledger.payload_bytes += size
+        self.ledger.duplicate_bytes -= size

@@ -1,0 +1,105 @@
+"""What can be simulated. Each field is a key of a scenario file; docs/simulator.md lists them."""
+
+from typing import Annotated, Literal, TypeAlias
+
+import msgspec
+from msgspec import Meta
+
+from pulsecast.sim.regions import REGIONS
+
+Positive: TypeAlias = Annotated[float, Meta(gt=0, le=1e9)]
+NotNegative: TypeAlias = Annotated[float, Meta(ge=0, le=1e9)]
+Share: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
+Count: TypeAlias = Annotated[int, Meta(ge=1, le=20_000)]
+Topology: TypeAlias = Literal["auto", "star", "chain", "tree", "random", "edges"]
+FaultKind: TypeAlias = Literal[
+    "churn", "partition", "stragglers", "silent", "liars", "publisher-restart", "joiners"
+]
+
+
+class ScenarioError(ValueError):
+    """A scenario cannot be read. The message names the key, and the fix."""
+
+
+class _Table(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Origin(_Table):
+    region: str = REGIONS[0]
+    up_mbit: Positive = 200
+    down_mbit: Positive = 200
+
+
+class Workers(_Table):
+    count: Count
+    regions: Annotated[list[str], Meta(min_length=1)] = msgspec.field(
+        default_factory=lambda: list(REGIONS)
+    )
+    up_mbit: Positive = 200
+    down_mbit: Positive = 200
+    extra_rtt_ms: NotNegative = 0  # of the last mile
+    dial_out_only: Share = 0
+    site_mbit: Positive | None = None  # those in one region share one such link to the world
+
+
+class Network(_Table):
+    slow_start_after_idle: bool = True  # Linux's default
+    loss: Annotated[float, Meta(ge=0, le=0.2)] = 0
+    window_mb: Positive = 3  # what Linux's 4 MiB send buffer leaves for data
+    local_rtt_ms: Positive = 2
+
+
+class Machine(_Table):
+    """In MB of the model, or of the wire, per second. Defaults are from docs/benchmarks.md."""
+
+    receive_mb_s: Positive = 500
+    encode_mb_s: Positive = 1400
+    apply_mb_s: Positive = 1400
+    write_mb_s: NotNegative = 0  # 0 for a store in memory
+    message_ms: NotNegative = 0.1
+
+
+class Fault(_Table):
+    kind: FaultKind
+    at_s: float = 0  # from the signing of the first version
+    for_s: Positive = 30  # partition, publisher-restart, silent, liars
+    share: Share = 0.1  # of the workers
+    count: Count = 100  # joiners
+    regions: list[str] = []  # partition: these are cut off, instead of a share
+    one_way: bool = False
+    slowdown: Annotated[float, Meta(ge=1, le=1e4)] = 10  # stragglers
+
+
+class Scenario(_Table, kw_only=True):
+    name: str = "scenario"
+    about: str = ""
+    seed: int = 0
+    model_mb: Positive = 14_000
+    patch_mb: Positive | Annotated[list[Positive], Meta(min_length=1)] = 30
+    pulse_patch_mb: Positive | None = None  # by default 3.6 times ours
+    step_s: Positive = 50
+    versions: Annotated[int, Meta(ge=1, le=1000)] = 1
+    settle_s: Annotated[float, Meta(ge=5, le=3600)] = 30  # for the swarm to form, beforehand
+    keep_patches: Annotated[int, Meta(ge=1, le=1024)] = 64
+    real_bytes: bool = False
+    topology: Topology = "auto"
+    degree: Annotated[int, Meta(ge=1, le=64)] = 4  # tree and random
+    edges: list[tuple[int, int]] = []  # 0 is the origin, and workers count from 1
+    origin: Origin = msgspec.field(default_factory=Origin)
+    workers: Annotated[list[Workers], Meta(min_length=1)]
+    network: Network = msgspec.field(default_factory=Network)
+    machine: Machine = msgspec.field(default_factory=Machine)
+    faults: list[Fault] = []
+
+    @property
+    def worker_count(self) -> int:
+        return sum(group.count for group in self.workers)
+
+    @property
+    def model_bytes(self) -> int:
+        return max(round(self.model_mb * 1e6), 1)
+
+    def patch_bytes(self, number: int) -> int:
+        sizes = self.patch_mb if isinstance(self.patch_mb, list) else [self.patch_mb]
+        return max(round(sizes[number % len(sizes)] * 1e6), 1)

@@ -1,0 +1,167 @@
+"""One run: the hosts that a scenario describes, its publisher's schedule, and its end."""
+
+from collections.abc import Callable
+from random import Random
+
+from pulsecast.protocol import events
+from pulsecast.protocol.core import Saved
+from pulsecast.protocol.identity import Key
+from pulsecast.protocol.messages import Contact
+from pulsecast.protocol.records import Version
+from pulsecast.protocol.settings import Settings
+from pulsecast.sim import faults
+from pulsecast.sim.cargo import SNAPSHOT_SHARE, Hold, RealHold, TokenHold
+from pulsecast.sim.clock import Clock
+from pulsecast.sim.host import Host
+from pulsecast.sim.ledger import CheckFailedError, Ledger, Spread
+from pulsecast.sim.network import Network, Place, Queue
+from pulsecast.sim.scenario import Scenario, Workers
+
+MBIT = 1e6 / 8
+SLICE_S = 0.05
+PATIENCE_S = 120.0  # with no payload moving, after which a swarm is not going to converge
+
+
+class World:
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario, self.rng = scenario, Random(scenario.seed)
+        self.clock, self.ledger, self.key = Clock(), Ledger(), Key(self.rng.randbytes(32))
+        self.network = Network(
+            self.clock, Random(self.rng.random()), scenario.network, scenario.machine
+        )
+        self.settings = Settings(keep_patches=scenario.keep_patches)
+        if scenario.topology != "auto":
+            links = scenario.worker_count + 1
+            self.settings = Settings(scenario.keep_patches, explore=False, max_links=links)
+        machine, size_mb = scenario.machine, scenario.model_mb
+        self.encode_s = size_mb / machine.encode_mb_s
+        self.apply_s = size_mb / machine.apply_mb_s + (
+            machine.write_mb_s and size_mb / machine.write_mb_s
+        )
+        self.snapshot_bytes = round(SNAPSHOT_SHARE * scenario.model_bytes)
+        self.hosts: list[Host] = []
+        self.by_id: dict[str, Host] = {}
+        self.group_of: dict[int, Workers] = {}
+        self.published = 0
+        self.calm_at = 0.0  # when the last fault has ended
+        self._sites: dict[tuple[int, str], tuple[Queue, Queue]] = {}
+        self._populate()
+
+    @property
+    def origin(self) -> Host:
+        return self.hosts[0]
+
+    @property
+    def workers(self) -> list[Host]:
+        """Those that are running."""
+        return [host for host in self.hosts[1:] if host.core]
+
+    def add_worker(self, group: Workers, region: str) -> Host:
+        site = None
+        if group.site_mbit:
+            fresh = Queue(group.site_mbit * MBIT), Queue(group.site_mbit * MBIT)
+            site = self._sites.setdefault((id(group), region), fresh)
+        links = Queue(group.up_mbit * MBIT), Queue(group.down_mbit * MBIT)
+        host = self._add(
+            f"w{len(self.hosts)}", Place(region, *links, group.extra_rtt_ms / 1000, site)
+        )
+        host.reachable = self.rng.random() >= group.dial_out_only
+        host.bootstrap = [_contact(self.origin)]
+        self.group_of[host.number] = group
+        return host
+
+    def run(self, on_progress: Callable[[float], None]) -> None:
+        scenario, clock = self.scenario, self.clock
+        clock.at(scenario.settle_s, self._begin)
+        for fault in scenario.faults:
+            faults.schedule(self, fault)
+        moved_at, moved, target = 0.0, 0, scenario.worker_count * scenario.versions
+        while self.published < scenario.versions or clock.now < self.calm_at or self._behind():
+            clock.run_until(clock.now + SLICE_S)
+            if self.ledger.payload_bytes != moved or clock.now < self.calm_at:
+                moved_at, moved = clock.now, self.ledger.payload_bytes
+            work_s = self.apply_s * scenario.versions * max(host.slowdown for host in self.hosts)
+            if clock.now - moved_at > PATIENCE_S + scenario.settle_s + scenario.step_s + work_s:
+                stuck = [host.number for host in self._behind()]
+                raise CheckFailedError(f"workers {stuck[:10]} did not converge once faults stopped")
+            spread = moved / max(target * scenario.patch_bytes(0), 1)
+            on_progress(0.2 * min(clock.now / scenario.settle_s, 1) + 0.79 * min(spread, 1))
+        on_progress(1.0)
+
+    def alarm(self, action: object) -> None:
+        raise CheckFailedError(f"the only publisher thought that it had a rival: {action}")
+
+    def _behind(self) -> list[Host]:
+        newest, exposed = self._newest.order, self.ledger.exposed
+        return [h for h in self.workers if h.honest and exposed.get(h.number) != newest]
+
+    def _add(self, name: str, place: Place) -> Host:
+        hold: Hold = (RealHold if self.scenario.real_bytes else TokenHold)(self.scenario)
+        self.by_id[name] = host = Host(self, len(self.hosts), name, place, hold)
+        self.hosts.append(host)
+        return host
+
+    def _populate(self) -> None:
+        """Every worker starts with the base model, and joins during the first third of settling."""
+        scenario, spec = self.scenario, self.scenario.origin
+        links = Queue(spec.up_mbit * MBIT), Queue(spec.down_mbit * MBIT)
+        origin = self._add(self.key.peer_id, Place(spec.region, *links))
+        for group in scenario.workers:
+            for index in range(group.count):
+                self.add_worker(group, group.regions[index % len(group.regions)])
+        if scenario.topology != "auto":
+            for host in self.hosts:
+                host.bootstrap = []
+            for edge in self._edges():
+                self.hosts[max(edge)].bootstrap.append(_contact(self.hosts[min(edge)]))
+        base = origin.hold.publish(self.key, 0, (1, 1), 0)
+        self._record(base, 0.0)
+        for host in self.hosts:
+            host.hold.copy_from(origin.hold, base)
+            self.ledger.expose(host.number, base, base.manifest.result, 0.0)
+            saved = Saved([base], base.id, blobs=set(host.hold.archive.blobs.names()))
+            joins_at = self.rng.random() * scenario.settle_s / 3 if host.number else 0.0
+            self.clock.at(joins_at, host.start, saved)
+
+    def _edges(self) -> list[tuple[int, int]]:
+        scenario, degree = self.scenario, self.scenario.degree
+        numbers = range(1, len(self.hosts))
+        if scenario.topology == "random":
+            return [(n, m) for n in numbers for m in self.rng.sample(range(n), min(degree, n))]
+        return {
+            "star": [(0, n) for n in numbers],
+            "chain": [(n - 1, n) for n in numbers],
+            "tree": [((n - 1) // degree, n) for n in numbers],
+        }.get(scenario.topology, scenario.edges)
+
+    def _begin(self, _: None) -> None:
+        self.network.has_history = False
+        self.ledger.start_counting()
+        self._publish(self.clock.now)
+
+    def _publish(self, due_at: float) -> None:
+        """Sign a version, once the publisher is up and has applied its last one."""
+        origin, clock = self.origin, self.clock
+        core = origin.core
+        if not (core and core.signer and core.history.applied is core.history.newest):
+            clock.at(clock.now + SLICE_S, self._publish, due_at)
+            return
+        self.published += 1
+        order, heartbeat = core.signer.next_order(), core.signer.next_heartbeat()
+        version = origin.hold.publish(self.key, self.published, order, heartbeat)
+        self._record(version, due_at - self.encode_s)
+        origin.handle(events.Published(version, applied=False))
+        if self.published < self.scenario.versions:
+            next_at = max(due_at + self.scenario.step_s, clock.now + self.encode_s)
+            clock.at(next_at, self._publish, next_at)
+
+    def _record(self, version: Version, handed_over_at: float) -> None:
+        established = {host.number for host in self.workers if host.number in self.ledger.exposed}
+        self.ledger.spreads[version.id] = Spread(
+            version, handed_over_at, self.clock.now, established
+        )
+        self._newest = version
+
+
+def _contact(host: Host) -> Contact:
+    return Contact(host.id, (host.id,))
