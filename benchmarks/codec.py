@@ -10,17 +10,16 @@ from typing import Any
 import click
 import ml_dtypes
 import numpy as np
-from blake3 import blake3
 from safetensors.numpy import load_file
 
 from benchmarks import baselines, traces
 from benchmarks.baselines import Arrays, lanes
-from benchmarks.measuring import fastest, machine, show, watched
+from benchmarks.measuring import Contestant, machine, race, show, watched
 from pulsecast.codec import apply, diff, header, version_hash
 from pulsecast.codec.arrays import ArrayWeights
 from pulsecast.codec.differ import Side, write_patch
 from pulsecast.codec.layout import Layout, TensorSpec
-from pulsecast.codec.table import BlockTable
+from pulsecast.codec.table import BlockTable, digest
 
 METHODS: dict[str, tuple[Callable[..., Any], Callable[..., None], Callable[[Any], int]]] = {
     "pulsecast": (diff, apply, len),
@@ -40,39 +39,40 @@ def copy_into(target: Arrays, source: Arrays) -> None:
         lanes(target[name])[:] = lanes(array)
 
 
-def timed(old: Arrays, new: Arrays, method: str) -> tuple[int, float, float]:
+def contestants(old: Arrays, new: Arrays, method: str) -> tuple[int, Contestant, Contestant]:
+    """A method's patch size, and its diff and its apply, checked once and ready to be timed."""
     encode, decode, size_of = METHODS[method]
     held, patch = {name: array.copy() for name, array in old.items()}, encode(old, new)
-    runs = 9 if method.startswith("pulsecast") else 2
-    diff_s = fastest(lambda: encode(old, new), runs=runs)
-    apply_s = fastest(lambda: decode(held, patch), lambda: copy_into(held, old), runs)
+    decode(held, patch)
     assert version_hash(held) == version_hash(new)
-    return size_of(patch), diff_s, apply_s
+    applying = Contestant(lambda: decode(held, patch), lambda: copy_into(held, old))
+    return size_of(patch), Contestant(lambda: encode(old, new)), applying
 
 
 def regime(name: str, old: Arrays, new: Arrays) -> None:
-    hash_s = fastest(
-        lambda: [blake3(a.reshape(-1).view(np.uint8).data).digest() for a in new.values()]
-    )
+    known = Side(ArrayWeights(old), BlockTable.of(ArrayWeights(old)))
+    scratch, sizes = {name: array.copy() for name, array in old.items()}, {}
+    field = {
+        "hash": Contestant(lambda: [digest(a.reshape(-1).view(np.uint8)) for a in new.values()]),
+        "memcpy": Contestant(lambda: copy_into(scratch, new)),
+        "pulsecast, old hashes known": Contestant(
+            lambda: write_patch(known, Side(ArrayWeights(new)), len)
+        ),
+    }
+    for method in METHODS:
+        sizes[method], field[method], field[f"{method} apply"] = contestants(old, new, method)
+    times_s = race(field)
+    passes = {n: f"{s * 1000:.0f} ms = {s / times_s['hash']:.2f}" for n, s in times_s.items()}
     size = sum(array.nbytes for array in new.values())
     changed = sum(int(np.count_nonzero(lanes(old[n]) != lanes(new[n]))) for n in new)
     entropy = baselines.entropy_bytes(old, new)
-
-    def passes(seconds: float) -> str:
-        return f"{seconds * 1000:.0f} ms = {seconds / hash_s:.2f}"
-
     rows = [("", "bytes", "per change", "x entropy", "diff, BLAKE3 passes", "apply")]
-    for method in METHODS:
-        patch, diff_s, apply_s = timed(old, new, method)
-        sizes = f"{patch:,}", f"{patch / changed:.2f}", f"{patch / entropy:.3f}"
-        rows.append((method, *sizes, passes(diff_s), passes(apply_s)))
-    known = Side(ArrayWeights(old), BlockTable.of(ArrayWeights(old)))
-    publisher_s = fastest(lambda: write_patch(known, Side(ArrayWeights(new)), len), runs=9)
-    rows.insert(2, ("pulsecast, old hashes known", "", "", "", passes(publisher_s), ""))
-    scratch = {name: array.copy() for name, array in old.items()}
-    rows.append(("memcpy", "", "", "", passes(fastest(lambda: copy_into(scratch, new))), ""))
+    for method, patch in sizes.items():
+        ratios = f"{patch / changed:.2f}", f"{patch / entropy:.3f}"
+        rows.append((method, f"{patch:,}", *ratios, passes[method], passes[f"{method} apply"]))
+    rows += [(n, "", "", "", passes[n], "") for n in ("pulsecast, old hashes known", "memcpy")]
     whole = len(diff({}, new)) / size
-    facts = f"{2 * changed / size:.2%} changed, BLAKE3 {size / hash_s / 1e9:.1f} GB/s"
+    facts = f"{2 * changed / size:.2%} changed, BLAKE3 {size / times_s['hash'] / 1e9:.1f} GB/s"
     show(f"{name}: {facts}, entropy {entropy:,.0f} bytes, whole blocks {whole:.1%} of raw", rows)
 
 
@@ -101,13 +101,14 @@ def densities(weights: Arrays) -> None:
 
 def many_tensors(old: Arrays, new: Arrays) -> None:
     flat = [np.concatenate([side[n].reshape(-1) for n in sorted(side)]) for side in (old, new)]
-    rows: list[tuple[str, ...]] = [("tensors", "diff ms", "apply ms")]
+    field = {}
     for count in (300, 18_000):
         pair = [
             {f"t.{i:05}": a.copy() for i, a in enumerate(np.array_split(f, count))} for f in flat
         ]
-        rows.append((f"{count:,}", *(f"{s * 1000:.0f}" for s in timed(*pair, "pulsecast")[1:])))
-    show("The same bytes in more tensors", rows)
+        _, field[f"diff, {count:,}"], field[f"apply, {count:,}"] = contestants(*pair, "pulsecast")
+    rows = [(name, f"{seconds * 1000:.0f} ms") for name, seconds in sorted(race(field).items())]
+    show("The same bytes in 300 tensors and in 18,000", rows)
 
 
 def file_commands(old: Arrays, new: Arrays, repeats: tuple[int, ...], scratch: Path) -> None:

@@ -7,20 +7,26 @@ import subprocess
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pulsecast.cli.tables import table
 
 
-def fastest(
-    work: Callable[[], object], prepare: Callable[[], object] = list, runs: int = 5
-) -> float:
-    times = []
-    for _ in range(runs):
-        prepare()
-        started = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - started)
-    return min(times)
+class Contestant(NamedTuple):
+    work: Callable[[], object]
+    prepare: Callable[[], object] = list  # not timed
+
+
+def race(field: dict[str, Contestant], rounds: int = 7) -> dict[str, float]:
+    """Each one's best time. They take turns, so that a noisy spell affects them all alike."""
+    best = dict.fromkeys(field, float("inf"))
+    for _ in range(rounds):
+        for name, (work, prepare) in field.items():
+            prepare()
+            started = time.perf_counter()
+            work()
+            best[name] = min(best[name], time.perf_counter() - started)
+    return best
 
 
 def anonymous_bytes(pid: int) -> int:

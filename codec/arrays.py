@@ -3,9 +3,9 @@
 torch is never imported here: a caller who holds a torch tensor has imported it already.
 """
 
+import ctypes
 import sys
-from collections.abc import Hashable, Iterable, Mapping
-from functools import cached_property
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,38 +16,54 @@ from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.layout import Block, Layout, TensorSpec
 from pulsecast.codec.table import Bytes
 
+_BYTE = np.dtype(np.uint8)
+_NUMPY_TYPES = (np.ndarray, np.generic)
 _NUMPY_DTYPES: dict[Any, str] = {}  # `numpy.dtype.name` is slow enough to matter per tensor
 
 
 class Tensor:
     """One array of either library, as flat bytes on the host."""
 
+    __slots__ = ("_address", "_data", "array", "is_torch", "spec")
+
     def __init__(self, name: str, array: Any) -> None:
         if not isinstance(name, str):
             raise CheckpointError(f"tensor names must be strings, not {type(name).__name__}")
-        self.array: Any = np.asarray(array) if isinstance(array, np.generic) else array
-        self.is_torch = not isinstance(self.array, np.ndarray)
+        self.is_torch = not isinstance(array, _NUMPY_TYPES)
+        self.array: Any = array if self.is_torch else np.asarray(array)
         self.spec = self._torch_spec(name) if self.is_torch else self._numpy_spec(name)
+        self._data: Bytes | None = None
+        self._address: int | None = None
 
-    @cached_property
+    @property
     def data(self) -> Bytes:
         """A view of the array where it is contiguous and on the host, otherwise a copy."""
-        if not self.is_torch:
-            return np.ascontiguousarray(self.array).reshape(-1).view(np.uint8)
-        torch = sys.modules["torch"]
-        flat = self.array.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
-        # A tensor with one element counts as contiguous whatever its stride.
-        flat = flat.as_strided(flat.shape, (1,))
-        return flat.view(torch.uint8).cpu().numpy()  # type: ignore[no-any-return]
+        if self._data is None:
+            self._data = self._torch_data() if self.is_torch else self.array.ravel().view(_BYTE)
+        return self._data
+
+    @property
+    def address(self) -> int:
+        """Of the array's first element, on whatever device it is."""
+        if self._address is None:
+            self._address = self.array.data_ptr() if self.is_torch else _address_of(self.array)
+        return self._address
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether `data` is the array's own memory."""
+        if self.is_torch:
+            array = self.array
+            return bool(
+                array.is_cpu and array.is_contiguous() and not (array.is_conj() or array.is_neg())
+            )
+        return bool(self.array.flags.c_contiguous)
 
     @property
     def place(self) -> Hashable:
         """Equal for two tensors exactly when they are the same memory, seen the same way."""
-        if self.is_torch:
-            where = (self.array.device, self.array.data_ptr(), self.array.stride())
-        else:
-            where = (None, self.array.__array_interface__["data"][0], self.array.strides)
-        return where, self.spec.dtype, self.spec.shape
+        seen = (self.array.device, self.array.stride()) if self.is_torch else self.array.strides
+        return self.address, seen, self.spec[1:]
 
     def check_writable(self) -> None:
         strides = self.array.stride() if self.is_torch else self.array.strides
@@ -59,14 +75,22 @@ class Tensor:
 
     def flush(self) -> None:
         """After writing to `data`: if that was a copy, carry it back to the array."""
+        if self.is_direct:
+            return
         if not self.is_torch:
-            if not self.array.flags.c_contiguous:
-                self.array[...] = self.data.view(self.array.dtype).reshape(self.array.shape)
-        elif self.array.data_ptr() != self.data.ctypes.data:
+            self.array[...] = self.data.view(self.array.dtype).reshape(self.array.shape)
+        else:
             torch = sys.modules["torch"]
             host = torch.from_numpy(self.data).view(self.array.dtype).reshape(self.array.shape)
             with torch.inference_mode(self.array.is_inference()):
                 self.array.detach().copy_(host)
+
+    def _torch_data(self) -> Bytes:
+        flat = self.array.detach()
+        if not self.is_direct:
+            flat = flat.resolve_conj().resolve_neg().contiguous().cpu()
+        flat = flat.as_strided((flat.numel(),), (1,))
+        return flat.view(sys.modules["torch"].uint8).numpy()  # type: ignore[no-any-return]
 
     def _numpy_spec(self, name: str) -> TensorSpec:
         kind = self.array.dtype
@@ -74,7 +98,7 @@ class Tensor:
             if kind.name not in BY_ARRAY_NAME or not kind.isnative:
                 raise CheckpointError(f"tensor {name!r} has the unsupported dtype {kind}")
             _NUMPY_DTYPES[kind] = BY_ARRAY_NAME[kind.name].name
-        return TensorSpec(name, _NUMPY_DTYPES[kind], self.array.shape)
+        return tuple.__new__(TensorSpec, (name, _NUMPY_DTYPES[kind], self.array.shape))
 
     def _torch_spec(self, name: str) -> TensorSpec:
         torch, array = sys.modules.get("torch"), self.array
@@ -105,15 +129,20 @@ class ArrayWeights:
             raise CheckpointError(f"expected a mapping of name to tensor, not a {kind}")
         self.tensors = {name: Tensor(name, array) for name, array in arrays.items()}
         self.ties = find_ties(self.tensors.values()) if ties is None else dict(ties)
-        self.layout = Layout(t.spec for name, t in self.tensors.items() if name not in self.ties)
+        specs = [tensor.spec for name, tensor in self.tensors.items() if name not in self.ties]
+        self.layout = Layout.of(tuple(specs))
 
     def read(self, block: Block) -> Bytes:
-        parts = [self.tensors[name].data[at : at + size] for name, at, size in block.segments]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if len(block.segments) > 1:  # whole tensors, all of them
+            return np.concatenate([self.tensors[segment[0]].data for segment in block.segments])
+        name, start, size = block.segments[0]
+        return self.tensors[name].data[start : start + size]
 
 
-def find_ties(tensors: Iterable[Tensor]) -> dict[str, str]:
+def find_ties(tensors: Collection[Tensor]) -> dict[str, str]:
     """Each alias, and the earlier name whose memory it shares."""
+    if len({tensor.address for tensor in tensors}) == len(tensors):
+        return {}
     first: dict[Hashable, str] = {}
     ties = {}
     for tensor in tensors:
@@ -121,6 +150,14 @@ def find_ties(tensors: Iterable[Tensor]) -> dict[str, str]:
         if 0 not in tensor.spec.shape and (owner := first.setdefault(tensor.place, name)) != name:
             ties[name] = owner
     return ties
+
+
+def _address_of(array: NDArray[Any]) -> int:
+    """The data pointer follows the object's header, in numpy's stable C ABI.
+
+    `array.ctypes.data` is five times slower, which shows in a model of many small tensors.
+    """
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def with_aliases(layout: Layout, ties: Mapping[str, str]) -> Layout:

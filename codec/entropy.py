@@ -25,7 +25,7 @@ MIN_RANGE = 1 << 30
 
 
 def uncoded_bits(row: int) -> int:
-    return max((row - 1) // 2 - MEAN_BITS - 1, 0)
+    return max((row - 1 >> 1) - MEAN_BITS - 1, 0)
 
 
 def first_probability(row: int, symbol: int) -> int:
@@ -37,7 +37,7 @@ def first_probability(row: int, symbol: int) -> int:
     return ONE // 3 if symbol >= UNARY else min(max(chance >> 32, ONE // 64), ONE - ONE // 64)
 
 
-_UNCODED_BITS = np.array([uncoded_bits(row) for row in range(ROWS)], np.int64)
+_uncoded_bits = inlined(uncoded_bits)
 _RATES = np.array([ONE // max(weight, 1) for weight in range(MAX_WEIGHT + 1)], np.int64)
 # A context is one integer: probability << 8 | weight of the evidence for it.
 _FIRST_CONTEXTS = np.array(
@@ -55,7 +55,7 @@ def _row(mean: int) -> int:
 @inlined
 def _learn(context: int, target: int) -> int:
     chance, weight = context >> 8, context & 255
-    chance += (target - chance) * signed(_RATES[weight]) >> 16
+    chance += (target - chance) * signed(_RATES[unsigned(weight)]) >> 16
     return chance << 8 | min(weight + 1, MAX_WEIGHT)
 
 
@@ -83,7 +83,7 @@ def encode_steps(counts: Array, gaps: Array, codes: Array) -> Array:
                 number = signed(numbers[unsigned(at)])
                 at += 1
                 row = _row(mean)
-                plain = _UNCODED_BITS[row] + sign_bits
+                plain = _uncoded_bits(row) + sign_bits
                 symbol = number >> plain
                 if symbol >= UNARY:
                     octave = bit_length(symbol) - 1
@@ -160,7 +160,7 @@ def decode_steps(words: Array, max_changes: int) -> tuple[bool, Array, Array, Ar
                     symbol += 1
                     if symbol == SYMBOLS:
                         return False, counts, gaps, codes
-                plain = _UNCODED_BITS[row] + sign_bits
+                plain = _uncoded_bits(row) + sign_bits
                 number = symbol
                 if symbol >= UNARY:
                     number, plain = 1, plain + symbol - (UNARY - 3)
@@ -170,7 +170,10 @@ def decode_steps(words: Array, max_changes: int) -> tuple[bool, Array, Array, Ar
                     width = min(plain, 16)
                     plain -= width
                     span >>= width
-                    part = signed(unsigned(offset) // unsigned(span))
+                    if width == 1:  # most often a sign, and division is slow
+                        part = signed(offset >= span)
+                    else:
+                        part = signed(unsigned(offset) // unsigned(span))
                     offset -= part * span
                     number = number << width | part
                     if span < MIN_RANGE:

@@ -87,8 +87,8 @@ def decode(frame: bytes, block: Block, old: Bytes | None = None) -> Decoded:
     if method == Method.STEPS and old is not None:
         from pulsecast.codec import steps
 
-        changes = steps.decode(payload, old, dtype)
-        data = old.copy()
+        data = old.copy()  # first, because copying pulls it into the cache faster than the scan
+        changes = steps.decode(payload, data, dtype)
         changes.write_to(data)
     elif method in (Method.PLANES, Method.XOR_PLANES):
         data = dense.decompress_planes(payload, block.size_bytes, dtype)

@@ -62,6 +62,15 @@ def bit_length(typing: Any, word: Any) -> Any:
     return types.int64(types.int64), generate
 
 
+@_intrinsic
+def store(typing: Any, address: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
+        return args[0]
+
+    return types.int64(types.int64, value), generate
+
+
 def _load_64(context: Any, builder: Any, array_type: Any, array: Any, start: Any) -> Any:
     data = context.make_array(array_type)(context, builder, array).data
     vector = ir.VectorType(ir.IntType(array_type.dtype.bitwidth), 64)

@@ -65,6 +65,12 @@ class Layout:
 
     @staticmethod
     @lru_cache(maxsize=4)
+    def of(tensors: tuple[TensorSpec, ...]) -> "Layout":
+        """A model's layout seldom changes between versions, so it is cut into blocks once."""
+        return Layout(tensors)
+
+    @staticmethod
+    @lru_cache(maxsize=4)
     def decode(encoded: bytes) -> "Layout":
         try:
             layout = Layout(msgspec.msgpack.decode(encoded, type=list[TensorSpec]))

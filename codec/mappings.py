@@ -1,7 +1,10 @@
 """`diff`, `apply` and `version_hash` on weights in memory."""
 
+import gc
 import sys
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,11 +23,24 @@ if TYPE_CHECKING:
     from pulsecast.codec.steps import Changes
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The few objects made for each tensor would otherwise set off full garbage collections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def version_hash(weights: Mapping[str, Any], threads: int = 1) -> str:
     """64 hex digits that name these weights, the same as `pulsecast hash` gives for their files."""
     return BlockTable.of(ArrayWeights(weights), threads).version.hex()
 
 
+@_collector_paused()
 def diff(old: Mapping[str, Any], new: Mapping[str, Any], threads: int = 1) -> bytes:
     """The patch that turns `old` into `new`, bit for bit."""
     before, after = ArrayWeights(old), ArrayWeights(new)
@@ -33,6 +49,7 @@ def diff(old: Mapping[str, Any], new: Mapping[str, Any], threads: int = 1) -> by
     return b"".join(parts)
 
 
+@_collector_paused()
 def apply(weights: Mapping[str, Any], patch: bytes, threads: int = 1) -> None:
     """Change `weights` in place into the patch's result, or raise and leave them untouched.
 
@@ -82,7 +99,7 @@ class _Commit:
         self.replaced: dict[str, Any] = {}
         self.copies: list[tuple[Tensor, Tensor]] = []
         self.removed = [n for n in weights if n not in layout.tensors and n not in ties]
-        shared = find_ties(t for name, t in base.tensors.items() if name in layout.tensors)
+        shared = find_ties([t for name, t in base.tensors.items() if name in layout.tensors])
         for name, spec in layout.tensors.items():
             self._place(spec, base, shared.get(name))
         for alias, owner in ties.items():
@@ -155,17 +172,21 @@ class _Commit:
                 self.copies.append((held, target))
 
     def _write(self, block: Block, result: "Changes | Bytes") -> None:
-        parts = [self.targets[name].data[at : at + size] for name, at, size in block.segments]
-        if not isinstance(result, np.ndarray):
-            whole = parts[0] if len(parts) == 1 else np.concatenate(parts)
-            result.write_to(whole)
-            if len(parts) == 1:
-                return
-            result = whole
-        offset = 0
-        for part in parts:
-            part[:] = result[offset : offset + len(part)]
-            offset += len(part)
+        tensors = [self.targets[segment[0]] for segment in block.segments]
+        if len(tensors) == 1:
+            _, start, size = block.segments[0]
+            parts = [tensors[0].data[start : start + size]]
+        else:
+            parts = [tensor.data for tensor in tensors]
+        if isinstance(result, np.ndarray):
+            for part, end in zip(parts, accumulate(map(len, parts)), strict=True):
+                part[:] = result[end - len(part) : end]
+        elif len(parts) == 1:
+            result.write_to(parts[0])
+        else:
+            result.write_among(
+                parts, [t.address if t.is_direct else t.data.ctypes.data for t in tensors]
+            )
 
 
 def _allocate(spec: TensorSpec, like: Tensor | None) -> Any:

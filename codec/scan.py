@@ -17,6 +17,7 @@ from pulsecast.codec.jit import (
     kernel,
     popcount,
     signed,
+    store,
     trailing_zeros,
     unsigned,
 )
@@ -25,12 +26,15 @@ Array: TypeAlias = NDArray[Any]
 
 CLASSES = 16
 TILE_WORDS = 512  # a tile's planes stay in the first-level cache for all 16 passes
+_EACH_BYTE = 0x0101010101010101
+_BITS = np.arange(256)[:, None] >> np.arange(8) & 1
+_NTH_BIT = np.argsort(-_BITS, axis=1, kind="stable").astype(np.uint8).ravel()
 
 
 @inlined
 def _rank(lane: int, sign: int) -> int:
     """Number floats in order of value. It is its own inverse; `sign` is 0 for integers."""
-    return lane ^ (sign - 1) if lane & sign else lane
+    return lane ^ max((lane & sign) - 1, 0)
 
 
 @kernel
@@ -94,25 +98,25 @@ def find_steps(
                 for bit in range(len(old) - at):
                     changed[word] |= signed(old[at + bit] != new[at + bit]) << bit
         for number in range(CLASSES):
-            row, column = number & 3, 4 + (number >> 2)
+            lows, highs = planes[number & 3], planes[4 + (number >> 2)]
             passed, previous, first, hits = seen[number], last[number], total, 0
             for word in range(words):  # free of branches, which would be mispredicted
-                members = planes[row, word] & planes[column, word]
+                members = lows[word] & highs[word]
                 before[word] = passed
                 passed += popcount(members)
                 busy[unsigned(hits)] = word
                 hits += members & changed[word] != 0
             for hit in range(hits):
-                word = busy[hit]
-                members = planes[row, word] & planes[column, word]
+                word = unsigned(busy[hit])
+                members = lows[word] & highs[word]
                 todo = members & changed[word]
                 while todo:
-                    at = start + 64 * word + trailing_zeros(todo)
+                    at = unsigned(start + 64 * signed(word) + trailing_zeros(todo))
                     place = before[word] + popcount(members & ~todo & (todo - 1))
                     step = _rank(signed(new[at]), sign) - _rank(signed(old[at]), sign)
                     step &= modulus - 1
-                    found[total, 0] = place - previous - 1
-                    found[total, 1] = min(2 * step - 2, 2 * (modulus - step) - 1)
+                    found[unsigned(total), 0] = place - previous - 1
+                    found[unsigned(total), 1] = min(2 * step - 2, 2 * (modulus - step) - 1)
                     previous = place
                     total += 1
                     todo &= todo - 1
@@ -136,15 +140,32 @@ def find_steps(
 
 
 @inlined
-def _nth_bit(word: int, n: int) -> int:
-    """The place of the set bit that has `n` set bits below it, found by halving."""
-    place = 0
-    for width in (32, 16, 8, 4, 2, 1):
-        below = popcount(word >> place & (1 << width) - 1)
-        beyond = -signed(n >= below)
-        place += width & beyond
-        n -= below & beyond
-    return place
+def _locate(
+    places: Array, before: Array, lows: Array, highs: Array, start: int, found: Array
+) -> None:
+    """Turn places among a class's members in one tile into positions in the block.
+
+    Both searches halve with no branch, and take all places a step at a time, so that the
+    processor works on many at once.
+    """
+    found[: len(places)] = 0
+    half = TILE_WORDS >> 1
+    while half:
+        for index in range(len(places)):
+            probe = before[unsigned(found[index] + half)]
+            found[index] += half & probe - signed(places[index]) - 1 >> 63
+        half >>= 1
+    for index in range(len(places)):
+        word = unsigned(found[index])
+        members, n = lows[word] & highs[word], signed(places[index]) - before[word]
+        # Running counts of members, a byte at a time, show which byte holds the nth.
+        counts = members - (members >> 1 & 0x5555555555555555)
+        counts = (counts & 0x3333333333333333) + (counts >> 2 & 0x3333333333333333)
+        counts = (counts + (counts >> 4) & 0x0F0F0F0F0F0F0F0F) * _EACH_BYTE
+        skipped = 8 * popcount((n + 128) * _EACH_BYTE - counts >> 7 & _EACH_BYTE)
+        n -= counts << 8 >> skipped & 127
+        bit = skipped + signed(_NTH_BIT[unsigned((members >> skipped & 255) << 3 | n)])
+        places[index] = start + 64 * found[index] + bit
 
 
 @kernel
@@ -155,8 +176,9 @@ def follow_steps(
     modulus = 1 << 8 * old.itemsize
     sign = modulus >> 1 if mask else 0
     planes = np.empty((8, TILE_WORDS), np.int64)
-    before = np.empty(TILE_WORDS + 1, np.int64)
+    before = np.empty(TILE_WORDS, np.int64)
     positions, values = np.empty(len(gaps), np.uint32), np.empty(len(gaps), old.dtype)
+    found = np.empty(64 * TILE_WORDS, np.int64)
     ends = np.cumsum(counts)
     cursors = ends - counts
     wanted = np.zeros(CLASSES, np.int64)  # members to pass, from the tile's start, to the next
@@ -165,32 +187,31 @@ def follow_steps(
             wanted[number] = gaps[cursors[number]]
     total = 0
     for start in range(0, len(old), 64 * TILE_WORDS):
-        words = _fill_planes(old, start, shift, mask, low, planes)
+        words, first = _fill_planes(old, start, shift, mask, low, planes), total
         for number in range(CLASSES):
             cursor, end, place = cursors[number], ends[number], wanted[number]
             if cursor == end:
                 continue
-            row, column = number & 3, 4 + (number >> 2)
+            lows, highs = planes[number & 3], planes[4 + (number >> 2)]
             passed = 0
             for word in range(words):
                 before[word] = passed
-                passed += popcount(planes[row, word] & planes[column, word])
-            before[words] = passed
-            word = 0
+                passed += popcount(lows[word] & highs[word])
+            before[words:] = passed
+            begun = total
             while cursor < end and place < passed:
-                while before[word + 1] <= place:
-                    word += 1
-                members = planes[row, word] & planes[column, word]
-                at = start + 64 * word + _nth_bit(members, place - before[word])
-                code = signed(codes[cursor])
-                step = (code >> 1) + 1
-                rank = _rank(signed(old[at]), sign) + (-step if code & 1 else step)
-                positions[total], values[total] = at, _rank(rank & modulus - 1, sign)
+                positions[unsigned(total)], values[unsigned(total)] = place, codes[unsigned(cursor)]
                 total += 1
                 cursor += 1
                 if cursor < end:
-                    place += signed(gaps[cursor]) + 1
+                    place += signed(gaps[unsigned(cursor)]) + 1
+            _locate(positions[begun:total], before, lows, highs, start, found)
             cursors[number], wanted[number] = cursor, place - passed
+        for index in range(first, total):
+            code = signed(values[index])
+            step = ((code >> 1) + 1) * (1 - 2 * (code & 1))
+            rank = _rank(signed(old[positions[index]]), sign) + step
+            values[index] = _rank(rank & modulus - 1, sign)
     return positions[:total], values[:total]
 
 
@@ -199,3 +220,15 @@ def scatter(lanes: Array, positions: Array, values: Array) -> None:
     """`lanes[positions] = values`, without the GIL. Positions must be in range."""
     for index in range(len(positions)):
         lanes[positions[index]] = values[index]
+
+
+@kernel
+def scatter_among(addresses: Array, starts: Array, positions: Array, values: Array) -> None:
+    """`scatter` into a block whose segments lie apart, each at an address and from a lane."""
+    for index in range(len(positions)):
+        position, segment, span = signed(positions[index]), 0, len(starts)
+        while span > 1:
+            half = span >> 1
+            segment += half & starts[unsigned(segment + half)] - position - 1 >> 63
+            span -= half
+        store(addresses[segment] + (position - starts[segment]) * values.itemsize, values[index])

@@ -1,5 +1,6 @@
 """The sparse payload: which weights of a block moved, and by how many representable steps."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,12 @@ class Changes(NamedTuple):
 
     def write_to(self, block: Bytes) -> None:
         scan.scatter(block.view(self.values.dtype), self.positions, self.values)
+
+    def write_among(self, segments: Sequence[Bytes], addresses: Sequence[int]) -> None:
+        """Write to a block whose `segments` are not next to each other in memory."""
+        sizes = np.fromiter(map(len, segments), np.int64) // self.values.itemsize
+        starts = np.cumsum(sizes) - sizes
+        scan.scatter_among(np.array(addresses, np.int64), starts, self.positions, self.values)
 
 
 class Payload(NamedTuple):

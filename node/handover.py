@@ -19,7 +19,7 @@ class Captured:
     """Weights in host memory that nobody else can change."""
 
     def __init__(self, specs: Iterable[TensorSpec], buffers: dict[str, Bytes]) -> None:
-        self.layout = Layout(specs)
+        self.layout = Layout.of(tuple(specs))
         self.buffers = buffers
 
     def read(self, block: Block) -> Bytes:
