@@ -27,8 +27,16 @@ class _Entry:
     is_bootstrap: bool = False
     was_neighbour: bool = False
     rtt_s: float = NEVER  # measured, or else an upper bound by way of whoever named it
+    at_least_s: float | None = None  # the round trip cannot be less, by the same triangles
     failures: int = 0
     retry_at: float = 0.0
+
+    @property
+    def guess_s(self) -> float:
+        """One that is as far from a third member as we are may well be close to us."""
+        if self.was_neighbour or self.at_least_s is None:
+            return self.rtt_s
+        return min(self.rtt_s, 4 * self.at_least_s + NEARER_BY_S)
 
 
 class Membership:
@@ -76,7 +84,6 @@ class Membership:
             addresses = tuple(dict.fromkeys(neighbour.addresses + kept))[:16]
             entry.contact, entry.was_neighbour = Contact(neighbour.id, addresses), True
         self._ping(neighbour)
-        self._send_peers(neighbour)
 
     def left(self, peer: PeerId, neighbour: Neighbour | None) -> None:
         """A link has closed or a dial has failed. Either way, wait before the next try."""
@@ -104,6 +111,8 @@ class Membership:
 
     def on_pong(self, neighbour: Neighbour, message: Pong) -> None:
         if neighbour.ping and neighbour.ping[0] == message.number:
+            if neighbour.rtt_s == NEVER:  # by now it has timed us too, and can use our timings
+                self._send_peers(neighbour)
             neighbour.rtt_s = min(neighbour.rtt_s, self.context.now - neighbour.ping[1])
             neighbour.ping = None
             if entry := self._book.get(neighbour.id):
@@ -120,6 +129,9 @@ class Membership:
             entry = self._learn(contact)
             if entry and rtt_ms is not None and not entry.was_neighbour:
                 entry.rtt_s = min(entry.rtt_s, neighbour.rtt_s + rtt_ms / 1000)
+                if neighbour.rtt_s < NEVER:
+                    gap_s = abs(neighbour.rtt_s - rtt_ms / 1000)
+                    entry.at_least_s = max(entry.at_least_s or 0.0, gap_s)
             if entry and entry.failures and not entry.is_bootstrap and rtt_ms is not None:
                 entry.contact = contact  # it is alive, and may have moved
         self.fill()
@@ -153,7 +165,7 @@ class Membership:
                     self._dial(entry, True)
         roles = [n.is_random for n in self._chosen()] + list(self._dialling.values())
         random_gap = settings.random_links - sum(roles)
-        near_gap = settings.near_links - roles.count(False)
+        near_gap = self._near_wanted() - roles.count(False)
         if not settings.explore or max(random_gap, near_gap) <= 0:
             return
         candidates = self._candidates()
@@ -162,9 +174,17 @@ class Membership:
         for entry in candidates[: max(random_gap, 0)]:
             self._dial(entry, True)
         candidates = candidates[max(random_gap, 0) :]
-        candidates.sort(key=lambda entry: (min(entry.failures, 2), entry.rtt_s))
+        candidates.sort(key=lambda entry: (min(entry.failures, 2), entry.guess_s))
         for entry in candidates[: max(near_gap, 0)]:
             self._dial(entry, False)
+
+    def _near_wanted(self) -> int:
+        """Uploaders share their uplinks evenly, so a node that few have dialled would be slow."""
+        settings, neighbours = self.context.settings, self.context.neighbours.values()
+        lacking = (
+            settings.least_links - settings.random_links - sum(not n.dialled for n in neighbours)
+        )
+        return max(settings.near_links, lacking)
 
     def _chosen(self) -> list[Neighbour]:
         return [n for n in self.context.neighbours.values() if n.dialled and not n.crowded]
@@ -175,24 +195,24 @@ class Membership:
         crowded = [n for n in settled if n.crowded and n.dialled]
         if crowded and len(context.neighbours) - len(crowded) >= settings.random_links:
             self._leave(crowded[0], "it is crowded")
-        chosen = [n for n in settled if n.dialled and not n.crowded]
-        random, near = [n for n in chosen if n.is_random], [n for n in chosen if not n.is_random]
+        random = [n for n in settled if n.is_random and not n.crowded]
         if len(random) > settings.random_links:
             self._leave(min(random, key=lambda n: n.since), "rotated out")
-        if len(near) > settings.near_links:
-            self._leave(max(near, key=lambda n: n.rtt_s), "a nearer peer was found")
+        timed = [n for n in self._chosen() if not n.is_random and n.rtt_s < NEVER]
+        for neighbour in sorted(timed, key=lambda n: n.rtt_s)[self._near_wanted() :]:
+            self._leave(neighbour, "a nearer peer was found")
 
     def _improve(self) -> None:
         context, settings = self.context, self.context.settings
         near = [n.rtt_s for n in self._chosen() if not n.is_random]
-        if self._dialling or len(near) != settings.near_links:
+        if len(self._dialling) > 1 or len(near) != self._near_wanted():
             return
         if context.now >= self._rotate_at and (candidates := self._candidates()):
             self._rotate_at = context.now + settings.rotate_s
             self._dial(context.rng.choice(candidates), True)
         elif max(near, default=0) > NEARER_BY_S and (candidates := self._candidates()):
-            best = min(candidates, key=lambda entry: (entry.failures > 0, entry.rtt_s))
-            if 1.5 * best.rtt_s + NEARER_BY_S < max(near) and not best.failures:
+            best = min(candidates, key=lambda entry: (entry.failures > 0, entry.guess_s))
+            if 1.5 * best.guess_s + NEARER_BY_S < max(near) and not best.failures:
                 self._dial(best, False)
 
     def _rescue(self) -> None:

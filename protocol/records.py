@@ -14,7 +14,8 @@ Hash: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 Order: TypeAlias = tuple[int, int]  # (epoch, sequence)
 
-PIECES_PER_PATCH = 256
+PIECES_PER_PATCH = (256, 512)
+GOOD_PIECE_BYTES = 128 << 10
 MIN_PIECE_BYTES = 16 << 10
 MAX_PIECE_BYTES = 4 << 20
 PIECE_HASH_BYTES = 16  # a forger needs a second preimage, not a collision
@@ -110,7 +111,9 @@ def piece_hash(data: bytes) -> bytes:
 
 
 def piece_bytes_for(patch_bytes: int) -> int:
-    return min(max(-(-patch_bytes // PIECES_PER_PATCH), MIN_PIECE_BYTES), MAX_PIECE_BYTES)
+    """Each hop waits behind a few pieces, so a large patch gets more pieces before larger ones."""
+    fewest, most = (-(-patch_bytes // count) for count in PIECES_PER_PATCH)
+    return min(max(min(fewest, GOOD_PIECE_BYTES), most, MIN_PIECE_BYTES), MAX_PIECE_BYTES)
 
 
 def sign_head(head: Head, key: Key) -> bytes:

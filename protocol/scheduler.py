@@ -12,6 +12,9 @@ from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.messages import Cancel, Want, WantBlock
 from pulsecast.protocol.records import Version
 
+NEAR_S = 0.025
+ENDGAME_PIECES = 6
+BLOCK_QUEUE_S = 0.5
 MAX_BLOCK_WINDOW = 8
 FIRST_LATENESS_S = (2.0, 60.0)  # for pieces and for blocks, until some have been timed
 MIN_LATENESS_S = (0.15, 2.0)
@@ -33,6 +36,7 @@ class Download:
     offers: dict[Neighbour, int] = field(default_factory=dict)
     tally: masks.Tally = field(default_factory=masks.Tally)  # of offers other than the origin's
     requests: dict[int, dict[Neighbour, float]] = field(default_factory=dict)
+    nearby: int = 0  # offered by a near neighbour
     may_ask_origin: bool = False
     on_hold: bool = False  # the store is behind, so nothing more is asked for
 
@@ -72,6 +76,8 @@ class Scheduler:
         download.offers[neighbour] = mask
         if not neighbour.is_origin:
             download.tally.add(mask & ~before)
+            if neighbour.rtt_s < NEAR_S:
+                download.nearby = download.nearby & ~before | mask
             if before & ~mask:
                 download.tally.remove(before & ~mask)
 
@@ -124,6 +130,14 @@ class Scheduler:
             wanted = download.offers.get(neighbour, 0) & ~download.taken
             if wanted and neighbour.is_origin and not kind:
                 wanted = self._spare_origin(download, wanted)
+            elif neighbour.rtt_s >= NEAR_S and not kind:  # a near copy comes sooner, and costs less
+                wanted &= ~download.nearby
+            elif (
+                not wanted
+                and not kind
+                and download.count - download.held.bit_count() <= ENDGAME_PIECES
+            ):
+                wanted = self._worth_racing(download, neighbour)
             if wanted:
                 self._ask(download, neighbour, wanted, room)
 
@@ -149,6 +163,14 @@ class Scheduler:
             if download.requests:
                 self.deadline = min(self.deadline, context.now + lateness_s / 3)
         self.fill_all()
+
+    def _worth_racing(self, download: Download, neighbour: Neighbour) -> int:
+        """Those of the last pieces that were asked of far neighbours, and that this one has."""
+        offered, mask = 0 if neighbour.is_origin else download.offers.get(neighbour, 0), 0
+        for index, askers in download.requests.items():
+            if offered >> index & 1 and all(asker.rtt_s >= NEAR_S for asker in askers):
+                mask |= 1 << index
+        return mask if download.count > 8 * ENDGAME_PIECES else 0
 
     def _spare_origin(self, download: Download, wanted: int) -> int:
         """The origin's uplink is the scarcest, and it has already sent every piece to someone."""
@@ -193,11 +215,10 @@ class Scheduler:
             self._latency_s[kind] = mean + (latency_s - mean) / 16
             self._spread_s[kind] += (abs(latency_s - mean) - self._spread_s[kind]) / 16
         rtt_s = min(neighbour.rtt_s, latency_s)
-        queue_s = settings.queue_s * (10 if kind else 1)
+        queue_s = BLOCK_QUEUE_S if kind else settings.queue_s
         window = neighbour.window[kind]
         if latency_s > 1.25 * rtt_s + queue_s:
-            least = 2.0 if latency_s < 8 * (rtt_s + queue_s) else 1.0
-            neighbour.window[kind] = max(window - 0.5, least)
+            neighbour.window[kind] = max(window - 0.5, 1.0 + (kind and latency_s < 4 * queue_s))
         elif neighbour.asked[kind] >= int(window):
             most = MAX_BLOCK_WINDOW if kind else settings.max_window
             neighbour.window[kind] = min(window + 1, most)

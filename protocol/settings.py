@@ -10,7 +10,8 @@ class Settings:
     # Links that a node dials; it accepts about as many again. Random ones keep the swarm
     # connected and its diameter small, and near ones carry most of the bytes.
     random_links: int = 3
-    near_links: int = 4
+    near_links: int = 2
+    least_links: int = 12  # in all; more near ones are dialled to make it up
     crowded_links: int = 24  # past this, neighbours that have others are asked to leave
     max_links: int = 256
     max_contacts: int = 512
@@ -23,8 +24,8 @@ class Settings:
     ping_s: float = 4.0
     silence_s: float = 12.0  # with the 1 s check, a frozen peer is gone within 15 s
 
-    have_s: float = 0.02  # how long haves are collected before they are sent
-    queue_s: float = 0.05  # the wait at a peer, beyond the round trip, that a window aims for
+    have_s: float = 0.04  # how long haves are collected before they are sent
+    queue_s: float = 0.015  # the wait at a peer, beyond the round trip, that a window aims for
     max_window: int = 64
     max_queued: int = 256  # requests from one peer; honest ones stay under `max_window` a kind
     request_timeout_s: float = 10.0  # without a byte of any answer

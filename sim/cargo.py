@@ -65,9 +65,8 @@ class TokenHold:
             self._pieces[version.id] = self._pieces.get(version.id, 0) | 1 << index
 
     def piece(self, version: Version, index: int) -> bytes:
-        if not self._pieces.get(version.id, 0) >> index & 1:
-            raise LostError(version.id)
-        return _piece(version.order, index)
+        is_sound = self._pieces.get(version.id, 0) >> index & 1
+        return _piece(version.order, index) if is_sound else b"garbage"
 
     def open_snapshot(self, anchor: Version, chain: Sequence[Version]) -> SnapshotOpened:
         usable = {version.id for version in (anchor, *chain)}

@@ -140,6 +140,8 @@ class Flow:
         self.clock.at(self._arrives_at, deliver or self._deliver, parcel)
 
     def send_bulk(self, size_bytes: int, parcel: Any, is_block: bool) -> None:
+        if not (self._bulk[0] or self._bulk[1]):
+            self._reported_at = self.clock.now + self.rtt_s / 2
         self._bulk[is_block].append(_Bulk(size_bytes + PACKET_OVERHEAD_BYTES, parcel))
         if not self._waking:
             self._ask_for_turn()
@@ -187,6 +189,7 @@ class Flow:
         self._acks.append((acked_at, size, 2 * self._in_flight > self._window))
         if bulk.left_bytes <= 0:
             self._bulk[is_block].popleft()
+            self._reported_at = self._arrives_at
             self.clock.at(self._arrives_at, self._deliver, bulk.parcel)
         elif self._arrives_at - self._reported_at > 0.25:
             self._reported_at = self._arrives_at

@@ -1,0 +1,49 @@
+"""Seeded fault schedules. `simulate` itself checks signatures, order, convergence and the bound."""
+
+import random
+
+import pytest
+
+from pulsecast.sim import load_scenario, simulate
+from pulsecast.sim.regions import REGIONS
+
+KINDS = ["churn", "partition", "stragglers", "silent", "liars", "publisher-restart", "joiners"]
+
+
+def schedule(seed):
+    rng = random.Random(seed)
+    versions, step_s = rng.randint(1, 6), rng.choice([0.3, 2, 8])
+    faults = [
+        {
+            "kind": rng.choice(KINDS),
+            "at_s": rng.uniform(-1, versions * step_s),
+            "for_s": rng.choice([0.5, 5, 20]),
+            "share": rng.choice([0.1, 0.3]),
+            "count": rng.randint(1, 3),
+            "one_way": rng.random() < 0.5,
+        }
+        for _ in range(rng.randint(1, 4))
+    ]
+    return {
+        "seed": seed,
+        "real_bytes": seed % 5 == 0,
+        "model_mb": 1.5 if seed % 5 == 0 else rng.choice([4, 30]),
+        "patch_mb": rng.choice([0.01, 0.2]),
+        "versions": versions,
+        "step_s": step_s,
+        "settle_s": 5,
+        "keep_patches": rng.choice([1, 3, 64]),
+        "workers": rng.randint(2, 12),
+        "workers.regions": rng.sample(REGIONS, rng.randint(1, 3)),
+        "workers.up_mbit": rng.choice([10, 200]),
+        "workers.dial_out_only": rng.choice([0, 0.5]),
+        "network.loss": rng.choice([0, 0.001]),
+        "network.slow_start_after_idle": rng.random() < 0.5,
+        "faults": faults,
+    }
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_every_worker_converges_on_signed_versions(seed):
+    scenario = load_scenario("geo-1000", schedule(seed))
+    assert simulate(scenario).versions == scenario.versions
