@@ -17,6 +17,15 @@ class Dial(Action, frozen=True):
     contact: Contact
 
 
+class Punch(Action, frozen=True):
+    """Meet `peer` at `address`, from our port to `via`. If `dials`, answer as for `Dial`."""
+
+    peer: PeerId
+    via: PeerId
+    address: str
+    dials: bool
+
+
 class Drop(Action, frozen=True):
     """Close the link. The core has forgotten it, and needs no `Disconnected`."""
 

@@ -22,9 +22,11 @@ class Neighbour:
     is_origin: bool
     since: float
     heard_at: float
+    seen_at: str | None = None
     rtt_s: float = NEVER  # the least seen
     ping: tuple[int, float] | None = None
     is_random: bool = False
+    is_punched: bool = False
     crowded: bool = False
     reassured_at: float = 0.0
 

@@ -17,10 +17,12 @@ from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.follower import Follower
 from pulsecast.protocol.history import History
 from pulsecast.protocol.identity import Key, PeerId
+from pulsecast.protocol.introductions import Introductions
 from pulsecast.protocol.membership import Membership
 from pulsecast.protocol.messages import MAX_LISTED_PATCHES, Contact, Holdings, Priority
 from pulsecast.protocol.patches import Patches
 from pulsecast.protocol.records import Version
+from pulsecast.protocol.roster import Roster
 from pulsecast.protocol.scheduler import Scheduler
 from pulsecast.protocol.seeding import Seeding
 from pulsecast.protocol.settings import Settings
@@ -67,9 +69,17 @@ class Core:
         resume = resume if resume and resume.order >= history.applied_order else None
         self.follower = Follower(context, history, self.patches, self.blobs, scheduler, resume)
         self.seeding = Seeding(context, self.uploads, self._holdings)
+        self.roster = Roster(context, history)
+        introductions = Introductions(context, self.membership)
         self.signer: Signer | None = None
         self.deadline = self._chores_at = self._started_at = now
-        self._parts: list[Any] = [self.patches, self.scheduler, self.uploads, self.seeding]
+        self._parts: list[Any] = [
+            self.patches,
+            self.scheduler,
+            self.uploads,
+            self.seeding,
+            self.roster,
+        ]
         self._replan = False
         self._on_event: dict[type, Callable[[Any], None]] = {
             events.Tick: self._tick,
@@ -83,6 +93,7 @@ class Core:
             events.SnapshotOpened: self._snapshot_opened,
             events.BlockChecked: self._block_checked,
             events.Applied: self._applied,
+            events.Serving: lambda event: self.roster.serving(event.name, event.version),
             events.Failed: self._failed,
             events.Damaged: self._damaged,
             events.Lost: self._lost,
@@ -93,7 +104,7 @@ class Core:
             messages.Pong: self.membership.on_pong,
             messages.WantPeers: self._metered(self.membership.on_want_peers, 100),
             messages.Peers: self._metered(self.membership.on_peers, 100),
-            messages.Announce: self._metered(history.on_announce, 1),
+            messages.Announce: self._metered(self._on_announce, 1),
             messages.WantManifests: self._on_want_manifests,
             messages.Holdings: self._metered(self._on_holdings, 1),
             messages.Have: self._on_have,
@@ -102,6 +113,9 @@ class Core:
             messages.Piece: self.patches.on_piece,
             messages.WantBlock: lambda n, m: self.uploads.add(n, ServeBlock(n.id, m)),
             messages.Block: self._on_block,
+            messages.Reports: self._metered(self.roster.on_reports, 1),
+            messages.WantIntroduction: self._metered(introductions.on_want, 100),
+            messages.Introduction: self._metered(introductions.on_introduction, 20),
             messages.Cancel: self.uploads.on_cancel,
             messages.Missing: self._on_missing,
             messages.WantBlob: lambda n, m: self.uploads.add(n, ServeBlob(n.id, m)),
@@ -165,6 +179,7 @@ class Core:
         neighbour = Neighbour(
             peer, event.addresses, event.dialled, is_origin, context.now, context.now
         )
+        neighbour.seen_at = event.seen_at
         context.neighbours[peer] = neighbour
         self.membership.joined(neighbour)
         self.history.greet(neighbour)
@@ -234,6 +249,7 @@ class Core:
             self.signer.published()
         if version.manifest.pieces:
             self.patches.hold(version, ALL)
+            self.uploads.expect_patch()
             self.seeding.add(version)
         if event.applied:
             self._applied(events.Applied(version.id))
@@ -283,6 +299,12 @@ class Core:
 
     def _holdings(self, patches: list[bytes]) -> Holdings:
         return Holdings(self.history.applied.id if self.history.applied else None, patches)
+
+    def _on_announce(self, neighbour: Neighbour, message: messages.Announce) -> bool:
+        is_new = self.history.on_announce(neighbour, message)
+        if is_new and self.history.newest and self.history.newest.manifest.pieces > 64:
+            self.uploads.expect_patch()
+        return is_new
 
     def _on_holdings(self, neighbour: Neighbour, message: Holdings) -> bool:
         if message.applied != neighbour.applied:

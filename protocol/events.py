@@ -23,6 +23,7 @@ class Connected(Event, frozen=True):
     peer: PeerId
     addresses: tuple[str, ...]
     dialled: bool
+    seen_at: str | None = None  # where its connection came from, if it dialled us directly
 
 
 class Disconnected(Event, frozen=True):
@@ -80,6 +81,13 @@ class BlockChecked(Event, frozen=True):
 
 class Applied(Event, frozen=True):
     version: bytes
+
+
+class Serving(Event, frozen=True):
+    """What this worker's engine now runs, which may be behind what it has applied."""
+
+    name: str
+    version: Version | None
 
 
 class Fault(Enum):

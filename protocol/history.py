@@ -24,6 +24,7 @@ class History:
         self.own: Version | None = None
         self.head: Head | None = None
         self.signed_head = b""
+        self.upstream = ""  # the neighbour that was first with the head
         self.signed_at = -NEVER  # on this node's clock, as near as it can tell
         self._asked: dict[bytes, tuple[float, set[str]]] = {}
         if self.newest:
@@ -91,7 +92,9 @@ class History:
             self.add(version)
             context.actions.append(StoreVersion(version))
         signed_at = context.now - message.age_ms / 1000
-        if not self.advance(message.head, message.age_ms / 1000) and head == self.head:
+        if self.advance(message.head, message.age_ms / 1000):
+            self.upstream = neighbour.id
+        elif head == self.head:
             # Ages leave out time on the wire, so only a much fresher one is news.
             self.signed_at = signed_at if signed_at > self.signed_at + 60 else self.signed_at
         return is_new

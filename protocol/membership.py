@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pulsecast.protocol.actions import Dial
 from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.messages import Contact, Peers, Ping, Pong, WantPeers
+from pulsecast.protocol.messages import Contact, Peers, Ping, Pong, WantIntroduction, WantPeers
 
 LISTED_NEIGHBOURS = 16
 LISTED_OTHERS = 8
@@ -28,6 +28,8 @@ class _Entry:
     was_neighbour: bool = False
     rtt_s: float = NEVER  # measured, or else an upper bound by way of whoever named it
     at_least_s: float | None = None  # the round trip cannot be less, by the same triangles
+    shared: PeerId = ""  # a neighbour that it was last known to have
+    punching: bool = False
     failures: int = 0
     retry_at: float = 0.0
 
@@ -80,6 +82,7 @@ class Membership:
         neighbour.is_random = self._dialling.pop(neighbour.id, False) and neighbour.dialled
         entry = self._learn(Contact(neighbour.id, neighbour.addresses))
         if entry:
+            neighbour.is_punched, entry.punching = entry.punching, False
             kept = entry.contact.addresses if entry.is_bootstrap or neighbour.dialled else ()
             addresses = tuple(dict.fromkeys(neighbour.addresses + kept))[:16]
             entry.contact, entry.was_neighbour = Contact(neighbour.id, addresses), True
@@ -88,9 +91,13 @@ class Membership:
     def left(self, peer: PeerId, neighbour: Neighbour | None) -> None:
         """A link has closed or a dial has failed. Either way, wait before the next try."""
         context, entry = self.context, self._book.get(peer)
-        self._dialling.pop(peer, None)
+        was_dialling = self._dialling.pop(peer, None) is not None
         if entry is None:
             return
+        shared, was_punching = context.neighbours.get(entry.shared), entry.punching
+        entry.punching = bool(was_dialling and shared and shared.dialled and not was_punching)
+        if shared and entry.punching:
+            context.send(shared, WantIntroduction(peer))
         lasted = neighbour is not None and context.now - neighbour.since > 5 * SETTLE_S
         entry.failures = 0 if lasted else entry.failures + 1
         vital = entry.is_bootstrap or peer == context.publisher or not context.neighbours
@@ -99,6 +106,14 @@ class Membership:
         entry.retry_at = context.now + wait_s * (0.5 + context.rng.random())
         if entry.failures > MAX_FAILURES and not entry.is_bootstrap and not entry.was_neighbour:
             del self._book[peer]
+
+    def begin_punching(self, peer: PeerId) -> bool:
+        """Whether we asked to be introduced to it, and are not dialling it some other way."""
+        entry = self._book.get(peer)
+        if entry is None or not entry.punching or peer in self._dialling:
+            return False
+        self._dialling[peer] = False
+        return True
 
     def reassure(self, neighbour: Neighbour) -> None:
         """On a slow link its pings may be stuck behind bulk data, so answer them unasked."""
@@ -132,6 +147,8 @@ class Membership:
                 if neighbour.rtt_s < NEVER:
                     gap_s = abs(neighbour.rtt_s - rtt_ms / 1000)
                     entry.at_least_s = max(entry.at_least_s or 0.0, gap_s)
+            if entry and rtt_ms is not None and neighbour.dialled and not neighbour.is_punched:
+                entry.shared = neighbour.id
             if entry and entry.failures and not entry.is_bootstrap and rtt_ms is not None:
                 entry.contact = contact  # it is alive, and may have moved
         self.fill()
@@ -182,7 +199,9 @@ class Membership:
         """Uploaders share their uplinks evenly, so a node that few have dialled would be slow."""
         settings, neighbours = self.context.settings, self.context.neighbours.values()
         lacking = (
-            settings.least_links - settings.random_links - sum(not n.dialled for n in neighbours)
+            settings.least_links
+            - settings.random_links
+            - sum(not (n.dialled or n.anchor) for n in neighbours)
         )
         return max(settings.near_links, lacking)
 
@@ -244,7 +263,7 @@ class Membership:
         ]
 
     def _dial(self, entry: _Entry, is_random: bool) -> None:
-        self._dialling[entry.contact.peer] = is_random
+        self._dialling[entry.contact.peer], entry.punching = is_random, False
         self.context.actions.append(Dial(entry.contact))
 
     def _learn(self, contact: Contact) -> _Entry | None:

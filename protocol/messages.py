@@ -21,6 +21,7 @@ Mask: TypeAlias = Annotated[bytes, Meta(max_length=MAX_UNITS // 8)]
 SignedHead: TypeAlias = Annotated[bytes, Meta(max_length=1024)]
 
 BLOB_PART_BYTES = 4 << 20
+MAX_REPORTS = 1024
 MAX_LISTED_PATCHES = 1024
 
 
@@ -182,10 +183,36 @@ class BlobPart(Message, frozen=True):
     compressed: bytes
 
 
+class Report(NamedTuple):
+    worker: Text  # the end of its peer id
+    number: Count  # grows with each change
+    name: Text
+    serving: tuple[Count, Count] | None  # epoch and sequence
+    step: int | None
+
+
+class Reports(Message, frozen=True):
+    """On their way to the publisher."""
+
+    reports: Annotated[list[Report], Meta(max_length=MAX_REPORTS)]
+
+
+class WantIntroduction(Message, frozen=True):
+    peer: Text
+
+
+class Introduction(Message, frozen=True):
+    """Dial `address` now; `peer` is doing the same. The side that `dials` starts the handshake."""
+
+    peer: Text
+    address: Text
+    dials: bool
+
+
 KINDS: tuple[type[Message], ...] = (
     *(Hello, Refusal, Ping, Pong, WantPeers, Peers, Announce, WantManifests, Holdings, Have),
     *(HaveBlocks, Want, Piece, WantBlock, Block, Cancel, Missing, WantBlob, BlobPart),
-    Ready,
+    *(Ready, Reports, WantIntroduction, Introduction),
 )
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 _DECODERS: list[msgspec.msgpack.Decoder[Any]] = [msgspec.msgpack.Decoder(kind) for kind in KINDS]

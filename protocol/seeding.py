@@ -34,6 +34,7 @@ class Seeding:
         self._uploads, self._holdings = uploads, holdings
         self._unsent: deque[int] = deque()
         self._targets: dict[Neighbour, _Target] = {}
+        self._never_sent = 0
         self._latency_s = MIN_PATIENCE_S
 
     def add(self, version: Version) -> None:
@@ -47,6 +48,9 @@ class Seeding:
         if target is None:
             return
         held, now = neighbour.pieces.get(self.waiting[0].id, 0), self.context.now
+        if held & self._never_sent:  # it cannot have those, so its word is worth nothing
+            self.left(neighbour)
+            return
         for index in [index for index in target.unconfirmed if held >> index & 1]:
             latency_s = now - target.unconfirmed.pop(index)
             self._latency_s += (latency_s - self._latency_s) / 4
@@ -87,6 +91,7 @@ class Seeding:
             for neighbour, target in ready[: len(self._unsent)]:
                 index = self._unsent.popleft()
                 target.unconfirmed[index] = now
+                self._never_sent &= ~(1 << index)
                 self._uploads.add(neighbour, ServePiece(neighbour.id, version, index))
         if willing and (self._unsent or any(target.unconfirmed for _, target in willing)):
             self.deadline = (
@@ -101,7 +106,11 @@ class Seeding:
         if self.waiting:
             version = self.waiting[0]
             self._unsent = deque(range(version.manifest.pieces))
-            # A node that holds no version, and is fetching none, has no use for a patch yet.
+            # A joiner's links are full of blocks, and a node with no version needs no patch yet.
             neighbours = self.context.neighbours.values()
-            self._targets = {n: _Target() for n in neighbours if n.applied or n.anchor}
+            established = [n for n in neighbours if n.applied and not n.anchor]
+            self._targets = {
+                n: _Target() for n in established or [n for n in neighbours if n.anchor]
+            }
+            self._never_sent = (1 << version.manifest.pieces) - 1
         self.push()

@@ -6,7 +6,8 @@ from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.messages import Cancel
 
 IN_FLIGHT = 2  # answers of a kind with the driver, so that one is ready when the last has left
-PATCH_FIRST_S = 0.3  # blocks wait until no piece has been served for this long
+ANNOUNCED_S = 0.5
+PATCH_FIRST_S = 0.15  # blocks wait until no piece has been served for this long
 MAX_BLOCK_WAIT_S = 2.0  # but a snapshot is never starved
 
 
@@ -14,11 +15,11 @@ class Uploads:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.deadline = NEVER
-        self._piece_at = self._block_at = -NEVER
+        self._patch_until = self._block_at = -NEVER
 
     @property
     def busy(self) -> bool:
-        return self.context.now - self._piece_at < 1.0
+        return self.context.now < self._patch_until + 1.0
 
     def add(self, neighbour: Neighbour, action: ServePiece | ServeBlob | ServeBlock) -> None:
         kind = isinstance(action, ServeBlock)
@@ -39,6 +40,10 @@ class Uploads:
                 queue.remove(action)
                 return
 
+    def expect_patch(self) -> None:
+        """A version has just been announced: clear the uplink before its pieces arrive."""
+        self._patch_until = max(self._patch_until, self.context.now + ANNOUNCED_S)
+
     def versions_queued(self) -> set[bytes]:
         neighbours = self.context.neighbours.values()
         return {a.version.id for n in neighbours for a in n.queued[0] if isinstance(a, ServePiece)}
@@ -52,13 +57,16 @@ class Uploads:
         context, queue = self.context, neighbour.queued[is_block]
         while queue and neighbour.sending[is_block] < IN_FLIGHT:
             if is_block:
-                clear_at = min(self._piece_at + PATCH_FIRST_S, self._block_at + MAX_BLOCK_WAIT_S)
+                others = (n.sending[1] for n in context.neighbours.values() if n is not neighbour)
+                if neighbour.sending[1] and any(others):  # they keep the uplink busy enough
+                    return
+                clear_at = min(self._patch_until, self._block_at + MAX_BLOCK_WAIT_S)
                 if clear_at > context.now:
                     self.deadline = min(self.deadline, clear_at)
                     return
                 self._block_at = context.now
             elif isinstance(queue[0], ServePiece):
-                self._piece_at = context.now
+                self._patch_until = context.now + PATCH_FIRST_S
             neighbour.sending[is_block] += 1
             context.actions.append(queue.popleft())
 

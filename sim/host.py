@@ -253,6 +253,8 @@ class Host:
         def apply() -> events.Event:
             weights_hash = self.hold.apply(action.anchor, action.chain)
             self.ledger.expose(self.number, version, weights_hash, self.clock.now)
+            if self.number:
+                self.handle(events.Serving(self.id, version))
             return events.Applied(version.id)
 
         self.later(self.world.apply_s * len(action.chain), apply)

@@ -68,6 +68,7 @@ async def _connect(place: Address) -> socket.socket:
     connection = socket.socket(place.family)
     try:
         tune(connection)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for hole punching
         async with asyncio.timeout(CONNECT_S):
             await asyncio.get_running_loop().sock_connect(connection, place[1:])
     except BaseException:

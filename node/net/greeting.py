@@ -58,8 +58,11 @@ class Greeter:
         self._bulk_lane, self._around = bulk_lane, around
         self._tickets: dict[bytes, _Ticket] = {}
 
-    async def as_dialler(self, stream: "Stream") -> Greeted:
-        talk, certificate = Conversation(stream), Certificate() if self._bulk_lane else None
+    async def as_dialler(self, stream: "Stream", punched: bool) -> Greeted:
+        talk, certificate = (
+            Conversation(stream),
+            Certificate() if self._bulk_lane and not punched else None,
+        )
         started_at = asyncio.get_running_loop().time()
         await talk.send(self._hello(stream, True, certificate, None))
         hello = self._credentials.admit(stream.peer, await talk.receive(), dialling=True)
@@ -73,7 +76,9 @@ class Greeter:
         except BaseException:
             link.close("the handshake failed")
             raise
-        addresses = usable_from_here((str(stream.remote), *hello.addresses), stream.remote)
+        addresses = usable_from_here(
+            hello.addresses if punched else (str(stream.remote), *hello.addresses), stream.remote
+        )
         return Greeted(link, Conversation(lane) if lane else talk, tuple(dict.fromkeys(addresses)))
 
     async def as_listener(self, stream: "Stream") -> Greeted:
@@ -178,6 +183,6 @@ class Greeter:
     def _link(self, stream: "Stream", hello: Hello, dialled: bool) -> Link:
         stream.admit()
         name = "".join(filter(str.isprintable, hello.name[:100])) or stream.peer[-8:]
-        link = Link(stream.peer, name, dialled, self._around)
+        link = Link(stream.peer, name, dialled, (stream.local, stream.remote), self._around)
         link.on_close.callback(stream.close)
         return link

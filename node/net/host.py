@@ -45,6 +45,7 @@ class _Pipe(ReadWriteCloser):
 
     def __init__(self, connection: socket.socket) -> None:
         self.remote: tuple[str, int] = connection.getpeername()[:2]
+        self.local = Address.of(*connection.getsockname()[:2])
         self.is_member = False
         self.closed = trio.Event()
         self._stream = trio.SocketStream(trio.socket.from_stdlib_socket(connection))
@@ -91,7 +92,7 @@ class Stream:
 
     def __init__(self, host: "Host", stream: Any, pipe: _Pipe) -> None:
         self.peer: PeerId = str(stream.muxed_conn.peer_id)
-        self.remote = Address.of(*pipe.remote)
+        self.remote, self.local = Address.of(*pipe.remote), pipe.local
         self._host, self._stream, self._pipe = host, stream, pipe
 
     def admit(self) -> None:

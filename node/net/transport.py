@@ -6,11 +6,12 @@ import importlib
 import logging
 import socket
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pulsecast.node.errors import JoinError
-from pulsecast.node.net import dialling
+from pulsecast.node.net import dialling, punching
 from pulsecast.node.net.addresses import Address, parse_all, tune
 from pulsecast.node.net.greeting import Greeted, Greeter
 from pulsecast.node.net.lane import PREAMBLE
@@ -18,6 +19,7 @@ from pulsecast.node.net.link import Link, Surroundings
 from pulsecast.node.net.traffic import Allowance
 from pulsecast.node.options import Options
 from pulsecast.protocol import events
+from pulsecast.protocol.actions import Punch
 from pulsecast.protocol.errors import PeerError, RefusedError
 from pulsecast.protocol.handshake import LASTING_REASONS, Credentials
 from pulsecast.protocol.identity import Key, PeerId
@@ -74,7 +76,33 @@ class Transport:
             await self._host.stop()
 
     def dial(self, contact: Contact) -> None:
-        self._spawn(self._dial(contact))
+        async def open_at(address: Address) -> "Stream":
+            return await self._open(await dialling.connect(address), address, contact.peer)
+
+        opening = partial(dialling.first_to_answer, parse_all(contact.addresses), open_at)
+        self._spawn(self._dial(contact.peer, opening, punched=False))
+
+    def punch(self, action: Punch) -> None:
+        via, remote = self.links.get(action.via), parse_all((action.address,))
+
+        async def meet() -> socket.socket:
+            if via is None or not remote:
+                raise JoinError("connect", "the introduction cannot be used")
+            return await punching.punch(via.local, remote[0])
+
+        async def opening() -> "Stream":
+            return await self._open(await meet(), remote[0], action.peer)
+
+        async def answer() -> None:
+            with contextlib.suppress(JoinError):
+                connection = await meet()
+                assert self._host
+                self._host.accept(connection)
+
+        if action.dials:
+            self._spawn(self._dial(action.peer, opening, punched=True))
+        else:
+            self._arrive(answer())
 
     def drop(self, peer: PeerId) -> None:
         if link := self.links.pop(peer, None):
@@ -132,21 +160,18 @@ class Transport:
             failure.pop_all()
         self._keep(greeted)
 
-    async def _dial(self, contact: Contact) -> None:
+    async def _dial(
+        self, peer: PeerId, opening: Callable[[], Awaitable["Stream"]], punched: bool
+    ) -> None:
         try:
-            addresses = parse_all(contact.addresses)
-            stream = await dialling.first_to_answer(
-                addresses, lambda a: self._open(a, contact.peer)
-            )
-            self._keep(await self._greet(stream))
+            self._keep(await self._greet(await opening(), punched))
         except JoinError as error:
-            self._on_dial_failed(contact.peer, error)
-            if contact.peer not in self.links:
-                self._emit(events.Disconnected(contact.peer))
+            self._on_dial_failed(peer, error)
+            if peer not in self.links:
+                self._emit(events.Disconnected(peer))
 
-    async def _open(self, address: Address, peer: PeerId) -> "Stream":
+    async def _open(self, connection: socket.socket, address: Address, peer: PeerId) -> "Stream":
         assert self._host
-        connection = await dialling.connect(address)
         try:
             async with asyncio.timeout(HANDSHAKE_S):
                 return await self._host.open(connection, peer)
@@ -157,12 +182,12 @@ class Transport:
             text = f"whatever listens at {address} is not a pulsecast node, or is not responding"
             raise JoinError("identity", text) from None
 
-    async def _greet(self, stream: "Stream") -> Greeted:
+    async def _greet(self, stream: "Stream", punched: bool) -> Greeted:
         with contextlib.ExitStack() as failure:
             failure.callback(stream.close)
             try:
                 async with asyncio.timeout(HANDSHAKE_S):
-                    greeted = await self._greeter.as_dialler(stream)
+                    greeted = await self._greeter.as_dialler(stream, punched)
             except RefusedError as error:
                 stage = "version" if error.reason == "version" else "secret"
                 lasting = error.reason in LASTING_REASONS
@@ -183,7 +208,8 @@ class Transport:
         self.links[link.peer] = link
         link.attach(greeted.conversation)
         log.debug("linked to %s by %s", link.name, greeted.conversation.carrier.lane)
-        self._emit(events.Connected(link.peer, greeted.addresses, link.dialled))
+        seen_at = None if link.dialled else str(link.remote)
+        self._emit(events.Connected(link.peer, greeted.addresses, link.dialled, seen_at))
 
     def _closed(self, link: Link, reason: str) -> None:
         if self.links.get(link.peer) is link:

@@ -1,0 +1,90 @@
+"""Test hosts in network namespaces, on one bridge. Needs root, iproute2 and, for delay, VDE."""
+
+import os
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+QUIET: dict[str, Any] = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+
+
+class TestHost(NamedTuple):
+    namespace: str
+    ip: str
+
+    @property
+    def prefix(self) -> list[str]:
+        return ["ip", "netns", "exec", self.namespace]
+
+
+def sh(command: str) -> str:
+    return subprocess.run(command.split(), check=True, capture_output=True, text=True).stdout
+
+
+class Lan:
+    """Everything that it makes or starts is gone when it closes."""
+
+    def __init__(self) -> None:
+        self.cleanup = ExitStack()
+        self.hosts: list[TestHost] = []
+        self.folder = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+        self._hub = self.namespace("hub")
+        sh(f"ip -n {self._hub} link add lan up type bridge")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cleanup.close()
+
+    def namespace(self, label: str) -> str:
+        name = f"pulsecast-{os.getpid()}-{label}"
+        sh(f"ip netns add {name}")
+        self.cleanup.callback(sh, f"ip netns del {name}")
+        sh(f"ip -n {name} link set lo up")
+        return name
+
+    def add(self, up_mbit: float | None = None, rtt_ms: float = 0) -> TestHost:
+        """`rtt_ms` is the round trip between two hosts that are both given it."""
+        number, hub = len(self.hosts) + 1, self._hub
+        host = TestHost(self.namespace(str(number)), f"10.77.0.{number}")
+        sh(f"ip -n {hub} link add v{number} up type veth peer name wan netns {host.namespace}")
+        sh(f"ip -n {host.namespace} addr add {host.ip}/24 dev wan")
+        sh(f"ip -n {host.namespace} link set wan up")
+        if up_mbit:
+            burst = max(int(up_mbit * 250), 5000)  # 2 ms
+            shaping = f"tbf rate {up_mbit}mbit burst {burst} latency 50ms"
+            sh(f"tc -n {host.namespace} qdisc add dev wan root {shaping}")
+        if rtt_ms:
+            self._delay(number, rtt_ms / 4)
+        else:
+            sh(f"ip -n {hub} link set v{number} master lan")
+        self.hosts.append(host)
+        return host
+
+    def start(self, host: TestHost, command: list[Any], **keywords: Any) -> "subprocess.Popen[str]":
+        process = subprocess.Popen([*host.prefix, *map(str, command)], text=True, **keywords)
+        self.cleanup.callback(process.wait)
+        self.cleanup.callback(process.kill)
+        return process
+
+    def sent_bytes(self, host: TestHost) -> int:
+        """On the wire, headers included."""
+        return int(sh(f"ip netns exec {host.namespace} cat /sys/class/net/wan/statistics/tx_bytes"))
+
+    def _delay(self, number: int, each_way_ms: float) -> None:
+        """Through wirefilter, for kernels that lack netem."""
+        hub, control = TestHost(self._hub, ""), self.folder / f"vde{number}"
+        sh(f"ip -n {self._hub} link add edge{number} up type bridge")
+        sh(f"ip -n {self._hub} link set v{number} master edge{number}")
+        for tap, bridge in ((f"a{number}", f"edge{number}"), (f"b{number}", "lan")):
+            sh(f"ip -n {self._hub} tuntap add {tap} mode tap")
+            sh(f"ip -n {self._hub} link set {tap} up master {bridge}")
+        switch = ["vde_switch", "--hub", "--tap", f"a{number}", "--sock", control]
+        process = self.start(hub, switch, stdin=subprocess.PIPE, **QUIET)
+        while not (control / "ctl").exists():
+            assert process.poll() is None, "vde_switch did not start"
+        wire = ["wirefilter", "-v", f"{control}:tap://b{number}", "-d", each_way_ms]
+        self.start(hub, wire, stdin=subprocess.PIPE, **QUIET)
