@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACKAGES := cli codec node protocol sim
+PACKAGES := cli codec integrations node protocol sim
 # uv, unlike pip, can override the pin of a dependency: see overrides.txt.
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --override overrides.txt
 

@@ -42,8 +42,10 @@ def worker(ip: str, state: str) -> None:
     from pulsecast.node import BlockingSubscriber
 
     warm_up(["BF16"])
-    invite = next(orders())["invite"]
-    with BlockingSubscriber(invite, state, store="disk", listen=f"/ip4/{ip}/tcp/{PORT}") as node:
+    order = next(orders())
+    with BlockingSubscriber(
+        order["invite"], state, store="disk", seed=order.get("seed"), listen=f"/ip4/{ip}/tcp/{PORT}"
+    ) as node:
         for _ in node:
             say(done=time.monotonic())
 

@@ -65,7 +65,7 @@ def models(size_mb: int) -> Iterator[dict[str, Any]]:
     master = rng.standard_normal((size_mb // 4, 2000, 1000), np.float32) * np.float32(0.02)
     while True:
         yield {f"layers.{n}": w.astype(ml_dtypes.bfloat16) for n, w in enumerate(master)}
-        master += rng.standard_normal(master.shape, np.float32) * np.float32(1.75e-4)
+        master += rng.standard_normal(master.shape, np.float32) * np.float32(0.8e-4)
 
 
 def swarm(lan: Lan, hosts: list[TestHost], model: Path) -> tuple[Agent, list[Agent]]:
@@ -73,7 +73,7 @@ def swarm(lan: Lan, hosts: list[TestHost], model: Path) -> tuple[Agent, list[Age
     origin.tell(path=model)
     origin.hear()
     for worker in workers:
-        worker.tell(invite=origin.folder / "invite")
+        worker.tell(invite=origin.folder / "invite", seed=model)
     for worker in workers:
         worker.hear()
     return origin, workers

@@ -7,12 +7,15 @@ import signal
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from pulsecast.cli import logs, options
 from pulsecast.cli.options import PATH, option
+
+if TYPE_CHECKING:
+    from pulsecast.integrations._engines import Engine
 
 STOP_S = 1.5
 
@@ -48,6 +51,7 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
     """
     logs.set_up(log_format, verbose)
     with _until_signalled():
+        from pulsecast.cli.monitoring import serving
         from pulsecast.node import BlockingPublisher, Budget
         from pulsecast.node.watcher import check_run_dir
 
@@ -55,7 +59,11 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
         exempt, weights = given.pop("budget_exempt"), dict(given.pop("budget_weight"))
         if given["budget"] or exempt or weights:
             given["budget"] = Budget(**given["budget"] or {}, exempt=exempt, weights=weights)
-        with BlockingPublisher(state_dir, **_chosen(given)) as publisher:
+        http = given.pop("http")
+        with (
+            BlockingPublisher(state_dir, **_chosen(given)) as publisher,
+            serving(http, publisher.status),
+        ):
             log.info("listening on %s", publisher.addresses[0])
             log.info("watching %s; workers join by the invite in %s", run_dir, state_dir / "invite")
             publisher.watch(run_dir)
@@ -77,6 +85,20 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
     metavar="SECONDS",
     help="Give up if no peer lets us in; 0 is never.  [default: never, or 10 for a bare address]",
 )
+@option("--vllm", multiple=True, metavar="URL", help="A vLLM server to keep current; repeatable.")
+@option("--sglang", multiple=True, metavar="URL", help="An SGLang server, likewise.")
+@option(
+    "--pause-mode",
+    type=click.Choice(["wait", "keep", "abort"]),
+    default="wait",
+    show_default=True,
+    help="What an engine does with its running requests before an update.",
+)
+@option(
+    "--on-update",
+    metavar="COMMAND",
+    help="Run for each version, with PULSECAST_STEP, PULSECAST_HASH and PULSECAST_FOLDER set.",
+)
 @options.running
 def node(
     bootstrap: tuple[str, ...], state_dir: Path, log_format: str, verbose: bool, **given: Any
@@ -90,11 +112,32 @@ def node(
     """
     logs.set_up(log_format, verbose)
     with _until_signalled():
+        from pulsecast.cli.monitoring import serving
         from pulsecast.cli.progress import follow
+        from pulsecast.integrations._driver import Driver
         from pulsecast.node import BlockingSubscriber
 
-        with BlockingSubscriber(bootstrap, state_dir, **_chosen(given)) as subscriber:
-            follow(subscriber, with_bar=log_format == "text")
+        engines, http = _engines(given), given.pop("http")
+        with (
+            BlockingSubscriber(bootstrap, state_dir, **_chosen(given)) as subscriber,
+            serving(http, subscriber.status),
+            Driver(subscriber, engines) as driver,
+        ):
+            log.info("listening on %s", subscriber.addresses[0])
+            follow(subscriber, driver.arrived, with_bar=log_format == "text")
+
+
+def _engines(given: dict[str, Any]) -> "list[Engine]":
+    """Takes the engines' options out of `given`."""
+    from pulsecast.integrations._engines import Command, Sglang, Vllm
+
+    how = given.pop("pause_mode"), os.environ.get("PULSECAST_ENGINE_KEY")
+    if given["sglang"] and given["store"] == "memory":
+        raise click.UsageError("SGLang loads from a folder, so it needs --store disk.")
+    engines: list[Engine] = [Vllm(url, *how) for url in given.pop("vllm")]
+    engines += [Sglang(url, *how) for url in given.pop("sglang")]
+    command = given.pop("on_update")
+    return [*engines, Command(command)] if command else engines
 
 
 def _chosen(given: dict[str, Any]) -> dict[str, Any]:

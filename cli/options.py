@@ -124,6 +124,11 @@ running = several(
     option("--download-limit", type=Rate(), help="Likewise."),
     option("--bulk-lane/--no-bulk-lane", default=True, help="Use TLS beside libp2p, for speed."),
     threads,
+    option(
+        "--http",
+        metavar="[HOST:]PORT",
+        help="Serve /metrics, /healthz and /readyz; loopback by default.",
+    ),
     option("--log", "log_format", type=click.Choice(["text", "json"]), default="text"),
     option("--verbose", "-v", is_flag=True, help="Also log each connection."),
 )

@@ -2,16 +2,19 @@
 
 import contextlib
 import sys
+from collections.abc import Callable
 
-from pulsecast.node import BlockingSubscriber
+from pulsecast.node import BlockingSubscriber, Update
 
 REFRESH_S = 0.2
 
 
-def follow(subscriber: BlockingSubscriber, with_bar: bool) -> None:
+def follow(
+    subscriber: BlockingSubscriber, on_update: Callable[[Update], None], with_bar: bool
+) -> None:
     """Runs until the node fails or is interrupted."""
     while not (with_bar and sys.stderr.isatty()):
-        subscriber.wait()
+        on_update(subscriber.wait())
 
     from rich import progress
     from rich.console import Console
@@ -29,7 +32,7 @@ def follow(subscriber: BlockingSubscriber, with_bar: bool) -> None:
         task, shown = bars.add_task("", visible=False), None
         while True:
             with contextlib.suppress(TimeoutError):
-                subscriber.wait(timeout=REFRESH_S)
+                on_update(subscriber.wait(timeout=REFRESH_S))
             download = subscriber.status().download
             title = f"{download.kind} of step {download.step}" if download else None
             if title != shown:

@@ -1,5 +1,7 @@
-"""`init`, `invite` and `status`: commands on a node's state folder."""
+"""`init`, `invite`, `rotate` and `status`: commands on a node's state folder."""
 
+import contextlib
+import time
 from pathlib import Path
 
 import click
@@ -52,12 +54,39 @@ def invite(state_dir: Path) -> None:
 
 @click.command()
 @options.state_dir
-@options.as_json
-def status(state_dir: Path, as_json: bool) -> None:
-    """Show a node's version, peers and traffic.
+def rotate(state_dir: Path) -> None:
+    """Change the swarm's secret, and print the new invite.
+
+    Workers that are restarted with it go on by patches. The others get no later version.
 
     \b
     Example:
+      pulsecast rotate --dir state
+    """
+    from pulsecast.node import requests
+    from pulsecast.node.enrolment import enrol_publisher
+    from pulsecast.node.options import Options
+    from pulsecast.node.state import is_running, require_publisher
+
+    require_publisher(state_dir)
+    if is_running(state_dir):
+        click.echo(requests.ask(state_dir, requests.Request("rotate")))
+        return
+    with contextlib.closing(enrol_publisher(state_dir, Options())) as enrolment:
+        enrolment.rotate()
+        click.echo(enrolment.invite)
+
+
+@click.command()
+@options.state_dir
+@options.as_json
+@click.option("--watch", is_flag=True, help="Show it again every second.")
+def status(state_dir: Path, as_json: bool, watch: bool) -> None:
+    """Show a node's version, peers and traffic, and on the publisher its fleet.
+
+    \b
+    Examples:
+      pulsecast status --dir state --watch
       pulsecast status --dir state --json
     """
     import msgspec
@@ -65,5 +94,14 @@ def status(state_dir: Path, as_json: bool) -> None:
     from pulsecast.cli.status_view import describe
     from pulsecast.node import read_status
 
-    found = read_status(state_dir)
-    click.echo(msgspec.json.format(msgspec.json.encode(found)) if as_json else describe(found))
+    while True:
+        found = read_status(state_dir)
+        if as_json:
+            click.echo(msgspec.json.format(msgspec.json.encode(found), indent=0 if watch else 2))
+        else:
+            if watch:
+                click.clear()
+            click.echo(describe(found))
+        if not watch:
+            return
+        time.sleep(1.0)

@@ -1,5 +1,7 @@
 """A node's status, for people."""
 
+from itertools import groupby
+
 from pulsecast.cli.tables import table
 from pulsecast.codec.units import human_bytes
 from pulsecast.node import Status
@@ -11,6 +13,10 @@ def describe(status: Status) -> str:
     rows.append(("version", version))
     if status.running and status.role == "worker":
         rows.append(("lag", _lag(status)))
+    if status.running and status.role == "worker" and status.served_hash != status.hash:
+        rows.append(
+            ("serving", "nothing" if status.served_hash is None else f"step {status.served_step}")
+        )
     if status.owed_weights:
         rows.append(("budget", f"lags the trainer by {status.owed_weights:,} weights, still owed"))
     if download := status.download:
@@ -28,6 +34,13 @@ def describe(status: Status) -> str:
     ]
     rows.append(("peers", str(status.peers)))
     parts = [table(rows)]
+    if status.fleet:
+        rows = [("serving", "workers")]
+        for step, group in groupby(status.fleet, key=lambda worker: worker.step):
+            names = [worker.name for worker in group]
+            listed = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
+            rows.append(("nothing" if step is None else f"step {step}", f"{len(names)}: {listed}"))
+        parts.append(table(rows))
     if status.neighbours:
         peers = [
             (

@@ -61,8 +61,7 @@ def diff_checkpoints(old: PathLike, new: PathLike, out: PathLike, threads: int =
 def apply_to_checkpoint(old: PathLike, patch: PathLike, out: PathLike, threads: int = 1) -> str:
     """Write the patched checkpoint at `out`, whole or not at all, and return its version hash."""
     target = Path(out)
-    if target.is_symlink() or target.is_file() or (target.is_dir() and any(target.iterdir())):
-        raise FileExistsError(f"{target} already exists; remove it or choose another output")
+    _require_unused(target)
     with open_patch(patch) as opened, Checkpoint(old) as base, _staging(target) as scratch:
         listing = _listing_after(base, opened, layout_after(base, opened))
         as_file = target.name.endswith(WEIGHTS_SUFFIX) or not (
@@ -76,6 +75,18 @@ def apply_to_checkpoint(old: PathLike, patch: PathLike, out: PathLike, threads: 
             writer.sync()
         durable.rename(scratch / next(iter(listing.contents)) if as_file else scratch, target)
         return opened.index.result.hex()
+
+
+def copy_checkpoint(source: Path, out: Path, hash_prefix: str) -> str:
+    """Copy a folder, whole or not at all, if its version hash begins as expected."""
+    _require_unused(out)
+    with _staging(out) as scratch:
+        shutil.copytree(source, scratch)
+        found = hash_checkpoint(scratch)
+        if not found.startswith(hash_prefix):
+            raise CheckpointError(f"{source} is damaged: its weights do not match its hash")
+        durable.rename(scratch, out)
+    return found
 
 
 def inspect_patch(path: PathLike) -> PatchInfo:
@@ -102,6 +113,11 @@ def open_patch(path: PathLike) -> Iterator[Patch]:
             yield Patch.from_descriptor(file.fileno())
         except PatchError as error:
             raise PatchError(f"{path}: {error}") from None
+
+
+def _require_unused(target: Path) -> None:
+    if target.is_symlink() or target.is_file() or (target.is_dir() and any(target.iterdir())):
+        raise FileExistsError(f"{target} already exists; remove it or choose another output")
 
 
 def _is_patch_or_empty(path: Path) -> bool:

@@ -22,6 +22,9 @@ HEADER_BYTES = 1 + HASH_BYTES
 PROBE_WINDOWS = 4
 PROBE_WINDOW_BYTES = 4096
 SURELY_SPARSE = 2048  # a payload under 1/2048 of its block is not worth trying to beat
+# Steps cost 50 ns a change to decode. Past this share of a block, that outweighs the bytes saved.
+CROWDED = 0.3
+SMALL_BLOCK_BYTES = 64 << 10
 DENSE = 8  # one over 1/8 is tried against every other method
 
 
@@ -61,11 +64,19 @@ def encode_whole(block: Block, data: Bytes, result: bytes, compress: bool = True
 
 
 def encode_change(block: Block, old: Bytes, new: Bytes, result: bytes) -> bytes:
-    """The smallest frame for this change. Other methods are tried only if they may beat steps."""
+    """A frame for this change. Other methods are tried only where they may beat steps."""
     from pulsecast.codec import steps  # numba takes a while to import, and hashing needs none
 
     dtype = DTYPES[block.dtype]
-    sparse = steps.encode(old, new, dtype)
+    before, after = (_probe(data).view(f"u{dtype.lane_bytes}") for data in (old, new))
+    crowded = len(new) > SMALL_BLOCK_BYTES and np.count_nonzero(before != after) > CROWDED * len(
+        after
+    )
+    sparse = (
+        None
+        if crowded and np.count_nonzero(old != new) > len(new) / 8
+        else steps.encode(old, new, dtype)
+    )
     options = [] if sparse is None else [(Method.STEPS, memoryview(sparse.data))]
     if sparse is None or sparse.mostly_leaps or len(sparse.data) * DENSE > len(new):
         flipped = old ^ new

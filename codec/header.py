@@ -75,6 +75,7 @@ def parse(raw: bytes) -> Header:
     return Header(tuple(tensors), len(raw) + end)
 
 
+@lru_cache(maxsize=4)
 def build(layout: Layout) -> bytes:
     """A header for all of `layout` in one file, widest dtypes first so that each is aligned."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}

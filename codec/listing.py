@@ -39,10 +39,12 @@ class Listing:
         check_entries(self.entries)
 
     @classmethod
-    def for_layout(cls, layout: Layout, side_files: Mapping[str, bytes]) -> "Listing":
+    def for_layout(
+        cls, layout: Layout, side_files: Mapping[str, bytes], name: str = SINGLE_FILE
+    ) -> "Listing":
         """Put weights that never were in files into one."""
         kept = {n: data for n, data in side_files.items() if not describes_shards(n)}
-        return cls({**kept, SINGLE_FILE: header.build(layout)})
+        return cls({**kept, name: header.build(layout)})
 
     @cached_property
     def blobs(self) -> dict[bytes, bytes]:

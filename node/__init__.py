@@ -2,6 +2,8 @@
 
 from pulsecast.codec.budget import Budget
 from pulsecast.node.errors import JoinError, NodeError
+from pulsecast.node.fleet import StragglersError
+from pulsecast.node.modules import contribute
 from pulsecast.node.origin import PublishedVersion
 from pulsecast.node.pipeline import Publication
 from pulsecast.node.publisher import BlockingPublisher, Publisher
@@ -19,7 +21,9 @@ __all__ = [
     "PublishedVersion",
     "Publisher",
     "Status",
+    "StragglersError",
     "Subscriber",
     "Update",
+    "contribute",
     "read_status",
 ]

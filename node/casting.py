@@ -16,8 +16,9 @@ from pulsecast.codec.table import Bytes
 from pulsecast.node.errors import NodeError
 
 WIDE_FLOATS = ("F64", "F32", "F16", "BF16")
-# Routers of DeepSeek-V3 and GLM4-MoE. A folder does not say which tensors a model keeps in fp32.
-KNOWN_FP32 = ("*e_score_correction_bias",)
+# A folder does not say which tensors a model keeps in fp32. These are the routers of DeepSeek-V3
+# and GLM4-MoE, and the scales of quantised weights.
+KNOWN_FP32 = ("*e_score_correction_bias", "*_scale", "*_scale_inv")
 _TARGETS = {
     **dict.fromkeys(("bfloat16", "bf16"), "BF16"),
     **dict.fromkeys(("float16", "fp16", "f16", "half"), "F16"),

@@ -10,7 +10,7 @@ from typing import TypeVar
 from pulsecast.node.errors import NodeError
 from pulsecast.node.net.addresses import Address, listen_on, reachable_at
 from pulsecast.node.options import Options, PathLike, Strings, as_list
-from pulsecast.node.state import PRIVATE, StateFolder, read_facts
+from pulsecast.node.state import PRIVATE, StateFolder, require_facts
 from pulsecast.protocol.errors import InviteError
 from pulsecast.protocol.handshake import Credentials
 from pulsecast.protocol.identity import public_key_of
@@ -51,6 +51,15 @@ class Enrolment:
                 state.write("bootstrap", f"{joined.encode()}\n".encode(), PRIVATE)
         state.save_facts()
 
+    def rotate(self) -> None:
+        """Change the secret, so that only those given the new invite can be neighbours."""
+        if self.credentials.secret is None:
+            raise NodeError("a public swarm has no secret; restart the publisher with --private")
+        self.state.facts.generation += 1
+        self.credentials.secret = self.state.key.secret(self.state.facts.generation)
+        self.state.save_facts()
+        self.save()
+
     def close(self) -> None:
         for listener in self.listeners:
             listener.close()
@@ -63,9 +72,8 @@ def enrol_publisher(
     public: bool | None = None,
     bootstrap: Strings = (),
     key_file: PathLike | None = None,
-    generation: int | None = None,
 ) -> Enrolment:
-    """`public` and `generation` stay as they were unless they are given."""
+    """`public` stays as it was unless it is given."""
     relays = _merge(bootstrap)
     _check_addresses(options)
     state = StateFolder(folder, "publisher", key_file)
@@ -73,7 +81,8 @@ def enrol_publisher(
     if relays.publisher not in (None, key.peer_id):
         state.close()
         raise NodeError("the bootstrap invite is for another publisher's swarm")
-    facts.generation = facts.generation if generation is None else generation
+    if state.only_key_survives and relays.secret:  # an invite shows how often it was rotated
+        facts.generation = next((n for n in range(10_000) if key.secret(n) == relays.secret), 0)
     secret = None if (facts.public if public is None else public) else key.secret(facts.generation)
     contacts = tuple(contact for contact in relays.bootstrap if contact.peer != key.peer_id)
     return _finish(state, Credentials(key.peer_id, key.peer_id, secret), contacts, options)
@@ -103,8 +112,7 @@ def enrol_worker(
 
 def stored_invite(folder: PathLike) -> str:
     path = Path(folder).expanduser()
-    if read_facts(path) is None:
-        raise NodeError(f"{path} is not a state folder; make one with `pulsecast init`")
+    require_facts(path)
     if not (path / "invite").exists():
         raise NodeError(f"{path} has no invite, because its node has not joined a swarm yet")
     return (path / "invite").read_text().strip()

@@ -31,6 +31,10 @@ class Handle:
 
         return self._running().call(ask).result()
 
+    def _report_error(self, text: str) -> None:
+        if runner := self._runner:
+            runner.soon(lambda service: service.reporter.error(text))
+
     def _start(self) -> Runner:
         raise NotImplementedError
 

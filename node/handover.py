@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -28,10 +28,10 @@ class Captured:
 
 
 def capture(
-    pairs: Iterable[tuple[str, Any]], cast: Cast | None, spare: dict[str, Bytes]
+    pairs: Iterable[tuple[str, Any]], cast: Cast | None, get_spare: Callable[[], dict[str, Bytes]]
 ) -> Captured:
-    """Copy each tensor as it comes, into a `spare` buffer if one fits: new memory is slow."""
-    specs = []
+    """Copy each tensor as it comes, into a spare buffer if one fits: new memory is slow."""
+    specs, spare = [], None
     buffers: dict[str, Bytes] = {}
     owners: dict[Hashable, tuple[str, weakref.ref[Any]]] = {}
     for name, array in pairs:
@@ -39,6 +39,7 @@ def capture(
         if name in buffers:
             raise CheckpointError(f"tensor {name!r} was handed over twice")
         spec = cast.spec(tensor.spec) if cast else tensor.spec
+        spare = get_spare() if spare is None else spare
         buffer = spare.pop(name, None)
         if buffer is None or len(buffer) != spec.size_bytes:
             buffer = np.empty(spec.size_bytes, np.uint8)
@@ -56,8 +57,6 @@ def capture(
 
 
 def as_pairs(source: Any) -> Iterable[tuple[str, Any]]:
-    if isinstance(source, Mapping):
-        return [(name, Tensor(name, array).array) for name, array in source.items()]
     if not isinstance(source, Iterable) or hasattr(source, "shape"):
         raise CheckpointError(
             f"cannot publish a {type(source).__name__}; give a torch module, a mapping of name "

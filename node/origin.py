@@ -33,6 +33,7 @@ log = logging.getLogger("pulsecast")
 class PublishedVersion:
     step: int
     hash: str
+    epoch: int  # grows with each start of the publisher
     sequence: int  # counts versions, and unlike `step` never goes back
     model_bytes: int
     patch_bytes: int  # 0 for a version that workers can get only as a snapshot
@@ -157,7 +158,7 @@ class Origin:
 def describe(version: Version) -> PublishedVersion:
     manifest = version.manifest
     sizes = manifest.model_bytes, manifest.patch_bytes, manifest.owed
-    return PublishedVersion(manifest.step, manifest.result.hex(), manifest.sequence, *sizes)
+    return PublishedVersion(manifest.step, manifest.result.hex(), *version.order, *sizes)
 
 
 def _repeats(base: Held, encoded: Encoded, listing: Listing, step: int) -> bool:

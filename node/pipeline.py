@@ -95,8 +95,7 @@ class Pipeline:
         return publication
 
     def abandon(self, error: BaseException) -> None:
-        """Nothing is going to replace, or to publish, what was waiting."""
-        self.make_way()
+        """Nothing is going to replace the versions that made way."""
         with self._lock:
             merged, self._merged = self._merged, []
         for publication in merged:

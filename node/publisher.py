@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -14,14 +14,13 @@ from typing import Any, Self, Unpack
 from pulsecast.codec.budget import Budget
 from pulsecast.codec.checkpoint import Checkpoint
 from pulsecast.codec.errors import CodecError
-from pulsecast.codec.listing import Listing
-from pulsecast.node import handover, modules, watcher
-from pulsecast.node.casting import Cast, CastCheckpoint, bytes_in
+from pulsecast.node import fleet, requests, watcher
 from pulsecast.node.enrolment import enrol_publisher
 from pulsecast.node.errors import NodeError
 from pulsecast.node.handle import Handle
+from pulsecast.node.intake import Intake, Transform
 from pulsecast.node.options import Keywords, Options, PathLike, Strings
-from pulsecast.node.origin import Origin
+from pulsecast.node.origin import Origin, PublishedVersion
 from pulsecast.node.pipeline import Job, Pipeline, Publication
 from pulsecast.node.runner import Runner
 from pulsecast.node.service import Service
@@ -39,24 +38,30 @@ class _PublisherBase(Handle):
         key_file: PathLike | None = None,
         dtype: object = None,
         keep_fp32: Sequence[str] = (),
+        transform: Transform | None = None,
+        merge_adapter: bool = False,
+        tokenizer: Any = None,
         files: Mapping[str, bytes] | None = None,
         budget: Budget | None = None,
         **options: Unpack[Keywords],
     ) -> None:
-        self._budget = budget
-        self._options = Options(**options)
+        self._options, self._budget = Options(**options), budget
         self._enrol = partial(
             enrol_publisher, state_dir, self._options, public, bootstrap, key_file
         )
-        self._cast = None if dtype is None else Cast(dtype, keep_fp32)
-        self._files = Listing(files or {}).contents
+        self._intake = Intake(dtype, keep_fp32, transform, merge_adapter, tokenizer, files or {})
         self._pipeline = Pipeline()
         self._handing_over = threading.Lock()
         self._origin: Origin | None = None
-        self._has_advised = False
 
     def _start(self) -> Runner:
-        return Runner(self._enrol(), self._options, lambda _: None)
+        def prepare(service: Service) -> None:
+            if folder := service.enrolment.state.path:
+                service.chores.append(
+                    partial(requests.serve, folder, partial(self._carry_out, service))
+                )
+
+        return Runner(self._enrol(), self._options, prepare)
 
     def _origin_of(self, service: Service) -> Origin:
         self._origin = self._origin or Origin(service, self._budget)
@@ -70,71 +75,67 @@ class _PublisherBase(Handle):
         runner = self._running()
         self._pipeline.raise_failure()
         with self._handing_over:
-            if isinstance(source, str | os.PathLike):
-                job = self._job_for(Checkpoint(source), step)
-            else:
-                job = self._copy(source, step)
+            try:
+                if isinstance(source, str | os.PathLike):
+                    job = Job(*self._intake.of_checkpoint(Checkpoint(source)), step)
+                else:
+                    job = Job(*self._intake.of_tensors(source, self._pipeline.make_way), step)
+            except BaseException as error:
+                self._pipeline.abandon(error)
+                raise
             publication = self._pipeline.submit(job)
         runner.call(lambda service: self._pipeline.drain(self._origin_of(service)))
         return publication
 
-    def _copy(self, source: Any, step: int | None) -> Job:
-        files, cast = self._files, self._cast
-        if modules.is_module(source):
-            files = modules.side_files(source) | files
-            source = modules.checkpoint_tensors(source)
-        pairs = handover.as_pairs(source)
-        try:
-            captured = handover.capture(pairs, cast, self._pipeline.make_way())
-            if not captured.layout.tensors:
-                raise NodeError("there are no tensors to publish")
-        except BaseException as error:
-            self._pipeline.abandon(error)
-            raise
-        if cast and "config.json" in files:
-            files = files | {"config.json": cast.config(files["config.json"])}
-        job = Job(captured, Listing.for_layout(captured.layout, files), step)
-        self._advise(job)
-        return job
+    async def _publish_folder(
+        self,
+        service: Service,
+        checkpoint: Checkpoint,
+        step: int | None,
+        is_intact: Callable[[], bool],
+    ) -> PublishedVersion:
+        publication = self._pipeline.submit(
+            Job(*self._intake.of_checkpoint(checkpoint), step, is_intact)
+        )
+        await self._pipeline.drain(self._origin_of(service))
+        self._pipeline.raise_failure()
+        return await publication.announced()
 
-    def _job_for(
-        self, checkpoint: Checkpoint, step: int | None, is_intact: Callable[[], bool] = lambda: True
-    ) -> Job:
-        weights = CastCheckpoint(checkpoint, self._cast) if self._cast else checkpoint
-        job = Job(weights, weights.listing, step, is_intact)
-        self._advise(job)
-        return job
+    async def _carry_out(self, service: Service, request: requests.Request) -> str:
+        if request.kind == "rotate":
+            service.enrolment.rotate()
+            service.transport.hang_up()
+            log.info("the secret was rotated; workers need the new invite")
+            return service.enrolment.invite
+        checkpoint = Checkpoint(request.path)
+        version = await self._publish_folder(service, checkpoint, request.step, lambda: True)
+        return f"published step {version.step}: {version.hash}"
 
-    def _advise(self, job: Job) -> None:
-        layout = job.weights.layout
-        is_wide = 2 * bytes_in(layout, "F32") > layout.size_bytes > 1 << 20
-        if is_wide and not self._cast and not self._has_advised:
-            self._has_advised = True
-            log.warning(
-                "these weights are fp32, nearly all of which change at each step. If workers "
-                "serve bf16, --dtype bfloat16 halves snapshots and makes patches about 100x smaller"
-            )
+    def _wait_for(
+        self,
+        version: Publication | PublishedVersion,
+        workers: int | Collection[str] | None,
+        share: float | None,
+        timeout_s: float | None,
+    ) -> Future[list[str]]:
+        async def wait(service: Service) -> list[str]:
+            known = await version.announced() if isinstance(version, Publication) else version
+            return await fleet.wait_for(service, known, workers, share, timeout_s)
+
+        return self._running().call(wait)
 
     def _watch(self, run_dir: PathLike) -> Future[None]:
         folder = watcher.Watcher(Path(run_dir))
 
         async def watch(service: Service) -> None:
-            origin = self._origin_of(service)
             while not await service.until(lambda: False, watcher.POLL_S):
                 if found := await asyncio.to_thread(folder.poll):
-                    await publish(service, origin, found)
-
-        async def publish(service: Service, origin: Origin, found: watcher.Found) -> None:
-            try:
-                job = self._job_for(
-                    found.checkpoint, found.step, lambda: folder.is_unchanged(found)
-                )
-                self._pipeline.submit(job)
-                await self._pipeline.drain(origin)
-                self._pipeline.raise_failure()
-            except (CodecError, NodeError) as error:
-                service.reporter.error(f"{found.checkpoint.path.name}: {error}")
-                folder.retry(found)
+                    try:
+                        is_intact = partial(folder.is_unchanged, found)
+                        await self._publish_folder(service, found.checkpoint, found.step, is_intact)
+                    except (CodecError, NodeError) as error:
+                        service.reporter.error(f"{found.checkpoint.path.name}: {error}")
+                        folder.retry(found)
 
         return self._running().call(watch)
 
@@ -153,6 +154,7 @@ class _PublisherBase(Handle):
         finally:
             self._stop()
             self._origin = None
+            self._pipeline.make_way()
             self._pipeline.abandon(NodeError("the publisher was closed"))
 
 
@@ -173,6 +175,20 @@ class Publisher(_PublisherBase):
         path of a checkpoint. `step` is a label, by default one more than the last.
         """
         return self._hand_over(weights, step)
+
+    async def wait_for(
+        self,
+        version: Publication | PublishedVersion,
+        workers: int | Collection[str] | None = None,
+        share: float | None = None,
+        timeout: float | None = None,
+    ) -> list[str]:
+        """Wait until workers serve `version` or a later one, and return their names.
+
+        `workers` is a count or a list of names, and `share` a part of those that are live and
+        serving; by default, all of them. Raises `StragglersError`, a TimeoutError.
+        """
+        return await asyncio.wrap_future(self._wait_for(version, workers, share, timeout))
 
     async def watch(self, run_dir: PathLike) -> None:
         """Publish each checkpoint folder that is completed in `run_dir`, until cancelled."""
@@ -197,6 +213,15 @@ class BlockingPublisher(_PublisherBase):
 
     def publish(self, weights: Any, step: int | None = None) -> Publication:
         return self._hand_over(weights, step)
+
+    def wait_for(
+        self,
+        version: Publication | PublishedVersion,
+        workers: int | Collection[str] | None = None,
+        share: float | None = None,
+        timeout: float | None = None,
+    ) -> list[str]:
+        return self._wait_for(version, workers, share, timeout).result()
 
     def watch(self, run_dir: PathLike) -> None:
         self._watch(run_dir).result()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from pulsecast.codec.units import human_bytes
-from pulsecast.node.status import STATUS_FILE, NeighbourStatus, Progress, Status
+from pulsecast.node.status import STATUS_FILE, NeighbourStatus, Progress, Status, WorkerStatus
 from pulsecast.node.store.held import Held
 from pulsecast.protocol.actions import Apply
 from pulsecast.protocol.context import NEVER
@@ -62,12 +62,16 @@ class Reporter:
         while True:
             service = self._service
             core, transport = service.core, service.transport
-            state = (list(transport.links), self.last_error, self._alarm, service.store.held)
+            state = (
+                list(transport.links),
+                self.last_error,
+                self._alarm,
+                core and core.roster.live(core.context.now),
+            )
             busy = transport.download.rate + transport.upload.rate > 2000 or state != seen
             if busy or time.monotonic() - saved_at > IDLE_REPORT_S:
                 self.save()
                 saved_at, seen = time.monotonic(), state
-            del state
             if core and core.signer is None and core.history.head and core.stale != self._was_stale:
                 self._was_stale = core.stale
                 if core.stale:
@@ -107,6 +111,9 @@ class Reporter:
             status.step, status.hash = manifest.step, manifest.result.hex()
             status.model_bytes, status.patch_bytes = manifest.model_bytes, manifest.patch_bytes
             status.owed_weights = manifest.owed
+        if service.serving:
+            served = service.serving.manifest
+            status.served_step, status.served_hash = served.step, served.result.hex()
         if service.core:
             self._add_swarm(status, service.core, held)
         return status
@@ -117,6 +124,14 @@ class Reporter:
             status.newest_step = history.newest.manifest.step
             if held is None or held.version.order < history.newest.order:
                 status.lag = max(history.newest.order[1] - held.version.order[1], 1) if held else 1
+            for report in core.roster.live(core.context.now):
+                lag = (
+                    max(history.newest.order[1] - report.serving[1], 0) if report.serving else None
+                )
+                status.fleet.append(WorkerStatus(name=report.name, step=report.step, lag=lag))
+            status.fleet.sort(
+                key=lambda worker: (worker.lag is not None, -(worker.lag or 0), worker.name)
+            )
         status.stale = core.stale and core.signer is None
         if history.signed_at > core.context.now - 1e8:
             status.heartbeat_age_s = round(asyncio.get_running_loop().time() - history.signed_at, 1)

@@ -1,6 +1,7 @@
 """A service on a thread and loop of its own, so that a busy caller cannot stall the swarm."""
 
 import asyncio
+import contextlib
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -12,6 +13,8 @@ from pulsecast.node.options import Options
 from pulsecast.node.service import Service
 
 Result = TypeVar("Result")
+
+GOODBYE_S = 0.02
 
 
 class Runner:
@@ -42,10 +45,21 @@ class Runner:
             raise ended or ClosedError()
         return asyncio.run_coroutine_threadsafe(run(), self._loop)
 
+    def soon(self, work: Callable[[Service], None]) -> None:
+        """Without waiting for it, and not at all if the node has stopped."""
+        with contextlib.suppress(RuntimeError):
+            if self._loop and not self.service.ended.done():
+                self._loop.call_soon_threadsafe(work, self.service)
+
     def stop(self) -> Future[None]:
         self._stopping = True
-        if self._loop and not self.service.ended.done():
-            self._loop.call_soon_threadsafe(self.service.end)
+
+        def leave(service: Service) -> None:
+            if service.serving:  # so that the publisher does not wait for it
+                service.serve(None)
+            asyncio.get_running_loop().call_later(GOODBYE_S, service.end)
+
+        self.soon(leave)
         return self.stopped
 
     def _run(self, main: Awaitable[None]) -> None:

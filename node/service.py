@@ -5,7 +5,7 @@ import logging
 import random
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from pulsecast.node.enrolment import Enrolment
@@ -18,10 +18,14 @@ from pulsecast.node.reporter import Reporter
 from pulsecast.node.store.held import Held
 from pulsecast.node.store.store import Store
 from pulsecast.node.store.worker import StoreWorker
-from pulsecast.protocol import actions, events
+from pulsecast.protocol import actions, events, messages
 from pulsecast.protocol.core import Core
 from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.records import Version
 from pulsecast.protocol.settings import Settings
+
+# These come by the hundred, and change nothing that anyone waits for.
+_ROUTINE = (events.Drained, events.Receiving, messages.Have, messages.Want, messages.Piece)
 
 log = logging.getLogger("pulsecast")
 
@@ -58,7 +62,12 @@ class Service:
         self._busy = False
         self._timer: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
-        self._chores: list[asyncio.Task[None]] = []
+        self.chores: list[Callable[[], Coroutine[Any, Any, None]]] = [
+            self.reporter.run,
+            self.joining.run,
+        ]
+        self._tasks: list[asyncio.Task[None]] = []
+        self.serving: Version | None = None
         self._perform: dict[type, Callable[[Any], None]] = {
             actions.Dial: lambda action: self.transport.dial(action.contact),
             actions.Punch: self.transport.punch,
@@ -83,12 +92,12 @@ class Service:
         if publisher := self.enrolment.credentials.publisher:
             self._make_core(publisher)
         await self.transport.start()
-        self._chores = [asyncio.create_task(part.run()) for part in (self.reporter, self.joining)]
+        self._tasks = [asyncio.create_task(chore()) for chore in self.chores]
         self.emit(events.Tick())
 
     async def stop(self) -> None:
         self.end()
-        for task in self._chores:
+        for task in self._tasks:
             task.cancel()
         self.reporter.save()
         await self.transport.stop()
@@ -106,6 +115,11 @@ class Service:
             else:
                 self.ended.set_result(None)
         self._changed.set()
+
+    def serve(self, held: Held | None) -> None:
+        self.serving = held.version if held else None
+        self.emit(events.Serving(self.options.name, self.serving))
+        self.reporter.save(with_peers=False)
 
     async def until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
         """Wait for a condition on the node's state. Returns False if time runs out first."""
@@ -140,7 +154,8 @@ class Service:
             self.end(error)
         finally:
             self._busy = False
-        self._changed.set()
+        if not isinstance(getattr(event, "message", event), _ROUTINE):
+            self._changed.set()
         if self._timer is None or core.deadline < self._timer.when():
             if self._timer:
                 self._timer.cancel()
@@ -159,6 +174,8 @@ class Service:
         self.core = Core(me, publisher, bootstrap, self.settings, random.Random(), now, saved)
         if me == publisher:
             self.core.sign_with(state.key, time.time())
+        else:
+            self._events.append(events.Serving(self.options.name, None))
         if saved.applied and self.store.held is None:
             self.reporter.error("the stored version is damaged; repairing it")
             self._events.append(events.Damaged())

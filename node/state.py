@@ -128,6 +128,18 @@ def read_facts(path: Path) -> Facts | None:
         raise NodeError(f"{file} is damaged ({error}); restore it or delete it") from None
 
 
+def require_facts(path: Path) -> Facts:
+    facts = read_facts(path)
+    if facts is None:
+        raise NodeError(f"{path} is not a pulsecast state folder; give a node's --dir")
+    return facts
+
+
+def require_publisher(path: Path) -> None:
+    if require_facts(path).role != "publisher":
+        raise NodeError(f"{path} is a worker's state folder; run this on the publisher")
+
+
 def is_running(path: Path) -> bool:
     try:
         with (path / "lock").open("rb") as lock:

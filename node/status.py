@@ -4,9 +4,8 @@ from pathlib import Path
 
 import msgspec
 
-from pulsecast.node.errors import NodeError
 from pulsecast.node.options import PathLike
-from pulsecast.node.state import is_running, read_facts
+from pulsecast.node.state import is_running, require_facts
 
 STATUS_FILE = "status.json"
 
@@ -20,6 +19,12 @@ class NeighbourStatus(msgspec.Struct, kw_only=True):
     step: int | None
     send_rate: float  # bytes per second
     receive_rate: float
+
+
+class WorkerStatus(msgspec.Struct, kw_only=True):
+    name: str
+    step: int | None  # that it serves
+    lag: int | None
 
 
 class Progress(msgspec.Struct, kw_only=True):
@@ -38,6 +43,8 @@ class Status(msgspec.Struct, kw_only=True):
     addresses: list[str] = []
     step: int | None = None
     hash: str | None = None
+    served_step: int | None = None  # what the engine runs, which may be behind `step`
+    served_hash: str | None = None
     newest_step: int | None = None
     lag: int = 0  # versions between the applied one and the newest known
     stale: bool = False
@@ -45,6 +52,7 @@ class Status(msgspec.Struct, kw_only=True):
     download: Progress | None = None
     peers: int = 0
     neighbours: list[NeighbourStatus] = []
+    fleet: list[WorkerStatus] = []  # on the publisher, stragglers first
     bytes_sent: int = 0  # this and the following count since the node started
     bytes_received: int = 0
     bytes_saved: int = 0  # against downloading the model for each version applied
@@ -60,14 +68,12 @@ class Status(msgspec.Struct, kw_only=True):
 def read_status(folder: PathLike) -> Status:
     """The status of the node whose state is in `folder`, or its last if it has stopped."""
     path = Path(folder).expanduser()
-    facts = read_facts(path)
-    if facts is None:
-        raise NodeError(f"{path} is not a pulsecast state folder; give the node's --dir")
+    facts = require_facts(path)
     try:
         status = msgspec.json.decode((path / STATUS_FILE).read_bytes(), type=Status)
     except (FileNotFoundError, msgspec.DecodeError):
         status = Status(role=facts.role, publisher=facts.publisher)
     status.running = is_running(path)
     if not status.running:
-        status.peers, status.neighbours, status.download = 0, [], None
+        status.peers, status.neighbours, status.fleet, status.download = 0, [], [], None
     return status

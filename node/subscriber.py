@@ -11,8 +11,10 @@ from pulsecast.node.handle import Handle
 from pulsecast.node.options import Keywords, Options, PathLike, Strings
 from pulsecast.node.runner import Runner
 from pulsecast.node.service import Service
-from pulsecast.node.store.held import Held
+from pulsecast.node.store.held import Difference, Held
 from pulsecast.node.update import Update
+
+MAX_TRAIL = 32
 
 
 class _SubscriberBase(Handle):
@@ -33,6 +35,8 @@ class _SubscriberBase(Handle):
         self._join_timeout_s = join_timeout
         self._latest: Update | None = None
         self._taken: tuple[int, int] | None = None
+        self._taken_hash: bytes | None = None
+        self._trail: list[Difference] = []
 
     @property
     def latest(self) -> Update | None:
@@ -48,12 +52,22 @@ class _SubscriberBase(Handle):
 
     def _start(self) -> Runner:
         def prepare(service: Service) -> None:
+            service.store.keep_differences = self._options.store == "memory"
             service.on_applied.append(self._arrived)
 
         return Runner(self._enrol(), self._options, prepare, self._join_timeout_s)
 
     def _arrived(self, held: Held) -> None:
-        self._latest = Update(held)
+        """Recent differences are kept, so that a model which skipped some is still patched."""
+        trail = [*self._trail, held.difference][-MAX_TRAIL:] if held.difference else []
+        while len(trail) > 1 and sum(d.size_bytes for d in trail if d) > held.layout.size_bytes / 4:
+            del trail[0]
+        self._trail = [difference for difference in trail if difference]
+        self._latest = Update(held, self._trail, self._served)
+
+    def _served(self, held: Held | None) -> None:
+        if runner := self._runner:
+            runner.soon(lambda service: service.serve(held))
 
     def _has_news(self) -> bool:
         latest = self._latest
@@ -62,17 +76,24 @@ class _SubscriberBase(Handle):
     def _take(self) -> Update:
         update = self._latest
         assert update
-        self._taken = update._held.version.order
+        if self._taken != update._held.version.order:
+            update._previous = self._taken_hash
+        self._taken, self._taken_hash = update._held.version.order, update._held.table.version
         return update
 
-    def _wait(self, step: int | None, timeout_s: float | None) -> Future[None]:
-        def ready() -> bool:
+    def _wait(self, step: int | None, max_lag: int | None, timeout_s: float | None) -> Future[None]:
+        def ready(service: Service) -> bool:
+            if max_lag is not None:
+                head = service.core.history.head if service.core else None
+                if not (head and self._latest) or head.sequence - self._latest.sequence > max_lag:
+                    return False
+                return step is None or self._latest.step >= step
             if step is None:
                 return self._has_news()
             return self._latest is not None and self._latest.step >= step
 
         async def wait(service: Service) -> None:
-            if not await service.until(ready, timeout_s):
+            if not await service.until(partial(ready, service), timeout_s):
                 status = service.reporter.status()
                 wanted = "no new version" if step is None else f"no step {step}"
                 cause = status.last_error or f"it has {status.peers} peers and step {status.step}"
@@ -103,9 +124,15 @@ class Subscriber(_SubscriberBase):
         except ClosedError:
             raise StopAsyncIteration from None
 
-    async def wait(self, step: int | None = None, timeout: float | None = None) -> Update:
-        """The next new version, or with `step` the newest once it is at least that step."""
-        await asyncio.wrap_future(self._wait(step, timeout))
+    async def wait(
+        self, step: int | None = None, timeout: float | None = None, max_lag: int | None = None
+    ) -> Update:
+        """The next new version.
+
+        With `step` or `max_lag`, instead the newest that is here, as soon as it is at least that
+        step, and at most that many versions behind the newest that this node has heard of.
+        """
+        await asyncio.wrap_future(self._wait(step, max_lag, timeout))
         return self._take()
 
 
@@ -134,6 +161,8 @@ class BlockingSubscriber(_SubscriberBase):
         except (ClosedError, CancelledError):
             raise StopIteration from None
 
-    def wait(self, step: int | None = None, timeout: float | None = None) -> Update:
-        self._wait(step, timeout).result()
+    def wait(
+        self, step: int | None = None, timeout: float | None = None, max_lag: int | None = None
+    ) -> Update:
+        self._wait(step, max_lag, timeout).result()
         return self._take()

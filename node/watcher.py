@@ -123,9 +123,13 @@ def check_run_dir(run_dir: Path) -> None:
         raise NodeError(f"{run_dir} does not exist, and nor does the folder above it")
 
 
-def step_of(path: Path) -> int:
-    match = _NAME.fullmatch(path.name)
-    return min(int(match[1]), 1 << 62) if match else 0
+def step_in(name: str) -> int | None:
+    match = _NAME.fullmatch(name)
+    return min(int(match[1]), 1 << 62) if match else None
+
+
+def step_of(folder: Path) -> int:
+    return step_in(folder.name) or 0
 
 
 def checkpoint_folders(run_dir: Path) -> list[Path]:

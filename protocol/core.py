@@ -158,7 +158,8 @@ class Core:
         self._replan = self.follower.deadline <= context.now
         if self._chores_at <= context.now:
             self._chores_at = context.now + CHORES_S * (0.5 + context.rng.random() / 2)
-            busy = bool(self.scheduler.downloads or self.seeding.waiting or self.uploads.busy)
+            fetching = any(not download.is_blocks for download in self.scheduler.downloads)
+            busy = fetching or bool(self.seeding.waiting) or self.uploads.busy
             self.membership.tick(self.stale, busy)
             self.scheduler.tick()
             history = self.history

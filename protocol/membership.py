@@ -154,7 +154,7 @@ class Membership:
         self.fill()
 
     def tick(self, stale: bool, busy: bool) -> None:
-        """Links are given up or swapped only while no transfer is under way."""
+        """Links are given up or swapped only while no patch is under way."""
         context, settings = self.context, self.context.settings
         for neighbour in list(context.neighbours.values()):
             silent_s = context.now - neighbour.heard_at
@@ -301,4 +301,6 @@ class Membership:
             for entry in others
             if not entry.failures and entry.contact.peer not in context.neighbours
         ]
-        context.send(to, Peers(listed, len(context.neighbours) > context.settings.crowded_links))
+        # A crowd of joiners must not push out the neighbours that can pass a patch on at once.
+        rivals = sum(bool(n.applied or not to.applied) for n in context.neighbours.values())
+        context.send(to, Peers(listed, rivals > context.settings.crowded_links))

@@ -6,22 +6,20 @@ trusts that certificate alone. The lane shares libp2p's port: its connections be
 """
 
 import asyncio
+import contextlib
 import datetime
+import mmap
 import socket
 import ssl
 import tempfile
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519
 
-Result = TypeVar("Result")
-
 PREAMBLE = b"\0PCL"  # libp2p's first byte is a length, and never 0
 TICKET_BYTES = 16
-RECORD_BYTES = 16 << 10
 READ_BYTES = 512 << 10
 
 
@@ -66,51 +64,57 @@ class Certificate:
 
 
 class Lane:
-    """One TLS connection. It uses the socket directly; asyncio's TLS streams are 3x slower."""
+    """One TLS connection. Its 16 KiB records are batched into large socket calls."""
 
     lane = "tls"
-    write_bytes = 256 << 10
+    write_bytes = 512 << 10
 
     def __init__(self, connection: socket.socket, context: ssl.SSLContext, is_server: bool) -> None:
-        self._socket = context.wrap_socket(connection, is_server, do_handshake_on_connect=False)
+        self._socket = socket.socket(fileno=connection.detach())
+        self._socket.setblocking(False)
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, is_server)
         self._loop = asyncio.get_running_loop()
         self._descriptor = self._socket.fileno()
-        self._buffer = memoryview(bytearray(READ_BYTES))
-        self._readable = asyncio.Event()
-        self._writable = asyncio.Event()
+        # Untouched pages cost nothing, so an idle link stays small.
+        self._sealed, self._plain = (memoryview(mmap.mmap(-1, READ_BYTES)) for _ in range(2))
+        self._readable, self._writable = asyncio.Event(), asyncio.Event()
         self._watching = self._closed = False
 
     async def shake_hands(self) -> None:
         """The server then sends one byte, so that the client knows that it was let in."""
         try:
-            await self._retry(self._socket.do_handshake)
-            if self._socket.server_side:
-                await self.write(b"\1")
-            elif await self._retry(self._socket.recv, 1) != b"\1":
+            while not self._is_shaken():
+                await self._flush()
+                await self._fill()
+            await self.write(b"\1" if self._tls.server_side else b"")
+            if not self._tls.server_side and await self.read(1) != b"\1":
                 raise ConnectionError("the bulk lane was refused")
         except BaseException:
             self.close()
             raise
 
-    async def read(self) -> memoryview:
-        """What has arrived, valid until the next read; nothing if the connection has closed."""
-        buffer, receive = self._buffer, self._socket.read
-        if not self._socket.pending():
-            await self._until_readable()
-        size: Any = await self._retry(receive, RECORD_BYTES, buffer)
-        last = size
-        try:
-            while last and size + RECORD_BYTES <= READ_BYTES:
-                last = receive(RECORD_BYTES, buffer[size:])
-                size += last
-        except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
-            pass
-        return buffer[:size]
+    async def read(self, limit: int = READ_BYTES) -> memoryview:
+        """What has arrived, valid until the next read."""
+        size, tls = 0, self._tls
+        while True:
+            try:
+                while size < limit and (self._incoming.pending or tls.pending()):
+                    count: Any = tls.read(limit - size, self._plain[size:])  # type: ignore[arg-type]
+                    if not count:
+                        raise ConnectionError("the bulk lane has closed")
+                    size += count
+            except ssl.SSLWantReadError:
+                pass
+            if size:
+                return self._plain[:size]
+            await self._fill()
 
     async def write(self, data: bytes | bytearray) -> None:
         view = memoryview(data)
         while len(view):
-            view = view[await self._retry(self._socket.write, view) :]
+            view = view[self._tls.write(view) :]
+        await self._flush()
 
     def close(self) -> None:
         if not self._closed:
@@ -121,28 +125,37 @@ class Lane:
             self._readable.set()
             self._writable.set()
 
-    async def _retry(self, call: Callable[..., Result], *args: Any) -> Result:
-        while not self._closed:
+    def _is_shaken(self) -> bool:
+        try:
+            self._tls.do_handshake()
+        except ssl.SSLWantReadError:
+            return False
+        return True
+
+    async def _flush(self) -> None:
+        view = memoryview(self._outgoing.read())
+        while len(view):
             try:
-                return call(*args)
-            except ssl.SSLWantReadError:
-                await self._until_readable()
-            except ssl.SSLWantWriteError:
+                view = view[self._socket.send(view) :]
+            except BlockingIOError:
                 self._writable.clear()
                 self._loop.add_writer(self._descriptor, self._writable.set)
                 await self._writable.wait()
                 if not self._closed:
                     self._loop.remove_writer(self._descriptor)
-        raise ConnectionError("the bulk lane has closed")
 
-    async def _until_readable(self) -> None:
-        if self._closed:
-            return
+    async def _fill(self) -> None:
         self._readable.clear()
+        if self._closed:
+            raise ConnectionError("the bulk lane has closed")
         if not self._watching:
             self._watching = True
             self._loop.add_reader(self._descriptor, self._on_readable)
         await self._readable.wait()
+        with contextlib.suppress(BlockingIOError):
+            if not (size := self._socket.recv_into(self._sealed)):
+                raise ConnectionError("the bulk lane has closed")
+            self._incoming.write(self._sealed[:size])
 
     def _on_readable(self) -> None:
         # Staying registered saves two system calls a message, but must not spin if nobody reads.

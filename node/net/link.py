@@ -20,7 +20,7 @@ MAX_OUTBOX_BYTES = 64 << 20  # past this, the peer is not reading
 PROGRESS_S = 0.25
 SMALL_WRITE_BYTES = 32 << 10
 ANNOUNCE_LEAD_S = 0.5
-COMPRESSION_RATE = 200e6  # bytes per second, on the wire, that one core can keep up
+COMPRESSION_RATE = 120e6  # bytes per second, on the wire, that one core can keep up
 
 
 class Carrier(Protocol):
@@ -90,7 +90,7 @@ class Link:
     @property
     def outruns_compression(self) -> bool:
         """Whether this link has lately moved bulk faster than blocks can be compressed."""
-        fast = self._bulk_bytes > self._bulk_s * COMPRESSION_RATE and self._bulk_bytes > 16 << 20
+        fast = self._bulk_bytes > self._bulk_s * COMPRESSION_RATE and self._bulk_bytes > 5 << 20
         return fast and self.carriers[0].lane == "tls"
 
     def attach(self, conversation: Conversation) -> None:
@@ -190,4 +190,5 @@ class Link:
                 self._bulk_s = self._bulk_s * fading + time.monotonic() - started_at
             for priority in finished:
                 self._around.emit(events.Drained(self.peer, priority))
-            await asyncio.sleep(0)
+            if self._outbox.size_bytes:  # a fast link never blocks, and must not hog the loop
+                await asyncio.sleep(0)

@@ -108,6 +108,10 @@ class Transport:
         if link := self.links.pop(peer, None):
             link.close("dropped")
 
+    def hang_up(self) -> None:
+        for link in list(self.links.values()):
+            link.close("hung up")
+
     async def _start_host(self) -> None:
         from pulsecast.node.net.host import Host
 

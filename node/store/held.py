@@ -1,12 +1,15 @@
 """A version's weights as a node holds them."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from pulsecast.codec.errors import CheckpointError, DamagedBlockError
-from pulsecast.codec.layout import Block, Layout
+from pulsecast.codec.layout import Block, Layout, TensorSpec
 from pulsecast.codec.listing import Listing
 from pulsecast.codec.table import BlockTable, Bytes, Weights, digest
 from pulsecast.protocol.records import Version
@@ -20,6 +23,11 @@ class Difference(NamedTuple):
 
     base: bytes
     blocks: "dict[Block, list[Changes] | None]"
+
+    @property
+    def size_bytes(self) -> int:
+        steps = (step for changes in self.blocks.values() for step in changes or ())
+        return sum(step.positions.nbytes + step.values.nbytes for step in steps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +52,27 @@ class Held:
     def read(self, block: Block) -> Bytes:
         """The block, checked against its hash."""
         return read_checked(self.weights, block, self.table.hashes[self.layout.block_index[block]])
+
+    def fetch(self, block: Block) -> Bytes:
+        """`read`, without hashing again what has been in memory since it was checked."""
+        return self.read(block) if self.folder else self.weights.read(block)
+
+    def tensors(self, names: Iterable[str]) -> Iterator[tuple[TensorSpec, Bytes]]:
+        """A copy of each of these tensors' bytes, reading each block once."""
+        wanted, partial = set(names), dict[str, Bytes]()
+        for block in self.layout.blocks:
+            if wanted.isdisjoint(segment.name for segment in block.segments):
+                continue
+            data, offset = self.fetch(block), 0
+            for name, start, size in block.segments:
+                if name in wanted:
+                    whole = partial.setdefault(name, np.empty(self.layout.sizes[name], np.uint8))
+                    whole[start : start + size] = data[offset : offset + size]
+                    if start + size == len(whole):
+                        yield self.layout.tensors[name], partial.pop(name)
+                offset += size
+        for name in sorted(name for name in wanted if not self.layout.sizes[name]):
+            yield self.layout.tensors[name], np.empty(0, np.uint8)
 
 
 def read_checked(weights: Weights, block: Block, expected: bytes) -> Bytes:

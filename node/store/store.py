@@ -68,7 +68,9 @@ class Store:
             if current := self.vault.current:
                 self._floor = current.order
                 for version in saved.versions:
-                    if version.id.hex().startswith(current.id_prefix):
+                    if version.order == current.order and version.manifest.result.hex().startswith(
+                        current.hash
+                    ):
                         saved.applied = version.id
                         self._reopen(version, current.path)
         return saved
@@ -197,7 +199,10 @@ class Store:
                 return []
             data, changes = self._roll(source, block, starts.get(block), links, versions)
             draft.write(block, data)
-            return changes if self.keep_differences else None
+            is_light = (
+                changes and sum(len(step.positions) for step in changes) < block.size_bytes / 50
+            )
+            return changes if self.keep_differences and is_light else None
 
         try:
             blocks = chain.table.layout.blocks

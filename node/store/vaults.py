@@ -18,7 +18,7 @@ from pulsecast.codec.listing import Listing
 from pulsecast.codec.table import Bytes, Weights
 from pulsecast.protocol.records import Order, Version
 
-_FOLDER = re.compile(r"step_(-?\d+)-(\d+)\.(\d+)-([0-9a-f]{12})(\+\w+)?")
+_FOLDER = re.compile(r"step_(-?\d+)-(\d+)\.(\d+)-([0-9a-f]{16})(\+\w+)?")
 _DRAFT = re.compile(r"(snapshot|next)-([0-9a-f]+)")
 
 
@@ -81,7 +81,7 @@ class MemoryVault:
 class VersionFolder(NamedTuple):
     order: Order
     step: int
-    id_prefix: str
+    hash: str  # the start of the version hash
     path: Path
 
     @classmethod
@@ -128,7 +128,9 @@ class DiskVault:
     def commit(self, draft: Draft, version: Version) -> Path:
         assert isinstance(draft, CheckpointWriter)
         epoch, sequence = version.order
-        name = f"step_{version.manifest.step}-{epoch}.{sequence}-{version.id.hex()[:12]}"
+        name = (
+            f"step_{version.manifest.step}-{epoch}.{sequence}-{version.manifest.result.hex()[:16]}"
+        )
         if (self._versions / name).exists():  # a repair, or a commit that was cut short
             name += f"+{secrets.token_hex(2)}"
         draft.sync()

@@ -1,0 +1,135 @@
+"""`wait`, `versions`, `export` and `rollback`: commands on the versions that a node keeps."""
+
+import json
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from pulsecast.cli import options
+from pulsecast.cli.options import PATH
+from pulsecast.cli.tables import table
+
+if TYPE_CHECKING:
+    from pulsecast.node.store.vaults import VersionFolder
+
+
+@click.command()
+@options.state_dir
+@click.option("--step", type=int, metavar="N", help="Wait for this step or a later one.")
+@click.option("--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Fail after this.")
+def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
+    """Wait until STATE/current holds weights, and print their folder.
+
+    \b
+    Example:
+      pulsecast wait --dir state --timeout 600 && vllm serve state/current
+    """
+    from pulsecast.node import read_status
+    from pulsecast.node.store.vaults import current_folder
+
+    started = time.monotonic()
+    while not (found := current_folder(state_dir)) or (step is not None and found.step < step):
+        if timeout is not None and time.monotonic() - started >= timeout:
+            status = read_status(state_dir)
+            state = f"it has step {found.step}" if found else "it has no version on disk"
+            cause = status.last_error if status.running else "the node is not running"
+            raise click.ClickException(
+                f"timed out after {timeout:g} s: {state}; {cause or 'no error'}"
+            )
+        time.sleep(0.05)
+    click.echo(found.path.absolute())
+
+
+@click.command()
+@options.state_dir
+@options.as_json
+def versions(state_dir: Path, as_json: bool) -> None:
+    """List the version folders that a node keeps, oldest first; --keep sets how many.
+
+    \b
+    Example:
+      pulsecast versions --dir state
+    """
+    kept = _kept(state_dir)
+    if as_json:
+        rows = [
+            {"step": v.step, "hash": v.hash, "folder": str(v.path), "current": v is kept[-1]}
+            for v in kept
+        ]
+        click.echo(json.dumps(rows, indent=2))
+        return
+    cells = [("*" * (v is kept[-1]), str(v.step), v.hash, str(v.path)) for v in kept]
+    click.echo(table([("", "step", "hash", "folder"), *cells]))
+
+
+@click.command()
+@options.state_dir
+@click.option("--step", type=int, metavar="N", help="The version to copy.  [default: the current]")
+@click.option("-o", "--output", type=PATH, required=True, help="The folder to make.")
+def export(state_dir: Path, step: int | None, output: Path) -> None:
+    """Copy a kept version out, and check the copy against its signed hash.
+
+    \b
+    Example:
+      pulsecast export --dir state --step 40 -o eval/step_40
+    """
+    from pulsecast.codec.files import copy_checkpoint
+    from pulsecast.node.store.vaults import locked
+
+    folder = _chosen(state_dir, step)
+    with locked(folder.path):
+        version_hash = copy_checkpoint(folder.path, output, folder.hash)
+    click.echo(f"{output}: step {folder.step}, {version_hash}")
+
+
+@click.command()
+@click.argument("checkpoint", type=PATH, required=False)
+@options.state_dir
+@click.option("--step", type=int, metavar="N", help="A kept version, or the label for CHECKPOINT.")
+def rollback(checkpoint: Path | None, state_dir: Path, step: int | None) -> None:
+    """Have the running publisher publish an older checkpoint again, as an ordinary patch.
+
+    With neither CHECKPOINT nor --step, it goes back to the version before the current one.
+
+    \b
+    Examples:
+      pulsecast rollback --dir state runs/grpo/checkpoint-500
+      pulsecast rollback --dir state --step 40
+    """
+    from pulsecast.node import requests
+    from pulsecast.node.state import require_publisher
+    from pulsecast.node.watcher import step_in
+
+    require_publisher(state_dir)
+    if checkpoint is None:
+        folder = _chosen(state_dir, step, back=1)
+        checkpoint, step = folder.path, folder.step
+    label = step_in(checkpoint.absolute().name) if step is None else step
+    click.echo(
+        requests.ask(state_dir, requests.Request("publish", str(checkpoint.absolute()), label))
+    )
+
+
+def _kept(state_dir: Path) -> "list[VersionFolder]":
+    """Oldest first, and the current one last."""
+    from pulsecast.node.state import require_facts
+    from pulsecast.node.store.vaults import current_folder, version_folders
+
+    require_facts(state_dir)
+    current = current_folder(state_dir)
+    return (
+        [v for v in version_folders(state_dir) if v.order < current.order] + [current]
+        if current
+        else []
+    )
+
+
+def _chosen(state_dir: Path, step: int | None, back: int = 0) -> "VersionFolder":
+    kept = _kept(state_dir)
+    matching = kept[: len(kept) - back] if step is None else [v for v in kept if v.step == step]
+    if not matching:
+        steps = ", ".join(str(version.step) for version in kept) or "none"
+        raise click.ClickException(f"that version is not kept; steps here: {steps}. See --keep")
+    return matching[-1]

@@ -1,0 +1,102 @@
+"""The optional HTTP port: Prometheus metrics, `/healthz` and `/readyz`."""
+
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from pulsecast.node import NodeError, Status
+
+_GAUGES = {
+    "step": ("step", "The trainer's step of the applied version."),
+    "served_step": ("served_step", "The step that the engine serves."),
+    "lag_versions": ("lag", "Versions between the applied one and the newest known."),
+    "stale": ("stale", "1 if the publisher's heartbeat has stopped arriving."),
+    "heartbeat_age_seconds": ("heartbeat_age_s", "Since the newest head was signed."),
+    "peers": ("peers", "Connected neighbours."),
+    "model_bytes": ("model_bytes", "Size of the applied version."),
+    "patch_bytes": ("patch_bytes", "Size of the applied version's patch."),
+    "owed_weights": ("owed_weights", "Weights that the publisher's budget has held back."),
+}
+_COUNTERS = {
+    "sent_bytes": ("bytes_sent", "Sent to peers."),
+    "received_bytes": ("bytes_received", "Received from peers."),
+    "patches_applied": ("patches_applied", "Patches applied."),
+    "snapshots_applied": ("snapshots_applied", "Snapshots applied."),
+}
+
+
+class _Metrics(Collector):
+    def __init__(self, status: Status) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status
+        for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, (field, meaning) in table.items():
+                if (value := getattr(status, field)) is not None:
+                    yield family(f"pulsecast_{name}", meaning, float(value))
+        if status.role == "publisher":
+            behind = sum(worker.lag != 0 for worker in status.fleet)
+            yield GaugeMetricFamily("pulsecast_workers", "Live workers.", len(status.fleet))
+            yield GaugeMetricFamily("pulsecast_workers_behind", "Not serving the newest.", behind)
+
+
+def _answer(path: str, status: Status) -> tuple[int, bytes]:
+    if path == "/metrics":
+        return 200, generate_latest(_Metrics(status))
+    if path == "/healthz":
+        return 200, b"ok\n"
+    if path == "/readyz":
+        step = status.step if status.role == "publisher" else status.served_step
+        return (503, b"serving no version\n") if step is None else (200, b"step %d\n" % step)
+    return 404, b"try /metrics, /healthz or /readyz\n"
+
+
+@contextmanager
+def serving(address: str | None, get_status: Callable[[], Status]) -> Iterator[None]:
+    """`address` is PORT, which means loopback, or HOST:PORT."""
+    if address is None:
+        yield
+        return
+    host, _, port = address.strip().rpartition(":")
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 5
+
+        def do_GET(self) -> None:
+            try:
+                code, body = _answer(self.path.partition("?")[0], get_status())
+            except NodeError:
+                code, body = 503, b"stopping\n"
+            self.send_response(code)
+            self.send_header("Content-Type", CONTENT_TYPE_LATEST)
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_: object) -> None:
+            """Scrapes are not events."""
+
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+        def handle_error(self, *_: object) -> None:
+            """A scraper that hangs up is not our error."""
+
+    try:
+        server = Server((host.strip("[]") or "127.0.0.1", int(port)), Handler)
+    except (ValueError, OverflowError):
+        raise NodeError(f"bad address {address!r} for --http: expected PORT or HOST:PORT") from None
+    except OSError as error:
+        raise NodeError(f"cannot listen on {address} for --http: {error.strerror}") from None
+    with server:
+        threading.Thread(target=server.serve_forever, args=[0.2], daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()

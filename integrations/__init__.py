@@ -1,0 +1,3 @@
+"""Trainers and inference engines. Import each module by name; it needs only its own library."""
+
+__all__: list[str] = []
