@@ -4,7 +4,7 @@ PACKAGES := cli codec integrations node protocol sim
 # uv, unlike pip, can override the pin of a dependency: see overrides.txt.
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --override overrides.txt
 
-.PHONY: install demo test lint format clean
+.PHONY: install demo test lint check-wheel format clean
 
 install: .venv/installed
 
@@ -12,13 +12,22 @@ demo: .venv/installed
 	$(BIN)/pulsecast demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/installed-dev .links
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(PACKAGES:%=-p pulsecast.%)
 	PYTHONPATH=.links $(BIN)/lint-imports
+
+# As a user would have it: built, installed elsewhere without torch, and run outside the checkout.
+check-wheel: $(BIN)/uv
+	rm -rf build dist
+	$(BIN)/uv build --quiet --wheel --python $(BIN)/python
+	set -e; here=$$(pwd); away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; cd "$$away"; \
+	"$$here/$(BIN)/uv" venv --quiet --python "$$here/$(BIN)/python"; \
+	"$$here/$(BIN)/uv" pip install --quiet --python .venv --override "$$here/overrides.txt" "$$here"/dist/*.whl; \
+	.venv/bin/pulsecast sim paper-figure-1 >/dev/null; .venv/bin/pulsecast demo --steps 2
 
 format: .venv/installed-dev
 	$(BIN)/ruff format .
@@ -43,6 +52,7 @@ $(BIN)/uv:
 	touch $@
 
 # mypy, import-linter and editors find `pulsecast.codec` and the rest through these links.
-.links:
+.links: Makefile
+	rm -rf .links
 	mkdir -p .links/pulsecast
 	for package in $(PACKAGES); do ln -s ../../$$package .links/pulsecast/$$package; done

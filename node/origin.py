@@ -22,7 +22,7 @@ from pulsecast.protocol import events
 from pulsecast.protocol.records import Manifest, Version
 
 FIND_SWARM_S = 10.0  # for workers to redial a publisher that has lost its weights
-ASK_SWARM_S = 2.0  # for known peers to say whether there is a later version than ours
+ASK_SWARM_S = 3.0  # for known peers to say whether there is a later version than ours
 RECOVERY_STALL_S = 8.0
 LINGER_S = 10.0  # without progress
 

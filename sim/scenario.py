@@ -53,9 +53,9 @@ class Network(_Table):
 class Machine(_Table):
     """In MB of the model, or of the wire, per second. Defaults are from docs/benchmarks.md."""
 
-    receive_mb_s: Positive = 500
+    receive_mb_s: Positive = 250
     encode_mb_s: Positive = 1400
-    apply_mb_s: Positive = 1400
+    apply_mb_s: Positive = 1800
     write_mb_s: NotNegative = 0  # 0 for a store in memory
     message_ms: NotNegative = 0.1
 

@@ -4,7 +4,8 @@ from hypothesis import settings
 pytest.register_assert_rewrite("tests.fleet")
 
 from pulsecast.codec.frames import warm_up  # noqa: E402
-from tests.fleet import Fleet  # noqa: E402
+from pulsecast.node import BlockingPublisher, BlockingSubscriber  # noqa: E402
+from tests.fleet import LOOPBACK, Fleet  # noqa: E402
 
 settings.register_profile("seeded", deadline=None, derandomize=True, database=None)
 settings.load_profile("seeded")
@@ -21,3 +22,12 @@ def fleet(tmp_path):
     fleet = Fleet(tmp_path)
     yield fleet
     fleet.close()
+
+
+@pytest.fixture
+def pair(tmp_path):
+    with (
+        BlockingPublisher(tmp_path / "publisher", listen=LOOPBACK) as publisher,
+        BlockingSubscriber(publisher.invite, listen=LOOPBACK) as subscriber,
+    ):
+        yield publisher, subscriber

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -20,6 +21,11 @@ def until(condition, timeout_s=60, explain=lambda: ""):
         assert time.monotonic() < deadline, f"still not so after {timeout_s} s\n{explain()}"
         time.sleep(0.01)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def run(*args, **keywords):

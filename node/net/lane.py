@@ -88,7 +88,7 @@ class Lane:
                 await self._flush()
                 await self._fill()
             await self.write(b"\1" if self._tls.server_side else b"")
-            if not self._tls.server_side and await self.read(1) != b"\1":
+            if not self._tls.server_side and bytes(await self.read(1)) != b"\1":
                 raise ConnectionError("the bulk lane was refused")
         except BaseException:
             self.close()
@@ -100,7 +100,7 @@ class Lane:
         while True:
             try:
                 while size < limit and (self._incoming.pending or tls.pending()):
-                    count: Any = tls.read(limit - size, self._plain[size:])  # type: ignore[arg-type]
+                    count: Any = tls.read(limit - size, self._plain[size:])
                     if not count:
                         raise ConnectionError("the bulk lane has closed")
                     size += count

@@ -12,15 +12,6 @@ from tests.fleet import LOOPBACK
 from tests.models import Trainee, bits, copy_of
 
 
-@pytest.fixture
-def pair(tmp_path):
-    with (
-        BlockingPublisher(tmp_path / "publisher", listen=LOOPBACK) as publisher,
-        BlockingSubscriber(publisher.invite, listen=LOOPBACK) as subscriber,
-    ):
-        yield publisher, subscriber
-
-
 def test_the_asyncio_forms_keep_a_module_in_step(tmp_path):
     trainer, worker = (torch.nn.Linear(400, 400).bfloat16() for _ in range(2))
 

@@ -1,0 +1,132 @@
+"""One core, told lies and nonsense."""
+
+import contextlib
+from random import Random
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pulsecast.node.net.framing import Chunker, Joiner, Outbox
+from pulsecast.protocol import actions, events, messages, records
+from pulsecast.protocol.core import Core
+from pulsecast.protocol.errors import InviteError, PeerError, RefusedError
+from pulsecast.protocol.handshake import Credentials
+from pulsecast.protocol.identity import Key
+from pulsecast.protocol.invite import Invite
+from pulsecast.protocol.messages import Announce, Contact, Piece, Priority
+from pulsecast.protocol.records import Manifest, Version
+from pulsecast.protocol.settings import Settings
+
+KEY, OTHER = Key(bytes(32)), Key(bytes([1] * 32))
+MANIFEST = Manifest(
+    1,
+    2,
+    3,
+    bytes(32),
+    9,
+    bytes(32),
+    1,
+    9,
+    (),
+    bytes(32),
+    bytes(32),
+    4,
+    4,
+    records.piece_hash(b"good"),
+)
+VERSION = Version.sign(MANIFEST, KEY, 0)
+ANNOUNCE = Announce(VERSION.signed_head, VERSION.encoded, 0)
+
+
+def told(*said):
+    """What a fresh core does about the last of these, while a bystander is connected too."""
+    core = Core("me", KEY.peer_id, [], Settings(), Random(0), 0.0)
+    for peer in ("peer", "bystander"):
+        core.handle(events.Connected(peer, (), False), 0.0)
+    return [core.handle(events.Received("peer", message), 0.0) for message in said][-1]
+
+
+def test_a_sound_head_is_passed_on_and_a_sound_piece_is_stored():
+    assert actions.Send("bystander", ANNOUNCE) in told(ANNOUNCE)
+    assert isinstance(told(ANNOUNCE, Piece(VERSION.id, 0, b"good"))[0], actions.StorePiece)
+
+
+@pytest.mark.parametrize(
+    "lies",
+    [
+        [Announce(Version.sign(MANIFEST, OTHER, 0).signed_head, VERSION.encoded, 0)],
+        [Announce(VERSION.signed_head.replace(b"step\x03", b"step\x04"), VERSION.encoded, 0)],
+        [Announce(VERSION.signed_head, VERSION.encoded.replace(b"step\x03", b"step\x04"), 0)],
+        [
+            Announce(
+                KEY.sign(VERSION.signed_head[64:]) + VERSION.signed_head[64:], VERSION.encoded, 0
+            )
+        ],
+        [ANNOUNCE, Piece(VERSION.id, 0, b"evil")],
+        [ANNOUNCE, Piece(VERSION.id, 1, b"good")],
+    ],
+    ids=["another swarm", "head", "manifest", "no domain", "piece", "piece's place"],
+)
+def test_a_forgery_is_neither_stored_nor_passed_on_and_its_sender_is_dropped(lies):
+    (drop,) = told(*lies)
+    assert (type(drop), drop.peer, drop.blamed) == (actions.Drop, "peer", True)
+
+
+def test_a_proof_of_membership_is_useless_on_another_connection():
+    listener = Credentials("listener", KEY.peer_id, b"secret")
+    hello = Credentials("member", KEY.peer_id, b"secret").hello("listener", (), True)
+    assert listener.admit("member", hello, dialling=False) == hello
+    for peer, message in (("thief", hello), ("member", listener.hello("member", (), False))):
+        with pytest.raises(RefusedError):
+            listener.admit(peer, message, dialling=False)
+    with pytest.raises(RefusedError, match="upgrade"):
+        listener.admit("member", msgspec.structs.replace(hello, wire_version=2), dialling=False)
+
+
+FIELDS = st.recursive(
+    st.sampled_from(
+        [VERSION.id, VERSION.signed_head, VERSION.encoded, bytes(32), "peer", None, True]
+    )
+    | st.integers(0, 5)
+    | st.integers(-(2**63), 2**64 - 1)
+    | st.binary(max_size=4),
+    lambda inner: st.lists(inner, max_size=3),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=1500)
+@given(st.lists(st.tuples(st.integers(2, 24), st.lists(FIELDS, max_size=4)), max_size=8))
+def test_no_messages_crash_the_core(raw):
+    said = [ANNOUNCE]
+    for kind, fields in raw:
+        with contextlib.suppress(PeerError):
+            said.append(messages.decode(bytes([kind]) + msgspec.msgpack.encode(fields)))
+    assert all(isinstance(action, actions.Action) for action in told(*filter(None, said)))
+
+
+@given(st.integers(0, 200), st.text(max_size=2))
+def test_a_changed_invite_is_refused_or_the_same(at, text):
+    invite = Invite((Contact(KEY.peer_id, ("/ip4/192.0.2.1/tcp/1",)),), KEY.peer_id, bytes(16))
+    encoded = invite.encode()
+    with contextlib.suppress(InviteError):
+        assert Invite.decode(encoded[:at] + text + encoded[at + 1 :]) == invite
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(Priority), st.binary(min_size=1))),
+    st.integers(1, 40),
+    st.binary(),
+)
+def test_framing_puts_urgent_messages_first_and_survives_garbage(sent, size, garbage):
+    outbox, joiner, received = Outbox(), Joiner(), []
+    for priority, data in sent:
+        outbox.put(priority, bytearray(data), False)
+    chunker = Chunker(outbox)
+    while chunks := chunker.take(size, Priority.CONTROL)[0]:
+        received += [*joiner.feed(bytes(chunks[:3])), *joiner.feed(bytes(chunks[3:]))]
+    assert received == [data for _, data in sorted(sent, key=lambda item: item[0])]
+    with contextlib.suppress(PeerError):
+        assert sum(map(len, joiner.feed(garbage))) <= len(garbage)

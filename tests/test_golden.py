@@ -1,0 +1,75 @@
+"""Samples of each stored format, version 1. Never regenerate them: later releases must read these."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from blake3 import blake3
+
+from pulsecast.codec import PatchError, apply, apply_to_checkpoint, version_hash
+from pulsecast.codec.layout import Layout, TensorSpec
+from pulsecast.node import BlockingPublisher, NodeError
+from pulsecast.protocol import messages
+from pulsecast.protocol.identity import Key
+from pulsecast.protocol.invite import Invite
+from pulsecast.protocol.records import Version
+from tests.fleet import LOOPBACK, until
+
+GOLDEN = Path(__file__).parent / "golden"
+FACTS = json.loads((GOLDEN / "facts.json").read_text())
+KEY = Key(bytes(32))
+
+
+def pattern(count, dtype):
+    return np.frombuffer(blake3(b"golden").digest(count * np.dtype(dtype).itemsize), dtype).copy()
+
+
+def test_the_cut_into_blocks():
+    specs = [TensorSpec(f"t.{n}", ("BF16", "F32")[n % 2], (n**3,)) for n in range(140)]
+    assert blake3(json.dumps(Layout(specs).blocks).encode()).hexdigest() == FACTS["cut"]
+
+
+def test_a_patch_with_every_method():
+    weights = {name: pattern(150_000, "f2") for name in ("steps", "xor", "xor_planes")}
+    assert version_hash(weights) == FACTS["base"]
+    apply(weights, (GOLDEN / "methods.patch").read_bytes())
+    assert version_hash(weights) == FACTS["result"]
+
+
+def test_a_state_folder_and_a_file_patch(tmp_path):
+    state = shutil.copytree(GOLDEN / "state", tmp_path / "state", symlinks=True)
+    (first, _) = sorted((state / "versions").iterdir())
+    assert apply_to_checkpoint(first, GOLDEN / "files.patch", tmp_path / "out") == FACTS["state"]
+    (tmp_path / "key").write_text(KEY.seed.hex())
+    with BlockingPublisher(state, key_file=tmp_path / "key", listen=LOOPBACK) as publisher:
+        assert until(lambda: publisher.status().hash) == FACTS["state"]
+        version = publisher.publish({"w": pattern(64, "f2")}).result()
+        assert (version.step, version.sequence, bool(version.patch_bytes)) == (3, 3, True)
+
+
+def test_an_invite():
+    contact = messages.Contact(KEY.peer_id, ("/dns/trainer.example/tcp/4100",))
+    assert Invite.decode(FACTS["invite"]) == Invite((contact,), KEY.peer_id, KEY.secret(0))
+
+
+def test_wire_messages_and_what_later_releases_may_add():
+    decoded = {name: messages.decode(bytes.fromhex(text)) for name, text in FACTS["wire"].items()}
+    for name, message in decoded.items():
+        assert (type(message).__name__, messages.encode(message).hex()) == (
+            name,
+            FACTS["wire"][name],
+        )
+    announce = decoded["Announce"]
+    assert Version.verify(announce.head, announce.manifest, KEY.peer_id).manifest.step == 2
+    assert messages.decode(b"\x02\x92\x07\xa3new") == messages.Ping(7)
+    assert messages.decode(b"\xf0\x90") is None
+
+
+def test_an_unknown_format_version_says_to_upgrade(tmp_path):
+    with pytest.raises(PatchError, match="upgrade"):
+        apply({}, (GOLDEN / "methods.patch").read_bytes().replace(b"PCPATCH\1", b"PCPATCH\2"))
+    (tmp_path / "state.json").write_text('{"format_version": 2}')
+    with pytest.raises(NodeError, match="upgrade"):
+        BlockingPublisher(tmp_path, listen=LOOPBACK).open()
