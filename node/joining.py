@@ -24,6 +24,7 @@ class Joining:
         self._service = service
         unknown = service.enrolment.credentials.publisher is None
         self._timeout_s = BARE_ADDRESS_TIMEOUT_S if timeout_s is None and unknown else timeout_s
+        self._has_joined = False
         self._errors: dict[PeerId, JoinError] = {}
         self._bootstrap = {contact.peer for contact in service.enrolment.bootstrap}
 
@@ -34,10 +35,10 @@ class Joining:
             return
         is_news = str(error) != str(self._errors.get(peer))
         self._errors[peer] = error
-        if is_news and not (service.transport.links or self._timeout_s or error.lasting):
-            service.reporter.error(f"{error}; still trying")
-        elif is_news and error.lasting and error.stage == "secret" and service.transport.links:
+        if is_news and self._has_joined and error.stage in ("secret", "version") and error.lasting:
             service.reporter.error(str(error))
+        elif is_news and not (service.transport.links or self._timeout_s or error.lasting):
+            service.reporter.error(f"{error}; still trying")
 
     async def run(self) -> None:
         service, loop = self._service, asyncio.get_running_loop()
@@ -55,4 +56,4 @@ class Joining:
                 for contact in service.enrolment.bootstrap:
                     service.transport.dial(contact)
             await asyncio.sleep(0.1)
-        self._timeout_s = None
+        self._timeout_s, self._has_joined = None, True

@@ -132,20 +132,13 @@ class Origin:
             alone = not core.context.neighbours and not core.follower.working
             if await service.until(self._is_settled, 0.1 if alone else RECOVERY_STALL_S):
                 return
-        newest = core.history.newest
-        if (
-            self._store.held
-            and newest
-            and self._signer.leads
-            and newest is not core.history.applied
-        ):
+        if self._signer.leads and not self._is_settled():
             raise NodeError(service.reporter.last_error or "the last version is not stored yet")
 
     def _is_settled(self) -> bool:
-        return (
-            self._core.history.applied is self._core.history.newest
-            and not self._core.follower.working
-        )
+        newest, follower = self._core.history.newest, self._core.follower
+        reached = newest is None or newest is self._core.history.applied
+        return (reached or bool(newest and newest.id in follower.unusable)) and not follower.working
 
     def _outranked(self) -> None:
         """Publish our version again, in an epoch later than the one that an earlier run left."""

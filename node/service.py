@@ -89,9 +89,9 @@ class Service:
 
     async def start(self) -> None:
         self._loop.set_exception_handler(self._crashed)
-        if publisher := self.enrolment.credentials.publisher:
-            self._make_core(publisher)
         await self.transport.start()
+        if publisher := self.enrolment.credentials.publisher:  # before any peer can be heard
+            self._make_core(publisher)
         self._tasks = [asyncio.create_task(chore()) for chore in self.chores]
         self.emit(events.Tick())
 

@@ -38,7 +38,7 @@ class Follower:
         self.deadline = NEVER
         self._history, self._patches = history, patches
         self._blobs, self._scheduler = blobs, scheduler
-        self._unusable: set[bytes] = set()
+        self.unusable: set[bytes] = set()
         self._paused_until = -NEVER
         self._stuck_since = self._ready_since = NEVER
 
@@ -81,12 +81,12 @@ class Follower:
         self._history.applied = version
         self.working, self.snapshot, self.damaged = (), None, False
         self._stuck_since = self._ready_since = NEVER
-        self._unusable &= self._history.versions.keys()
+        self.unusable &= self._history.versions.keys()
 
     def failed(self, event: Failed) -> None:
         self.working = ()
         if event.fault is Fault.PATCH:
-            self._unusable.add(event.version)
+            self.unusable.add(event.version)
         if event.fault is Fault.DAMAGE and self.snapshot is None:
             self.damaged = True
         elif event.fault is not Fault.PATCH:
@@ -94,7 +94,7 @@ class Follower:
         if self.snapshot:
             anchor = self.snapshot.anchor
             self.snapshot = None
-            if anchor.id not in self._unusable:  # opening it again finds what is still sound
+            if anchor.id not in self.unusable:  # opening it again finds what is still sound
                 self.snapshot = Snapshot(self.context, self._scheduler, anchor)
 
     def lost_snapshot(self) -> None:
@@ -126,7 +126,7 @@ class Follower:
             history.ask_for(unknown, start.order, holders or neighbours)
             path = [version for version in self.path if version.order > start.order]
             path = path if path and path[0].manifest.previous == start.id else []
-        self.path = list(takewhile(lambda version: version.id not in self._unusable, path))
+        self.path = list(takewhile(lambda version: version.id not in self.unusable, path))
 
         neighbours = list(self.context.neighbours.values())
         for version in self.path:
@@ -159,7 +159,7 @@ class Follower:
         stored = takewhile(lambda version: self._patches.of(version).complete, self.path)
         if self.snapshot is None and not self.damaged:
             reached = max([reached, *(version.order for version in stored)])
-        better = [v for v in known if v.order > reached and v.id not in self._unusable]
+        better = [v for v in known if v.order > reached and v.id not in self.unusable]
         if self.damaged and self.snapshot is None and history.applied:
             anchor = history.applied
         elif better:

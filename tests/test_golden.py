@@ -1,4 +1,4 @@
-"""Samples of each stored format, version 1. Never regenerate them: later releases must read these."""
+"""Samples of each stored format. Never regenerate them: later releases must read these."""
 
 import json
 import shutil

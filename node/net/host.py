@@ -191,6 +191,8 @@ class Host:
         host: Any = new_host(keys, sec_opt={noise.PROTOCOL_ID: secure}, connection_config=limits)
         self._libp2p, swarm = host, host.get_network()
         swarm.set_resource_manager(None)  # it counts loopback fleets as one flooding address
+        # Its auto-connector would dial peers that it learns of by identify. The core chooses ours.
+        swarm.auto_connector.maybe_connect = trio.lowlevel.checkpoint
         swarm.set_stream_handler(_contained(swarm.common_stream_handler))
         host.set_stream_handler(PROTOCOL, self._handle)
         self._token, self._stopping = trio.lowlevel.current_trio_token(), trio.Event()
