@@ -103,12 +103,15 @@ def rollback(checkpoint: Path | None, state_dir: Path, step: int | None) -> None
     from pulsecast.node.watcher import step_in
 
     require_publisher(state_dir)
+    expected = ""
     if checkpoint is None:
         folder = _chosen(state_dir, step, back=1)
-        checkpoint, step = folder.path, folder.step
+        checkpoint, step, expected = folder.path, folder.step, folder.hash
     label = step_in(checkpoint.absolute().name) if step is None else step
     click.echo(
-        requests.ask(state_dir, requests.Request("publish", str(checkpoint.absolute()), label))
+        requests.ask(
+            state_dir, requests.Request("publish", str(checkpoint.absolute()), label, expected)
+        )
     )
 
 

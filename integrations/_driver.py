@@ -23,6 +23,7 @@ class Driver:
     def __init__(self, subscriber: BlockingSubscriber, engines: Sequence[Engine]) -> None:
         self._subscriber = subscriber
         self._serving: dict[Engine, Update | None] = dict.fromkeys(engines)
+        self._loaded: dict[Engine, Update] = {}
         self._wakers = {engine: threading.Event() for engine in engines}
         self._lock = threading.Lock()
         self._stopping = False
@@ -63,14 +64,18 @@ class Driver:
         update = self._subscriber.latest
         if update is None:
             return
-        if update is self._serving[engine]:
+        if update is self._loaded.get(engine):  # one that was only too busy to answer is spared
             if engine.still_serves(update):
+                if self._serving[engine] is None:
+                    self._record(engine, update)
                 return
             log.warning("%s is no longer serving step %d; reloading it", engine.name, update.step)
             self._record(engine, None)
+        self._loaded.pop(engine, None)
         started = time.monotonic()
         with locked(update.folder) if update.folder else contextlib.nullcontext():
             engine.load(update)
+        self._loaded[engine] = update
         log.info(
             "%s serves step %d, after %.2f s", engine.name, update.step, time.monotonic() - started
         )

@@ -39,11 +39,13 @@ class Encoder:
         self._store, self._state, self._threads, self._budget = store, state, threads, budget
         self._bytes_per_change = 1.0
 
-    def encode(self, base: Held | None, weights: Weights, listing: Listing) -> Encoded:
+    def encode(
+        self, base: Held | None, weights: Weights, listing: Listing, in_full: bool = False
+    ) -> Encoded:
         if base is None:
             draft, table = self._store.copy_in(weights, listing)
             return Encoded(None, table, draft)
-        if self._budget is None:
+        if self._budget is None or in_full:
             return self._diff(base, weights)
         return self._fit(base, Trimmed(base, weights, self._budget, self._threads), self._budget)
 

@@ -59,6 +59,7 @@ class Origin:
         listing: Listing,
         step: int | None,
         is_intact: Callable[[], bool] = lambda: True,
+        in_full: bool = False,
     ) -> PublishedVersion:
         """Returns once the version is signed and announced. `weights` is not read after that."""
         if not weights.layout.tensors:
@@ -70,7 +71,7 @@ class Origin:
                 step = base.version.manifest.step + 1 if base else 0
             try:
                 encoded = await self._service.worker.in_turn(
-                    self._encoder.encode, base, weights, listing
+                    self._encoder.encode, base, weights, listing, in_full
                 )
                 if not is_intact():
                     self._encoder.abandon(encoded)
@@ -105,7 +106,10 @@ class Origin:
             return newest is None or (done and all(n.applied == newest.id for n in neighbours))
 
         sent = -1 << 20
-        while transport.upload.total - sent > 16 << 10:
+        # A neighbour that cannot store what it gets would fetch it again for ever.
+        newest, count = core.history.newest, len(core.context.neighbours)
+        most = transport.upload.total + 2 * count * (newest.manifest.model_bytes if newest else 0)
+        while sent + (16 << 10) < transport.upload.total <= most:
             sent = transport.upload.total
             if await self._service.until(delivered, LINGER_S):
                 return

@@ -55,6 +55,7 @@ class Job:
     listing: Listing
     step: int | None
     is_intact: Callable[[], bool] = lambda: True
+    in_full: bool = False  # whatever the budget
     publications: list[Publication] = field(default_factory=list)
 
 
@@ -140,7 +141,9 @@ class Pipeline:
 
     async def _publish(self, origin: Origin, job: Job) -> PublishedVersion | None:
         try:
-            version = await origin.publish(job.weights, job.listing, job.step, job.is_intact)
+            version = await origin.publish(
+                job.weights, job.listing, job.step, job.is_intact, job.in_full
+            )
         except BaseException as error:
             failure = NodeError(f"publishing was cut short: {error!r}")
             self._failure = error if isinstance(error, NodeError | CodecError) else failure

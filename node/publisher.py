@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any, Self, Unpack
 from pulsecast.codec.budget import Budget
 from pulsecast.codec.checkpoint import Checkpoint
 from pulsecast.codec.errors import CodecError
+from pulsecast.codec.table import BlockTable
 from pulsecast.node import fleet, requests, watcher
 from pulsecast.node.enrolment import enrol_publisher
 from pulsecast.node.errors import NodeError
@@ -61,6 +62,7 @@ class _PublisherBase(Handle):
                     partial(requests.serve, folder, partial(self._carry_out, service))
                 )
 
+        self._pipeline = Pipeline()  # one that has been used belongs to another loop
         return Runner(self._enrol(), self._options, prepare)
 
     def _origin_of(self, service: Service) -> Origin:
@@ -77,7 +79,8 @@ class _PublisherBase(Handle):
         with self._handing_over:
             try:
                 if isinstance(source, str | os.PathLike):
-                    job = Job(*self._intake.of_checkpoint(Checkpoint(source)), step)
+                    is_intact = watcher.guard(Path(source))
+                    job = Job(*self._intake.of_checkpoint(Checkpoint(source)), step, is_intact)
                 else:
                     job = Job(*self._intake.of_tensors(source, self._pipeline.make_way), step)
             except BaseException as error:
@@ -87,17 +90,10 @@ class _PublisherBase(Handle):
         runner.call(lambda service: self._pipeline.drain(self._origin_of(service)))
         return publication
 
-    async def _publish_folder(
-        self,
-        service: Service,
-        checkpoint: Checkpoint,
-        step: int | None,
-        is_intact: Callable[[], bool],
-    ) -> PublishedVersion:
-        publication = self._pipeline.submit(
-            Job(*self._intake.of_checkpoint(checkpoint), step, is_intact)
-        )
-        await self._pipeline.drain(self._origin_of(service))
+    async def _publish_folder(self, service: Service, job: Job) -> PublishedVersion:
+        publication = self._pipeline.submit(job)
+        # Stopping half way would leave a version stored that the core has not heard of.
+        await asyncio.shield(self._pipeline.drain(self._origin_of(service)))
         self._pipeline.raise_failure()
         return await publication.announced()
 
@@ -107,8 +103,13 @@ class _PublisherBase(Handle):
             service.transport.hang_up()
             log.info("the secret was rotated; workers need the new invite")
             return service.enrolment.invite
-        checkpoint = Checkpoint(request.path)
-        version = await self._publish_folder(service, checkpoint, request.step, lambda: True)
+        is_intact, checkpoint = watcher.guard(Path(request.path)), Checkpoint(request.path)
+        if request.hash:
+            table = await asyncio.to_thread(BlockTable.of, checkpoint)
+            if not table.version.hex().startswith(request.hash):
+                raise NodeError(f"{request.path} is damaged; roll back to the trainer's checkpoint")
+        job = Job(*self._intake.of_checkpoint(checkpoint), request.step, is_intact, in_full=True)
+        version = await self._publish_folder(service, job)
         return f"published step {version.step}: {version.hash}"
 
     def _wait_for(
@@ -131,8 +132,11 @@ class _PublisherBase(Handle):
             while not await service.until(lambda: False, watcher.POLL_S):
                 if found := await asyncio.to_thread(folder.poll):
                     try:
-                        is_intact = partial(folder.is_unchanged, found)
-                        await self._publish_folder(service, found.checkpoint, found.step, is_intact)
+                        is_intact = watcher.guard(found.checkpoint.path, found.signature)
+                        job = Job(
+                            *self._intake.of_checkpoint(found.checkpoint), found.step, is_intact
+                        )
+                        await self._publish_folder(service, job)
                     except (CodecError, NodeError) as error:
                         service.reporter.error(f"{found.checkpoint.path.name}: {error}")
                         folder.retry(found)
@@ -172,7 +176,8 @@ class Publisher(_PublisherBase):
         """Copy `weights` and return; encoding and sending go on in the background.
 
         `weights` is a torch module, a mapping of name to tensor, (name, tensor) pairs, or the
-        path of a checkpoint. `step` is a label, by default one more than the last.
+        path of a checkpoint. Files are not copied: if they are rewritten before they have been
+        encoded, the publication fails. `step` is a label, by default one more than the last.
         """
         return self._hand_over(weights, step)
 

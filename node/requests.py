@@ -1,6 +1,7 @@
 """Commands for a running publisher, passed as files in its state folder."""
 
 import asyncio
+import contextlib
 import secrets
 import time
 from collections.abc import Awaitable, Callable
@@ -21,6 +22,7 @@ class Request(msgspec.Struct):
     kind: Literal["publish", "rotate"]
     path: str = ""
     step: int | None = None
+    hash: str = ""  # how the checkpoint's version hash must begin
 
 
 class _Answer(msgspec.Struct):
@@ -48,6 +50,14 @@ def ask(state_dir: Path, request: Request) -> str:
     return answer.text
 
 
+async def _write_answer(path: Path, answer: _Answer) -> None:
+    """The request has been carried out, so its answer must get through even a full disk."""
+    while True:
+        with contextlib.suppress(OSError):
+            return durable.replace_file(path, msgspec.json.encode(answer), PRIVATE, sync=False)
+        await asyncio.sleep(POLL_S)
+
+
 async def serve(state_dir: Path, carry_out: Callable[[Request], Awaitable[str]]) -> None:
     while True:
         await asyncio.sleep(POLL_S)
@@ -59,5 +69,4 @@ async def serve(state_dir: Path, carry_out: Callable[[Request], Awaitable[str]])
             except (NodeError, CodecError, OSError, msgspec.DecodeError) as error:
                 path.unlink(missing_ok=True)
                 answer = _Answer(False, str(error))
-            encoded = msgspec.json.encode(answer)
-            durable.replace_file(path.with_suffix(".answer"), encoded, PRIVATE, sync=False)
+            await _write_answer(path.with_suffix(".answer"), answer)

@@ -93,6 +93,8 @@ class Service:
         if publisher := self.enrolment.credentials.publisher:  # before any peer can be heard
             self._make_core(publisher)
         self._tasks = [asyncio.create_task(chore()) for chore in self.chores]
+        for task in self._tasks:
+            task.add_done_callback(lambda done: done.cancelled() or done.result())  # see _crashed
         self.emit(events.Tick())
 
     async def stop(self) -> None:

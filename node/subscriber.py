@@ -13,6 +13,7 @@ from pulsecast.node.runner import Runner
 from pulsecast.node.service import Service
 from pulsecast.node.store.held import Difference, Held
 from pulsecast.node.update import Update
+from pulsecast.protocol.records import Version
 
 MAX_TRAIL = 32
 
@@ -63,7 +64,18 @@ class _SubscriberBase(Handle):
         while len(trail) > 1 and sum(d.size_bytes for d in trail if d) > held.layout.size_bytes / 4:
             del trail[0]
         self._trail = [difference for difference in trail if difference]
+        held.on_damage.append(partial(self._damaged, held.version))
         self._latest = Update(held, self._trail, self._served)
+
+    def _damaged(self, version: Version) -> None:
+        def repair(service: Service) -> None:
+            if (held := service.store.held) and held.version is version:
+                self._taken = None  # so that the repaired copy is handed out
+                self._latest = None
+                service.worker.rotted(held)
+
+        if runner := self._runner:
+            runner.soon(repair)
 
     def _served(self, held: Held | None) -> None:
         if runner := self._runner:

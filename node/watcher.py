@@ -3,6 +3,7 @@
 import logging
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -18,7 +19,7 @@ POLL_S = 0.05
 SETTLE_S = 0.5  # a trainer writes its files one by one, with no sign that it is done
 SIBLING_WAIT_S = 10.0  # for side files that the last checkpoint had
 RECENT = 4  # folders looked at on every poll; the rest, once a second
-_NAME = re.compile(r"(?!tmp|temp)(?:[A-Za-z][\w.=-]*?)??(\d+)")
+_NAME = re.compile(r"(?:(?:global_?)?step|checkpoint|ckpt|iter(?:ation)?|epoch)?[-_=]?(\d+)", re.I)
 
 log = logging.getLogger("pulsecast")
 
@@ -49,6 +50,8 @@ class Watcher:
         self._complaints: dict[Path, str] = {}
         self._last_files: set[str] = set()
         self._swept_at = 0.0
+        self._taken: Path | None = None
+        self._passed: dict[Path, Signature] = {}  # weights that were published or overtaken
 
     def poll(self) -> Found | None:
         """The checkpoint completed last, if it is new. Any others that are new are passed over."""
@@ -60,25 +63,29 @@ class Watcher:
         )
         for path, seen in waiting:
             names = {entry[0] for entry in seen.signature if not entry[0].endswith(WEIGHTS_SUFFIX)}
-            if best:
+            if path != self._taken and _weights_of(seen.signature) == self._passed.get(path):
+                self._seen[path] = seen._replace(done=True)  # only its side files are new
+            elif best:
                 self._seen[path] = seen._replace(
-                    done=seen.since <= self._seen[best.checkpoint.path].since
+                    done=path == self._taken or seen.since <= self._seen[best.checkpoint.path].since
                 )
             elif now - seen.since >= (SETTLE_S if names >= self._last_files else SIBLING_WAIT_S):
                 best = self._open(path, seen)
         if best:
+            self._taken = best.checkpoint.path
+            self._passed = {
+                path: _weights_of(seen.signature)
+                for path, seen in self._seen.items()
+                if seen.done and path not in self._complaints
+            }
             self._last_files = {
                 n for n in best.checkpoint.listing.contents if "safetensors" not in n
             }
         return best
 
-    def is_unchanged(self, found: Found) -> bool:
-        """Whether nothing was written to it while it was read. Deletion does not spoil a read."""
-        now = {entry[3]: entry[1:3] for entry in _signature(found.checkpoint.path)}
-        return all(now.get(entry[3], entry[1:3]) == entry[1:3] for entry in found.signature)
-
     def retry(self, found: Found) -> None:
-        self._seen[found.checkpoint.path] = _Seen(found.signature, time.monotonic() + 2.0)
+        path = found.checkpoint.path
+        self._seen[path] = _Seen(found.signature, time.monotonic() + 2.0)
 
     def _open(self, path: Path, seen: _Seen) -> Found | None:
         try:
@@ -141,9 +148,24 @@ def checkpoint_folders(run_dir: Path) -> list[Path]:
     return sorted(folders, key=step_of)
 
 
+def guard(path: Path, before: Signature | None = None) -> Callable[[], bool]:
+    """Says whether nothing has been written to a checkpoint. Deletion does not spoil a read."""
+    then = _signature(path) if before is None else before
+
+    def is_intact() -> bool:
+        now = {(entry[0], entry[3]): entry for entry in _signature(path)}
+        return all(now.get((entry[0], entry[3]), entry) == entry for entry in then)
+
+    return is_intact
+
+
+def _weights_of(signature: Signature) -> Signature:
+    return tuple(entry for entry in signature if entry[0].endswith(WEIGHTS_SUFFIX))
+
+
 def _signature(folder: Path) -> Signature:
     entries = []
-    for name in candidate_files(folder):
+    for name in candidate_files(folder) if folder.is_dir() else [""]:
         try:
             found = (folder / name).stat()
         except OSError:
@@ -153,4 +175,4 @@ def _signature(folder: Path) -> Signature:
 
 
 def _written_at(signature: Signature) -> int:
-    return max((entry[2] for entry in signature if entry[0].endswith(WEIGHTS_SUFFIX)), default=0)
+    return max((entry[2] for entry in _weights_of(signature)), default=0)

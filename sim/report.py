@@ -137,8 +137,8 @@ def _arrivals(result: Result) -> str:
 
 def _gpu_use(result: Result) -> str:
     needs = {name: m.origin_mbit_for_90 for name, m in result.methods.items() if m.last_s}
-    low = math.floor(math.log10(min(needs.values()))) - 2
-    decades = 4 * math.ceil((math.log10(max(needs.values())) + 1 - low) / 4)
+    low = math.floor(math.log10(min(needs.values()))) - 1
+    decades = 4 * math.ceil((math.log10(max(needs.values())) - low) / 4)
 
     def mbit(x: float) -> float:
         return float(10 ** (low + decades * x))

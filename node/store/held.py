@@ -1,6 +1,6 @@
 """A version's weights as a node holds them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -40,6 +40,7 @@ class Held:
     weights: Weights
     folder: Path | None
     difference: Difference | None = field(default=None, repr=False)
+    on_damage: "list[Callable[[], None]]" = field(default_factory=list, repr=False)
 
     @property
     def layout(self) -> Layout:
@@ -55,7 +56,12 @@ class Held:
 
     def fetch(self, block: Block) -> Bytes:
         """`read`, without hashing again what has been in memory since it was checked."""
-        return self.read(block) if self.folder else self.weights.read(block)
+        try:
+            return self.read(block) if self.folder else self.weights.read(block)
+        except DamagedBlockError:
+            for report in self.on_damage:
+                report()
+            raise
 
     def tensors(self, names: Iterable[str]) -> Iterator[tuple[TensorSpec, Bytes]]:
         """A copy of each of these tensors' bytes, reading each block once."""

@@ -58,7 +58,7 @@ class StoreWorker:
         """Check the version that an earlier run left, before anything is built on it."""
 
         def job(held: Held) -> None:
-            report = on_sound if self.store.is_sound(held) else self._rotted
+            report = on_sound if self.store.is_sound(held) else self.rotted
             self._loop.call_soon_threadsafe(report, held)
 
         if held := self.store.held:
@@ -145,13 +145,13 @@ class StoreWorker:
             answer = None if future.cancelled() or error else future.result()
             link.send(answer or missing, priority)
             if isinstance(error, DamagedBlockError) and held and held is self.store.held:
-                self._rotted(held)
+                self.rotted(held)
             elif error and not isinstance(error, LostError | OSError | DamagedBlockError):
                 raise error
 
         self._loop.run_in_executor(self._pool, job).add_done_callback(done)
 
-    def _rotted(self, held: Held) -> None:
+    def rotted(self, held: Held) -> None:
         self._on_error(
             f"the stored copy of step {held.version.manifest.step} is damaged; repairing it"
         )

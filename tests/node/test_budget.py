@@ -58,6 +58,9 @@ def test_status_says_that_the_fleet_lags_the_trainer(fleet):
         fleet.train(step, rate=1e-4)
         publisher.reaches(step)
     assert "lags the trainer by" in run("status", "--dir", publisher.state).stdout
+    run("rollback", "--dir", publisher.state, fleet.run_dir / "step_0002", "--step", 9)
+    publisher.reaches(9)
+    assert publisher.status.hash == version_hash(fleet.trainee.weights())  # in full, at once
 
 
 @pytest.mark.parametrize("bad", [{}, {"share": 0}, {"share": 2}, {"size_bytes": 10}])

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from pulsecast.codec import durable, hash_checkpoint, version_hash
+from pulsecast.codec import CheckpointError, durable, hash_checkpoint, version_hash
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
-from tests.fleet import LOOPBACK, until
+from tests.fleet import LOOPBACK, error_line, run, until
 from tests.models import Trainee, files_of
 
 OPERATIONS = ("write_at", "sync_file", "sync_folder", "rename")
@@ -209,3 +209,22 @@ def test_an_interrupted_snapshot_resumes(tmp_path):
         with on_disk(publisher.invite, state) as worker:
             assert worker.wait(timeout=30).hash == version.hash
             assert worker.status().bytes_received < 0.35 * version.model_bytes
+
+
+def test_a_flipped_bit_that_a_reader_finds_is_repaired_and_never_rolled_back_to(tmp_path):
+    trainee, state = Trainee(), tmp_path / "p"
+    with (
+        BlockingPublisher(state, listen=LOOPBACK) as publisher,
+        on_disk(publisher.invite, tmp_path / "w") as worker,
+    ):
+        version = publisher.publish(trainee.weights(), 0)
+        update, first = worker.wait(timeout=30), (state / "current").resolve()
+        flip(update.folder / "model.safetensors", 700_000)
+        with pytest.raises(CheckpointError, match="damaged"):
+            update.weights()
+        assert version_hash(worker.wait(timeout=30).weights()) == version.hash
+
+        publisher.publish(trainee.step(), 1)
+        until(lambda: publisher.status().step == 1)
+        flip(first / "model.safetensors", 700_000)
+        assert "damaged" in error_line(run("rollback", "--dir", state))
