@@ -70,7 +70,7 @@ def many_versions(root: Path, cleanup: ExitStack) -> None:
     publisher = cleanup.enter_context(BlockingPublisher(root / "origin", listen=LOOPBACK))
     node = start_node(cleanup, publisher.invite, root / "node")
     rows = [
-        ("version", *(f"{who}: MB, files, threads, disk kB" for who in ("worker", "publisher")))
+        ("version", *(f"{who}: MB, files, threads, disk kB" for who in ("worker", "this process")))
     ]
     for step in range(1001):
         weights["w"].view("u2")[step % 200] += 1
