@@ -123,7 +123,6 @@ def node(
             serving(http, subscriber.status),
             Driver(subscriber, engines) as driver,
         ):
-            log.info("listening on %s", subscriber.addresses[0])
             follow(subscriber, driver.arrived, with_bar=log_format == "text")
 
 

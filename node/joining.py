@@ -57,3 +57,5 @@ class Joining:
                     service.transport.dial(contact)
             await asyncio.sleep(0.1)
         self._timeout_s, self._has_joined = None, True
+        if service.transport.links:
+            log.info("joined the swarm; listening on %s", service.reporter.status().addresses[0])

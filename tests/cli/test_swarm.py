@@ -1,6 +1,7 @@
 """The main job, with separate processes over libp2p."""
 
 import shutil
+import signal
 
 import torch
 import transformers
@@ -79,6 +80,14 @@ def test_workers_need_neither_the_publisher_nor_their_bootstrap_node(fleet):
     publisher.start()
     fleet.holds(late, 3)
     assert (late.status.snapshots_applied, late.status.patches_applied) == (1, 1)
+
+    for node in (publisher, second, late):  # and then all of them restart at once
+        node.stop(signal.SIGKILL)
+    fleet.train(4)
+    for node in (late, second, publisher):
+        node.start()
+    fleet.holds(late, 4)
+    fleet.holds(second, 4)
 
 
 def test_a_slow_joiner_converges_while_versions_outrun_its_snapshot(fleet):

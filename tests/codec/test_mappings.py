@@ -237,3 +237,11 @@ def test_adding_a_small_tensor_disturbs_only_its_own_group():
     after = Layout([*specs, TensorSpec("layer.1500.extra", "BF16", (100,))]).blocks
     assert len(before) > 20
     assert len(set(before) - set(after)) == 1
+
+
+def test_18000_small_tensors_cost_no_more_bytes_than_one_large_one():
+    old = np.random.default_rng(0).normal(size=(18_000, 200)).astype(BF16)
+    new = old.copy()
+    new.view("u2")[np.random.default_rng(1).random(new.shape) < 0.01] += 1
+    pair = [{f"t.{n}": row for n, row in enumerate(side)} for side in (old, new)]
+    assert len(round_trip(*pair)) < 1.05 * len(diff({"t": old}, {"t": new}))

@@ -106,3 +106,23 @@ def test_bad_input_is_refused_and_the_publisher_goes_on(pair):
         subscriber.wait(timeout=0.05)
     publisher.publish({"w": np.ones(1)})
     assert subscriber.wait(timeout=30).step == 0
+
+
+def test_unpublished_steps_are_not_lost_and_a_late_joiner_gets_frozen_tensors(pair):
+    publisher, early = pair
+    trainee, frozen = Trainee(), {"frozen": np.arange(100_000)}
+    for step in (0, 2, 4):
+        trainee.step()  # this one is never published
+        weights = trainee.step() | frozen
+        publisher.publish(weights, step)
+        assert bits(early.wait(step, timeout=30).weights()) == bits(weights)
+    with BlockingSubscriber(early.invite, listen=LOOPBACK) as late:
+        assert bits(late.wait(4, timeout=30).weights()) == bits(weights)
+
+
+def test_a_publisher_can_be_opened_again(tmp_path):
+    publisher, weights = BlockingPublisher(tmp_path, listen=LOOPBACK), Trainee().weights()
+    for first in (0, 5):
+        with publisher:
+            publications = [publisher.publish(weights, first + step) for step in range(5)]
+            assert publications[-1].result(30).step == first + 4

@@ -6,7 +6,7 @@ import pytest
 from pulsecast.codec import CodecError, version_hash
 from pulsecast.codec.arrays import ArrayWeights
 from pulsecast.codec.budget import Trimmed
-from pulsecast.node import BlockingPublisher, BlockingSubscriber, Budget
+from pulsecast.node import BlockingPublisher, BlockingSubscriber, Budget, pipeline
 from tests.fleet import LOOPBACK, run, until
 from tests.models import Trainee
 
@@ -27,7 +27,10 @@ def test_the_largest_go_first_and_patterns_exempt_or_favour_tensors():
 
 
 @pytest.mark.parametrize("budget", [Budget(size_bytes=3000), Budget(share=0.003)], ids=str)
-def test_it_holds_and_the_trainers_weights_arrive_once_training_stops(tmp_path, budget):
+def test_it_holds_and_the_trainers_weights_arrive_once_training_stops(
+    tmp_path, budget, monkeypatch
+):
+    monkeypatch.setattr(pipeline, "STEP_RANGE_S", (60, 60))  # no paying off between these steps
     trainee = Trainee()
     with (
         BlockingPublisher(tmp_path, listen=LOOPBACK, budget=budget) as publisher,
@@ -48,8 +51,10 @@ def test_it_holds_and_the_trainers_weights_arrive_once_training_stops(tmp_path, 
                 assert 2400 < version.patch_bytes <= 3000
             assert subscriber.status().owed_weights == version.owed_weights > 0
             before = after
+        monkeypatch.setattr(pipeline, "STEP_RANGE_S", (0.01, 0.01))
+        publisher.publish(trainee.step(), 5)
         until(lambda: subscriber.latest.hash == version_hash(trainee.weights()))
-        assert (subscriber.latest.step, publisher.status().owed_weights) == (4, 0)
+        assert (subscriber.latest.step, subscriber.status().owed_weights) == (5, 0)
 
 
 def test_status_says_that_the_fleet_lags_the_trainer(fleet):
