@@ -19,6 +19,7 @@ from pulsecast.codec import apply, diff, header, version_hash
 from pulsecast.codec.arrays import ArrayWeights
 from pulsecast.codec.differ import Side, write_patch
 from pulsecast.codec.layout import Layout, TensorSpec
+from pulsecast.codec.parallel import ordered_map
 from pulsecast.codec.table import BlockTable, digest
 
 METHODS: dict[str, tuple[Callable[..., Any], Callable[..., None], Callable[[Any], int]]] = {
@@ -52,8 +53,10 @@ def contestants(old: Arrays, new: Arrays, method: str) -> tuple[int, Contestant,
 def regime(name: str, old: Arrays, new: Arrays) -> None:
     known = Side(ArrayWeights(old), BlockTable.of(ArrayWeights(old)))
     scratch, sizes = {name: array.copy() for name, array in old.items()}, {}
+    flat = [array.reshape(-1).view(np.uint8) for array in new.values()]
     field = {
-        "hash": Contestant(lambda: [digest(a.reshape(-1).view(np.uint8)) for a in new.values()]),
+        "hash": Contestant(lambda: list(map(digest, flat))),
+        "hash, 2 threads": Contestant(lambda: list(ordered_map(digest, flat, threads=2))),
         "memcpy": Contestant(lambda: copy_into(scratch, new)),
         "pulsecast, old hashes known": Contestant(
             lambda: write_patch(known, Side(ArrayWeights(new)), len)
@@ -70,7 +73,8 @@ def regime(name: str, old: Arrays, new: Arrays) -> None:
     for method, patch in sizes.items():
         ratios = f"{patch / changed:.2f}", f"{patch / entropy:.3f}"
         rows.append((method, f"{patch:,}", *ratios, passes[method], passes[f"{method} apply"]))
-    rows += [(n, "", "", "", passes[n], "") for n in ("pulsecast, old hashes known", "memcpy")]
+    for other in ("pulsecast, old hashes known", "memcpy", "hash, 2 threads"):
+        rows.append((other, "", "", "", passes[other], ""))
     whole = len(diff({}, new)) / size
     facts = f"{2 * changed / size:.2%} changed, BLAKE3 {size / times_s['hash'] / 1e9:.1f} GB/s"
     show(f"{name}: {facts}, entropy {entropy:,.0f} bytes, whole blocks {whole:.1%} of raw", rows)

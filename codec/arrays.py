@@ -24,16 +24,23 @@ _NUMPY_DTYPES: dict[Any, str] = {}  # `numpy.dtype.name` is slow enough to matte
 class Tensor:
     """One array of either library, as flat bytes on the host."""
 
-    __slots__ = ("_address", "_data", "array", "is_torch", "spec")
+    __slots__ = ("_data", "address", "array", "is_direct", "is_torch", "spec")
 
     def __init__(self, name: str, array: Any) -> None:
         if not isinstance(name, str):
             raise CheckpointError(f"tensor names must be strings, not {type(name).__name__}")
         self.is_torch = not isinstance(array, _NUMPY_TYPES)
         self.array: Any = array if self.is_torch else np.asarray(array)
-        self.spec = self._torch_spec(name) if self.is_torch else self._numpy_spec(name)
         self._data: Bytes | None = None
-        self._address: int | None = None
+        self.address: int  # of the first element, on whatever device it is
+        self.is_direct: bool  # whether `data` is the array's own memory
+        if self.is_torch:
+            self.spec, self.address = self._torch_spec(name), array.data_ptr()
+            is_lazy = array.is_conj() or array.is_neg()
+            self.is_direct = array.is_cpu and array.is_contiguous() and not is_lazy
+        else:
+            self.spec, self.address = self._numpy_spec(name), _address_of(self.array)
+            self.is_direct = self.array.flags.c_contiguous
 
     @property
     def data(self) -> Bytes:
@@ -43,33 +50,13 @@ class Tensor:
         return self._data
 
     @property
-    def address(self) -> int:
-        """Of the array's first element, on whatever device it is."""
-        if self._address is None:
-            self._address = self.array.data_ptr() if self.is_torch else _address_of(self.array)
-        return self._address
-
-    @property
-    def is_direct(self) -> bool:
-        """Whether `data` is the array's own memory."""
-        if self.is_torch:
-            array = self.array
-            return bool(
-                array.is_cpu and array.is_contiguous() and not (array.is_conj() or array.is_neg())
-            )
-        return bool(self.array.flags.c_contiguous)
-
-    @property
     def place(self) -> Hashable:
         """Equal for two tensors exactly when they are the same memory, seen the same way."""
         seen = (self.array.device, self.array.stride()) if self.is_torch else self.array.strides
         return self.address, seen, self.spec[1:]
 
     def check_writable(self) -> None:
-        strides = self.array.stride() if self.is_torch else self.array.strides
-        spread = 0 in strides and any(
-            stride == 0 and size > 1 for stride, size in zip(strides, self.array.shape, strict=True)
-        )
+        spread = not self.is_direct and self._repeats_elements()
         if spread or not (self.is_torch or self.array.flags.writeable):
             raise CheckpointError(f"tensor {self.spec.name!r} is read-only; pass a copy of it")
 
@@ -84,6 +71,12 @@ class Tensor:
             host = torch.from_numpy(self.data).view(self.array.dtype).reshape(self.array.shape)
             with torch.inference_mode(self.array.is_inference()):
                 self.array.detach().copy_(host)
+
+    def _repeats_elements(self) -> bool:
+        strides = self.array.stride() if self.is_torch else self.array.strides
+        return any(
+            size > 1 for step, size in zip(strides, self.array.shape, strict=True) if not step
+        )
 
     def _torch_data(self) -> Bytes:
         flat = self.array.detach()
@@ -133,10 +126,13 @@ class ArrayWeights:
         self.layout = Layout.of(tuple(specs))
 
     def read(self, block: Block) -> Bytes:
-        if len(block.segments) > 1:  # whole tensors, all of them
-            return np.concatenate([self.tensors[segment[0]].data for segment in block.segments])
-        name, start, size = block.segments[0]
-        return self.tensors[name].data[start : start + size]
+        if len(block.segments) == 1:
+            name, start, size = block.segments[0]
+            return self.tensors[name].data[start : start + size]
+        tensors = [self.tensors[segment.name] for segment in block.segments]  # whole, all of them
+        if any(tensor.is_torch or not tensor.is_direct for tensor in tensors):
+            return np.concatenate([tensor.data for tensor in tensors])
+        return np.concatenate([tensor.array for tensor in tensors], axis=None).view(_BYTE)
 
 
 def find_ties(tensors: Collection[Tensor]) -> dict[str, str]:

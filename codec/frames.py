@@ -22,7 +22,7 @@ HEADER_BYTES = 1 + HASH_BYTES
 PROBE_WINDOWS = 4
 PROBE_WINDOW_BYTES = 4096
 SURELY_SPARSE = 2048  # a payload under 1/2048 of its block is not worth trying to beat
-# Steps cost 50 ns a change to decode. Past this share of a block, that outweighs the bytes saved.
+# Steps cost 40 ns a change to decode. Past this share of a block, that outweighs the bytes saved.
 CROWDED = 0.3
 SMALL_BLOCK_BYTES = 64 << 10
 DENSE = 8  # one over 1/8 is tried against every other method
@@ -121,8 +121,8 @@ def warm_up(dtypes: Iterable[str]) -> None:
 
     for name in dtypes:
         old, new = np.zeros(8, np.uint8), np.ones(8, np.uint8)
-        if sparse := steps.encode(old, new, DTYPES[name]):
-            steps.decode(memoryview(sparse.data), old, DTYPES[name]).write_to(new)
+        sparse = steps.encode(old, new, DTYPES[name])
+        steps.decode(memoryview(sparse.data), old, DTYPES[name]).write_to(new)
 
 
 def _raw(data: Bytes) -> tuple[Method, memoryview]:

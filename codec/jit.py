@@ -3,7 +3,7 @@
 The intrinsics are plain LLVM vector code, which LLVM lowers to whatever the host has.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import numba
@@ -71,16 +71,50 @@ def store(typing: Any, address: Any, value: Any) -> Any:
     return types.int64(types.int64, value), generate
 
 
-def _load_64(context: Any, builder: Any, array_type: Any, array: Any, start: Any) -> Any:
-    data = context.make_array(array_type)(context, builder, array).data
-    vector = ir.VectorType(ir.IntType(array_type.dtype.bitwidth), 64)
-    return builder.load(builder.bitcast(builder.gep(data, [start]), vector.as_pointer()), align=1)
+def _vector_at(context: Any, builder: Any, kind: Any, place: Sequence[Any], size: int) -> Any:
+    """A pointer to `size` elements. `place` is an array and an index into it."""
+    data = context.make_array(kind)(context, builder, place[0]).data
+    vector = ir.VectorType(ir.IntType(kind.dtype.bitwidth), size)
+    return builder.bitcast(builder.gep(data, [place[1]]), vector.as_pointer())
+
+
+def _load_64(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:
+    return builder.load(_vector_at(context, builder, kind, (array, start), 64), align=1)
 
 
 def _splat(builder: Any, value: Any, vector: Any) -> Any:
     blank = ir.Constant(vector, ir.Undefined)
     first = builder.insert_element(blank, builder.trunc(value, vector.element), _INDEX(0))
-    return builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(_INDEX, 64), None))
+    everywhere = ir.Constant(ir.VectorType(_INDEX, vector.count), None)
+    return builder.shuffle_vector(first, blank, everywhere)
+
+
+@_intrinsic
+def count_at_most_16(typing: Any, numbers: Any, start: Any, limit: Any) -> Any:
+    """How many of `numbers[start : start + 16]` are at most `limit`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        row = builder.load(_vector_at(context, builder, signature.args[0], args[:2], 16), align=1)
+        above = builder.icmp_signed(">", row, _splat(builder, args[2], row.type))
+        count = builder.ctpop(builder.zext(builder.bitcast(above, ir.IntType(16)), _WORD))
+        return builder.sub(_WORD(16), count)
+
+    return types.int64(numbers, types.int64, types.int64), generate
+
+
+@_intrinsic
+def move_towards_16(typing: Any, numbers: Any, start: Any, goals: Any, at: Any, shift: Any) -> Any:
+    """`number += goal - number >> shift`, for 16 `numbers` from `start` and `goals` from `at`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        place = _vector_at(context, builder, signature.args[0], args[:2], 16)
+        row = builder.load(place, align=1)
+        goal = builder.load(_vector_at(context, builder, signature.args[2], args[2:4], 16), align=1)
+        step = builder.ashr(builder.sub(goal, row), _splat(builder, args[4], row.type))
+        builder.store(builder.add(row, step), place, align=1)
+        return args[1]
+
+    return types.int64(numbers, types.int64, goals, types.int64, types.int64), generate
 
 
 @_intrinsic

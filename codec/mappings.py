@@ -4,7 +4,6 @@ import gc
 import sys
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -100,8 +99,13 @@ class _Commit:
         self.copies: list[tuple[Tensor, Tensor]] = []
         self.removed = [n for n in weights if n not in layout.tensors and n not in ties]
         shared = find_ties([t for name, t in base.tensors.items() if name in layout.tensors])
-        for name, spec in layout.tensors.items():
-            self._place(spec, base, shared.get(name))
+        if layout is base.layout and not shared:  # the usual case, in which all stay where they are
+            self.targets = {name: base.tensors[name] for name in layout.tensors}
+        else:
+            for name, spec in layout.tensors.items():
+                self._place(spec, base, shared.get(name))
+        for name in self.touched:
+            self.targets[name].check_writable()
         for alias, owner in ties.items():
             self._place_alias(alias, owner, base)
         if (self.replaced or self.removed) and not isinstance(weights, MutableMapping):
@@ -126,8 +130,6 @@ class _Commit:
         name, held = spec.name, base.tensors.get(spec.name)
         fits = held is not None and name in self.weights and held.spec == spec
         if held and fits and (shares_with is None or self._stay_equal(name, shares_with)):
-            if name in self.touched:
-                held.check_writable()
             self.targets[name] = held
             return
         like = held or next(iter(base.tensors.values()), None)
@@ -172,21 +174,17 @@ class _Commit:
                 self.copies.append((held, target))
 
     def _write(self, block: Block, result: "Changes | Bytes") -> None:
-        tensors = [self.targets[segment[0]] for segment in block.segments]
-        if len(tensors) == 1:
-            _, start, size = block.segments[0]
-            parts = [tensors[0].data[start : start + size]]
-        else:
-            parts = [tensor.data for tensor in tensors]
+        tensors = [self.targets[segment.name] for segment in block.segments]
         if isinstance(result, np.ndarray):
-            for part, end in zip(parts, accumulate(map(len, parts)), strict=True):
-                part[:] = result[end - len(part) : end]
-        elif len(parts) == 1:
-            result.write_to(parts[0])
+            offset = 0
+            for tensor, (_, start, size) in zip(tensors, block.segments, strict=True):
+                tensor.data[start : start + size] = result[offset : offset + size]
+                offset += size
+        elif len(tensors) == 1:
+            result.write_to(tensors[0].data[block.segments[0].start :][: block.size_bytes])
         else:
-            result.write_among(
-                parts, [t.address if t.is_direct else t.data.ctypes.data for t in tensors]
-            )
+            addresses = [t.address if t.is_direct else t.data.ctypes.data for t in tensors]
+            result.write_among(block, addresses)
 
 
 def _allocate(spec: TensorSpec, like: Tensor | None) -> Any:

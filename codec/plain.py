@@ -3,12 +3,13 @@
 Tests hold the kernels in `scan.py` and `entropy.py` to these twins, bit for bit.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
 
 import numpy as np
 
 from pulsecast.codec import entropy
-from pulsecast.codec.entropy import CODES, COUNTS, GAPS, MEAN_BITS, MIN_RANGE, ONE, UNARY
+from pulsecast.codec.entropy import CODES, COUNTS, FIRST_HIGHS, GAPS, MEAN_BITS
 from pulsecast.codec.scan import CLASSES, Array
 
 
@@ -52,46 +53,52 @@ def follow_steps(
 
 
 def encode_steps(counts: Array, gaps: Array, codes: Array) -> Array:
-    """Narrow a range of unbounded precision, and name a point in it."""
-    low, span, words = 0, 1 << 62, 1
-    for width, value, chance in _decisions(counts, gaps, codes):
-        if width:
-            span >>= width
-            low += value * span
+    """Push each choice onto one integer, last first, and set aside words as it outgrows 63 bits."""
+    state, words = 0, []
+    for start, slots, bits in reversed(list(_choices(counts, gaps, codes))):
+        if state >= slots << 63 - bits:
+            state, word = divmod(state, 1 << 32)
+            words.append(word)
+        state = (state // slots << bits) + start + state % slots
+    while state:
+        state, word = divmod(state, 1 << 32)
+        words.append(word)
+    return np.array(words[::-1], np.uint32)
+
+
+def _choices(counts: Array, gaps: Array, codes: Array) -> Iterator[tuple[int, int, int]]:
+    """Each is (start, slots, bits): a run of slots, out of 2 ** bits."""
+    means = list(entropy.FIRST_MEANS)
+    rows: dict[tuple[int, int], tuple[list[int], int]] = {}
+    for kind, index, number in _numbers(counts, gaps, codes):
+        mean, sign_bits = means[kind], entropy.SIGN_BITS[kind]
+        length = (mean | 2).bit_length()
+        row = 2 * length + (mean >> length - 2 & 1)
+        uncoded = entropy.uncoded_bits(row) + sign_bits
+        symbol = bisect_right(FIRST_HIGHS, number >> uncoded) - 1
+        first = entropy.first_starts(row), entropy.FIRST_WEIGHTS[kind]
+        starts, weight = rows.get((kind, row), first)
+        start, end = (fine >> entropy.FINE_BITS for fine in starts[symbol : symbol + 2])
+        yield start, end - start, entropy.SCALE_BITS
+        if symbol == entropy.ESCAPE:
+            uncoded = number.bit_length() - 1
+            yield uncoded, 1, entropy.LENGTH_BITS
         else:
-            bound = (span >> 16) * chance
-            low, span = (low, bound) if value else (low + bound, span - bound)
-        if span < MIN_RANGE:
-            low, span, words = low << 32, span << 32, words + 1
-    point = -(-low // MIN_RANGE)
-    return np.frombuffer(point.to_bytes(4 * words, "big"), ">u4").astype(np.uint32)
+            uncoded += (FIRST_HIGHS[symbol + 1] - FIRST_HIGHS[symbol]).bit_length() - 1
+        yield number % (1 << uncoded), 1, uncoded
+
+        pairs = zip(starts, [*entropy.certain_starts(symbol), starts[-1]], strict=True)
+        moved = [fine + (goal - fine >> weight.bit_length()) for fine, goal in pairs]
+        rows[kind, row] = moved, min(weight + 1, entropy.MAX_WEIGHT)
+        capped = min(number >> sign_bits << MEAN_BITS, 8 * mean + (2 << MEAN_BITS))
+        window_bits = min((index + 2).bit_length(), entropy.MEAN_WINDOW_BITS[kind])
+        means[kind] += capped - mean >> window_bits
 
 
-def _decisions(counts: Array, gaps: Array, codes: Array) -> Iterator[tuple[int, int, int]]:
-    """(0, bit, chance of a 1) for each modelled bit, and (width, value, 0) for uncoded bits."""
-    cuts = np.cumsum(counts)[:-1]
-    every = {COUNTS: [counts], GAPS: np.split(gaps, cuts), CODES: np.split(codes, cuts)}
-    for kind, series in every.items():
-        contexts: dict[tuple[int, int], tuple[int, int]] = {}
-        mean, sign_bits = entropy.FIRST_MEANS[kind], int(kind == CODES)
-        for index, number in (pair for one in series for pair in enumerate(one.tolist())):
-            length = (mean | 2).bit_length()
-            row = 2 * length + (mean >> length - 2 & 1)
-            uncoded = entropy.uncoded_bits(row) + sign_bits
-            symbol = number >> uncoded
-            if symbol >= UNARY:
-                octave = symbol.bit_length() - 1
-                symbol, uncoded = UNARY - 3 + octave, uncoded + octave
-            for passed in range(symbol + 1):
-                first = entropy.first_probability(row, passed), entropy.PRIOR_WEIGHT
-                chance, weight = contexts.get((row, passed), first)
-                yield 0, passed < symbol, chance
-                target = ONE - 32 if passed < symbol else 32
-                chance += (target - chance) * (ONE // weight) >> 16
-                contexts[row, passed] = chance, min(weight + 1, entropy.MAX_WEIGHT)
-            while uncoded:
-                width = min(uncoded, 16)
-                uncoded -= width
-                yield width, number >> uncoded & (1 << width) - 1, 0
-            capped = min(number >> sign_bits << MEAN_BITS, 8 * mean + (2 << MEAN_BITS))
-            mean += capped - mean >> min((index + 2).bit_length(), entropy.MEAN_WINDOW_BITS[kind])
+def _numbers(counts: Array, gaps: Array, codes: Array) -> Iterator[tuple[int, int, int]]:
+    """In the order that they are sent, each after its series and its place in its class."""
+    yield from ((COUNTS, index, count) for index, count in enumerate(counts.tolist()))
+    places = (index for count in counts for index in range(count))
+    for index, gap, code in zip(places, gaps.tolist(), codes.tolist(), strict=True):
+        yield GAPS, index, gap
+        yield CODES, index, code

@@ -26,6 +26,7 @@ Array: TypeAlias = NDArray[Any]
 
 CLASSES = 16
 TILE_WORDS = 512  # a tile's planes stay in the first-level cache for all 16 passes
+_GUIDE_BYTES = 512  # of a block, for each entry of a table of where its segments begin
 _EACH_BYTE = 0x0101010101010101
 _BITS = np.arange(256)[:, None] >> np.arange(8) & 1
 _NTH_BIT = np.argsort(-_BITS, axis=1, kind="stable").astype(np.uint8).ravel()
@@ -223,12 +224,17 @@ def scatter(lanes: Array, positions: Array, values: Array) -> None:
 
 
 @kernel
-def scatter_among(addresses: Array, starts: Array, positions: Array, values: Array) -> None:
-    """`scatter` into a block whose segments lie apart, each at an address and from a lane."""
+def scatter_among(addresses: Array, sizes: Array, positions: Array, values: Array) -> None:
+    """`scatter` into a block whose segments lie apart, each with an address and a size."""
+    ends = np.cumsum(sizes)
+    origins = addresses - (ends - sizes)
+    firsts = np.empty(ends[-1] // _GUIDE_BYTES + 1, np.int64)
+    for segment in range(len(sizes) - 1, -1, -1):
+        start = ends[segment] - sizes[segment]
+        firsts[start // _GUIDE_BYTES : ends[segment] // _GUIDE_BYTES + 1] = segment
     for index in range(len(positions)):
-        position, segment, span = signed(positions[index]), 0, len(starts)
-        while span > 1:
-            half = span >> 1
-            segment += half & starts[unsigned(segment + half)] - position - 1 >> 63
-            span -= half
-        store(addresses[segment] + (position - starts[segment]) * values.itemsize, values[index])
+        offset = signed(positions[index]) * values.itemsize
+        segment = firsts[unsigned(offset) // unsigned(_GUIDE_BYTES)]
+        while ends[unsigned(segment)] <= offset:
+            segment += 1
+        store(origins[unsigned(segment)] + offset, values[index])

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pulsecast.codec import entropy, scan
 from pulsecast.codec.dtypes import DType
 from pulsecast.codec.errors import PatchError, WrongBaseError
+from pulsecast.codec.layout import Block
 from pulsecast.codec.table import Bytes
 
 
@@ -21,11 +22,10 @@ class Changes(NamedTuple):
     def write_to(self, block: Bytes) -> None:
         scan.scatter(block.view(self.values.dtype), self.positions, self.values)
 
-    def write_among(self, segments: Sequence[Bytes], addresses: Sequence[int]) -> None:
-        """Write to a block whose `segments` are not next to each other in memory."""
-        sizes = np.fromiter(map(len, segments), np.int64) // self.values.itemsize
-        starts = np.cumsum(sizes) - sizes
-        scan.scatter_among(np.array(addresses, np.int64), starts, self.positions, self.values)
+    def write_among(self, block: Block, addresses: Sequence[int]) -> None:
+        """Write to a block whose segments are at these addresses, which the caller keeps alive."""
+        sizes = np.array([segment.size_bytes for segment in block.segments], np.int64)
+        scan.scatter_among(np.array(addresses, np.int64), sizes, self.positions, self.values)
 
 
 class Payload(NamedTuple):
@@ -33,15 +33,14 @@ class Payload(NamedTuple):
     mostly_leaps: bool  # most changes go further than a training step takes a weight
 
 
-def encode(old: Bytes, new: Bytes, dtype: DType) -> Payload | None:
-    """The payload, or None where steps code these blocks hopelessly badly."""
+def encode(old: Bytes, new: Bytes, dtype: DType) -> Payload:
     before, after = _lanes(old, dtype), _lanes(new, dtype)
     shift, mask = dtype.exponent_shift, (1 << dtype.exponent_bits) - 1
     low = _lowest_exponent(before, shift, mask)
     counts, gaps, codes = scan.find_steps(before, after, shift, mask, low)
     words = entropy.encode_steps(counts, gaps, codes)
     leaps = int(np.count_nonzero(codes > 64))
-    return Payload(bytes([low]) + words.tobytes(), 2 * leaps > len(codes)) if len(words) else None
+    return Payload(bytes([low]) + words.tobytes(), 2 * leaps > len(codes))
 
 
 def decode(payload: memoryview, old: Bytes, dtype: DType) -> Changes:

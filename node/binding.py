@@ -91,7 +91,10 @@ class Binding:
     def write_changes(self, block: Block, changes: "Changes") -> None:
         if plan := self._plans[block]:
             parts, addresses = plan
-            changes.write_to(parts[0]) if len(parts) == 1 else changes.write_among(parts, addresses)
+            if len(parts) == 1:
+                changes.write_to(parts[0])
+            else:
+                changes.write_among(block, addresses)
             return
         width = changes.values.itemsize
         for segment, inside, indices in split(block, changes.positions, width):
@@ -99,9 +102,10 @@ class Binding:
 
     def finish(self, version_hash: bytes) -> None:
         for copy, owner in self._copies:
-            copy.detach().copy_(owner.detach()) if hasattr(copy, "copy_") else np.copyto(
-                copy, owner
-            )
+            if isinstance(copy, np.ndarray):
+                np.copyto(copy, owner)
+            else:
+                copy.detach().copy_(owner.detach())
         self.holds, self._marks = version_hash, self._fingerprint()
 
     def _leftovers(self, target: Any, unmatched: dict[str, Any]) -> list[tuple[Any, Any]]:

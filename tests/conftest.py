@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import settings
 
@@ -6,6 +8,9 @@ pytest.register_assert_rewrite("tests.fleet")
 from pulsecast.codec.frames import warm_up  # noqa: E402
 from pulsecast.node import BlockingPublisher, BlockingSubscriber  # noqa: E402
 from tests.fleet import LOOPBACK, Fleet  # noqa: E402
+
+# The tests start hundreds of processes, and without bytecode each takes seconds to import.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile("seeded", deadline=None, derandomize=True, database=None)
 settings.load_profile("seeded")

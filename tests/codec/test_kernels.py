@@ -47,7 +47,7 @@ def test_scans_match_their_twins(kind, size, density, reach, low, seed):
 
 
 @given(st.integers(0, 400), st.integers(0, 32), st.integers(0, 32), st.integers(0, 99))
-def test_range_coder_matches_its_twin_and_round_trips(count, gap_bits, code_bits, seed):
+def test_the_entropy_coder_matches_its_twin_and_round_trips(count, gap_bits, code_bits, seed):
     rng = np.random.default_rng(seed)
     counts = rng.multinomial(count, rng.dirichlet(np.ones(16) / 2))
     gaps = rng.integers(0, 1 << rng.integers(0, gap_bits + 1, count)).astype(np.uint32)
