@@ -13,6 +13,7 @@ from pulsecast.protocol.messages import Cancel, Want, WantBlock
 from pulsecast.protocol.records import Version
 
 NEAR_S = 0.025
+NEAR_BACKLOG_PIECES = 16  # in simulation, 8 to 32 do about as well
 ENDGAME_PIECES = 6
 BLOCK_QUEUE_S = 0.5
 MAX_BLOCK_WINDOW = 8
@@ -130,8 +131,10 @@ class Scheduler:
             wanted = download.offers.get(neighbour, 0) & ~download.taken
             if wanted and neighbour.is_origin and not kind:
                 wanted = self._spare_origin(download, wanted)
-            elif neighbour.rtt_s >= NEAR_S and not kind:  # a near copy comes sooner, and costs less
-                wanted &= ~download.nearby
+            elif neighbour.rtt_s >= NEAR_S and not kind:
+                # A near copy comes sooner and costs less, unless near neighbours cannot keep up.
+                if (download.nearby & ~download.taken).bit_count() < NEAR_BACKLOG_PIECES:
+                    wanted &= ~download.nearby
             elif (
                 not wanted
                 and not kind
