@@ -18,6 +18,10 @@ SLOW_S = 1800.0  # for rollouts to drain, or a large model to load
 
 
 class EngineError(Exception):
+    """An engine did not do what it was asked."""
+
+
+class _NoSuchRouteError(EngineError):
     pass
 
 
@@ -37,6 +41,8 @@ def label(update: Update) -> str:
 
 
 class _Server:
+    _ROUTES_HINT = "check the URL"
+
     def __init__(self, kind: str, url: str, api_key: str | None) -> None:
         parts = urllib.parse.urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
@@ -56,12 +62,9 @@ class _Server:
             with self._opener.open(request, timeout=timeout_s) as response:
                 text = response.read()
         except urllib.error.HTTPError as error:
-            hint = (
-                " (vLLM needs VLLM_SERVER_DEV_MODE=1)"
-                if error.code == 404 and "vLLM" in self.name
-                else ""
-            )
-            raise EngineError(f"{route} answered {error.code}{hint}: {error.read(300)!r}") from None
+            if error.code == 404:
+                raise _NoSuchRouteError(f"{route} answered 404; {self._ROUTES_HINT}") from None
+            raise EngineError(f"{route} answered {error.code}: {error.read(300)!r}") from None
         except (OSError, HTTPException) as error:
             raise EngineError(f"no answer: {getattr(error, 'reason', error)}") from None
         answer = json.loads(text) if text.startswith(b"{") else {}
@@ -71,6 +74,8 @@ class _Server:
 
 
 class Vllm(_Server):
+    _ROUTES_HINT = "start vLLM with VLLM_SERVER_DEV_MODE=1"
+
     def __init__(self, url: str, pause_mode: str, api_key: str | None = None) -> None:
         super().__init__("vLLM", url, api_key)
         self._pause_mode = pause_mode
@@ -93,10 +98,8 @@ class Vllm(_Server):
             self.release()
 
     def still_serves(self, update: Update) -> bool:
-        return (
-            bool(self._call("/weight_info").get("weight_version") == label(update))
-            and not self._paused
-        )
+        served = self._call("/weight_info").get("weight_version")
+        return served == label(update) and not self._paused
 
     def release(self) -> None:
         if self._paused:
@@ -123,7 +126,11 @@ class Sglang(_Server):
         )
 
     def still_serves(self, update: Update) -> bool:
-        return bool(self._call("/get_model_info").get("weight_version") == label(update))
+        try:
+            info = self._call("/model_info")
+        except _NoSuchRouteError:  # older releases have only the route that newer ones warn about
+            info = self._call("/get_model_info")
+        return bool(info.get("weight_version") == label(update))
 
     def release(self) -> None:
         """It is never left paused."""
