@@ -1,5 +1,6 @@
 """What a node costs while it runs, and whether that grows: python -m benchmarks.endurance"""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -12,12 +13,12 @@ import click
 import numpy as np
 from safetensors.numpy import save_file
 
+from benchmarks import intruders
+from benchmarks.hosts import LOOPBACK
 from benchmarks.measuring import anonymous_bytes, machine, show
-from benchmarks.network import models
+from benchmarks.weights import models
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
 from pulsecast.node.store.vaults import current_folder
-
-LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 
 
 def start_node(cleanup: ExitStack, invite: str, state: Path) -> "subprocess.Popen[bytes]":
@@ -67,18 +68,18 @@ def large_model(root: Path, cleanup: ExitStack) -> None:
 
 def many_versions(root: Path, cleanup: ExitStack) -> None:
     weights = {"w": next(models(4))["layers.0"][:200].copy()}
+    visitors = cleanup.enter_context(multiprocessing.get_context("spawn").Pool(1))
     publisher = cleanup.enter_context(BlockingPublisher(root / "origin", listen=LOOPBACK))
     node = start_node(cleanup, publisher.invite, root / "node")
     rows = [
-        ("version", *(f"{who}: MB, files, threads, disk kB" for who in ("worker", "this process")))
+        ("version", *(f"{who}: MB, files, threads, disk kB" for who in ("worker", "publisher")))
     ]
     for step in range(1001):
         weights["w"].view("u2")[step % 200] += 1
         publisher.publish(weights, step).result()
         peak_until(node.pid, root / "node", step)
         if step % 10 == 1:
-            with BlockingSubscriber(str(root / "node/invite"), listen=LOOPBACK) as visitor:
-                visitor.wait(step)
+            visitors.apply(_visit, (str(root / "node/invite"), step))
         if step % 200 == 0 and step:
             time.sleep(1)
             rows.append(
@@ -87,13 +88,36 @@ def many_versions(root: Path, cleanup: ExitStack) -> None:
     show("1,000 versions, with a new peer coming and going every tenth", rows)
 
 
+def floods(root: Path, cleanup: ExitStack) -> None:
+    versions = models(16)
+    publisher = cleanup.enter_context(BlockingPublisher(root / "origin", listen=LOOPBACK))
+    publisher.publish(next(versions), 0).result()
+    node = start_node(cleanup, publisher.invite, root / "node")
+    peak_until(node.pid, root / "node", 0)
+    invite, rows = (root / "node/invite").read_text(), [("round", "MB, files, threads, disk kB")]
+    for step in range(1, 9):
+        with ExitStack() as sockets:
+            intruders.litter(invite, sockets)
+            assert all(intruders.flood(invite, kind) for kind in intruders.FLOODS)
+            publisher.publish(next(versions), step).result()
+            peak_until(node.pid, root / "node", step)
+        time.sleep(1)
+        rows.append((str(step), _usage(node.pid, root / "node")))
+    show("A worker that follows a version after each round of garbage and floods", rows)
+
+
+def _visit(invite: str, step: int) -> None:
+    with BlockingSubscriber(invite, listen=LOOPBACK) as visitor:
+        visitor.wait(step)
+
+
 def _usage(pid: int, state: Path) -> str:
     files, threads = (len(list(Path(f"/proc/{pid}/{kind}").iterdir())) for kind in ("fd", "task"))
     disk = sum(path.lstat().st_size for path in state.rglob("*") if path.is_file())
     return f"{anonymous_bytes(pid) / 1e6:.1f}, {files}, {threads}, {disk / 1e3:.0f}"
 
 
-RUNS = {"versions": many_versions, "large": large_model}
+RUNS = {"versions": many_versions, "floods": floods, "large": large_model}
 
 
 @click.command(help=__doc__)

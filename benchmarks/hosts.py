@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 QUIET: dict[str, Any] = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
 
 

@@ -7,21 +7,19 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import click
 import libtorrent
-import ml_dtypes
-import numpy as np
 from safetensors.numpy import save_file
 
 from benchmarks import baselines
 from benchmarks.agents import PORT
 from benchmarks.hosts import Lan, TestHost
 from benchmarks.measuring import machine, show
+from benchmarks.weights import models
 from pulsecast.codec import diff
 from pulsecast.node import read_status
 from pulsecast.sim import load_scenario, simulate
@@ -57,15 +55,6 @@ def end(agents: list[Agent]) -> None:
     for agent in agents:
         agent.process.kill()
         agent.process.wait()
-
-
-def models(size_mb: int) -> Iterator[dict[str, Any]]:
-    """Versions that differ densely enough for a patch to be a quarter of the model."""
-    rng = np.random.default_rng(0)
-    master = rng.standard_normal((size_mb // 4, 2000, 1000), np.float32) * np.float32(0.02)
-    while True:
-        yield {f"layers.{n}": w.astype(ml_dtypes.bfloat16) for n, w in enumerate(master)}
-        master += rng.standard_normal(master.shape, np.float32) * np.float32(0.8e-4)
 
 
 def swarm(lan: Lan, hosts: list[TestHost], model: Path) -> tuple[Agent, list[Agent]]:

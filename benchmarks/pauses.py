@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.hosts import LOOPBACK
 from benchmarks.measuring import Contestant, machine, race, show
 from benchmarks.traces import MODEL
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
-
-LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 
 
 def main() -> None:

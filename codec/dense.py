@@ -49,10 +49,8 @@ def compress_planes(data: Bytes, dtype: DType) -> bytes:
 
 
 def decompress_planes(payload: memoryview, size_bytes: int, dtype: DType) -> Bytes:
-    width, lanes = (
-        dtype.lane_bytes,
-        np.empty(size_bytes // dtype.lane_bytes, f"u{dtype.lane_bytes}"),
-    )
+    width = dtype.lane_bytes
+    lanes = np.empty(size_bytes // width, f"u{width}")
     planes = []
     for _ in range(width):
         end = 4 + int.from_bytes(payload[:4], "little")

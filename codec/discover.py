@@ -59,7 +59,7 @@ def _shards_named_by(folder: Path, index: str) -> set[str]:
     try:
         shards = json.loads((folder / index).read_bytes())["weight_map"].values()
         return {(Path(index).parent / shard).as_posix() for shard in set(shards)}
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise IncompleteCheckpointError(f"{folder / index} is truncated or malformed") from None
 
 

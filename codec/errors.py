@@ -1,5 +1,7 @@
 """What can go wrong in the codec, split by whose fault it is."""
 
+import msgspec
+
 
 class CodecError(ValueError):
     """Base of every error that the codec raises for bad input."""
@@ -23,3 +25,7 @@ class PatchError(CodecError):
 
 class WrongBaseError(CodecError):
     """The patch is sound, but was made for other weights."""
+
+
+# What msgspec raises for bytes that are not the structure that was asked for.
+MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)

@@ -46,7 +46,7 @@ class Decoded(NamedTuple):
     changes: "Changes | None"  # for a sparse frame, the same result as a list of changes
 
 
-def method_of(frame: bytes) -> Method:
+def method_of(frame: bytes | memoryview) -> Method:
     if len(frame) < HEADER_BYTES:
         raise PatchError("a frame is cut short")
     if frame[0] >= len(Method):
@@ -54,8 +54,8 @@ def method_of(frame: bytes) -> Method:
     return Method(frame[0])
 
 
-def result_hash(frame: bytes) -> bytes:
-    return frame[1:HEADER_BYTES]
+def result_hash(frame: bytes | memoryview) -> bytes:
+    return bytes(frame[1:HEADER_BYTES])
 
 
 def encode_whole(block: Block, data: Bytes, result: bytes, compress: bool = True) -> bytes:
@@ -68,15 +68,7 @@ def encode_change(block: Block, old: Bytes, new: Bytes, result: bytes) -> bytes:
     from pulsecast.codec import steps  # numba takes a while to import, and hashing needs none
 
     dtype = DTYPES[block.dtype]
-    before, after = (_probe(data).view(f"u{dtype.lane_bytes}") for data in (old, new))
-    crowded = len(new) > SMALL_BLOCK_BYTES and np.count_nonzero(before != after) > CROWDED * len(
-        after
-    )
-    sparse = (
-        None
-        if crowded and np.count_nonzero(old != new) > len(new) / 8
-        else steps.encode(old, new, dtype)
-    )
+    sparse = None if _is_crowded(old, new, dtype) else steps.encode(old, new, dtype)
     options = [] if sparse is None else [(Method.STEPS, memoryview(sparse.data))]
     if sparse is None or sparse.mostly_leaps or len(sparse.data) * DENSE > len(new):
         flipped = old ^ new
@@ -88,7 +80,7 @@ def encode_change(block: Block, old: Bytes, new: Bytes, result: bytes) -> bytes:
     return b"".join([bytes([method]), result, payload])
 
 
-def decode(frame: bytes, block: Block, old: Bytes | None = None) -> Decoded:
+def decode(frame: bytes | memoryview, block: Block, old: Bytes | None = None) -> Decoded:
     """The block that a frame makes, checked against the frame's hash. `old` is not changed."""
     method, dtype = method_of(frame), DTYPES[block.dtype]
     payload = memoryview(frame)[HEADER_BYTES:]
@@ -135,6 +127,15 @@ def _smallest_whole(data: Bytes, dtype: DType) -> tuple[Method, memoryview]:
     if len(dense.compress(sample)) * len(data) < 1.05 * len(options[1][1]) * len(sample):
         options.append((Method.ZSTD, memoryview(dense.compress(data))))
     return min(options, key=lambda option: len(option[1]))
+
+
+def _is_crowded(old: Bytes, new: Bytes, dtype: DType) -> bool:
+    """A probe says so first, and only then is the whole block compared."""
+    if len(new) <= SMALL_BLOCK_BYTES:
+        return False
+    before, after = (_probe(data).view(f"u{dtype.lane_bytes}") for data in (old, new))
+    seems_so = np.count_nonzero(before != after) > CROWDED * len(after)
+    return bool(seems_so and np.count_nonzero(old != new) > len(new) / 8)
 
 
 def _looks_repetitive(old: Bytes, new: Bytes, sparse_bytes: int) -> bool:

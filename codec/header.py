@@ -12,10 +12,11 @@ from typing import NamedTuple
 import msgspec
 
 from pulsecast.codec.dtypes import DTYPES
-from pulsecast.codec.errors import CheckpointError, IncompleteCheckpointError
+from pulsecast.codec.errors import MALFORMED, CheckpointError, IncompleteCheckpointError
 from pulsecast.codec.layout import Layout, TensorSpec, checked_size_bytes
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+_METADATA = "__metadata__"
 PICKLE_ADVICE = (
     "pulsecast reads only safetensors and never unpickles. Load it in a process you trust and "
     "save it with save_pretrained() or safetensors.torch.save_file()"
@@ -61,9 +62,9 @@ def parse(raw: bytes) -> Header:
         raise CheckpointError("its header has the wrong length")
     try:
         entries = msgspec.json.decode(raw[8:], type=dict[str, msgspec.Raw])
-        entries.pop("__metadata__", None)
+        msgspec.json.decode(entries.pop(_METADATA, b"null"), type=dict[str, str] | None)
         found = [(name, _decode_entry(entry)) for name, entry in entries.items()]
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except MALFORMED as error:
         raise CheckpointError(f"its header is malformed: {error}") from None
     tensors, end = [], 0
     for name, entry in sorted(found, key=lambda item: item[1].data_offsets):
@@ -78,7 +79,11 @@ def parse(raw: bytes) -> Header:
 @lru_cache(maxsize=4)
 def build(layout: Layout) -> bytes:
     """A header for all of `layout` in one file, widest dtypes first so that each is aligned."""
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    if _METADATA in layout.tensors:
+        raise CheckpointError(
+            f"safetensors keeps the name {_METADATA} for itself; rename that tensor"
+        )
+    entries: dict[str, object] = {_METADATA: {"format": "pt"}}
     end = 0
     for name, dtype, shape in sorted(layout.tensors.values(), key=lambda t: -DTYPES[t.dtype].bits):
         start, end = end, end + layout.sizes[name]

@@ -13,7 +13,7 @@ import msgspec
 from blake3 import blake3
 
 from pulsecast.codec.dtypes import DTYPES
-from pulsecast.codec.errors import CheckpointError
+from pulsecast.codec.errors import MALFORMED, CheckpointError
 
 BLOCK_BYTES = 4 << 20
 SMALL_TENSOR_BYTES = 256 << 10
@@ -74,7 +74,7 @@ class Layout:
     def decode(encoded: bytes) -> "Layout":
         try:
             layout = Layout(msgspec.msgpack.decode(encoded, type=list[TensorSpec]))
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except MALFORMED as error:
             raise CheckpointError(f"the layout is malformed: {error}") from None
         if layout.encoded != encoded:
             raise CheckpointError("the layout is not in canonical form")

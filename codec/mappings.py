@@ -1,15 +1,14 @@
 """`diff`, `apply` and `version_hash` on weights in memory."""
 
-import gc
 import sys
-from collections.abc import Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pulsecast.codec.applier import decode_blocks, layout_after
 from pulsecast.codec.arrays import ArrayWeights, Tensor, find_ties, to_numpy
+from pulsecast.codec.collector import collector_paused
 from pulsecast.codec.differ import Side, write_patch
 from pulsecast.codec.dtypes import DTYPES
 from pulsecast.codec.errors import CheckpointError, WrongBaseError
@@ -22,24 +21,12 @@ if TYPE_CHECKING:
     from pulsecast.codec.steps import Changes
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The few objects made for each tensor would otherwise set off full garbage collections."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def version_hash(weights: Mapping[str, Any], threads: int = 1) -> str:
     """64 hex digits that name these weights, the same as `pulsecast hash` gives for their files."""
     return BlockTable.of(ArrayWeights(weights), threads).version.hex()
 
 
-@_collector_paused()
+@collector_paused()
 def diff(old: Mapping[str, Any], new: Mapping[str, Any], threads: int = 1) -> bytes:
     """The patch that turns `old` into `new`, bit for bit."""
     before, after = ArrayWeights(old), ArrayWeights(new)
@@ -48,7 +35,7 @@ def diff(old: Mapping[str, Any], new: Mapping[str, Any], threads: int = 1) -> by
     return b"".join(parts)
 
 
-@_collector_paused()
+@collector_paused()
 def apply(weights: Mapping[str, Any], patch: bytes, threads: int = 1) -> None:
     """Change `weights` in place into the patch's result, or raise and leave them untouched.
 

@@ -13,7 +13,7 @@ import numpy as np
 from blake3 import blake3
 
 from pulsecast.codec import dense
-from pulsecast.codec.errors import CheckpointError, PatchError
+from pulsecast.codec.errors import MALFORMED, CheckpointError, PatchError
 from pulsecast.codec.frames import HEADER_BYTES
 from pulsecast.codec.layout import BLOCK_BYTES, Layout
 from pulsecast.codec.listing import MAX_BLOB_BYTES, FileEntry, check_entries
@@ -169,7 +169,7 @@ class Patch:
         try:
             index = msgspec.msgpack.decode(encoded.data, type=Index)
             check_entries(index.files or [])
-        except (msgspec.DecodeError, CheckpointError, UnicodeDecodeError, RecursionError) as error:
+        except (CheckpointError, *MALFORMED) as error:
             raise PatchError(f"the patch is malformed: {error}") from None
         return index, start
 

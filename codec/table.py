@@ -43,7 +43,8 @@ class BlockTable:
         hashes = ordered_map(lambda block: digest(weights.read(block)), blocks, threads)
         return cls(weights.layout, list(hashes))
 
-    def encode(self) -> bytes:
+    @cached_property
+    def encoded(self) -> bytes:
         layout = self.layout.encoded
         return b"".join([_MAGIC, len(layout).to_bytes(8, "little"), layout, *self.hashes])
 
@@ -60,4 +61,4 @@ class BlockTable:
 
     @cached_property
     def version(self) -> bytes:
-        return digest(self.encode())
+        return digest(self.encoded)

@@ -55,7 +55,7 @@ class Driver:
                 if not self._stopping:
                     self._bring_up_to_date(engine)
                 wait_s = CHECK_S
-            except (EngineError, OSError, ValueError) as error:
+            except (EngineError, OSError, ValueError, RecursionError) as error:
                 wait_s = 0.1 if self._serving[engine] else min(2 * wait_s + 0.1, MAX_RETRY_S)
                 self._record(engine, None)
                 self._subscriber._report_error(f"{engine.name}: {error}; trying again")

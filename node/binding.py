@@ -33,10 +33,8 @@ class Binding:
             )
         live = modules.live_tensors(target) if is_module else dict(target)
         self._slots = _slots(target) if is_module else []
-        views, used = (
-            {name: live[name] for name in layout.tensors if name in live},
-            set(layout.tensors),
-        )
+        views = {name: live[name] for name in layout.tensors if name in live}
+        used = set(layout.tensors)
         if len(views) < len(layout.tensors) and is_module:
             for name in [name for name in live if name not in views]:
                 converted = _converted_views(target, name, live[name])
@@ -110,10 +108,8 @@ class Binding:
 
     def _leftovers(self, target: Any, unmatched: dict[str, Any]) -> list[tuple[Any, Any]]:
         """A live tensor that the version lacks must be tied to one that it has, or be a buffer."""
-        places, declared = (
-            {tensor.place for tensor in self.tensors.values()},
-            modules.tied_names(target),
-        )
+        places = {tensor.place for tensor in self.tensors.values()}
+        declared = modules.tied_names(target)
         parameters = {id(p) for p in target.parameters()} if modules.is_module(target) else None
         copies = []
         for name, array in unmatched.items():

@@ -54,7 +54,7 @@ class Cast:
 
         try:
             corrected = json.loads(text, object_hook=correct)
-        except ValueError:
+        except (ValueError, RecursionError):
             return text
         return text if corrected == json.loads(text) else _as_json(corrected)
 
@@ -75,7 +75,8 @@ class CastCheckpoint:
                 contents[name] = cast.config(text)
             elif name.endswith(INDEX_SUFFIX) and size_bytes != source.layout.size_bytes:
                 index = json.loads(text)
-                index["metadata"] = (index.get("metadata") or {}) | {"total_size": size_bytes}
+                known = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
+                index["metadata"] = known | {"total_size": size_bytes}
                 contents[name] = _as_json(index)
         self.listing = Listing(contents)
         self.layout = self.listing.layout

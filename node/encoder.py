@@ -58,7 +58,7 @@ class Encoder:
             *order,
             step=step,
             result=table.version,
-            table_bytes=len(table.encode()),
+            table_bytes=len(table.encoded),
             layout=table.layout.hash,
             blocks=len(table.hashes),
             model_bytes=table.layout.size_bytes,
@@ -67,7 +67,7 @@ class Encoder:
         )
         version = Version.sign(manifest, state.key, heartbeat)
         try:
-            for name, blob in {**listing.blobs, table.version: table.encode()}.items():
+            for name, blob in {**listing.blobs, table.version: table.encoded}.items():
                 archive.put_blob(name, blob)
             state.facts.has_published = True
             state.save_facts()

@@ -40,10 +40,8 @@ class Enrolment:
 
     def save(self) -> None:
         state, credentials = self.state, self.credentials
-        state.facts.publisher, state.facts.public = (
-            credentials.publisher,
-            credentials.secret is None,
-        )
+        state.facts.publisher = credentials.publisher
+        state.facts.public = credentials.secret is None
         if credentials.publisher:
             state.write("invite", f"{self.invite}\n".encode(), PRIVATE)
             if state.facts.role == "worker":

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pulsecast.codec.budget import Budget
-from pulsecast.codec.errors import IncompleteCheckpointError
+from pulsecast.codec.errors import CodecError, IncompleteCheckpointError
 from pulsecast.codec.listing import Listing
 from pulsecast.codec.table import Weights
 from pulsecast.codec.units import human_bytes
@@ -50,7 +50,7 @@ class Origin:
         )
         self._turn = asyncio.Lock()
         self._has_looked = False
-        self._reasserting: asyncio.Task[PublishedVersion] | None = None
+        self._reasserting: asyncio.Task[None] | None = None  # the loop holds tasks only weakly
         service.on_outranked = self._outranked
 
     async def publish(
@@ -76,11 +76,8 @@ class Origin:
                 if not is_intact():
                     self._encoder.abandon(encoded)
                     raise IncompleteCheckpointError(f"step {step} changed while it was being read")
-                if (
-                    base
-                    and base.version is history.newest
-                    and _repeats(base, encoded, listing, step)
-                ):
+                is_newest = base is not None and base.version is history.newest
+                if base and is_newest and _repeats(base, encoded, listing, step):
                     self._encoder.abandon(encoded)
                     log.info("step %d is already published", step)
                     return describe(base.version)
@@ -146,10 +143,14 @@ class Origin:
 
     def _outranked(self) -> None:
         """Publish our version again, in an epoch later than the one that an earlier run left."""
-        held = self._store.held
-        if held and not self._turn.locked():
-            again = self.publish(held, held.listing, held.version.manifest.step)
-            self._reasserting = asyncio.create_task(again)
+        if self._store.held and not self._turn.locked():
+            self._reasserting = asyncio.create_task(self._reassert(self._store.held))
+
+    async def _reassert(self, held: Held) -> None:
+        try:
+            await self.publish(held, held.listing, held.version.manifest.step)
+        except (NodeError, CodecError) as error:  # the core will say that we are outranked again
+            self._service.reporter.error(str(error))
 
 
 def describe(version: Version) -> PublishedVersion:

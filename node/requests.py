@@ -11,7 +11,7 @@ from typing import Literal
 import msgspec
 
 from pulsecast.codec import durable
-from pulsecast.codec.errors import CodecError
+from pulsecast.codec.errors import MALFORMED, CodecError
 from pulsecast.node.errors import NodeError
 from pulsecast.node.state import PRIVATE, is_running
 
@@ -66,7 +66,7 @@ async def serve(state_dir: Path, carry_out: Callable[[Request], Awaitable[str]])
                 request = msgspec.json.decode(path.read_bytes(), type=Request)
                 path.unlink()
                 answer = _Answer(True, await carry_out(request))
-            except (NodeError, CodecError, OSError, msgspec.DecodeError) as error:
+            except (NodeError, CodecError, OSError, *MALFORMED) as error:
                 path.unlink(missing_ok=True)
                 answer = _Answer(False, str(error))
             await _write_answer(path.with_suffix(".answer"), answer)

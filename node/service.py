@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from pulsecast.node.enrolment import Enrolment
-from pulsecast.node.errors import ClosedError, JoinError
+from pulsecast.node.errors import ClosedError
 from pulsecast.node.joining import Joining
 from pulsecast.node.net.link import Link
 from pulsecast.node.net.transport import Transport
@@ -56,7 +56,7 @@ class Service:
             enrolment.addresses,
             options,
             self.emit,
-            self._dial_failed,
+            self.joining.failed,
         )
         self._events: deque[events.Event] = deque()
         self._busy = False
@@ -199,9 +199,6 @@ class Service:
         for listener in self.on_applied:
             listener(held)
         self._changed.set()
-
-    def _dial_failed(self, peer: PeerId, error: JoinError) -> None:
-        self.joining.failed(peer, error)
 
     def _drop(self, action: actions.Drop) -> None:
         link = self.transport.links.get(action.peer)

@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from pulsecast.codec import durable
+from pulsecast.codec.errors import MALFORMED
 from pulsecast.node.errors import NodeError
 from pulsecast.node.options import PathLike
 from pulsecast.protocol.identity import SEED_BYTES, Key
@@ -67,7 +68,7 @@ class StateFolder:
     def contacts(self) -> list[Contact]:
         try:
             return msgspec.json.decode(self.read("peers.json") or b"[]", type=list[Contact])
-        except msgspec.DecodeError:
+        except MALFORMED:
             return []
 
     def read(self, name: str) -> bytes | None:
@@ -124,7 +125,7 @@ def read_facts(path: Path) -> Facts | None:
                 f"{path} has format version {found['format_version']}; upgrade pulsecast"
             )
         return msgspec.convert(found, Facts)
-    except msgspec.DecodeError as error:
+    except MALFORMED as error:
         raise NodeError(f"{file} is damaged ({error}); restore it or delete it") from None
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from pulsecast.codec.errors import MALFORMED
 from pulsecast.node.options import PathLike
 from pulsecast.node.state import is_running, require_facts
 
@@ -71,7 +72,7 @@ def read_status(folder: PathLike) -> Status:
     facts = require_facts(path)
     try:
         status = msgspec.json.decode((path / STATUS_FILE).read_bytes(), type=Status)
-    except (FileNotFoundError, msgspec.DecodeError):
+    except (FileNotFoundError, *MALFORMED):
         status = Status(role=facts.role, publisher=facts.publisher)
     status.running = is_running(path)
     if not status.running:

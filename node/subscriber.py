@@ -49,7 +49,8 @@ class _SubscriberBase(Handle):
         ended = self._running().service.ended
         if ended.done() and (error := ended.exception()):
             raise error
-        return self._take() if self._has_news() else None
+        news = self._news()
+        return news and self._take(news)
 
     def _start(self) -> Runner:
         def prepare(service: Service) -> None:
@@ -81,35 +82,35 @@ class _SubscriberBase(Handle):
         if runner := self._runner:
             runner.soon(lambda service: service.serve(held))
 
-    def _has_news(self) -> bool:
+    def _news(self) -> Update | None:
         latest = self._latest
-        return latest is not None and latest._held.version.order != self._taken
+        return latest if latest and latest._held.version.order != self._taken else None
 
-    def _take(self) -> Update:
-        update = self._latest
-        assert update
+    def _take(self, update: Update) -> Update:
         if self._taken != update._held.version.order:
             update._previous = self._taken_hash
         self._taken, self._taken_hash = update._held.version.order, update._held.table.version
         return update
 
-    def _wait(self, step: int | None, max_lag: int | None, timeout_s: float | None) -> Future[None]:
-        def ready(service: Service) -> bool:
-            if max_lag is not None:
-                head = service.core.history.head if service.core else None
-                if not (head and self._latest) or head.sequence - self._latest.sequence > max_lag:
-                    return False
-                return step is None or self._latest.step >= step
-            if step is None:
-                return self._has_news()
-            return self._latest is not None and self._latest.step >= step
+    def _wait(
+        self, step: int | None, max_lag: int | None, timeout_s: float | None
+    ) -> Future[Update]:
+        def ready(service: Service) -> Update | None:
+            latest, head = self._latest, service.core.history.head if service.core else None
+            if step is None and max_lag is None:
+                return self._news()
+            if latest is None or head is None or (step is not None and latest.step < step):
+                return None
+            return latest if max_lag is None or head.sequence - latest.sequence <= max_lag else None
 
-        async def wait(service: Service) -> None:
-            if not await service.until(partial(ready, service), timeout_s):
+        async def wait(service: Service) -> Update:
+            await service.until(partial(ready, service), timeout_s)
+            if (update := ready(service)) is None:
                 status = service.reporter.status()
                 wanted = "no new version" if step is None else f"no step {step}"
                 cause = status.last_error or f"it has {status.peers} peers and step {status.step}"
                 raise TimeoutError(f"{wanted} within {timeout_s} s: {cause}")
+            return update
 
         return self._running().call(wait)
 
@@ -144,8 +145,7 @@ class Subscriber(_SubscriberBase):
         With `step` or `max_lag`, instead the newest that is here, as soon as it is at least that
         step, and at most that many versions behind the newest that this node has heard of.
         """
-        await asyncio.wrap_future(self._wait(step, max_lag, timeout))
-        return self._take()
+        return self._take(await asyncio.wrap_future(self._wait(step, max_lag, timeout)))
 
 
 class BlockingSubscriber(_SubscriberBase):
@@ -176,5 +176,4 @@ class BlockingSubscriber(_SubscriberBase):
     def wait(
         self, step: int | None = None, timeout: float | None = None, max_lag: int | None = None
     ) -> Update:
-        self._wait(step, max_lag, timeout).result()
-        return self._take()
+        return self._take(self._wait(step, max_lag, timeout).result())

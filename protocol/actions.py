@@ -87,7 +87,7 @@ class StoreBlock(Action, frozen=True):
     anchor: Version
     chain: tuple[Version, ...]
     index: int
-    frame: bytes
+    frame: memoryview
 
 
 class Apply(Action, frozen=True):
@@ -115,5 +115,3 @@ class Alarm(Action, frozen=True):
 
 class Outranked(Action, frozen=True):
     """The swarm follows a later head than this publisher's, left by an earlier run of it."""
-
-    epoch: int

@@ -1,5 +1,7 @@
 """What can go wrong in the protocol, split by whose fault it is."""
 
+import msgspec
+
 
 class PeerError(Exception):
     """A peer sent something that no honest node would."""
@@ -15,3 +17,7 @@ class RefusedError(Exception):
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
         self.reason = reason
+
+
+# What msgspec raises for bytes that are not the structure that was asked for.
+MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)

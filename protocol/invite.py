@@ -7,7 +7,7 @@ import base58
 import msgspec
 from blake3 import blake3
 
-from pulsecast.protocol.errors import InviteError
+from pulsecast.protocol.errors import MALFORMED, InviteError
 from pulsecast.protocol.identity import PeerId, peer_id_of, public_key_of
 from pulsecast.protocol.messages import Contact
 
@@ -62,7 +62,7 @@ class Invite:
             body = msgspec.msgpack.decode(encoded, type=_Body)
             contacts = tuple(Contact(_checked_id(key), found) for key, found in body.bootstrap)
             return cls(contacts, _checked_id(body.publisher), body.secret)
-        except (ValueError, msgspec.DecodeError, RecursionError):
+        except (ValueError, *MALFORMED):
             raise InviteError("the invite is cut short or mistyped; copy all of it again") from None
 
 

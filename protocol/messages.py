@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias
 import msgspec
 from msgspec import Meta
 
-from pulsecast.protocol.errors import PeerError
+from pulsecast.protocol.errors import MALFORMED, PeerError
 from pulsecast.protocol.records import MAX_PIECE_BYTES, MAX_UNITS, Count, Hash
 
 Text: TypeAlias = Annotated[str, Meta(max_length=300)]
@@ -152,7 +152,7 @@ class Block(Message, frozen=True):
     anchor: Hash
     index: Index
     at: Hash  # the version that this is a block of
-    frame: bytes
+    frame: memoryview  # of the received message, since copying every block would be slow
 
 
 class Cancel(Message, frozen=True):
@@ -216,6 +216,7 @@ KINDS: tuple[type[Message], ...] = (
 )
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 _DECODERS: list[msgspec.msgpack.Decoder[Any]] = [msgspec.msgpack.Decoder(kind) for kind in KINDS]
+_BIN_32 = b"\xc6"  # how msgpack begins 64 KiB or more of bytes
 _ENCODER = msgspec.msgpack.Encoder()
 
 
@@ -225,7 +226,15 @@ def encode(message: Message) -> bytearray:
     return buffer
 
 
-def decode(data: bytes | bytearray) -> Message | None:
+def encode_in_parts(message: Message) -> tuple[memoryview, ...]:
+    """The same bytes as `encode` gives, with a large block's frame left where it is."""
+    if not isinstance(message, Block) or len(message.frame) < 1 << 16:
+        return (memoryview(encode(message)),)
+    start = encode(msgspec.structs.replace(message, frame=b""))[:-2]
+    return memoryview(start + _BIN_32 + len(message.frame).to_bytes(4, "big")), message.frame
+
+
+def decode(data: bytes | bytearray | memoryview) -> Message | None:
     """The message, or None for a kind that a later release added."""
     if not data:
         raise PeerError("sent an empty message")
@@ -233,6 +242,6 @@ def decode(data: bytes | bytearray) -> Message | None:
         return None
     try:
         message: Message = _DECODERS[data[0]].decode(memoryview(data)[1:])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except MALFORMED as error:
         raise PeerError(f"sent a malformed {KINDS[data[0]].__name__}: {error}") from None
     return message

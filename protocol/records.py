@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple, TypeAlias
 import msgspec
 from blake3 import blake3
 
-from pulsecast.protocol.errors import PeerError
+from pulsecast.protocol.errors import MALFORMED, PeerError
 from pulsecast.protocol.identity import Key, PeerId, is_signed_by
 
 Hash: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
@@ -99,7 +99,7 @@ class Version:
             raise PeerError("sent a manifest that its head does not name")
         try:
             manifest = msgspec.msgpack.decode(encoded, type=Manifest)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        except MALFORMED as error:
             raise PeerError(f"sent a malformed manifest: {error}") from None
         if (manifest.epoch, manifest.sequence) != head.order or not _is_consistent(manifest):
             raise PeerError("sent a manifest that contradicts itself or its head")
@@ -128,7 +128,7 @@ def verify_head(signed: bytes, publisher: PeerId) -> Head:
         raise PeerError("sent a head that the publisher did not sign")
     try:
         return msgspec.msgpack.decode(body, type=Head)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except MALFORMED as error:
         raise PeerError(f"sent a malformed head: {error}") from None
 
 

@@ -68,4 +68,4 @@ class Signer:
                 context.actions.append(Alarm(text))
         elif context.now > self._foreign[1] + 2.5 * context.settings.heartbeat_s:
             self._foreign = None
-            context.actions.append(Outranked(head.epoch))
+            context.actions.append(Outranked())

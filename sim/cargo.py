@@ -38,7 +38,7 @@ class Hold(Protocol):
     def piece(self, version: Version, index: int) -> bytes: ...
     def open_snapshot(self, anchor: Version, chain: Sequence[Version]) -> SnapshotOpened: ...
     def store_block(
-        self, anchor: Version, chain: Sequence[Version], index: int, frame: bytes
+        self, anchor: Version, chain: Sequence[Version], index: int, frame: memoryview
     ) -> bool: ...
     def serve_block(self, request: WantBlock) -> tuple[Block, int] | None:
         """The answer, and its size on the wire."""
@@ -77,7 +77,7 @@ class TokenHold:
         return SnapshotOpened(anchor.id, hashes, sum(1 << i for i in self._blocks), latest.id)
 
     def store_block(
-        self, anchor: Version, chain: Sequence[Version], index: int, frame: bytes
+        self, anchor: Version, chain: Sequence[Version], index: int, frame: memoryview
     ) -> bool:
         at = chain[-1] if chain else anchor
         if self._anchor is None or self._anchor.id != anchor.id:
@@ -90,7 +90,9 @@ class TokenHold:
         is_exact = self._applied is not None and self._applied.id == request.anchor
         at = self._applied if is_exact else self._blocks.get(request.index, self._applied)
         size = round(SNAPSHOT_SHARE * self._scenario.model_bytes / self._count)
-        return None if at is None else (Block(request.anchor, request.index, at.id, at.id), size)
+        if at is None:
+            return None
+        return Block(request.anchor, request.index, at.id, memoryview(at.id)), size
 
     def apply(self, anchor: Version | None, chain: Sequence[Version]) -> bytes:
         at = anchor or self._applied

@@ -59,13 +59,13 @@ def sizes_from_analysis(path: str | os.PathLike[str]) -> dict[str, Any]:
             "pulse_patch_mb": found["pulse_bytes"] / 1e6,
             "step_s": found["step_time_s"],
         }
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise ScenarioError(f"{path} is not the output of `pulsecast analyze --json`") from None
 
 
 def _fields_of(source: str, folder: Path, depth: int) -> dict[str, Any]:
     path = folder / source
-    if path.is_file():
+    if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises for a name that is too long
         raw = path.read_bytes()
     elif source in built_in_names():
         raw = (_BUILT_IN / f"{source}.toml").read_bytes()
@@ -78,7 +78,7 @@ def _fields_of(source: str, folder: Path, depth: int) -> dict[str, Any]:
         fields = tomllib.loads(raw.decode("utf-16" if is_utf16 else "utf-8-sig"))
     except UnicodeDecodeError:
         raise ScenarioError("it is not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ScenarioError(f"it is not valid TOML: {error}") from None
     fields.setdefault("name", path.name.removesuffix(".toml"))
     for key in ("workers", "faults"):

@@ -1,11 +1,12 @@
 """Running a scenario, and summing up what happened beside the alternatives."""
 
-import gc
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import mean
 
+from pulsecast.codec.collector import collector_paused
 from pulsecast.sim import baselines
 from pulsecast.sim.ledger import CheckFailedError, Spread
 from pulsecast.sim.scenario import Scenario
@@ -72,14 +73,9 @@ class Result:
 
 def simulate(scenario: Scenario, on_progress: Callable[[float], None] = lambda _: None) -> Result:
     """Raises CheckFailedError if the run breaks a promise. The same scenario gives the same run."""
-    world, was_collecting = World(scenario), gc.isenabled()
-    if scenario.worker_count > 100:  # the collector would walk the whole swarm, over and over
-        gc.disable()
-    try:
+    world = World(scenario)
+    with collector_paused() if scenario.worker_count > 100 else contextlib.nullcontext():
         world.run(on_progress)
-    finally:
-        if was_collecting:
-            gc.enable()
     return _summary(world)
 
 

@@ -7,11 +7,12 @@ import subprocess
 import sys
 import time
 
+from benchmarks import hosts
 from pulsecast.node import read_status
 from pulsecast.node.store.vaults import current_folder
 from tests.models import Trainee, files_of, save
 
-LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+LOOPBACK = hosts.LOOPBACK
 COMMAND = [sys.executable, "-m", "pulsecast.cli"]
 
 

@@ -5,17 +5,33 @@ A chunk is a little-endian u32, `length << 3 | is_last << 2 | priority`, and the
 
 from collections import deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.messages import MAX_MESSAGE_BYTES, Priority
 
 HEADER_BYTES = 4
+COPIED_BYTES = 64 << 10  # shorter runs are joined, so that they leave in one TLS record
+UPKEEP_BYTES = 512  # the Python objects around a waiting message, which dwarf a small one
+_PRIORITIES = tuple(Priority)
+_NOTHING = memoryview(b"")
+
+Data: TypeAlias = bytes | bytearray | memoryview
 
 
 class Queued(NamedTuple):
-    data: memoryview
+    parts: tuple[memoryview, ...]
     is_answer: bool  # to a `Serve` action, so the core wants to know when it has left
+
+
+class Batch(NamedTuple):
+    """Chunks to write, and the answers that they finish."""
+
+    runs: list[Data]
+    size_bytes: int
+    finished: list[Priority]
 
 
 class Outbox:
@@ -25,9 +41,13 @@ class Outbox:
         self.queues: list[deque[Queued]] = [deque() for _ in Priority]
         self.size_bytes = 0
 
-    def put(self, priority: Priority, data: bytearray, is_answer: bool) -> None:
-        self.queues[priority].append(Queued(memoryview(data), is_answer))
-        self.size_bytes += len(data)
+    @property
+    def memory_bytes(self) -> int:
+        return self.size_bytes + UPKEEP_BYTES * sum(map(len, self.queues))
+
+    def put(self, priority: Priority, parts: tuple[memoryview, ...], is_answer: bool) -> None:
+        self.queues[priority].append(Queued(parts, is_answer))
+        self.size_bytes += sum(map(len, parts))
 
 
 class Chunker:
@@ -37,25 +57,26 @@ class Chunker:
         self._outbox = outbox
         self._begun: list[Queued | None] = [None for _ in Priority]
 
-    def take(self, limit: int, first: Priority) -> tuple[bytearray, list[Priority]]:
-        """About `limit` bytes to write, and the answers that they finish."""
-        chunks, finished = bytearray(), []
-        for priority in Priority:
-            queue = self._outbox.queues[priority] if priority >= first else None
-            while len(chunks) < limit:
-                message = self._begun[priority] or (queue.popleft() if queue else None)
-                if message is None:
-                    break
-                part = message.data[: limit - len(chunks)]
-                is_last = len(part) == len(message.data)
-                chunks += (len(part) << 3 | is_last << 2 | priority).to_bytes(4, "little")
-                chunks += part
+    def take(self, limit: int, first: Priority) -> Batch:
+        """About `limit` bytes. No message is begun that is more urgent than `first`."""
+        runs: list[Data] = []
+        joined, size, finished = bytearray(), 0, []
+        for priority, queue in zip(_PRIORITIES, self._outbox.queues, strict=True):
+            while size < limit and (self._begun[priority] or (queue and priority >= first)):
+                (part, *later), is_answer = self._begun[priority] or queue.popleft()
+                part, rest = part[: limit - size], part[limit - size :]
+                left = (rest, *later) if len(rest) else tuple(later)
+                self._begun[priority] = Queued(left, is_answer) if left else None
+                joined += (len(part) << 3 | (not left) << 2 | priority).to_bytes(4, "little")
+                if len(part) < COPIED_BYTES:
+                    joined += part
+                else:
+                    runs, joined = [*runs, joined, part], bytearray()
+                size += HEADER_BYTES + len(part)
                 self._outbox.size_bytes -= len(part)
-                rest = None if is_last else Queued(message.data[len(part) :], message.is_answer)
-                self._begun[priority] = rest
-                if is_last and message.is_answer:
+                if is_answer and not left:
                     finished.append(priority)
-        return chunks, finished
+        return Batch([*runs, joined], size, finished)
 
 
 class Joiner:
@@ -65,13 +86,14 @@ class Joiner:
         self.limit = limit  # stricter than the usual ones, until the peer has proved itself
         self._header = bytearray()
         self._left = self._tag = 0
-        self._partial = [bytearray() for _ in Priority]
+        self._buffers = [_NOTHING for _ in Priority]
+        self._filled = [0 for _ in Priority]
 
     @property
     def in_bulk(self) -> bool:
-        return bool(self._partial[Priority.PIECE] or self._partial[Priority.BLOCK])
+        return bool(self._filled[Priority.PIECE] or self._filled[Priority.BLOCK])
 
-    def feed(self, data: bytes | memoryview) -> Iterator[bytearray]:
+    def feed(self, data: Data) -> Iterator[memoryview]:
         view = memoryview(data)
         while len(view):
             if not self._left:
@@ -81,21 +103,30 @@ class Joiner:
                 if len(self._header) < HEADER_BYTES:
                     return
                 self._begin(int.from_bytes(self._header, "little"))
-            part, view = view[: self._left], view[self._left :]
-            self._partial[self._tag & 3] += part
+            part, view, priority = view[: self._left], view[self._left :], self._tag & 3
+            buffer, start = self._buffers[priority], self._filled[priority]
+            self._filled[priority] = end = start + len(part)
+            buffer[start:end] = part
             self._left -= len(part)
             if not self._left and self._tag & 4:
-                message, self._partial[self._tag & 3] = self._partial[self._tag & 3], bytearray()
-                yield message
+                self._buffers[priority], self._filled[priority] = _NOTHING, 0
+                yield buffer[:end]
 
     def _begin(self, header: int) -> None:
         self._header.clear()
-        self._left, self._tag = header >> 3, header & 7
-        if self._tag & 3 >= len(Priority) or not self._left:
+        self._left, self._tag, priority = header >> 3, header & 7, header & 3
+        if priority >= len(Priority) or not self._left:
             raise PeerError("sent a malformed chunk")
-        limit = self.limit or MAX_MESSAGE_BYTES[Priority(self._tag & 3)]
-        if len(self._partial[self._tag & 3]) + self._left > limit:
+        limit = self.limit or MAX_MESSAGE_BYTES[_PRIORITIES[priority]]
+        filled = self._filled[priority]
+        if (needed := filled + self._left) > limit:
             raise PeerError(f"sent a message over the limit of {limit:,} bytes")
+        if needed > len(self._buffers[priority]):
+            # Blocks are nearly all of the largest size, and growing to it would copy them again.
+            ample = limit if priority == Priority.BLOCK else min(4 * needed, limit)
+            buffer = np.empty(needed if self._tag & 4 else ample, np.uint8).data
+            buffer[:filled] = self._buffers[priority][:filled]
+            self._buffers[priority] = buffer
 
 
 def single_chunk(data: bytearray) -> bytes:

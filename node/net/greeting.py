@@ -59,10 +59,8 @@ class Greeter:
         self._tickets: dict[bytes, _Ticket] = {}
 
     async def as_dialler(self, stream: "Stream", punched: bool) -> Greeted:
-        talk, certificate = (
-            Conversation(stream),
-            Certificate() if self._bulk_lane and not punched else None,
-        )
+        talk = Conversation(stream)
+        certificate = Certificate() if self._bulk_lane and not punched else None
         started_at = asyncio.get_running_loop().time()
         await talk.send(self._hello(stream, True, certificate, None))
         hello = self._credentials.admit(stream.peer, await talk.receive(), dialling=True)

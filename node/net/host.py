@@ -27,6 +27,7 @@ from libp2p.security.noise import transport as noise
 from multiaddr import Multiaddr
 
 from pulsecast.node.net.addresses import Address
+from pulsecast.node.net.framing import Data
 from pulsecast.protocol.identity import Key, PeerId
 
 Result = TypeVar("Result")
@@ -101,8 +102,8 @@ class Stream:
     async def read(self) -> bytes:
         return await self._host.call(self._stream.read, 1 << 20)  # type: ignore[no-any-return]
 
-    async def write(self, data: bytes | bytearray) -> None:
-        await self._host.call(self._write, bytes(data))
+    async def write(self, *runs: Data) -> None:
+        await self._host.call(self._write, b"".join(runs))
 
     def close(self) -> None:
         self._host.soon(self._pipe.abort)

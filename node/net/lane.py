@@ -18,9 +18,12 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519
 
+from pulsecast.node.net.framing import Data
+
 PREAMBLE = b"\0PCL"  # libp2p's first byte is a length, and never 0
 TICKET_BYTES = 16
 READ_BYTES = 512 << 10
+RECORD_BYTES = 16 << 10
 
 
 class Certificate:
@@ -64,7 +67,7 @@ class Certificate:
 
 
 class Lane:
-    """One TLS connection. Its 16 KiB records are batched into large socket calls."""
+    """One TLS connection. Its records are batched into large socket calls."""
 
     lane = "tls"
     write_bytes = 512 << 10
@@ -96,24 +99,28 @@ class Lane:
 
     async def read(self, limit: int = READ_BYTES) -> memoryview:
         """What has arrived, valid until the next read."""
-        size, tls = 0, self._tls
+        size, read, plain = 0, self._tls.read, self._plain
         while True:
+            if not (self._incoming.pending or self._tls.pending()):
+                await self._fill()
             try:
-                while size < limit and (self._incoming.pending or tls.pending()):
-                    count: Any = tls.read(limit - size, self._plain[size:])
+                while size < limit:
+                    count: Any = read(limit - size, plain[size:])
                     if not count:
                         raise ConnectionError("the bulk lane has closed")
                     size += count
+                    if count < RECORD_BYTES and not self._incoming.pending:
+                        break  # rather than pay for an exception on every small message
             except ssl.SSLWantReadError:
                 pass
             if size:
-                return self._plain[:size]
-            await self._fill()
+                return plain[:size]
 
-    async def write(self, data: bytes | bytearray) -> None:
-        view = memoryview(data)
-        while len(view):
-            view = view[self._tls.write(view) :]
+    async def write(self, *runs: Data) -> None:
+        for run in runs:
+            view = memoryview(run)
+            while len(view):
+                view = view[self._tls.write(view) :]
         await self._flush()
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, Protocol
 
 from pulsecast.node.net.addresses import Address
-from pulsecast.node.net.framing import Chunker, Joiner, Outbox, single_chunk
+from pulsecast.node.net.framing import Chunker, Data, Joiner, Outbox, single_chunk
 from pulsecast.node.net.traffic import Allowance, Meter
 from pulsecast.protocol import events, messages
 from pulsecast.protocol.errors import PeerError
@@ -30,7 +30,7 @@ class Carrier(Protocol):
     write_bytes: int
 
     async def read(self) -> bytes | memoryview: ...
-    async def write(self, data: bytes | bytearray) -> None: ...
+    async def write(self, *runs: Data) -> None: ...
     def close(self) -> None: ...
 
 
@@ -40,7 +40,7 @@ class Conversation:
     def __init__(self, carrier: Carrier) -> None:
         self.carrier = carrier
         self.joiner = Joiner(MAX_HELLO_BYTES)
-        self.unread: deque[bytearray] = deque()
+        self.unread: deque[memoryview] = deque()
 
     async def send(self, message: Message) -> None:
         await self.carrier.write(single_chunk(messages.encode(message)))
@@ -111,8 +111,8 @@ class Link:
         if isinstance(message, Announce) and message.manifest:
             self._announced_at = time.monotonic()
         priority = message.priority if answering is None else answering
-        self._outbox.put(priority, messages.encode(message), answering is not None)
-        if self._outbox.size_bytes > MAX_OUTBOX_BYTES:
+        self._outbox.put(priority, messages.encode_in_parts(message), answering is not None)
+        if self._outbox.memory_bytes > MAX_OUTBOX_BYTES:
             asyncio.get_running_loop().call_soon(self.close, "it does not read what it asks for")
         for waker in self._wakers:
             waker.set()
@@ -158,7 +158,7 @@ class Link:
                     self._around.emit(events.Receiving(self.peer))
         raise ConnectionError
 
-    def _deliver(self, data: bytearray) -> None:
+    def _deliver(self, data: memoryview) -> None:
         message = messages.decode(data)
         if message is not None and not self.closed:
             self._around.emit(events.Received(self.peer, message))
@@ -170,23 +170,23 @@ class Link:
             if not is_first:  # a piece must not overtake the manifest that checks it
                 fresh = time.monotonic() - self._announced_at < ANNOUNCE_LEAD_S
                 first = Priority.BLOCK if fresh else Priority.PIECE
-            data, finished = chunker.take(upload.portion(size), first)
-            if not data:
+            runs, taken, finished = chunker.take(upload.portion(size), first)
+            if not taken:
                 waker.clear()
                 await waker.wait()
                 continue
             started_at = time.monotonic()
-            await carrier.write(data)
+            await carrier.write(*runs)
             # Large writes save CPU; but on a slow link, urgent messages would wait behind them.
-            quick = len(data) >= size and time.monotonic() - started_at < 0.005
+            quick = taken >= size and time.monotonic() - started_at < 0.005
             size = (
                 min(2 * size, carrier.write_bytes) if quick else max(size // 2, SMALL_WRITE_BYTES)
             )
-            self.sent.add(len(data))
-            await upload.spend(len(data))
-            if len(data) >= upload.portion(SMALL_WRITE_BYTES):
-                fading = 1 - len(data) / (64 << 20)
-                self._bulk_bytes = self._bulk_bytes * fading + len(data)
+            self.sent.add(taken)
+            await upload.spend(taken)
+            if taken >= upload.portion(SMALL_WRITE_BYTES):
+                fading = 1 - taken / (64 << 20)
+                self._bulk_bytes = self._bulk_bytes * fading + taken
                 self._bulk_s = self._bulk_s * fading + time.monotonic() - started_at
             for priority in finished:
                 self._around.emit(events.Drained(self.peer, priority))

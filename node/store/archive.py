@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from pulsecast.codec.errors import CheckpointError, PatchError
+from pulsecast.codec.errors import MALFORMED, CheckpointError, PatchError
 from pulsecast.codec.listing import Listing
 from pulsecast.codec.patch import Patch
 from pulsecast.codec.table import BlockTable, digest
@@ -44,7 +44,7 @@ class Archive:
             try:
                 pair = msgspec.msgpack.decode(self.manifests.read(name), type=tuple[bytes, bytes])
                 saved.versions.append(Version.verify(*pair, publisher))
-            except (msgspec.DecodeError, PeerError):
+            except (PeerError, *MALFORMED):
                 self.manifests.delete(name)
         versions = {version.id: version for version in saved.versions}
         for name in self.patches.names():

@@ -68,9 +68,8 @@ class Store:
             if current := self.vault.current:
                 self._floor = current.order
                 for version in saved.versions:
-                    if version.order == current.order and version.manifest.result.hex().startswith(
-                        current.hash
-                    ):
+                    is_named = version.manifest.result.hex().startswith(current.hash)
+                    if version.order == current.order and is_named:
                         saved.applied = version.id
                         self._reopen(version, current.path)
         return saved
@@ -127,7 +126,7 @@ class Store:
         return events.SnapshotOpened(anchor.id, table.hashes, mask, latest.id)
 
     def store_block(
-        self, anchor: Version, chain: Sequence[Version], index: int, frame: bytes
+        self, anchor: Version, chain: Sequence[Version], index: int, frame: memoryview
     ) -> bool:
         """Returns whether the frame is that block of the last version of `chain`."""
         snapshot = self._snapshot
@@ -166,7 +165,7 @@ class Store:
         else:
             return None
         frame = frames.encode_whole(block, data, name, compress)
-        return messages.Block(request.anchor, index, at, frame)
+        return messages.Block(request.anchor, index, at, memoryview(frame))
 
     def apply(self, anchor: Version | None, versions: Sequence[Version]) -> Held:
         """Roll the snapshot at `anchor`, or the applied version, through `versions`, and commit."""
@@ -208,7 +207,7 @@ class Store:
             blocks = chain.table.layout.blocks
             changes = dict(zip(blocks, ordered_map(roll, blocks, self._threads), strict=True))
             for table in chain.tables[1:]:
-                self.archive.put_blob(table.version, table.encode())
+                self.archive.put_blob(table.version, table.encoded)
             difference = None
             if self.keep_differences and not snapshot and base.layout.hash == listing.layout.hash:
                 difference = Difference(base.version, {b: c for b, c in changes.items() if c != []})
@@ -278,7 +277,7 @@ class Store:
             return self.archive.table(chain[-1])
         base = self._table_after(snapshot, chain[:-1]) if len(chain) > 1 else snapshot.table
         table = self._chain(base, chain[-1:]).table
-        self.archive.put_blob(table.version, table.encode())
+        self.archive.put_blob(table.version, table.encoded)
         return table
 
     def _roll(

@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import numpy as np
+
 from pulsecast.codec import frames
 from pulsecast.codec.errors import DamagedBlockError
+from pulsecast.codec.layout import BLOCK_BYTES
 from pulsecast.node.net.link import Link
 from pulsecast.node.store.archive import BadVersionError, LostError
 from pulsecast.node.store.held import Held
@@ -37,6 +40,9 @@ class StoreWorker:
         self._pool = ThreadPoolExecutor(max(threads, 2), "pulsecast-blocks")
         self._loop = asyncio.get_running_loop()
         self._warm: set[str] = set()
+        # glibc gives freed blocks back to the kernel, and pays for new pages each time, until it
+        # has seen a larger allocation freed.
+        np.empty(6 * BLOCK_BYTES, np.uint8)
 
     async def in_turn(self, job: Callable[..., Result], *args: Any) -> Result:
         """Run a job when no version is being applied."""

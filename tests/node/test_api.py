@@ -1,6 +1,7 @@
 """`Publisher` and `Subscriber`, on real libp2p in one process."""
 
 import asyncio
+import threading
 
 import numpy as np
 import pytest
@@ -8,8 +9,9 @@ import torch
 
 from pulsecast.codec import CheckpointError, version_hash
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError, Publisher, Subscriber
+from pulsecast.node.encoder import Encoder
 from tests.fleet import LOOPBACK
-from tests.models import Trainee, bits, copy_of
+from tests.models import Trainee, bits, copy_of, save
 
 
 def test_the_asyncio_forms_keep_a_module_in_step(tmp_path):
@@ -97,7 +99,14 @@ def test_closing_a_publisher_sees_its_last_version_delivered(tmp_path):
 
 def test_bad_input_is_refused_and_the_publisher_goes_on(pair):
     publisher, subscriber = pair
-    for bad in (7, np.ones(3), {"w": "text"}, {}, [("w", np.ones(1))] * 2):
+    for bad in (
+        7,
+        np.ones(3),
+        {"w": "text"},
+        {},
+        [("w", np.ones(1))] * 2,
+        {"__metadata__": np.ones(1)},
+    ):
         with pytest.raises((CheckpointError, NodeError)):
             publisher.publish(bad)
     with pytest.raises(NodeError, match="integer"):
@@ -126,3 +135,31 @@ def test_a_publisher_can_be_opened_again(tmp_path):
         with publisher:
             publications = [publisher.publish(weights, first + step) for step in range(5)]
             assert publications[-1].result(30).step == first + 4
+
+
+def test_cancelling_watch_in_the_middle_of_a_version_loses_nothing(tmp_path, monkeypatch):
+    trainee, sign = Trainee(), Encoder.sign
+    signing, cancelled = threading.Event(), threading.Event()
+
+    def held_up(*args):
+        signing.set()
+        cancelled.wait(30)
+        return sign(*args)
+
+    async def main():
+        async with (
+            Publisher(tmp_path / "state", listen=LOOPBACK) as publisher,
+            Subscriber(publisher.invite, listen=LOOPBACK) as subscriber,
+        ):
+            watching = asyncio.create_task(publisher.watch(tmp_path / "run"))
+            await asyncio.to_thread(signing.wait, 30)
+            watching.cancel()
+            await asyncio.wait([watching])
+            publisher.status()  # by its answer, the node's loop has seen the cancellation
+            cancelled.set()
+            assert (await subscriber.wait(timeout=30)).step == 4
+            assert (await (await publisher.publish(trainee.step())).announced()).sequence == 2
+
+    save(trainee.weights(), tmp_path / "run/step_4")
+    monkeypatch.setattr(Encoder, "sign", held_up)
+    asyncio.run(main())

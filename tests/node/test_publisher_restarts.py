@@ -1,6 +1,8 @@
 """Workers never go backwards, and follow a publisher that has lost things."""
 
+import os
 import shutil
+import signal
 import time
 
 import pytest
@@ -76,3 +78,40 @@ def test_two_publishers_on_one_key_raise_an_alarm(tmp_path):
                     ),
                     30,
                 )
+
+
+def with_clock(folder, hours):
+    """A command prefix under which Python's wall clock is that far off."""
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(
+        f"import time; now = time.time; time.time = lambda: now() + {hours} * 3600"
+    )
+    return ["env", f"PYTHONPATH={folder}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"]
+
+
+@pytest.mark.timeout(0 if "PULSECAST_TEST_AWAY_S" in os.environ else 240)
+def test_workers_wait_out_an_absent_publisher_with_clocks_hours_apart(fleet):
+    """PULSECAST_TEST_AWAY_S=300 makes it minutes. The publisher's clock also goes back."""
+    publisher = fleet.publisher(prefix=with_clock(fleet.root / "fast", 7))
+    workers = [
+        fleet.worker(
+            f"w{hours}", publisher.invite, prefix=with_clock(fleet.root / f"c{hours}", hours)
+        )
+        for hours in (-9, 20)
+    ]
+    fleet.train(1)
+    for worker in workers:
+        fleet.holds(worker, 1)
+        assert not worker.status.stale
+    publisher.stop(signal.SIGKILL)
+    away_s = float(os.environ.get("PULSECAST_TEST_AWAY_S", 0))
+    for worker in workers:
+        worker.until(
+            lambda w=worker: w.status.stale and w.status.heartbeat_age_s > away_s, away_s + 60
+        )
+    fleet.train(2)
+    fleet.publisher()
+    for worker in workers:
+        fleet.holds(worker, 2)
+        worker.until(lambda w=worker: not w.status.stale)
+        assert worker.status.snapshots_applied == 1

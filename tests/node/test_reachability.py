@@ -13,7 +13,7 @@ from benchmarks import hosts
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
 from pulsecast.node.net import greeting, lane
 from tests.fleet import LOOPBACK, run, until
-from tests.models import Trainee
+from tests.models import Trainee, bits
 
 ANY = "/ip4/0.0.0.0/tcp/4100"
 NAT_RULES = """
@@ -145,3 +145,21 @@ def test_a_rate_limit_is_not_exceeded(tmp_path, side):
     limit = {f"{side}_limit": 500_000}
     status, seconds = synced(tmp_path, **limit if side == "upload" else {"worker": limit})
     assert status.bytes_received / seconds < 550_000
+
+
+def test_a_long_full_path_gets_more_connections_and_the_same_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(greeting, "LONG_PATH_S", 0)
+    monkeypatch.setattr(greeting, "FULL_PIPE_BYTES", 0)
+    trainee = Trainee(rows=2048, layers=8)
+    with (
+        BlockingPublisher(tmp_path, listen=LOOPBACK) as publisher,
+        BlockingSubscriber(publisher.invite, listen=LOOPBACK) as worker,
+    ):
+        for node in (worker, publisher):
+            until(lambda node=node: [n.connections for n in node.status().neighbours] == [4])
+        for step in range(3):
+            weights = trainee.step(0.01)
+            publisher.publish(weights, step)
+            assert bits(worker.wait(step, timeout=30).weights()) == bits(weights)
+        assert [n.connections for n in worker.status().neighbours] == [4]
+        assert worker.status().last_error is None

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from pulsecast.codec import CheckpointError, durable, hash_checkpoint, version_hash
-from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
+from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError, origin, requests
 from tests.fleet import LOOPBACK, error_line, run, until
 from tests.models import Trainee, files_of
 
@@ -120,6 +120,7 @@ def test_a_publisher_survives_a_power_cut_at_every_storage_operation(tmp_path, v
     assert fail_at > 10
 
 
+@pytest.mark.timeout(0 if "PULSECAST_TEST_KILLS" in os.environ else 240)
 def test_random_kills(fleet):
     """PULSECAST_TEST_KILLS=200 makes it a long run."""
     rng, publisher = random.Random(0), fleet.publisher()
@@ -138,16 +139,20 @@ def test_random_kills(fleet):
             fleet.holds(node, step)
 
 
-def test_a_full_disk_is_reported_and_heals(tmp_path, monkeypatch):
-    trainee, state, write_at = Trainee(), tmp_path / "worker", durable.write_at
+def fill_disk(monkeypatch, state):
+    write_at = durable.write_at
 
     def full(descriptor, data, offset):
-        if len(data) > 100_000 and Path(f"/proc/self/fd/{descriptor}").readlink().is_relative_to(
-            state
-        ):
+        path = Path(f"/proc/self/fd/{descriptor}").readlink()
+        if len(data) > 100_000 and path.is_relative_to(state):
             raise OSError(errno.ENOSPC, "No space left on device")
         write_at(descriptor, data, offset)
 
+    monkeypatch.setattr(durable, "write_at", full)
+
+
+def test_a_full_disk_is_reported_and_heals(tmp_path, monkeypatch):
+    trainee, state = Trainee(), tmp_path / "worker"
     with (
         BlockingPublisher(tmp_path / "p", listen=LOOPBACK) as publisher,
         on_disk(publisher.invite, state) as worker,
@@ -155,11 +160,40 @@ def test_a_full_disk_is_reported_and_heals(tmp_path, monkeypatch):
         old = publisher.publish(trainee.weights(), 0).hash
         worker.wait(0, timeout=30)
         with monkeypatch.context() as patch:
-            patch.setattr(durable, "write_at", full)
+            fill_disk(patch, state)
             new = publisher.publish(trainee.step(), 1).hash
             until(lambda: "disk is full" in (worker.status().last_error or ""))
             assert hash_checkpoint(state / "current") == old
         assert hash_checkpoint(worker.wait(1, timeout=30).folder) == new
+
+
+def test_a_publisher_can_close_while_a_neighbour_cannot_store_what_it_fetches(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(origin, "LINGER_S", 3.0)  # longer than the worker waits to try again
+    state = tmp_path / "worker"
+    with BlockingPublisher(tmp_path / "p", listen=LOOPBACK) as publisher:
+        worker = on_disk(publisher.invite, state).open()
+        fill_disk(monkeypatch, state)
+        publisher.publish(Trainee().weights())
+        until(lambda: "disk is full" in (worker.status().last_error or ""))
+    assert worker.latest is None
+    worker.close()
+
+
+def test_a_request_is_answered_once_a_full_disk_has_room(tmp_path, monkeypatch):
+    replace_file, refusals = durable.replace_file, [OSError(errno.ENOSPC, "full")] * 2
+
+    def at_first_full(path, *args, **keywords):
+        if path.suffix == ".answer" and refusals:
+            raise refusals.pop()
+        replace_file(path, *args, **keywords)
+
+    monkeypatch.setattr(durable, "replace_file", at_first_full)
+    with BlockingPublisher(tmp_path, listen=LOOPBACK) as publisher:
+        old = publisher.invite
+        assert requests.ask(tmp_path, requests.Request("rotate")) == publisher.invite != old
+    assert not refusals
 
 
 def flip(path, at):
@@ -170,8 +204,8 @@ def flip(path, at):
 
 @pytest.mark.parametrize("where", ["weights", "header", "config", "blobs", "manifests"])
 def test_a_flipped_bit_is_found_at_start_and_repaired_by_one_block_at_most(tmp_path, where):
-    state, origin = tmp_path / "worker", tmp_path / "p"
-    with BlockingPublisher(origin, listen=LOOPBACK, files={"config.json": b"{}" * 20}) as publisher:
+    state, source = tmp_path / "worker", tmp_path / "p"
+    with BlockingPublisher(source, listen=LOOPBACK, files={"config.json": b"{}" * 20}) as publisher:
         publisher.publish(Trainee().weights())
         with on_disk(publisher.invite, state) as worker:
             worker.wait(timeout=30)
@@ -180,7 +214,7 @@ def test_a_flipped_bit_is_found_at_start_and_repaired_by_one_block_at_most(tmp_p
         for path in targets.get(where) or (state / where).iterdir():
             flip(path, 700_000 if where == "weights" else 30)
         with on_disk(publisher.invite, state) as worker:
-            assert files_of(worker.wait(timeout=30).folder) == files_of(origin / "current")
+            assert files_of(worker.wait(timeout=30).folder) == files_of(source / "current")
             assert worker.status().bytes_received < (300_000 if where == "weights" else 10_000)
 
 

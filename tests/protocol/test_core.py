@@ -123,10 +123,22 @@ def test_a_changed_invite_is_refused_or_the_same(at, text):
 def test_framing_puts_urgent_messages_first_and_survives_garbage(sent, size, garbage):
     outbox, joiner, received = Outbox(), Joiner(), []
     for priority, data in sent:
-        outbox.put(priority, bytearray(data), False)
+        outbox.put(priority, tuple(memoryview(p) for p in (data[:2], data[2:]) if p), False)
     chunker = Chunker(outbox)
-    while chunks := chunker.take(size, Priority.CONTROL)[0]:
-        received += [*joiner.feed(bytes(chunks[:3])), *joiner.feed(bytes(chunks[3:]))]
+    while chunks := b"".join(chunker.take(size, Priority.CONTROL).runs):
+        received += [*joiner.feed(chunks[:3]), *joiner.feed(chunks[3:])]
     assert received == [data for _, data in sorted(sent, key=lambda item: item[0])]
     with contextlib.suppress(PeerError):
         assert sum(map(len, joiner.feed(garbage))) <= len(garbage)
+
+
+@pytest.mark.parametrize("size", [1, 65_535, 65_536, 4 << 20])
+def test_a_block_sent_in_parts_is_the_same_message(size):
+    block = messages.Block(bytes(32), 7, bytes(32), memoryview(Random(0).randbytes(size)))
+    outbox, joiner, received = Outbox(), Joiner(), []
+    outbox.put(Priority.BLOCK, messages.encode_in_parts(block), False)
+    chunker = Chunker(outbox)
+    while chunks := b"".join(chunker.take(100_000, Priority.CONTROL).runs):
+        received += joiner.feed(chunks)
+    assert received == [messages.encode(block)]
+    assert messages.decode(received[0]) == block
