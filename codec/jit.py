@@ -10,6 +10,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -87,6 +88,28 @@ def _splat(builder: Any, value: Any, vector: Any) -> Any:
     first = builder.insert_element(blank, builder.trunc(value, vector.element), _INDEX(0))
     everywhere = ir.Constant(ir.VectorType(_INDEX, vector.count), None)
     return builder.shuffle_vector(first, blank, everywhere)
+
+
+@_intrinsic
+def common_bits_8(typing: Any, words: Any, one: Any, other: Any, count: Any) -> Any:
+    """The bits set in both `words.flat[one + i]` and `words.flat[other + i]`, for i under `count`.
+
+    Eight words are read from each place, whatever `count` is.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        places = (_vector_at(context, builder, words, (args[0], at), 8) for at in args[1:3])
+        both = builder.and_(*(builder.load(place, align=1) for place in places))
+        numbers = ir.Constant(both.type, list(range(8)))
+        wanted = builder.icmp_signed("<", numbers, _splat(builder, args[3], both.type))
+        both = builder.select(wanted, both, ir.Constant(both.type, None))
+        for name, result in (("ctpop", both.type), ("vector.reduce.add", _WORD)):
+            kind = ir.FunctionType(result, [both.type])
+            function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v8i64")
+            both = builder.call(function, [both])
+        return both
+
+    return types.int64(words, types.int64, types.int64, types.int64), generate
 
 
 @_intrinsic

@@ -80,7 +80,6 @@ class _Commit:
         staged: "list[tuple[Block, Changes | Bytes]]",
     ) -> None:
         self.weights, self.staged = weights, staged
-        self.touched = {segment.name for block, _ in staged for segment in block.segments}
         self.targets: dict[str, Tensor] = {}
         self.replaced: dict[str, Any] = {}
         self.copies: list[tuple[Tensor, Tensor]] = []
@@ -91,8 +90,11 @@ class _Commit:
         else:
             for name, spec in layout.tensors.items():
                 self._place(spec, base, shared.get(name))
-        for name in self.touched:
-            self.targets[name].check_writable()
+        names = {segment.name for block, _ in staged for segment in block.segments}
+        touched = [self.targets[name] for name in layout.tensors if name in names]
+        for tensor in touched:
+            tensor.check_writable()
+        self.indirect = [tensor for tensor in touched if not tensor.is_direct]
         for alias, owner in ties.items():
             self._place_alias(alias, owner, base)
         if (self.replaced or self.removed) and not isinstance(weights, MutableMapping):
@@ -103,8 +105,8 @@ class _Commit:
     def run(self, threads: int) -> None:
         for _ in ordered_map(lambda item: self._write(*item), self.staged, threads):
             pass
-        for name in self.touched:
-            self.targets[name].flush()
+        for tensor in self.indirect:
+            tensor.flush()
         for copy, owner in self.copies:
             copy.data[:] = owner.data
             copy.flush()

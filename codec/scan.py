@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pulsecast.codec.jit import (
     class_planes_64,
+    common_bits_8,
     differing_64,
     inlined,
     kernel,
@@ -38,6 +39,11 @@ def _rank(lane: int, sign: int) -> int:
     return lane ^ max((lane & sign) - 1, 0)
 
 
+@inlined
+def _class_of(lane: int, shift: int, mask: int, low: int) -> int:
+    return min(max((lane >> shift & mask) - low, 0), CLASSES - 1)
+
+
 @kernel
 def _fill_planes(lanes: Array, start: int, shift: int, mask: int, low: int, planes: Array) -> int:
     """Fill rows 0-3 for the tile at `start`, and return its words.
@@ -54,7 +60,7 @@ def _fill_planes(lanes: Array, start: int, shift: int, mask: int, low: int, plan
         else:
             a = b = c = d = real = 0
             for bit in range(len(lanes) - at):
-                number = min(max((signed(lanes[at + bit]) >> shift & mask) - low, 0), CLASSES - 1)
+                number = _class_of(signed(lanes[at + bit]), shift, mask, low)
                 a |= (number & 1) << bit
                 b |= (number >> 1 & 1) << bit
                 c |= (number >> 2 & 1) << bit
@@ -71,6 +77,28 @@ def _fill_planes(lanes: Array, start: int, shift: int, mask: int, low: int, plan
     return words
 
 
+@inlined
+def _list_changes(old: Array, new: Array, start: int, words: int, changed: Array) -> int:
+    """Put the places in the tile at which lanes differ into `changed`, and return how many."""
+    count = 0
+    for word in range(words):
+        at, todo = start + 64 * word, 0
+        if at + 64 <= len(old):
+            todo = differing_64(old, new, at)
+        else:
+            for bit in range(len(old) - at):
+                todo |= signed(old[at + bit] != new[at + bit]) << bit
+        cursor, count = count, count + popcount(todo)
+        while True:  # three at a time, needed or not, since how many there are cannot be predicted
+            for _ in range(3):
+                changed[unsigned(cursor)] = 64 * word + trailing_zeros(todo)
+                todo &= todo - 1
+                cursor += 1
+            if not todo:
+                break
+    return count
+
+
 @kernel
 def find_steps(
     old: Array, new: Array, shift: int, mask: int, low: int
@@ -79,64 +107,50 @@ def find_steps(
     modulus = 1 << 8 * old.itemsize
     sign = modulus >> 1 if mask else 0
     planes = np.empty((8, TILE_WORDS), np.int64)
-    changed = np.empty(TILE_WORDS, np.int64)
-    before = np.empty(TILE_WORDS, np.int64)
-    busy = np.empty(TILE_WORDS + 1, np.int64)
+    before = np.empty((CLASSES, TILE_WORDS // 8), np.int64)  # members before each run of 8 words
+    changed = np.empty(64 * TILE_WORDS + 3, np.uint16)
     found = np.empty((len(old), 2), np.uint32)  # mostly untouched, so it costs no real memory
-    ends = np.zeros((len(old) // (64 * TILE_WORDS) + 1, CLASSES), np.int64)
+    classes = np.empty(len(old), np.uint8)
     counts = np.zeros(CLASSES, np.int64)
     seen = np.zeros(CLASSES, np.int64)
-    last = np.full(CLASSES, -1, np.int64)
-    total = tiles = 0
+    total = 0
     for start in range(0, len(old), 64 * TILE_WORDS):
         words = _fill_planes(old, start, shift, mask, low, planes)
-        for word in range(words):
-            at = start + 64 * word
-            if at + 64 <= len(old):
-                changed[word] = differing_64(old, new, at)
-            else:
-                changed[word] = 0
-                for bit in range(len(old) - at):
-                    changed[word] |= signed(old[at + bit] != new[at + bit]) << bit
+        planes[:, words:] = 0
         for number in range(CLASSES):
-            lows, highs = planes[number & 3], planes[4 + (number >> 2)]
-            passed, previous, first, hits = seen[number], last[number], total, 0
-            for word in range(words):  # free of branches, which would be mispredicted
-                members = lows[word] & highs[word]
-                before[word] = passed
-                passed += popcount(members)
-                busy[unsigned(hits)] = word
-                hits += members & changed[word] != 0
-            for hit in range(hits):
-                word = unsigned(busy[hit])
-                members = lows[word] & highs[word]
-                todo = members & changed[word]
-                while todo:
-                    at = unsigned(start + 64 * signed(word) + trailing_zeros(todo))
-                    place = before[word] + popcount(members & ~todo & (todo - 1))
-                    step = _rank(signed(new[at]), sign) - _rank(signed(old[at]), sign)
-                    step &= modulus - 1
-                    found[unsigned(total), 0] = place - previous - 1
-                    found[unsigned(total), 1] = min(2 * step - 2, 2 * (modulus - step) - 1)
-                    previous = place
-                    total += 1
-                    todo &= todo - 1
-            seen[number], last[number] = passed, previous
-            counts[number] += total - first
-            ends[tiles, number] = total
-        tiles += 1
+            lows, highs, passed = TILE_WORDS * (number & 3), TILE_WORDS * (4 + (number >> 2)), 0
+            for run in range(TILE_WORDS // 8):
+                before[number, run] = seen[number] + passed
+                passed += common_bits_8(planes, lows + 8 * run, highs + 8 * run, 8)
+            seen[number] += passed
+        for index in range(_list_changes(old, new, start, words, changed)):
+            word, bit = signed(changed[index]) >> 6, signed(changed[index]) & 63
+            at = unsigned(start + signed(changed[index]))
+            number = _class_of(signed(old[at]), shift, mask, low)
+            lows, highs = number & 3, 4 + (number >> 2)
+            members = (
+                planes[unsigned(lows), unsigned(word)] & planes[unsigned(highs), unsigned(word)]
+            )
+            place = before[unsigned(number), unsigned(word >> 3)] + popcount(
+                members & (1 << bit) - 1
+            )
+            first = word & ~7
+            place += common_bits_8(
+                planes, TILE_WORDS * lows + first, TILE_WORDS * highs + first, word & 7
+            )
+            step = _rank(signed(new[at]), sign) - _rank(signed(old[at]), sign) & modulus - 1
+            found[unsigned(total), 0], classes[unsigned(total)] = place, number
+            found[unsigned(total), 1] = min(2 * step - 2, 2 * (modulus - step) - 1)
+            counts[unsigned(number)] += 1
+            total += 1
 
     gaps, codes = np.empty(total, np.uint32), np.empty(total, np.uint32)
-    cursors = np.cumsum(counts) - counts
-    source = 0
-    for tile in range(tiles):
-        for number in range(CLASSES):
-            target = cursors[number]
-            while source < ends[tile, number]:
-                gaps[target], codes[target] = found[source, 0], found[source, 1]
-                source += 1
-                target += 1
-            cursors[number] = target
+    cursors, last = np.cumsum(counts) - counts, np.full(CLASSES, -1, np.int64)
+    for index in range(total):
+        number, place = classes[index], signed(found[index, 0])
+        at = unsigned(cursors[number])
+        gaps[at], codes[at] = place - last[number] - 1, found[index, 1]
+        cursors[number], last[number] = cursors[number] + 1, place
     return counts, gaps, codes
 
 
