@@ -1,4 +1,4 @@
-"""Delivery in the simulator, as medians over seeds: python -m benchmarks.swarm"""
+"""Delivery in variants of geo-1000, as medians over seeds: python -m benchmarks.swarm"""
 
 import multiprocessing
 import resource
@@ -11,18 +11,16 @@ import click
 from benchmarks.measuring import machine
 from pulsecast.sim import Result, load_scenario, simulate
 
-# A cold joiner's snapshot takes minutes of simulated time, so faults run on a smaller swarm.
-SMALL = {"workers": 200, "model_mb": 2000}
 CASES: dict[str, dict[str, Any]] = {
-    "10 workers": {"workers": 10},
-    "200 workers": SMALL,
-    "200, 1% replaced": SMALL | {"faults": [{"kind": "churn", "share": 0.01}]},
-    "200, 10% silent": SMALL | {"faults": [{"kind": "silent"}]},
-    "200, 10% lie": SMALL | {"faults": [{"kind": "liars"}]},
-    "200, 100 joiners": SMALL | {"faults": [{"kind": "joiners", "count": 100, "at_s": -10}]},
-    "geo-1000": {},
-    "geo-1000, slow start": {"network.slow_start_after_idle": True},
-    "geo-1000, 108 MB": {"patch_mb": 108},
+    "10": {"workers": 10},
+    "100": {"workers": 100},
+    "calm": {},
+    "slow-start": {"network.slow_start_after_idle": True},
+    "108MB": {"patch_mb": 108},
+    "replaced": {"faults": [{"kind": "churn", "share": 0.01}]},
+    "silent": {"faults": [{"kind": "silent"}]},
+    "liars": {"faults": [{"kind": "liars"}]},
+    "joiners": {"faults": [{"kind": "joiners", "count": 100, "at_s": -10}]},
 }
 
 
@@ -55,9 +53,15 @@ def main(seeds: int, only: tuple[str, ...]) -> None:
             one, [CASES[name] | {"seed": seed} for name in names for seed in range(seeds)]
         )
         for name in names:
-            found = [next(runs) for _ in range(seeds)]
-            cells = [f"{key} {median(run[key] for run in found):.2f}" for key in found[0]]
-            print(f"{name:22}", *cells, sep="  ", flush=True)
+            found = []
+            for seed in range(seeds):
+                found.append(next(runs))
+                print(f"  seed {seed}", *_cells(found[-1:]), sep="  ", flush=True)
+            print(f"{name:8}", *_cells(found), sep="  ", flush=True)
+
+
+def _cells(runs: list[dict[str, float]]) -> list[str]:
+    return [f"{key} {median(run[key] for run in runs):.2f}" for key in runs[0]]
 
 
 if __name__ == "__main__":

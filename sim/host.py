@@ -244,7 +244,7 @@ class Host:
             )
             return events.BlockChecked(anchor.id, action.index, sound)
 
-        self.later(self.world.apply_s / manifest.blocks, store)
+        self.later(self.world.apply_s([]) / manifest.blocks, store)
 
     def _apply(self, action: actions.Apply) -> None:
         version = action.chain[-1] if action.chain else action.anchor
@@ -257,7 +257,8 @@ class Host:
                 self.handle(events.Serving(self.id, version))
             return events.Applied(version.id)
 
-        self.later(self.world.apply_s * len(action.chain), apply)
+        sizes = [link.manifest.patch_bytes for link in action.chain]
+        self.later(self.world.apply_s(sizes) if sizes else 0.0, apply)
 
     def _count_payload(self, size: int) -> None:
         self.ledger.payload_bytes += size

@@ -51,11 +51,12 @@ class Network(_Table):
 
 
 class Machine(_Table):
-    """In MB of the model, or of the wire, per second. Defaults are from docs/benchmarks.md."""
+    """Rates in MB per second. Defaults are for two cores, from docs/benchmarks.md."""
 
-    receive_mb_s: Positive = 250
-    encode_mb_s: Positive = 1400
-    apply_mb_s: Positive = 1800
+    receive_mb_s: Positive = 250  # of the wire
+    encode_mb_s: Positive = 1800  # of the model, however little of it has changed
+    apply_mb_s: Positive = 2800
+    code_mb_s: Positive = 40  # of the patch, on top of each of those
     write_mb_s: NotNegative = 0  # 0 for a store in memory
     message_ms: NotNegative = 0.1
 

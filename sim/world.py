@@ -1,6 +1,6 @@
 """One run: the hosts that a scenario describes, its publisher's schedule, and its end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from random import Random
 
 from pulsecast.protocol import events
@@ -33,11 +33,6 @@ class World:
         if scenario.topology != "auto":
             links = scenario.worker_count + 1
             self.settings = Settings(scenario.keep_patches, explore=False, max_links=links)
-        machine, size_mb = scenario.machine, scenario.model_mb
-        self.encode_s = size_mb / machine.encode_mb_s
-        self.apply_s = size_mb / machine.apply_mb_s + (
-            machine.write_mb_s and size_mb / machine.write_mb_s
-        )
         self.snapshot_bytes = round(SNAPSHOT_SHARE * scenario.model_bytes)
         self.hosts: list[Host] = []
         self.by_id: dict[str, Host] = {}
@@ -55,6 +50,17 @@ class World:
     def workers(self) -> list[Host]:
         """Those that are running."""
         return [host for host in self.hosts[1:] if host.core]
+
+    def encode_s(self, patch_bytes: int) -> float:
+        machine = self.scenario.machine
+        return self.scenario.model_mb / machine.encode_mb_s + patch_bytes / 1e6 / machine.code_mb_s
+
+    def apply_s(self, patch_sizes: Sequence[int]) -> float:
+        """Each patch of a chain is a pass over the model, which is written once."""
+        machine, size_mb = self.scenario.machine, self.scenario.model_mb
+        passes_s = max(len(patch_sizes), 1) * size_mb / machine.apply_mb_s
+        write_s = machine.write_mb_s and size_mb / machine.write_mb_s
+        return passes_s + sum(patch_sizes) / 1e6 / machine.code_mb_s + write_s
 
     def add_worker(self, group: Workers, region: str) -> Host:
         site = None
@@ -76,11 +82,13 @@ class World:
         for fault in scenario.faults:
             faults.schedule(self, fault)
         moved_at, moved, target = 0.0, 0, scenario.worker_count * scenario.versions
+        sizes = map(scenario.patch_bytes, range(scenario.versions))
+        all_work_s = sum(self.encode_s(size) + self.apply_s([size]) for size in sizes)
         while self.published < scenario.versions or clock.now < self.calm_at or self._behind():
             clock.run_until(clock.now + SLICE_S)
             if self.ledger.payload_bytes != moved or clock.now < self.calm_at:
                 moved_at, moved = clock.now, self.ledger.payload_bytes
-            work_s = self.apply_s * scenario.versions * max(host.slowdown for host in self.hosts)
+            work_s = all_work_s * max(host.slowdown for host in self.hosts)
             if clock.now - moved_at > PATIENCE_S + scenario.settle_s + scenario.step_s + work_s:
                 stuck = [host.number for host in self._behind()]
                 raise CheckFailedError(f"workers {stuck[:10]} did not converge once faults stopped")
@@ -149,10 +157,11 @@ class World:
         self.published += 1
         order, heartbeat = core.signer.next_order(), core.signer.next_heartbeat()
         version = origin.hold.publish(self.key, self.published, order, heartbeat)
-        self._record(version, due_at - self.encode_s)
+        self._record(version, due_at - self.encode_s(version.manifest.patch_bytes))
         origin.handle(events.Published(version, applied=False))
         if self.published < self.scenario.versions:
-            next_at = max(due_at + self.scenario.step_s, clock.now + self.encode_s)
+            encode_s = self.encode_s(self.scenario.patch_bytes(self.published))
+            next_at = max(due_at + self.scenario.step_s, clock.now + encode_s)
             clock.at(next_at, self._publish, next_at)
 
     def _record(self, version: Version, handed_over_at: float) -> None:
