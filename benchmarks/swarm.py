@@ -11,16 +11,19 @@ import click
 from benchmarks.measuring import machine
 from pulsecast.sim import Result, load_scenario, simulate
 
+SMALL_MODEL = {"model_mb": 2000}  # a 14 GB snapshot takes many minutes to simulate
+JOINERS = {"faults": [{"kind": "joiners", "count": 100, "at_s": -10}]}
 CASES: dict[str, dict[str, Any]] = {
     "10": {"workers": 10},
     "100": {"workers": 100},
     "calm": {},
     "slow-start": {"network.slow_start_after_idle": True},
     "108MB": {"patch_mb": 108},
-    "replaced": {"faults": [{"kind": "churn", "share": 0.01}]},
+    "replaced": SMALL_MODEL | {"faults": [{"kind": "churn", "share": 0.01}]},
     "silent": {"faults": [{"kind": "silent"}]},
     "liars": {"faults": [{"kind": "liars"}]},
-    "joiners": {"faults": [{"kind": "joiners", "count": 100, "at_s": -10}]},
+    "joiners": SMALL_MODEL | JOINERS,
+    "joiners-14GB": JOINERS,
 }
 
 

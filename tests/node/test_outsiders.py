@@ -4,14 +4,17 @@ import asyncio
 import contextlib
 import socket
 
+import numpy as np
 import pytest
 
 from benchmarks import intruders
-from pulsecast.node import encoder
+from pulsecast.codec import version_hash
+from pulsecast.codec.table import digest
+from pulsecast.node import BlockingSubscriber, encoder
 from pulsecast.node.net import transport
 from pulsecast.node.net.lane import PREAMBLE
 from pulsecast.protocol import messages
-from tests.fleet import until
+from tests.fleet import LOOPBACK, until
 from tests.models import Trainee
 
 
@@ -75,6 +78,27 @@ def test_a_member_that_floods_and_never_reads_is_dropped(pair, kind, cause, capl
     assert intruders.flood(pair[0].invite, kind)
     until(lambda: cause in caplog.text, 10)
     still_syncs(pair)
+
+
+@pytest.mark.parametrize("claim", ["its own hash", "the signed hash"])
+def test_a_peer_that_sends_a_wrong_block_is_dropped_and_the_rest_supply_it(
+    pair, monkeypatch, claim, caplog
+):
+    publisher, liar = pair
+    version = publisher.publish(Trainee(layers=12).weights())
+    liar.wait(timeout=30)
+
+    def wrong_block(request, compress):
+        data = np.zeros(liar.latest._held.layout.blocks[request.index].size_bytes, np.uint8)
+        named = digest(data) if claim == "its own hash" else request.hash
+        frame = memoryview(b"\0" + named + data.tobytes())
+        return messages.Block(request.anchor, request.index, request.anchor, frame)
+
+    monkeypatch.setattr(liar._runner.service.store, "serve_block", wrong_block)
+    publisher._runner.service.transport.upload.limit = 4e6  # so that the liar is asked as well
+    with BlockingSubscriber([liar.invite, publisher.invite], listen=LOOPBACK) as worker:
+        assert version_hash(worker.wait(timeout=30).weights()) == version.hash
+    assert "sent a block that is not the signed version's" in caplog.text
 
 
 def test_a_version_whose_files_would_leave_the_folder_is_refused_and_no_peer_is_blamed(

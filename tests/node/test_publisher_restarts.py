@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from pulsecast.codec import hash_checkpoint
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
 from tests.fleet import LOOPBACK, free_port, until
 from tests.models import Trainee
@@ -57,6 +58,25 @@ def test_a_worker_is_not_taken_back_by_an_older_peer_even_after_a_restart(tmp_pa
     ):
         until(lambda: old.status().step == 2)
         assert [update.step for update in (worker.wait(timeout=30), worker.latest)] == [2, 2]
+
+
+def test_a_worker_that_has_lost_its_manifests_is_not_taken_back_either(tmp_path):
+    trainee, state = Trainee(), tmp_path / "worker"
+    with BlockingPublisher(tmp_path / "p", listen=LOOPBACK) as publisher:
+        publisher.publish(trainee.step(), 1).result()
+        ignored = shutil.ignore_patterns(".*")
+        shutil.copytree(tmp_path / "p", tmp_path / "old", symlinks=True, ignore=ignored)
+        newest = publisher.publish(trainee.step(), 2).hash
+        with BlockingSubscriber(publisher.invite, state, store="disk", listen=LOOPBACK) as worker:
+            worker.wait(2, timeout=30)
+    shutil.rmtree(state / "manifests")
+    with (
+        BlockingPublisher(tmp_path / "old") as old,
+        BlockingSubscriber(old.invite, state, store="disk", listen=LOOPBACK) as worker,
+    ):
+        until(lambda: worker.latest or "older" in (worker.status().last_error or ""))
+        assert hash_checkpoint(state / "current") == newest
+        old._finish(linger=False)
 
 
 def test_two_publishers_on_one_key_raise_an_alarm(tmp_path):
