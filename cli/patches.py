@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from pulsecast.cli import options
+from pulsecast.cli import options, progress
 from pulsecast.cli.options import PATH
 
 
@@ -27,7 +27,8 @@ def diff(old: Path, new: Path, output: Path, threads: int) -> None:
     from pulsecast.codec import diff_checkpoints
     from pulsecast.codec.units import human_bytes
 
-    info = diff_checkpoints(old, new, output, threads)
+    with progress.bar("diff") as shown:
+        info = diff_checkpoints(old, new, output, threads, on_progress=shown)
     share = info.patch_bytes / max(info.model_bytes, 1)
     sizes = f"{human_bytes(info.patch_bytes)}, {share:.2%} of {human_bytes(info.model_bytes)}"
     click.echo(f"{output}: {sizes}, {info.base[:12]} -> {info.result[:12]}")
@@ -47,7 +48,9 @@ def apply(old: Path, patch: Path, output: Path, threads: int) -> None:
     """
     from pulsecast.codec import apply_to_checkpoint
 
-    click.echo(f"{output}: {apply_to_checkpoint(old, patch, output, threads)}")
+    with progress.bar("apply") as shown:
+        version = apply_to_checkpoint(old, patch, output, threads, on_progress=shown)
+    click.echo(f"{output}: {version}")
 
 
 @click.command("hash")
@@ -62,7 +65,9 @@ def hash_command(checkpoint: Path, threads: int) -> None:
     """
     from pulsecast.codec import hash_checkpoint
 
-    click.echo(hash_checkpoint(checkpoint, threads))
+    with progress.bar("hash") as shown:
+        version = hash_checkpoint(checkpoint, threads, on_progress=shown)
+    click.echo(version)
 
 
 @click.command()

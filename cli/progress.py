@@ -1,34 +1,37 @@
-"""A running worker's download, as a progress bar when there is a terminal to show it on."""
+"""Progress bars with rate and time left, when there is a terminal to show them on."""
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
-from pulsecast.node import BlockingSubscriber, Update
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from pulsecast.node import BlockingSubscriber, Update
 
 REFRESH_S = 0.2
 
 
+@contextlib.contextmanager
+def bar(title: str) -> Iterator[Callable[[int, int], None] | None]:
+    """What to call with the bytes done and in all, or None if nobody could see it."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    with _bars(auto_refresh=True) as bars:
+        task = bars.add_task(title, total=None)
+        yield lambda done, total: bars.update(task, completed=done, total=total)
+
+
 def follow(
-    subscriber: BlockingSubscriber, on_update: Callable[[Update], None], with_bar: bool
+    subscriber: "BlockingSubscriber", on_update: "Callable[[Update], None]", with_bar: bool
 ) -> None:
-    """Runs until the node fails or is interrupted."""
+    """Show a worker's downloads, until the node fails or is interrupted."""
     while not (with_bar and sys.stderr.isatty()):
         on_update(subscriber.wait())
 
-    from rich import progress
-    from rich.console import Console
-
-    columns = (
-        progress.TextColumn("{task.description}"),
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-    )
-    with progress.Progress(
-        *columns, console=Console(stderr=True), transient=True, auto_refresh=False
-    ) as bars:
+    with _bars(auto_refresh=False) as bars:
         task, shown = bars.add_task("", visible=False), None
         while True:
             with contextlib.suppress(TimeoutError):
@@ -42,3 +45,18 @@ def follow(
                 bars.update(
                     task, completed=download.done_bytes, total=download.total_bytes, refresh=True
                 )
+
+
+def _bars(auto_refresh: bool) -> "Progress":
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    console = Console(stderr=True)
+    return progress.Progress(*columns, console=console, transient=True, auto_refresh=auto_refresh)

@@ -2,8 +2,9 @@
 
 import os
 import shutil
+import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +15,13 @@ from pulsecast.codec.applier import decode_blocks, layout_after
 from pulsecast.codec.checkpoint import Checkpoint, CheckpointWriter
 from pulsecast.codec.differ import Side, write_patch
 from pulsecast.codec.errors import CheckpointError, PatchError, WrongBaseError
-from pulsecast.codec.layout import Layout
+from pulsecast.codec.layout import Block, Layout
 from pulsecast.codec.listing import WEIGHTS_SUFFIX, Listing, describes_shards
 from pulsecast.codec.patch import FORMAT_VERSION, MAGIC, Patch
-from pulsecast.codec.table import BlockTable
+from pulsecast.codec.table import BlockTable, Bytes
 
 PathLike: TypeAlias = str | os.PathLike[str]
+OnProgress: TypeAlias = Callable[[int, int], object]  # bytes of the model done, and in all
 
 
 @dataclass(frozen=True)
@@ -37,28 +39,61 @@ class PatchInfo:
     files: list[str]  # of the result; none for a patch made from mappings
 
 
-def hash_checkpoint(path: PathLike, threads: int = 1) -> str:
+class _Progress:
+    """A checkpoint that reports how much of it has been read."""
+
+    def __init__(self, source: Checkpoint, on_progress: OnProgress | None) -> None:
+        self.layout = source.layout
+        self._source, self._on_progress = source, on_progress
+        self._lock, self._done_bytes = threading.Lock(), 0
+
+    def read(self, block: Block) -> Bytes:
+        data = self._source.read(block)
+        if self._on_progress:
+            with self._lock:
+                self._done_bytes += block.size_bytes
+                self._on_progress(self._done_bytes, self.layout.size_bytes)
+        return data
+
+
+def hash_checkpoint(
+    path: PathLike, threads: int = 1, *, on_progress: OnProgress | None = None
+) -> str:
     """The version hash of a .safetensors file or a checkpoint folder."""
     with Checkpoint(path) as checkpoint:
-        return BlockTable.of(checkpoint, threads).version.hex()
+        return BlockTable.of(_Progress(checkpoint, on_progress), threads).version.hex()
 
 
-def diff_checkpoints(old: PathLike, new: PathLike, out: PathLike, threads: int = 1) -> PatchInfo:
+def diff_checkpoints(
+    old: PathLike,
+    new: PathLike,
+    out: PathLike,
+    threads: int = 1,
+    *,
+    on_progress: OnProgress | None = None,
+) -> PatchInfo:
     """Write the patch from `old` to `new` at `out`, which may replace only another patch."""
     target = Path(out)
     if target.exists() and not _is_patch_or_empty(target):
         raise FileExistsError(f"{target} exists and is not a patch; choose another output")
     with Checkpoint(old) as before, Checkpoint(new) as after, _staging(target) as scratch:
         with scratch.open("xb") as file:
-            sides = Side(before, listing=before.listing), Side(after, listing=after.listing)
-            write_patch(*sides, file.write, threads)
+            result = Side(_Progress(after, on_progress), listing=after.listing)
+            write_patch(Side(before, listing=before.listing), result, file.write, threads)
             file.flush()
             durable.sync_file(file.fileno())
         durable.rename(scratch, target)
     return inspect_patch(target)
 
 
-def apply_to_checkpoint(old: PathLike, patch: PathLike, out: PathLike, threads: int = 1) -> str:
+def apply_to_checkpoint(
+    old: PathLike,
+    patch: PathLike,
+    out: PathLike,
+    threads: int = 1,
+    *,
+    on_progress: OnProgress | None = None,
+) -> str:
     """Write the patched checkpoint at `out`, whole or not at all, and return its version hash."""
     target = Path(out)
     _require_unused(target)
@@ -70,8 +105,12 @@ def apply_to_checkpoint(old: PathLike, patch: PathLike, out: PathLike, threads: 
         if as_file and len(listing.contents) > 1:
             raise CheckpointError(f"the result has several files; give a folder, not {target}")
         with CheckpointWriter(scratch, listing) as writer:
+            done_bytes = 0
             for block, decoded, _ in decode_blocks(base, opened, threads):
                 writer.write(block, decoded.data)
+                done_bytes += block.size_bytes
+                if on_progress:
+                    on_progress(done_bytes, listing.layout.size_bytes)
             writer.sync()
         durable.rename(scratch / next(iter(listing.contents)) if as_file else scratch, target)
         return opened.index.result.hex()
