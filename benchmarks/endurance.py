@@ -21,8 +21,10 @@ from pulsecast.node import BlockingPublisher, BlockingSubscriber
 from pulsecast.node.store.vaults import current_folder
 
 
-def start_node(cleanup: ExitStack, invite: str, state: Path) -> "subprocess.Popen[bytes]":
-    command = [sys.executable, "-m", "pulsecast.cli", "node", "--listen", LOOPBACK]
+def start_node(
+    cleanup: ExitStack, invite: str, state: Path, *options: str
+) -> "subprocess.Popen[bytes]":
+    command = [sys.executable, "-m", "pulsecast.cli", "node", "--listen", LOOPBACK, *options]
     environment = os.environ | {"PULSECAST_BOOTSTRAP": invite, "PULSECAST_DIR": str(state)}
     process = cleanup.enter_context(
         subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL)
