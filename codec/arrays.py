@@ -60,6 +60,11 @@ class Tensor:
         if spread or not (self.is_torch or self.array.flags.writeable):
             raise CheckpointError(f"tensor {self.spec.name!r} is read-only; pass a copy of it")
 
+    def begin_writing(self) -> None:
+        """Tell torch, which cannot see a write through `data`, so that others know of it."""
+        if self.is_torch and not self.array.is_inference():
+            sys.modules["torch"].autograd.graph.increment_version(self.array)
+
     def flush(self) -> None:
         """After writing to `data`: if that was a copy, carry it back to the array."""
         if self.is_direct:

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
+import msgspec
+
 from pulsecast.codec import header
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.layout import Layout
@@ -17,7 +19,7 @@ MAX_BLOB_BYTES = 256 << 20
 MAX_LISTING_BYTES = 1 << 30
 
 
-class FileEntry(NamedTuple):
+class FileEntry(msgspec.Struct, array_like=True, frozen=True):
     """For a safetensors file the blob is its header; for any other, the whole file."""
 
     name: str
@@ -96,7 +98,7 @@ def check_entries(entries: Iterable[FileEntry]) -> None:
     names: set[str] = set()
     folders: set[str] = set()
     total = 0
-    for name, _, size in entries:
+    for name, _, size in map(msgspec.structs.astuple, entries):
         parts = name.split("/")
         unsafe = any(not part or part[0] == "." or len(part.encode()) > 255 for part in parts)
         if unsafe or len(parts) > 8 or "\\" in name or not name.isprintable() or name in names:

@@ -91,10 +91,11 @@ class _Commit:
             for name, spec in layout.tensors.items():
                 self._place(spec, base, shared.get(name))
         names = {segment.name for block, _ in staged for segment in block.segments}
-        touched = [self.targets[name] for name in layout.tensors if name in names]
-        for tensor in touched:
+        self.touched = [self.targets[name] for name in layout.tensors if name in names]
+        for tensor in self.touched:
             tensor.check_writable()
-        self.indirect = [tensor for tensor in touched if not tensor.is_direct]
+        # Host copies are made now, or threads would each make, and write to, one of their own.
+        self.indirect = [t for t in self.touched if not t.is_direct and len(t.data)]
         for alias, owner in ties.items():
             self._place_alias(alias, owner, base)
         if (self.replaced or self.removed) and not isinstance(weights, MutableMapping):
@@ -103,11 +104,15 @@ class _Commit:
             )
 
     def run(self, threads: int) -> None:
+        for tensor in self.touched:
+            if tensor.is_torch:
+                tensor.begin_writing()
         for _ in ordered_map(lambda item: self._write(*item), self.staged, threads):
             pass
         for tensor in self.indirect:
             tensor.flush()
         for copy, owner in self.copies:
+            copy.begin_writing()
             copy.data[:] = owner.data
             copy.flush()
         if isinstance(self.weights, MutableMapping):

@@ -86,6 +86,6 @@ class Driver:
             self._serving[engine] = update
             served = [update for update in self._serving.values() if update]
             if len(served) == len(self._serving):
-                min(served, key=lambda update: update.sequence).mark_served()
+                min(served, key=lambda update: (update.epoch, update.sequence)).mark_served()
             else:
                 self._subscriber._served(None)

@@ -1,7 +1,7 @@
 """Real nodes: a `Publisher` beside the trainer, and a `Subscriber` on each worker."""
 
 from pulsecast.codec.budget import Budget
-from pulsecast.node.errors import JoinError, NodeError
+from pulsecast.node.errors import ClosedError, JoinError, NodeError
 from pulsecast.node.fleet import StragglersError
 from pulsecast.node.modules import contribute
 from pulsecast.node.origin import PublishedVersion
@@ -15,6 +15,7 @@ __all__ = [
     "BlockingPublisher",
     "BlockingSubscriber",
     "Budget",
+    "ClosedError",
     "JoinError",
     "NodeError",
     "Publication",

@@ -71,6 +71,12 @@ class Binding:
             if not np.array_equal(first, second):
                 raise CheckpointError(f"the model ties {one!r} to {other!r}, but they differ here")
 
+    def begin(self) -> None:
+        """Other modules may share these tensors, and must not think that they are unchanged."""
+        self.holds = None
+        for tensor in self.tensors.values():
+            tensor.begin_writing()
+
     def write_block(self, block: Block, data: Bytes) -> None:
         offset = 0
         for name, start, size in block.segments:

@@ -62,7 +62,7 @@ class Encoder:
             layout=table.layout.hash,
             blocks=len(table.hashes),
             model_bytes=table.layout.size_bytes,
-            files=tuple(File(*entry) for entry in listing.entries),
+            files=tuple(File(e.name, e.blob, e.blob_bytes) for e in listing.entries),
             **self._patch_fields(encoded),
         )
         version = Version.sign(manifest, state.key, heartbeat)

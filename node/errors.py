@@ -6,7 +6,7 @@ class NodeError(Exception):
 
 
 class ClosedError(NodeError):
-    """The node was closed while something waited on it."""
+    """The node has been closed, perhaps while something waited on it."""
 
     def __init__(self) -> None:
         super().__init__("the node has been closed")

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from pulsecast.node.errors import NodeError
+from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.runner import Runner
 from pulsecast.node.service import Service
 from pulsecast.node.status import Status
@@ -10,6 +10,7 @@ from pulsecast.node.status import Status
 
 class Handle:
     _runner: Runner | None = None
+    _was_opened = False
 
     @property
     def invite(self) -> str:
@@ -39,14 +40,16 @@ class Handle:
         raise NotImplementedError
 
     def _running(self) -> Runner:
-        if self._runner is None:
-            raise NodeError(f"this {type(self).__name__} is not open; use it in a `with` block")
-        return self._runner
+        if runner := self._runner:
+            return runner
+        if self._was_opened:
+            raise ClosedError
+        raise NodeError(f"this {type(self).__name__} is not open; use it in a `with` block")
 
     def _begin(self) -> Runner:
         if self._runner:
             raise NodeError(f"this {type(self).__name__} is already open")
-        self._runner = self._start()
+        self._runner, self._was_opened = self._start(), True
         return self._runner
 
     def _open(self) -> None:

@@ -34,7 +34,7 @@ class PublishedVersion:
     step: int
     hash: str
     epoch: int  # grows with each start of the publisher
-    sequence: int  # counts versions, and unlike `step` never goes back
+    sequence: int  # counts versions; (epoch, sequence), unlike `step`, never goes back
     model_bytes: int
     patch_bytes: int  # 0 for a version that workers can get only as a snapshot
     owed_weights: int  # that a budget held back

@@ -14,6 +14,7 @@ from pulsecast.node.store.held import Held
 from pulsecast.protocol.actions import Apply
 from pulsecast.protocol.context import NEVER
 from pulsecast.protocol.core import Core
+from pulsecast.protocol.records import versions_between
 
 if TYPE_CHECKING:
     from pulsecast.node.service import Service
@@ -122,12 +123,10 @@ class Reporter:
         history = core.history
         if history.newest:
             status.newest_step = history.newest.manifest.step
-            if held is None or held.version.order < history.newest.order:
-                status.lag = max(history.newest.order[1] - held.version.order[1], 1) if held else 1
+            newest = history.newest.order
+            status.lag = versions_between(held.version.order, newest) if held else 1
             for report in core.roster.live(core.context.now):
-                lag = (
-                    max(history.newest.order[1] - report.serving[1], 0) if report.serving else None
-                )
+                lag = versions_between(report.serving, newest) if report.serving else None
                 status.fleet.append(WorkerStatus(name=report.name, step=report.step, lag=lag))
             status.fleet.sort(
                 key=lambda worker: (worker.lag is not None, -(worker.lag or 0), worker.name)

@@ -1,6 +1,7 @@
 """The worker's side: `Subscriber` for asyncio, and `BlockingSubscriber` for everything else."""
 
 import asyncio
+import threading
 from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import Self, Unpack
@@ -13,7 +14,8 @@ from pulsecast.node.runner import Runner
 from pulsecast.node.service import Service
 from pulsecast.node.store.held import Difference, Held
 from pulsecast.node.update import Update
-from pulsecast.protocol.records import Version
+from pulsecast.protocol.history import NO_ORDER
+from pulsecast.protocol.records import Version, versions_between
 
 MAX_TRAIL = 32
 
@@ -37,6 +39,8 @@ class _SubscriberBase(Handle):
         self._latest: Update | None = None
         self._taken: tuple[int, int] | None = None
         self._taken_hash: bytes | None = None
+        self._furthest = NO_ORDER
+        self._taking = threading.Lock()
         self._trail: list[Difference] = []
 
     @property
@@ -57,6 +61,8 @@ class _SubscriberBase(Handle):
             service.store.keep_differences = self._options.store == "memory"
             service.on_applied.append(self._arrived)
 
+        self._latest = self._taken = None  # a node that is opened again starts from its store
+        self._furthest = NO_ORDER
         return Runner(self._enrol(), self._options, prepare, self._join_timeout_s)
 
     def _arrived(self, held: Held) -> None:
@@ -86,11 +92,18 @@ class _SubscriberBase(Handle):
         latest = self._latest
         return latest if latest and latest._held.version.order != self._taken else None
 
-    def _take(self, update: Update) -> Update:
-        if self._taken != update._held.version.order:
-            update._previous = self._taken_hash
-        self._taken, self._taken_hash = update._held.version.order, update._held.table.version
-        return update
+    def _take(self, found: Update) -> Update | None:
+        """The newest, which may have come after `found`. None rather than going backwards."""
+        with self._taking:
+            update = self._latest or found
+            order = update._held.version.order
+            if order < self._furthest:
+                return None
+            if self._taken != order:
+                update._previous = self._taken_hash
+            self._taken = self._furthest = order
+            self._taken_hash = update._held.table.version
+            return update
 
     def _wait(
         self, step: int | None, max_lag: int | None, timeout_s: float | None
@@ -101,7 +114,8 @@ class _SubscriberBase(Handle):
                 return self._news()
             if latest is None or head is None or (step is not None and latest.step < step):
                 return None
-            return latest if max_lag is None or head.sequence - latest.sequence <= max_lag else None
+            lag = versions_between(latest._held.version.order, head.order)
+            return latest if max_lag is None or lag <= max_lag else None
 
         async def wait(service: Service) -> Update:
             await service.until(partial(ready, service), timeout_s)
@@ -145,7 +159,10 @@ class Subscriber(_SubscriberBase):
         With `step` or `max_lag`, instead the newest that is here, as soon as it is at least that
         step, and at most that many versions behind the newest that this node has heard of.
         """
-        return self._take(await asyncio.wrap_future(self._wait(step, max_lag, timeout)))
+        while True:
+            found = await asyncio.wrap_future(self._wait(step, max_lag, timeout))
+            if update := self._take(found):
+                return update
 
 
 class BlockingSubscriber(_SubscriberBase):
@@ -176,4 +193,6 @@ class BlockingSubscriber(_SubscriberBase):
     def wait(
         self, step: int | None = None, timeout: float | None = None, max_lag: int | None = None
     ) -> Update:
-        return self._take(self._wait(step, max_lag, timeout).result())
+        while True:
+            if update := self._take(self._wait(step, max_lag, timeout).result()):
+                return update

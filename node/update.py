@@ -36,6 +36,7 @@ class Update:
         manifest = held.version.manifest
         self.step: int = manifest.step
         self.hash: str = manifest.result.hex()
+        self.epoch: int = manifest.epoch
         self.sequence: int = manifest.sequence
         self.folder: Path | None = held.folder
         self._held, self._trail, self._on_served = held, trail, on_served
@@ -57,7 +58,8 @@ class Update:
         binding.check_ties(held)
         if is_module:
             _bindings[model] = binding
-        delta, binding.holds = self._since(binding.holds), None
+        if delta := self._since(binding.holds):
+            binding.begin()
         torch = sys.modules.get("torch")
         with torch.inference_mode() if torch else contextlib.nullcontext():
             for block, changes in delta.items():

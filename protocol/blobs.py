@@ -24,10 +24,8 @@ class _Fetch:
     went_round: bool = False
 
 
-def part_of(blob: bytes, request: WantBlob) -> BlobPart:
-    start = request.part * BLOB_PART_BYTES
-    compressed = zstandard.compress(blob[start : start + BLOB_PART_BYTES], 3)
-    return BlobPart(request.blob, request.part, compressed)
+def answer_with(part: bytes, request: WantBlob) -> BlobPart:
+    return BlobPart(request.blob, request.part, zstandard.compress(part, 3))
 
 
 class Blobs:

@@ -20,6 +20,7 @@ from pulsecast.protocol.identity import Key, PeerId
 from pulsecast.protocol.introductions import Introductions
 from pulsecast.protocol.membership import Membership
 from pulsecast.protocol.messages import MAX_LISTED_PATCHES, Contact, Holdings, Priority
+from pulsecast.protocol.metering import Handler, Meter
 from pulsecast.protocol.patches import Patches
 from pulsecast.protocol.records import Version
 from pulsecast.protocol.roster import Roster
@@ -30,8 +31,6 @@ from pulsecast.protocol.signer import Signer
 from pulsecast.protocol.uploads import Uploads
 
 CHORES_S = 1.0
-REQUESTS_PER_S = 200.0  # of pings, peer lists and manifests, from one neighbour
-REQUEST_BURST = 5000.0
 
 
 @dataclass
@@ -71,6 +70,7 @@ class Core:
         self.seeding = Seeding(context, self.uploads, self._holdings)
         self.roster = Roster(context, history)
         introductions = Introductions(context, self.membership)
+        self._meter = meter = Meter(context)
         self.signer: Signer | None = None
         self.deadline = self._chores_at = self._started_at = now
         self._parts: list[Any] = [
@@ -99,23 +99,23 @@ class Core:
             events.Lost: self._lost,
         }
         # A handler returns True if the plan may have to change.
-        self._on_message: dict[type, Callable[[Neighbour, Any], bool | None]] = {
-            messages.Ping: self._metered(self.membership.on_ping, 1),
+        self._on_message: dict[type, Handler] = {
+            messages.Ping: meter.strict(self.membership.on_ping, 1),
             messages.Pong: self.membership.on_pong,
-            messages.WantPeers: self._metered(self.membership.on_want_peers, 100),
-            messages.Peers: self._metered(self.membership.on_peers, 100),
-            messages.Announce: self._metered(self._on_announce, 1),
+            messages.WantPeers: meter.strict(self.membership.on_want_peers, 100),
+            messages.Peers: meter.strict(self.membership.on_peers, 100),
+            messages.Announce: meter.strict(self._on_announce, 1),
             messages.WantManifests: self._on_want_manifests,
-            messages.Holdings: self._metered(self._on_holdings, 1),
+            messages.Holdings: meter.strict(self._on_holdings, 1),
             messages.Have: self._on_have,
             messages.HaveBlocks: self._on_have_blocks,
             messages.Want: self.patches.on_want,
             messages.Piece: self.patches.on_piece,
             messages.WantBlock: lambda n, m: self.uploads.add(n, ServeBlock(n.id, m)),
             messages.Block: self._on_block,
-            messages.Reports: self._metered(self.roster.on_reports, 1),
-            messages.WantIntroduction: self._metered(introductions.on_want, 100),
-            messages.Introduction: self._metered(introductions.on_introduction, 20),
+            messages.Reports: meter.lenient(self.roster.on_reports, 1),
+            messages.WantIntroduction: meter.strict(introductions.on_want, 100),
+            messages.Introduction: meter.lenient(introductions.on_introduction, 20),
             messages.Cancel: self.uploads.on_cancel,
             messages.Missing: self._on_missing,
             messages.WantBlob: lambda n, m: self.uploads.add(n, ServeBlob(n.id, m)),
@@ -352,20 +352,4 @@ class Core:
         return self.blobs.refused(neighbour, message.name)
 
     def _on_want_manifests(self, neighbour: Neighbour, message: messages.WantManifests) -> None:
-        self._charge(neighbour, 1 + 2 * self.history.on_want_manifests(neighbour, message))
-
-    def _metered(
-        self, handler: Callable[[Neighbour, Any], bool | None], cost: int
-    ) -> Callable[[Neighbour, Any], bool | None]:
-        def metered(neighbour: Neighbour, message: Any) -> bool | None:
-            self._charge(neighbour, cost)
-            return handler(neighbour, message)
-
-        return metered
-
-    def _charge(self, neighbour: Neighbour, cost: int) -> None:
-        earned = (self.context.now - neighbour.allowance_at) * REQUESTS_PER_S
-        neighbour.allowance = min(neighbour.allowance + earned, REQUEST_BURST) - cost
-        neighbour.allowance_at = self.context.now
-        if neighbour.allowance < 0:
-            raise PeerError("sent a flood of requests")
+        self._meter.charge(neighbour, 1 + 2 * self.history.on_want_manifests(neighbour, message))

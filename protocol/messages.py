@@ -5,7 +5,7 @@ Unknown numbers and extra fields are ignored, so both can be added without a new
 """
 
 from enum import IntEnum
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeAlias
+from typing import Annotated, Any, ClassVar, TypeAlias
 
 import msgspec
 from msgspec import Meta
@@ -40,7 +40,7 @@ MAX_MESSAGE_BYTES = {
 }
 
 
-class Contact(NamedTuple):
+class Contact(msgspec.Struct, array_like=True, frozen=True, gc=False):
     peer: Text
     addresses: Addresses
 
@@ -183,7 +183,7 @@ class BlobPart(Message, frozen=True):
     compressed: bytes
 
 
-class Report(NamedTuple):
+class Report(msgspec.Struct, array_like=True, frozen=True, gc=False):
     worker: Text  # the end of its peer id
     number: Count  # grows with each change
     name: Text

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Annotated, NamedTuple, TypeAlias
+from typing import Annotated, TypeAlias
 
 import msgspec
 from blake3 import blake3
@@ -25,7 +25,7 @@ _HEAD_DOMAIN = b"pulsecast head 1\0"
 _SIGNATURE_BYTES = 64
 
 
-class File(NamedTuple):
+class File(msgspec.Struct, array_like=True, frozen=True):
     """A side file, or the header of a safetensors file."""
 
     name: str
@@ -104,6 +104,11 @@ class Version:
         if (manifest.epoch, manifest.sequence) != head.order or not _is_consistent(manifest):
             raise PeerError("sent a manifest that contradicts itself or its head")
         return Version(head.manifest, head.order, manifest, encoded, signed_head)
+
+
+def versions_between(held: Order, newest: Order) -> int:
+    """A publisher that has lost its state, and its swarm, counts from 1 again in a later epoch."""
+    return max(newest[1] - held[1], 1) if held < newest else 0
 
 
 def piece_hash(data: bytes) -> bytes:

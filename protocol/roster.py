@@ -13,6 +13,7 @@ from pulsecast.protocol.records import Version
 RENEW_S = 5.0
 EXPIRY_S = 15.0
 GATHER_S = 0.02
+MAX_GATHERED = 2 * MAX_REPORTS  # so a relay stays within what its next hop allows
 MAX_WORKERS = 100_000
 
 
@@ -41,10 +42,9 @@ class Roster:
         if context.me != context.publisher:
             for report in message.reports:
                 queued = self._outgoing.get(report.worker)
-                if queued is None or report.number >= queued.number:
+                is_news = queued is None or report.number >= queued.number
+                if is_news and len(self._outgoing) < MAX_GATHERED:
                     self._outgoing[report.worker] = report
-            if len(self._outgoing) >= MAX_REPORTS:
-                self.tick()
             self.deadline = min(self.deadline, context.now + GATHER_S)
             return
         for report in message.reports:
@@ -64,8 +64,8 @@ class Roster:
             self._renew_at = context.now + self._renew_s
         neighbours, reports = context.neighbours, list(self._outgoing.values())
         upstream = neighbours.get(context.publisher) or neighbours.get(self._history.upstream)
-        for start in range(0, len(reports), MAX_REPORTS) if upstream else ():
-            assert upstream
-            context.send(upstream, Reports(reports[start : start + MAX_REPORTS]))
+        if upstream:
+            for start in range(0, len(reports), MAX_REPORTS):
+                context.send(upstream, Reports(reports[start : start + MAX_REPORTS]))
         self._outgoing = {}
         self.deadline = self._renew_at

@@ -19,6 +19,7 @@ MIN_PATIENCE_S = 1.0
 
 @dataclass(slots=True)
 class _Target:
+    sent_at: float  # when it was last given a piece, or else when the version began
     unconfirmed: dict[int, float] = field(default_factory=dict)  # piece -> when it was sent
     window: float = 2.0
     given_up: bool = False
@@ -68,8 +69,9 @@ class Seeding:
 
     def tick(self) -> None:
         patience_s = max(MIN_PATIENCE_S, 4 * self._latency_s)
-        for target in self._targets.values():
-            if self.context.now - min(target.unconfirmed.values(), default=NEVER) > patience_s:
+        for neighbour, target in self._targets.items():
+            blocked_at = target.sent_at if neighbour.sending[0] else NEVER  # by some other answer
+            if self.context.now - min(target.unconfirmed.values(), default=blocked_at) > patience_s:
                 self._unsent.extendleft(target.unconfirmed)
                 target.unconfirmed, target.given_up = {}, True
         self.push()
@@ -90,7 +92,7 @@ class Seeding:
                 break
             for neighbour, target in ready[: len(self._unsent)]:
                 index = self._unsent.popleft()
-                target.unconfirmed[index] = now
+                target.unconfirmed[index] = target.sent_at = now
                 self._never_sent &= ~(1 << index)
                 self._uploads.add(neighbour, ServePiece(neighbour.id, version, index))
         if willing and (self._unsent or any(target.unconfirmed for _, target in willing)):
@@ -110,7 +112,8 @@ class Seeding:
             neighbours = self.context.neighbours.values()
             established = [n for n in neighbours if n.applied and not n.anchor]
             self._targets = {
-                n: _Target() for n in established or [n for n in neighbours if n.anchor]
+                n: _Target(self.context.now)
+                for n in established or [n for n in neighbours if n.anchor]
             }
             self._never_sent = (1 << version.manifest.pieces) - 1
         self.push()

@@ -1,5 +1,6 @@
 """A simulated node: the real core, with its actions carried out in virtual time."""
 
+import contextlib
 from collections.abc import Callable
 from random import Random
 from typing import TYPE_CHECKING, Any
@@ -214,8 +215,9 @@ class Host:
 
     def _serve_blob(self, action: actions.ServeBlob) -> None:
         answer: Message = Missing(action.request.blob, 0, False)
-        if blob := self.hold.archive.blobs.read(action.request.blob):
-            answer = blobs.part_of(blob[::-1] if self.lying else blob, action.request)
+        with contextlib.suppress(LostError):
+            part = self.hold.archive.blob_part(action.request)
+            answer = blobs.answer_with(part[::-1] if self.lying else part, action.request)
         self._answer(action.peer, answer, len(messages.encode(answer)), False)
 
     def _store_version(self, action: actions.StoreVersion) -> None:

@@ -4,17 +4,19 @@ import json
 import shutil
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from blake3 import blake3
 
 from pulsecast.codec import PatchError, apply, apply_to_checkpoint, version_hash
 from pulsecast.codec.layout import Layout, TensorSpec
+from pulsecast.codec.listing import FileEntry
 from pulsecast.node import BlockingPublisher, NodeError
 from pulsecast.protocol import messages
 from pulsecast.protocol.identity import Key
 from pulsecast.protocol.invite import Invite
-from pulsecast.protocol.records import Version
+from pulsecast.protocol.records import File, Version
 from tests.fleet import LOOPBACK, until
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -65,6 +67,13 @@ def test_wire_messages_and_what_later_releases_may_add():
     assert Version.verify(announce.head, announce.manifest, KEY.peer_id).manifest.step == 2
     assert messages.decode(b"\x02\x92\x07\xa3new") == messages.Ping(7)
     assert messages.decode(b"\xf0\x90") is None
+    for kind, fields in [
+        (messages.Contact, ["peer", []]),
+        (messages.Report, ["worker", 1, "name", None, None]),
+        (File, ["name", bytes(32), 1]),
+        (FileEntry, ["name", bytes(32), 1]),
+    ]:
+        assert msgspec.convert([*fields, "new"], kind) == msgspec.convert(fields, kind)
 
 
 def test_an_unknown_format_version_says_to_upgrade(tmp_path):

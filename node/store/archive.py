@@ -12,6 +12,7 @@ from pulsecast.node.store.shelves import DiskShelf, MemoryShelf, Shelf
 from pulsecast.protocol.core import Saved
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.messages import BLOB_PART_BYTES, WantBlob
 from pulsecast.protocol.records import Version
 
 
@@ -86,6 +87,14 @@ class Archive:
         if digest(data := self.blobs.read(name)) != name:
             raise LostError(name)
         return data
+
+    def blob_part(self, request: WantBlob) -> bytes:
+        """A fetch begins with part 0, so only that one pays for checking the whole blob."""
+        if request.part == 0:
+            return self.blob(request.blob)[:BLOB_PART_BYTES]
+        if part := self.blobs.read(request.blob, request.part * BLOB_PART_BYTES, BLOB_PART_BYTES):
+            return part
+        raise LostError(request.blob)
 
     def patch(self, version: Version) -> Patch:
         manifest = version.manifest

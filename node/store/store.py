@@ -142,6 +142,8 @@ class Store:
             data = frames.decode(frame, block).data
         except CodecError:
             return False
+        if isinstance(self.vault, MemoryVault) and frames.method_of(frame) is frames.Method.RAW:
+            data = data.copy()  # or it would keep the whole of a receive buffer alive
         snapshot.draft.write(block, data)
         snapshot.blocks[index] = table.hashes[index], at
         return True
@@ -152,6 +154,10 @@ class Store:
         if held and request.hash in held.index_by_hash:
             block = held.layout.blocks[held.index_by_hash[request.hash]]
             data, name, at = held.read(block), request.hash, request.anchor
+            # Equal bytes may be of another dtype where they are wanted, and planes depend on it.
+            same_layout = held.layout.hash == request.layout and index < len(held.table.hashes)
+            block = held.layout.blocks[index] if same_layout else block
+            compress &= same_layout and block.size_bytes == len(data)
         elif snapshot and snapshot.table.layout.hash == request.layout and index in snapshot.blocks:
             block, (name, version) = snapshot.table.layout.blocks[index], snapshot.blocks[index]
             at = request.anchor if name == request.hash else version.id

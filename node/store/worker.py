@@ -130,7 +130,7 @@ class StoreWorker:
         request = action.request
 
         def job() -> Message:
-            return blobs.part_of(self.store.archive.blob(request.blob), request)
+            return blobs.answer_with(self.store.archive.blob_part(request), request)
 
         self._serve(job, link, Missing(request.blob, 0, False), Priority.PIECE)
 

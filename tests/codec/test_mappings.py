@@ -245,3 +245,10 @@ def test_18000_small_tensors_cost_no_more_bytes_than_one_large_one():
     new.view("u2")[np.random.default_rng(1).random(new.shape) < 0.01] += 1
     pair = [{f"t.{n}": row for n, row in enumerate(side)} for side in (old, new)]
     assert len(round_trip(*pair)) < 1.05 * len(diff({"t": old}, {"t": new}))
+
+
+def test_threads_share_one_host_copy_of_a_tensor_that_they_have_not_read():
+    strided, new = np.zeros((4096, 4096), np.uint8).T, {"b": np.full((4096, 4096), 7, np.uint8)}
+    held = {"a": strided, "b": strided}
+    apply(held, diff(held, new), threads=4)
+    assert version_hash(held) == version_hash(new)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from pulsecast.codec import CheckpointError
+from pulsecast.codec import CheckpointError, apply, diff
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, StragglersError
 from pulsecast.node.binding import Binding
 from tests.fleet import LOOPBACK, until
@@ -113,3 +113,18 @@ def test_a_seed_spares_the_snapshot(tmp_path):
     ):
         assert bits(sent((publisher, subscriber), weights).weights()) == bits(weights)
         assert subscriber.status().bytes_received < 20_000
+
+
+@pytest.mark.parametrize("how", ["apply_to", "the codec"])
+def test_our_own_writes_through_a_state_dict_are_noticed(pair, how):
+    trainer, worker = (torch.nn.Linear(400, 400).bfloat16() for _ in range(2))
+    first, before = sent(pair, trainer), {n: t.clone() for n, t in trainer.state_dict().items()}
+    trainer.weight.data[0] += 1
+    second = sent(pair, trainer)
+    second.apply_to(worker)
+    if how == "apply_to":
+        first.apply_to(worker.state_dict())
+    else:
+        apply(worker.state_dict(), diff(trainer.state_dict(), before))
+    second.apply_to(worker)
+    assert torch.equal(worker.weight, trainer.weight)

@@ -7,11 +7,25 @@ import numpy as np
 import pytest
 import torch
 
-from pulsecast.codec import CheckpointError, version_hash
-from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError, Publisher, Subscriber
+from pulsecast.codec import CheckpointError, frames, version_hash
+from pulsecast.codec.arrays import ArrayWeights
+from pulsecast.codec.listing import Listing
+from pulsecast.codec.table import digest
+from pulsecast.node import (
+    BlockingPublisher,
+    BlockingSubscriber,
+    ClosedError,
+    NodeError,
+    Publisher,
+    Subscriber,
+)
 from pulsecast.node.encoder import Encoder
-from tests.fleet import LOOPBACK
-from tests.models import Trainee, bits, copy_of, save
+from pulsecast.node.options import Options
+from pulsecast.node.state import StateFolder
+from pulsecast.node.store.store import Store
+from pulsecast.protocol.messages import WantBlock
+from tests.fleet import LOOPBACK, until
+from tests.models import Trainee, bits, copy_of, files_of, save
 
 
 def test_the_asyncio_forms_keep_a_module_in_step(tmp_path):
@@ -163,3 +177,54 @@ def test_cancelling_watch_in_the_middle_of_a_version_loses_nothing(tmp_path, mon
     save(trainee.weights(), tmp_path / "run/step_4")
     monkeypatch.setattr(Encoder, "sign", held_up)
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("relaid", [False, True], ids=["one layout", "a source that has moved on"])
+def test_equal_bytes_of_two_dtypes_are_each_served_as_their_own(relaid):
+    data = np.random.default_rng(0).normal(size=1 << 17).astype("f4")
+    weights = ArrayWeights({"a": data, "b": data.view("f2").copy()})
+    held = ArrayWeights({"b": data.view("f2")}) if relaid else weights
+    store = Store(None, Options())
+    encoder = Encoder(store, StateFolder(None, "worker"), 1, None)
+    listing = Listing.for_layout(held.layout, {})
+    version = encoder.sign(encoder.encode(None, held, listing), listing, 0, (1, 1), 0)
+    for index, block in enumerate(weights.layout.blocks):
+        request = WantBlock(version.id, index, digest(data.view("u1")), weights.layout.hash)
+        frame = store.serve_block(request, compress=True).frame
+        assert frames.decode(frame, block).data.tobytes() == data.tobytes()
+
+
+def test_a_wait_that_was_overtaken_by_a_poll_does_not_go_back(pair):
+    trainee = Trainee()
+
+    async def main():
+        async with Subscriber(pair[0].invite, listen=LOOPBACK) as subscriber:
+            waiting = asyncio.create_task(subscriber.wait(timeout=30))
+            await asyncio.sleep(0)
+            for step in (1, 2):  # and meanwhile this loop is busy
+                pair[0].publish(trainee.step(), step)
+                until(lambda step=step: subscriber.latest and subscriber.latest.step == step)
+            assert [subscriber.poll().step, (await waiting).step, subscriber.poll()] == [2, 2, None]
+
+    asyncio.run(main())
+
+
+def test_closing_between_updates_ends_the_loop(pair):
+    pair[0].publish(Trainee().weights(), 3)
+    steps = []
+    for update in pair[1]:
+        steps.append(update.step)
+        pair[1].close()
+    assert steps == [3]
+    with pytest.raises(ClosedError):
+        pair[1].poll()
+
+
+def test_a_side_file_of_several_parts_arrives(tmp_path):
+    files = {"tokenizer.json": np.random.default_rng(0).bytes(9 << 20), "empty": b""}
+    with (
+        BlockingPublisher(tmp_path / "p", listen=LOOPBACK, files=files) as publisher,
+        BlockingSubscriber(publisher.invite, tmp_path / "w", store="disk", listen=LOOPBACK) as node,
+    ):
+        publisher.publish(Trainee().weights())
+        assert files.items() <= files_of(node.wait(timeout=30).folder).items()

@@ -10,7 +10,7 @@ from blake3 import blake3
 from pulsecast.protocol import actions, events, messages
 from pulsecast.protocol.core import Core, Saved
 from pulsecast.protocol.messages import Announce, BlobPart, Contact, Have, Holdings, Piece
-from pulsecast.protocol.records import File, Version, piece_hash
+from pulsecast.protocol.records import File, Version, piece_hash, versions_between
 from pulsecast.protocol.settings import Settings
 from tests.protocol.test_core import KEY, MANIFEST
 
@@ -140,3 +140,25 @@ def test_a_full_node_still_lets_the_publisher_in():
     for peer in ("another", KEY.peer_id):
         node.handle(events.Connected(peer, (), False))
     assert [(drop.peer, drop.reason) for drop in node.did(actions.Drop)] == [("another", "no room")]
+
+
+def test_what_a_neighbour_only_relays_cannot_get_it_banned():
+    node = Node(*chain(1))
+    report = messages.Reports([messages.Report("far", 0, "far", None, None)])
+    node.hear(*[report] * 6000, *[messages.Introduction("far", "there", False)] * 300)
+    node.hear(messages.Ping(7))
+    assert (node.did(actions.Drop), node.sent(messages.Pong)) == ([], [messages.Pong(7)])
+
+
+def test_a_neighbour_that_does_not_read_cannot_keep_a_patch_from_the_others():
+    first, second = chain(2)
+    node = Node(first)
+    node.hear(Holdings(first.id, []), messages.WantBlob(bytes(32), 0))  # never drained
+    node.handle(events.Published(second, applied=False))
+    node.handle(events.Connected("newcomer", (), False))
+    node.wait(6, messages.Pong(0))
+    assert actions.Send("newcomer", Holdings(first.id, [second.id])) in node.done
+
+
+def test_a_publisher_that_counts_from_one_again_is_still_ahead():
+    assert [versions_between((5, 40), newest) for newest in [(5, 40), (6, 43), (6, 1)]] == [0, 3, 1]
