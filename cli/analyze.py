@@ -49,7 +49,7 @@ def analyze(
     if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise click.ClickException(f"{plot} must be a .png, .svg or .pdf in a folder that exists")
     if plot and not importlib.util.find_spec("matplotlib"):
-        raise click.ClickException("plots need matplotlib: install pulsecast's `plots` extra")
+        raise click.ClickException("plots need matplotlib: run `pip install matplotlib`")
     analysis = analyse(run_dir, step_time, dtype, threads, _track)
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(analysis), indent=2))

@@ -27,17 +27,19 @@ def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
       pulsecast wait --dir state --timeout 600 && vllm serve state/current
     """
     from pulsecast.node import read_status
+    from pulsecast.node.state import is_running, read_facts, require_folders
     from pulsecast.node.store.vaults import current_folder
 
     started = time.monotonic()
     while not (found := current_folder(state_dir)) or (step is not None and found.step < step):
+        if is_running(state_dir) and read_facts(state_dir):
+            require_folders(state_dir)
         if timeout is not None and time.monotonic() - started >= timeout:
             status = read_status(state_dir)
             state = f"it has step {found.step}" if found else "it has no version on disk"
             cause = status.last_error if status.running else "the node is not running"
-            raise click.ClickException(
-                f"timed out after {timeout:g} s: {state}; {cause or 'no error'}"
-            )
+            reasons = "; ".join(filter(None, (state, cause)))
+            raise click.ClickException(f"timed out after {timeout:g} s: {reasons}")
         time.sleep(0.05)
     click.echo(found.path.absolute())
 
@@ -91,7 +93,7 @@ def export(state_dir: Path, step: int | None, output: Path) -> None:
 def rollback(checkpoint: Path | None, state_dir: Path, step: int | None) -> None:
     """Have the running publisher publish an older checkpoint again, as an ordinary patch.
 
-    With neither CHECKPOINT nor --step, it goes back to the version before the current one.
+    With neither CHECKPOINT nor --step, it goes back to the last kept version of an earlier step.
 
     \b
     Examples:
@@ -105,34 +107,40 @@ def rollback(checkpoint: Path | None, state_dir: Path, step: int | None) -> None
     require_publisher(state_dir)
     expected = ""
     if checkpoint is None:
-        folder = _chosen(state_dir, step, back=1)
+        folder = _earlier(state_dir) if step is None else _chosen(state_dir, step)
         checkpoint, step, expected = folder.path, folder.step, folder.hash
-    label = step_in(checkpoint.absolute().name) if step is None else step
-    click.echo(
-        requests.ask(
-            state_dir, requests.Request("publish", str(checkpoint.absolute()), label, expected)
-        )
-    )
+    path = checkpoint.absolute()
+    step = step_in((path.parent if path.is_file() else path).name) if step is None else step
+    if step is None and path.exists():
+        raise click.ClickException(f"{checkpoint} has no step in its name; give one with --step")
+    click.echo(requests.ask(state_dir, requests.Request("publish", str(path), step, expected)))
 
 
 def _kept(state_dir: Path) -> "list[VersionFolder]":
     """Oldest first, and the current one last."""
-    from pulsecast.node.state import require_facts
+    from pulsecast.node.state import require_folders
     from pulsecast.node.store.vaults import current_folder, version_folders
 
-    require_facts(state_dir)
+    require_folders(state_dir)
     current = current_folder(state_dir)
-    return (
-        [v for v in version_folders(state_dir) if v.order < current.order] + [current]
-        if current
-        else []
-    )
+    if current is None:
+        return []
+    return [*(v for v in version_folders(state_dir) if v.order < current.order), current]
 
 
-def _chosen(state_dir: Path, step: int | None, back: int = 0) -> "VersionFolder":
+def _chosen(state_dir: Path, step: int | None) -> "VersionFolder":
     kept = _kept(state_dir)
-    matching = kept[: len(kept) - back] if step is None else [v for v in kept if v.step == step]
+    matching = [version for version in kept if step in (None, version.step)]
     if not matching:
         steps = ", ".join(str(version.step) for version in kept) or "none"
         raise click.ClickException(f"that version is not kept; steps here: {steps}. See --keep")
     return matching[-1]
+
+
+def _earlier(state_dir: Path) -> "VersionFolder":
+    """Not simply the one before, which may be what was just rolled back, or part of this step."""
+    kept = _kept(state_dir)
+    earlier = [version for version in kept if version.step < kept[-1].step]
+    if not earlier:
+        raise click.ClickException("no earlier step is kept; give the checkpoint to go back to")
+    return earlier[-1]

@@ -53,12 +53,15 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
     with _until_signalled():
         from pulsecast.cli.monitoring import serving
         from pulsecast.node import BlockingPublisher, Budget
+        from pulsecast.node.state import require_facts
         from pulsecast.node.watcher import check_run_dir
 
         check_run_dir(run_dir)
         exempt, weights = given.pop("budget_exempt"), dict(given.pop("budget_weight"))
-        if given["budget"] or exempt or weights:
-            given["budget"] = Budget(**given["budget"] or {}, exempt=exempt, weights=weights)
+        if (exempt or weights) and not given["budget"]:
+            raise click.UsageError("--budget-exempt and --budget-weight need a --budget.")
+        if given["budget"]:
+            given["budget"] = Budget(**given["budget"], exempt=exempt, weights=weights)
         http = given.pop("http")
         with (
             BlockingPublisher(state_dir, **_chosen(given)) as publisher,
@@ -66,6 +69,8 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
         ):
             log.info("listening on %s", publisher.addresses[0])
             log.info("watching %s; workers join by the invite in %s", run_dir, state_dir / "invite")
+            if require_facts(state_dir).public:
+                log.info("the swarm is public: anyone can join by the address above")
             publisher.watch(run_dir)
 
 

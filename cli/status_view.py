@@ -62,4 +62,6 @@ def _lag(status: Status) -> str:
     if status.stale:
         age = "" if status.heartbeat_age_s is None else f" for {status.heartbeat_age_s:.0f} s"
         return f"{text}; STALE, no word from the publisher{age}"
+    if not status.peers:
+        return f"{text}; it has no peers to hear from"
     return text if status.lag or status.hash is None else "up to date"

@@ -10,6 +10,9 @@ from pulsecast.codec.errors import CheckpointError, IncompleteCheckpointError
 from pulsecast.codec.header import PICKLE_ADVICE
 from pulsecast.codec.listing import INDEX_SUFFIX, MAX_FILES, WEIGHTS_SUFFIX
 
+STEP_FOLDER = re.compile(
+    r"(?:(?:global_?)?step|checkpoint|ckpt|iter(?:ation)?|epoch)?[-_=]?(\d+)", re.I
+)
 _PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.pickle", "*.distcp")
 _TRAINER_STATE = (
     *("optimizer*", "scheduler.*", "rng_state*", "random_states*", "scaler.*"),
@@ -52,6 +55,9 @@ def model_files(folder: Path) -> list[str]:
         raise IncompleteCheckpointError(f"{folder} lacks the shard {min(missing)}")
     if not weights:
         raise _no_weights(folder)
+    if all(STEP_FOLDER.fullmatch(Path(name).parts[0]) for name in weights):
+        example = folder / Path(weights[-1]).parts[0]
+        raise CheckpointError(f"{folder} holds a run's checkpoints; name one, such as {example}")
     return names
 
 

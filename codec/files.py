@@ -147,6 +147,8 @@ def inspect_patch(path: PathLike) -> PatchInfo:
 
 @contextmanager
 def open_patch(path: PathLike) -> Iterator[Patch]:
+    if Path(path).is_dir():
+        raise PatchError(f"{path} is a folder, not a patch")
     with Path(path).open("rb") as file:
         try:
             yield Patch.from_descriptor(file.fileno())

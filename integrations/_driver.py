@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from pulsecast.integrations._engines import Engine, EngineError
-from pulsecast.node import BlockingSubscriber, Update
+from pulsecast.node import BlockingSubscriber, Update, journal
 from pulsecast.node.store.vaults import locked
 
 CHECK_S = 1.0  # how soon a restarted engine is noticed
@@ -76,9 +76,8 @@ class Driver:
         with locked(update.folder) if update.folder else contextlib.nullcontext():
             engine.load(update)
         self._loaded[engine] = update
-        log.info(
-            "%s serves step %d, after %.2f s", engine.name, update.step, time.monotonic() - started
-        )
+        text = f"{engine.name} serves step {update.step}, after {time.monotonic() - started:.2f} s"
+        journal.record("served", text, step=update.step, hash=update.hash, engine=engine.name)
         self._record(engine, update)
 
     def _record(self, engine: Engine, update: Update | None) -> None:

@@ -1,5 +1,6 @@
 """Encoding a version into the store, within a budget if there is one, and signing it there."""
 
+import fnmatch
 import logging
 import secrets
 from typing import Any, NamedTuple
@@ -38,10 +39,15 @@ class Encoder:
     ) -> None:
         self._store, self._state, self._threads, self._budget = store, state, threads, budget
         self._bytes_per_change = 1.0
+        self._unchecked_patterns = [*budget.exempt, *budget.weights] if budget else []
 
     def encode(
         self, base: Held | None, weights: Weights, listing: Listing, in_full: bool = False
     ) -> Encoded:
+        for pattern in self._unchecked_patterns:
+            if not fnmatch.filter(weights.layout.tensors, pattern):
+                log.warning("the budget's pattern %r matches no tensor", pattern)
+        self._unchecked_patterns = []
         if base is None:
             draft, table = self._store.copy_in(weights, listing)
             return Encoded(None, table, draft)

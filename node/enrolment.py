@@ -131,6 +131,7 @@ def _finish(
             facts.announce = as_list(options.announce) or facts.announce
         else:
             facts.listen, facts.announce = as_list(options.listen), as_list(options.announce)
+        facts.in_memory = options.store == "memory"
         listeners = []
         for text in facts.listen or [DEFAULT_LISTEN]:
             listeners.append(failure.enter_context(listen_on(Address.parse(text), facts.port)))

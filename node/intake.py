@@ -33,13 +33,17 @@ class Intake:
             (modules.saved_files(tokenizer) if tokenizer else {}) | dict(files)
         ).contents
         self._model_files: tuple[int, dict[str, bytes]] = (0, {})
-        self._has_advised = False
+        self._has_advised = self._has_pointed = False
 
     def of_checkpoint(self, checkpoint: Checkpoint) -> tuple[Weights, Listing]:
         if self._transform:
             raise NodeError("a transform works on tensors; load the checkpoint and publish those")
         weights = CastCheckpoint(checkpoint, self._cast) if self._cast else checkpoint
         self._advise(weights)
+        if all("/" in name for name in weights.listing.headers) and not self._has_pointed:
+            self._has_pointed = True
+            folders = sorted({name.rpartition("/")[0] for name in weights.listing.headers})
+            log.warning("the weights are in %s, so workers load current/%s", folders, folders[0])
         return weights, weights.listing
 
     def of_tensors(

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from pulsecast.node.service import Service
 
 BARE_ADDRESS_TIMEOUT_S = 10.0
+STILL_TRYING = "; still trying"
 RETRY_S = 1.0
 OTHER_PEERS_S = 4.0  # for a remembered peer to let us in, when the bootstrap peers will not
 
@@ -38,7 +39,7 @@ class Joining:
         if is_news and self._has_joined and error.stage in ("secret", "version") and error.lasting:
             service.reporter.error(str(error))
         elif is_news and not (service.transport.links or self._timeout_s or error.lasting):
-            service.reporter.error(f"{error}; still trying")
+            service.reporter.error(f"{error}{STILL_TRYING}")
 
     async def run(self) -> None:
         service, loop = self._service, asyncio.get_running_loop()
@@ -57,5 +58,7 @@ class Joining:
                     service.transport.dial(contact)
             await asyncio.sleep(0.1)
         self._timeout_s, self._has_joined = None, True
+        if (service.reporter.last_error or "").endswith(STILL_TRYING):
+            service.reporter.last_error = None
         if service.transport.links:
             log.info("joined the swarm; listening on %s", service.reporter.status().addresses[0])

@@ -14,6 +14,7 @@ from pulsecast.codec.errors import CodecError, IncompleteCheckpointError
 from pulsecast.codec.listing import Listing
 from pulsecast.codec.table import Weights
 from pulsecast.codec.units import human_bytes
+from pulsecast.node import journal
 from pulsecast.node.encoder import Encoded, Encoder
 from pulsecast.node.errors import NodeError
 from pulsecast.node.service import Service
@@ -171,4 +172,6 @@ def _log(manifest: Manifest) -> None:
         size = f"a patch of {human_bytes(manifest.patch_bytes)}, {share:.2%} of {size}"
     if manifest.owed:
         size += f"; {manifest.owed:,} weights are still owed"
-    log.info("published step %d: %s, %s", manifest.step, manifest.result.hex()[:12], size)
+    step, name = manifest.step, manifest.result.hex()
+    text = f"published step {step}: {name[:12]}, {size}"
+    journal.record("published", text, step=step, hash=name, patch_bytes=manifest.patch_bytes)

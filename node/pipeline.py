@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pulsecast.codec.errors import CodecError
 from pulsecast.codec.listing import Listing
 from pulsecast.codec.table import Bytes, Weights
-from pulsecast.node.errors import NodeError
+from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.handover import Captured
 from pulsecast.node.origin import Origin, PublishedVersion
 
@@ -145,7 +145,8 @@ class Pipeline:
                 job.weights, job.listing, job.step, job.is_intact, job.in_full
             )
         except BaseException as error:
-            failure = NodeError(f"publishing was cut short: {error!r}")
+            is_cancelled = isinstance(error, asyncio.CancelledError)
+            failure = ClosedError() if is_cancelled else NodeError(f"publishing failed: {error!r}")
             self._failure = error if isinstance(error, NodeError | CodecError) else failure
             for publication in job.publications:
                 publication._future.set_exception(self._failure)

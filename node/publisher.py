@@ -17,7 +17,7 @@ from pulsecast.codec.errors import CodecError
 from pulsecast.codec.table import BlockTable
 from pulsecast.node import fleet, requests, watcher
 from pulsecast.node.enrolment import enrol_publisher
-from pulsecast.node.errors import NodeError
+from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.handle import Handle
 from pulsecast.node.intake import Intake, Transform
 from pulsecast.node.options import Keywords, Options, PathLike, Strings
@@ -54,6 +54,7 @@ class _PublisherBase(Handle):
         self._pipeline = Pipeline()
         self._handing_over = threading.Lock()
         self._origin: Origin | None = None
+        self._watched = ""  # the mark of the last checkpoint that `watch` found
 
     def _start(self) -> Runner:
         def prepare(service: Service) -> None:
@@ -109,6 +110,10 @@ class _PublisherBase(Handle):
             if not table.version.hex().startswith(request.hash):
                 raise NodeError(f"{request.path} is damaged; roll back to the trainer's checkpoint")
         job = Job(*self._intake.of_checkpoint(checkpoint), request.step, is_intact, in_full=True)
+        log.info("rolling back to %s", request.path)
+        state = service.enrolment.state
+        state.facts.withdrawn = self._watched or state.facts.withdrawn
+        state.save_facts()
         version = await self._publish_folder(service, job)
         return f"published step {version.step}: {version.hash}"
 
@@ -132,16 +137,23 @@ class _PublisherBase(Handle):
             while not await service.until(lambda: False, watcher.POLL_S):
                 if found := await asyncio.to_thread(folder.poll):
                     try:
-                        is_intact = watcher.guard(found.checkpoint.path, found.signature)
-                        job = Job(
-                            *self._intake.of_checkpoint(found.checkpoint), found.step, is_intact
-                        )
-                        await self._publish_folder(service, job)
+                        await self._publish_found(service, found)
+                    except ClosedError:
+                        raise
                     except (CodecError, NodeError) as error:
                         service.reporter.error(f"{found.checkpoint.path.name}: {error}")
                         folder.retry(found)
 
         return self._running().call(watch)
+
+    async def _publish_found(self, service: Service, found: watcher.Found) -> None:
+        self._watched, path = found.mark, found.checkpoint.path
+        if found.mark == service.enrolment.state.facts.withdrawn:
+            log.info("%s was rolled back, so it is not published again", path.name)
+            return
+        is_intact = watcher.guard(path, found.signature)
+        job = Job(*self._intake.of_checkpoint(found.checkpoint), found.step, is_intact)
+        await self._publish_folder(service, job)
 
     def _finish(self, linger: bool) -> None:
         """Publish what is waiting, and see it to the neighbours, unless leaving in a hurry."""

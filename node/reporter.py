@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from pulsecast.codec.units import human_bytes
+from pulsecast.node import journal
 from pulsecast.node.status import STATUS_FILE, NeighbourStatus, Progress, Status, WorkerStatus
 from pulsecast.node.store.held import Held
 from pulsecast.protocol.actions import Apply
@@ -50,12 +51,14 @@ class Reporter:
         self._patches += count
         self._snapshots += action.anchor is not None
         self._full_sync_bytes += manifest.model_bytes
-        size = human_bytes(sum(version.manifest.patch_bytes for version in action.chain))
+        patch_bytes = sum(version.manifest.patch_bytes for version in action.chain)
+        size = human_bytes(patch_bytes)
         ways = ["a snapshot"] if action.anchor else []
         ways += [f"{count} patch{'es' if count > 1 else ''} ({size})"] if count else []
         if self._service.enrolment.state.facts.role == "worker" or action.anchor:
-            version = manifest.result.hex()[:12]
-            log.info("step %d is current: %s, by %s", manifest.step, version, " and ".join(ways))
+            step, name = manifest.step, manifest.result.hex()
+            text = f"step {step} is current: {name[:12]}, by {' and '.join(ways)}"
+            journal.record("applied", text, step=step, hash=name, patch_bytes=patch_bytes)
         self.save(with_peers=False)
 
     async def run(self) -> None:

@@ -33,6 +33,8 @@ class Facts(msgspec.Struct):
     listen: list[str] = []
     announce: list[str] = []
     has_published: bool = False
+    withdrawn: str = ""  # the mark of the checkpoint that a rollback replaced
+    in_memory: bool = False
 
 
 class StateFolder:
@@ -134,6 +136,11 @@ def require_facts(path: Path) -> Facts:
     if facts is None:
         raise NodeError(f"{path} is not a pulsecast state folder; give a node's --dir")
     return facts
+
+
+def require_folders(path: Path) -> None:
+    if require_facts(path).in_memory:
+        raise NodeError(f"the node on {path} has --store memory, so it has no folders of weights")
 
 
 def require_publisher(path: Path) -> None:

@@ -1,14 +1,13 @@
 """Finding each checkpoint that a trainer finishes writing in its output folder."""
 
 import logging
-import re
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from pulsecast.codec.checkpoint import Checkpoint
-from pulsecast.codec.discover import candidate_files
+from pulsecast.codec.discover import STEP_FOLDER, candidate_files
 from pulsecast.codec.errors import CheckpointError, IncompleteCheckpointError
 from pulsecast.codec.listing import WEIGHTS_SUFFIX
 from pulsecast.node.errors import NodeError
@@ -19,7 +18,6 @@ POLL_S = 0.05
 SETTLE_S = 0.5  # a trainer writes its files one by one, with no sign that it is done
 SIBLING_WAIT_S = 10.0  # for side files that the last checkpoint had
 RECENT = 4  # folders looked at on every poll; the rest, once a second
-_NAME = re.compile(r"(?:(?:global_?)?step|checkpoint|ckpt|iter(?:ation)?|epoch)?[-_=]?(\d+)", re.I)
 
 log = logging.getLogger("pulsecast")
 
@@ -28,6 +26,11 @@ class Found(NamedTuple):
     step: int
     checkpoint: Checkpoint
     signature: Signature
+
+    @property
+    def mark(self) -> str:
+        """The same after a restart, unless the weights have been written again."""
+        return f"{self.checkpoint.path.name} {_written_at(self.signature)}"
 
 
 class _Seen(NamedTuple):
@@ -131,7 +134,7 @@ def check_run_dir(run_dir: Path) -> None:
 
 
 def step_in(name: str) -> int | None:
-    match = _NAME.fullmatch(name)
+    match = STEP_FOLDER.fullmatch(name)
     return min(int(match[1]), 1 << 62) if match else None
 
 
@@ -142,7 +145,7 @@ def step_of(folder: Path) -> int:
 def checkpoint_folders(run_dir: Path) -> list[Path]:
     """In order of step."""
     try:
-        folders = [p for p in run_dir.iterdir() if _NAME.fullmatch(p.name) and p.is_dir()]
+        folders = [p for p in run_dir.iterdir() if STEP_FOLDER.fullmatch(p.name) and p.is_dir()]
     except FileNotFoundError:
         return []
     return sorted(folders, key=step_of)

@@ -49,8 +49,8 @@ class Invite:
         match = re.fullmatch(rf"{PREFIX}(\d{{1,4}})_(.*)", text)
         if not match or len(text) > MAX_INVITE_CHARACTERS:
             raise InviteError(
-                "bad address: expected an invite (pulsecast1_...) or a multiaddr such as "
-                "/ip4/192.0.2.7/tcp/4100/p2p/12D3Koo..."
+                "bad address: expected an invite (pulsecast1_...), an existing file that holds "
+                "one, or a multiaddr such as /ip4/192.0.2.7/tcp/4100/p2p/12D3Koo..."
             )
         if int(match[1]) != FORMAT_VERSION:
             raise InviteError(f"the invite has format version {match[1]}; upgrade pulsecast")

@@ -5,6 +5,7 @@ These methods block, and run in threads. `apply`, `open_snapshot` and `adopt` ru
 """
 
 import contextlib
+import logging
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from pulsecast.codec.layout import Block
 from pulsecast.codec.listing import WEIGHTS_SUFFIX, Listing
 from pulsecast.codec.parallel import ordered_map
 from pulsecast.codec.table import BlockTable, Bytes, Weights, digest
+from pulsecast.node.errors import ClosedError
 from pulsecast.node.options import Options
 from pulsecast.node.store.archive import Archive, BadVersionError, LostError
 from pulsecast.node.store.held import Difference, Held, read_checked, read_or_none
@@ -32,9 +34,7 @@ from pulsecast.protocol.records import Version
 if TYPE_CHECKING:
     from pulsecast.codec.steps import Changes
 
-
-class StoppedError(Exception):
-    """The node is shutting down, and has abandoned this job."""
+log = logging.getLogger("pulsecast")
 
 
 @dataclass
@@ -119,6 +119,9 @@ class Store:
         list(ordered_map(reuse, range(len(table.hashes)), self._threads))
         self.vault.tidy(snapshot.draft)
         self._snapshot = snapshot
+        if self._seed or snapshot.blocks:
+            counts = len(snapshot.blocks), len(table.hashes)
+            log.info("%d of the snapshot's %d blocks are already on this machine", *counts)
         latest = max(
             (v for _, v in snapshot.blocks.values()), key=lambda v: v.order, default=anchor
         )
@@ -312,4 +315,4 @@ class Store:
 
     def check_running(self) -> None:
         if self.stopping.is_set():
-            raise StoppedError
+            raise ClosedError

@@ -13,10 +13,11 @@ import numpy as np
 from pulsecast.codec import frames
 from pulsecast.codec.errors import DamagedBlockError
 from pulsecast.codec.layout import BLOCK_BYTES
+from pulsecast.node.errors import ClosedError
 from pulsecast.node.net.link import Link
 from pulsecast.node.store.archive import BadVersionError, LostError
 from pulsecast.node.store.held import Held
-from pulsecast.node.store.store import StoppedError, Store
+from pulsecast.node.store.store import Store
 from pulsecast.protocol import actions, blobs, events
 from pulsecast.protocol.events import Fault
 from pulsecast.protocol.messages import Message, Missing, Piece, Priority
@@ -171,7 +172,7 @@ class StoreWorker:
         *args: Any,
     ) -> None:
         def done(future: asyncio.Future[events.Event | None]) -> None:
-            if future.cancelled() or isinstance(error := future.exception(), StoppedError):
+            if future.cancelled() or isinstance(error := future.exception(), ClosedError):
                 return
             if error is None:
                 if event := future.result():

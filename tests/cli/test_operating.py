@@ -7,6 +7,7 @@ import stat
 import subprocess
 import sys
 
+from pulsecast.node import BlockingPublisher
 from pulsecast.node.store.vaults import locked
 from pulsecast.protocol.invite import Invite
 from tests.fleet import LOOPBACK, error_line, run
@@ -33,12 +34,31 @@ def test_versions_export_and_rollback(fleet):
 
     assert "published step 4" in run("rollback", "--dir", publisher.state).stdout
     fleet.holds(worker, 4)
+    assert "no earlier step" in error_line(run("rollback", "--dir", publisher.state))
+    assert "name one" in error_line(
+        run("rollback", "--dir", publisher.state, fleet.run_dir, "--step", 1)
+    )
     run("rollback", "--dir", publisher.state, fleet.run_dir / "step_0002")
     fleet.holds(worker, 2)
     assert worker.status.snapshots_applied == 1
     publisher.until(lambda: [(w.name, w.step) for w in publisher.status.fleet] == [("worker", 2)])
     assert "1: worker" in run("status", "--dir", publisher.state).stdout
-    assert all(json.loads(line)["message"] for line in worker.log.splitlines())
+    lines = [json.loads(line) for line in worker.log.splitlines()]
+    assert [line["step"] for line in lines if line.get("event") == "applied"] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+        4,
+        2,
+    ]
+
+    publisher.stop()
+    publisher.start().until(lambda: "step_0005 was rolled back" in publisher.log)
+    assert publisher.step == 2
+    fleet.train(6)
+    fleet.holds(worker, 6)
     assert worker.stop(signal.SIGINT) == publisher.stop() == 0
     assert "no publisher is running" in error_line(run("rollback", "--dir", publisher.state))
 
@@ -71,6 +91,12 @@ def test_rotation_shuts_out_the_old_invite_and_costs_the_rest_no_snapshot(fleet)
         (publisher.state / "key").read_text().strip(),
     ):
         assert secret not in seen
+
+
+def test_commands_on_folders_say_that_a_memory_store_has_none(tmp_path):
+    with BlockingPublisher(tmp_path, listen=LOOPBACK, store="memory"):
+        for command in ("wait", "versions"):
+            assert "--store memory" in error_line(run(command, "--dir", tmp_path))
 
 
 def test_options_and_the_key_can_come_from_the_environment(tmp_path):

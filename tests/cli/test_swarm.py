@@ -142,6 +142,7 @@ def test_workers_can_start_first_and_a_resumed_run_is_followed_backwards(fleet):
     publisher = fleet.publisher()
     fleet.holds(worker, 5)
     assert "step 8" not in publisher.log
+    assert worker.status.last_error is None
 
     fleet.train(3, config={"model_type": "changed"}, shards=2)
     fleet.holds(worker, 3)

@@ -72,3 +72,10 @@ def test_status_says_that_the_fleet_lags_the_trainer(fleet):
 def test_a_senseless_budget_is_refused(bad):
     with pytest.raises(CodecError, match="budget"):
         Budget(**bad)
+
+
+def test_a_pattern_that_matches_nothing_is_pointed_out(tmp_path, caplog):
+    budget = Budget(share=0.1, exempt=["*nrom*", "*norm*"])
+    with BlockingPublisher(tmp_path, listen=LOOPBACK, budget=budget) as publisher:
+        publisher.publish(Trainee().weights())
+    assert caplog.messages == ["the budget's pattern '*nrom*' matches no tensor"]
