@@ -97,7 +97,7 @@ def floods(root: Path, cleanup: ExitStack) -> None:
     node = start_node(cleanup, publisher.invite, root / "node")
     peak_until(node.pid, root / "node", 0)
     invite, rows = (root / "node/invite").read_text(), [("round", "MB, files, threads, disk kB")]
-    for step in range(1, 9):
+    for step in range(1, 17):
         with ExitStack() as sockets:
             intruders.litter(invite, sockets)
             assert all(intruders.flood(invite, kind) for kind in intruders.FLOODS)
