@@ -1,6 +1,8 @@
 """How long a trainer and a worker are held, beside plain torch: python -m benchmarks.pauses"""
 
 import tempfile
+import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from benchmarks.hosts import LOOPBACK
 from benchmarks.measuring import Contestant, machine, race, show
 from benchmarks.traces import MODEL
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
+from pulsecast.node.store.vaults import current_folder
 
 
 def main() -> None:
@@ -32,7 +35,10 @@ def main() -> None:
                 flat[torch.randint(len(flat), (len(flat) // 400,))] ^= 1 << 16
 
         def settle() -> None:
-            last["update"] = subscriber.wait(last["version"].step)
+            update = last["update"] = subscriber.wait(last["version"].step)
+            # The publisher still has its folder to write, which is not a worker's machine's job.
+            while not (stored := current_folder(Path(state))) or stored.step != update.step:
+                time.sleep(0.01)
 
         def cast() -> None:
             last["cast"] = {n: p.detach().bfloat16() for n, p in trainer.named_parameters()}
