@@ -107,10 +107,13 @@ class StoreWorker:
         self._submit(self._pool, action.anchor, job)
 
     def apply(self, action: actions.Apply) -> None:
-        def job() -> events.Event:
-            held = self.store.apply(action.anchor, action.chain)
-            self._loop.call_soon_threadsafe(self._on_applied, held, action)
-            return events.Applied(held.version.id)
+        def finish(held: Held) -> None:
+            """In one turn of the loop, or `Applied` could cancel a reader's report of damage."""
+            self._on_applied(held, action)
+            self._emit(events.Applied(held.version.id))
+
+        def job() -> None:
+            self._loop.call_soon_threadsafe(finish, self.store.apply(action.anchor, action.chain))
 
         target = action.chain[-1] if action.chain else action.anchor
         assert target

@@ -262,3 +262,23 @@ def test_a_flipped_bit_that_a_reader_finds_is_repaired_and_never_rolled_back_to(
         until(lambda: publisher.status().step == 1)
         flip(first / "model.safetensors", 700_000)
         assert "damaged" in error_line(run("rollback", "--dir", state))
+
+
+def test_damage_found_the_moment_that_a_version_is_handed_out_is_repaired(tmp_path):
+    with (
+        BlockingPublisher(tmp_path / "p", listen=LOOPBACK) as publisher,
+        on_disk(publisher.invite, tmp_path / "w") as worker,
+    ):
+        handed_out = []
+
+        def read_at_once(held):
+            handed_out.append(worker.latest)
+            if len(handed_out) == 1:
+                flip(held.folder / "model.safetensors", 700_000)
+                with pytest.raises(CheckpointError, match="damaged"):
+                    worker.latest.weights()
+
+        worker._running().service.on_applied.append(read_at_once)
+        version = publisher.publish(Trainee().weights(), 0)
+        until(lambda: len(handed_out) == 2)
+        assert version_hash(worker.wait(timeout=30).weights()) == version.hash
