@@ -10,6 +10,13 @@ from typing import Any, NamedTuple, Self
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 QUIET: dict[str, Any] = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
 
+NAT_RULES = """
+table ip home {
+  chain out { type nat hook postrouting priority 100; oifname "wan" masquerade %s; }
+  chain self { type filter hook input priority 0; iifname "wan" drop; }
+  chain through { type filter hook forward priority 0; iifname "wan" ct state new drop; }
+}"""
+
 
 class TestHost(NamedTuple):
     namespace: str
@@ -64,6 +71,22 @@ class Lan:
             sh(f"ip -n {hub} link set v{number} master lan")
         self.hosts.append(host)
         return host
+
+    def add_behind_nat(self, up_mbit: float | None = None, symmetric: bool = False) -> TestHost:
+        """Needs nftables. A symmetric NAT takes a new port for each destination: no hole opens."""
+        router, number = self.add(up_mbit), len(self.hosts)
+        home = TestHost(self.namespace(f"home{number}"), f"192.168.{number}.2")
+        sh(
+            f"ip -n {router.namespace} link add in up type veth peer name wan netns {home.namespace}"
+        )
+        sh(f"ip -n {router.namespace} addr add 192.168.{number}.1/24 dev in")
+        sh(f"ip -n {home.namespace} addr add {home.ip}/24 dev wan")
+        sh(f"ip -n {home.namespace} link set wan up")
+        sh(f"ip -n {home.namespace} route add default via 192.168.{number}.1")
+        sh(f"{' '.join(router.prefix)} sysctl -w net.ipv4.ip_forward=1")
+        rules = NAT_RULES % ("fully-random" if symmetric else "")
+        subprocess.run([*router.prefix, "nft", "-f", "-"], input=rules, text=True, check=True)
+        return home
 
     def start(self, host: TestHost, command: list[Any], **keywords: Any) -> "subprocess.Popen[str]":
         process = subprocess.Popen([*host.prefix, *map(str, command)], text=True, **keywords)

@@ -11,9 +11,9 @@ from typing import Any
 from pulsecast.node.net.addresses import Address
 from pulsecast.node.net.dialling import connect
 from pulsecast.node.net.framing import single_chunk
-from pulsecast.node.net.host import Host
 from pulsecast.node.net.lane import PREAMBLE
 from pulsecast.node.net.link import Conversation
+from pulsecast.node.net.p2p.host import Host
 from pulsecast.protocol import messages
 from pulsecast.protocol.handshake import Credentials
 from pulsecast.protocol.identity import Key

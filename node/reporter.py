@@ -88,7 +88,7 @@ class Reporter:
         state, core = self._service.enrolment.state, self._service.core
         with contextlib.suppress(OSError):  # a full disk is reported by the store
             state.write(STATUS_FILE, msgspec.json.encode(self.status()), sync=False)
-            if with_peers and core and (contacts := core.membership.remembered()):
+            if with_peers and core and (contacts := core.book.remembered()):
                 state.write("peers.json", msgspec.json.encode(contacts), sync=False)
 
     def status(self) -> Status:

@@ -70,7 +70,7 @@ class Service:
         self.serving: Version | None = None
         self._perform: dict[type, Callable[[Any], None]] = {
             actions.Dial: lambda action: self.transport.dial(action.contact),
-            actions.Punch: self.transport.punch,
+            actions.DialThrough: self.transport.dial_through,
             actions.Drop: self._drop,
             actions.Send: self._on_link(lambda action, link: link.send(action.message)),
             actions.ServePiece: self._on_link(self.worker.serve_piece),

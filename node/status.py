@@ -14,7 +14,7 @@ STATUS_FILE = "status.json"
 class NeighbourStatus(msgspec.Struct, kw_only=True):
     name: str
     peer_id: str
-    lane: str  # "tls" or "libp2p"
+    lane: str  # "tls", "libp2p" or "relay"
     connections: int
     rtt_ms: float | None
     step: int | None

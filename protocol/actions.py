@@ -17,13 +17,12 @@ class Dial(Action, frozen=True):
     contact: Contact
 
 
-class Punch(Action, frozen=True):
-    """Meet `peer` at `address`, from our port to `via`. If `dials`, answer as for `Dial`."""
+class DialThrough(Action, frozen=True):
+    """Open a circuit through the neighbour `via`, and punch a hole. Answer as for `Dial`."""
 
     peer: PeerId
     via: PeerId
-    address: str
-    dials: bool
+    may_relay: bool  # if no hole opens, the circuit itself becomes the link
 
 
 class Drop(Action, frozen=True):

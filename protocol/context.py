@@ -22,11 +22,11 @@ class Neighbour:
     is_origin: bool
     since: float
     heard_at: float
-    seen_at: str | None = None
+    via: PeerId | None = None  # the neighbour that relays the link
     rtt_s: float = NEVER  # the least seen
     ping: tuple[int, float] | None = None
     is_random: bool = False
-    is_punched: bool = False
+    was_called: bool = False  # we reached it by way of a circuit
     crowded: bool = False
     reassured_at: float = 0.0
 

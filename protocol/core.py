@@ -12,12 +12,12 @@ from typing import Any
 from pulsecast.protocol import events, messages
 from pulsecast.protocol.actions import Action, Drop, ServeBlob, ServeBlock
 from pulsecast.protocol.blobs import Blobs
+from pulsecast.protocol.book import Book
 from pulsecast.protocol.context import ALL, Context, Neighbour
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.follower import Follower
 from pulsecast.protocol.history import History
 from pulsecast.protocol.identity import Key, PeerId
-from pulsecast.protocol.introductions import Introductions
 from pulsecast.protocol.membership import Membership
 from pulsecast.protocol.messages import MAX_LISTED_PATCHES, Contact, Holdings, Priority
 from pulsecast.protocol.metering import Handler, Meter
@@ -59,7 +59,8 @@ class Core:
         saved = saved or Saved()
         self.context = context = Context(me, publisher, settings, rng, now)
         self.history = history = History(context, saved.versions, saved.applied)
-        self.membership = Membership(context, bootstrap, saved.contacts, self._drop)
+        self.book = Book(context, bootstrap, saved.contacts)
+        self.membership = Membership(context, self.book, history, self._drop)
         self.scheduler = scheduler = Scheduler(context)
         self.uploads = Uploads(context)
         self.patches = Patches(context, history, scheduler, self.uploads, saved.pieces)
@@ -69,7 +70,6 @@ class Core:
         self.follower = Follower(context, history, self.patches, self.blobs, scheduler, resume)
         self.seeding = Seeding(context, self.uploads, self._holdings)
         self.roster = Roster(context, history)
-        introductions = Introductions(context, self.membership)
         self._meter = meter = Meter(context)
         self.signer: Signer | None = None
         self.deadline = self._chores_at = self._started_at = now
@@ -114,8 +114,6 @@ class Core:
             messages.WantBlock: lambda n, m: self.uploads.add(n, ServeBlock(n.id, m)),
             messages.Block: self._on_block,
             messages.Reports: meter.lenient(self.roster.on_reports, 1),
-            messages.WantIntroduction: meter.strict(introductions.on_want, 100),
-            messages.Introduction: meter.lenient(introductions.on_introduction, 20),
             messages.Cancel: self.uploads.on_cancel,
             messages.Missing: self._on_missing,
             messages.WantBlob: lambda n, m: self.uploads.add(n, ServeBlob(n.id, m)),
@@ -160,7 +158,7 @@ class Core:
             self._chores_at = context.now + CHORES_S * (0.5 + context.rng.random() / 2)
             fetching = any(not download.is_blocks for download in self.scheduler.downloads)
             busy = fetching or bool(self.seeding.waiting) or self.uploads.busy
-            self.membership.tick(self.stale, busy)
+            self.membership.tick(self.stale, busy, bool(self.follower.working))
             self.scheduler.tick()
             history = self.history
             self._replan |= history.applied is not history.newest or self.follower.damaged
@@ -172,7 +170,7 @@ class Core:
         if peer in context.neighbours:
             self._forget(context.neighbours[peer])
         full = len(context.neighbours) >= context.settings.max_links and peer != context.publisher
-        if full or self.membership.is_banned(peer):
+        if full or self.book.is_banned(peer):
             context.actions.append(Drop(peer, "no room" if full else "banned", False))
             self.membership.left(peer, None)
             return
@@ -180,7 +178,7 @@ class Core:
         neighbour = Neighbour(
             peer, event.addresses, event.dialled, is_origin, context.now, context.now
         )
-        neighbour.seen_at = event.seen_at
+        neighbour.via = event.via
         context.neighbours[peer] = neighbour
         self.membership.joined(neighbour)
         self.history.greet(neighbour)
@@ -200,7 +198,7 @@ class Core:
 
     def _drop(self, neighbour: Neighbour, reason: str, blamed: bool = False) -> None:
         if blamed:
-            self.membership.ban(neighbour.id)
+            self.book.ban(neighbour.id)
         if current := self.context.neighbours.get(neighbour.id):
             self.context.actions.append(Drop(neighbour.id, reason, blamed))
             self._forget(current)

@@ -23,7 +23,7 @@ class Connected(Event, frozen=True):
     peer: PeerId
     addresses: tuple[str, ...]
     dialled: bool
-    seen_at: str | None = None  # where its connection came from, if it dialled us directly
+    via: PeerId | None = None  # the neighbour that relays the link
 
 
 class Disconnected(Event, frozen=True):

@@ -1,16 +1,18 @@
-"""Who a node's neighbours are: dialling, peer exchange, liveness and bans.
+"""Who a node's neighbours are: dialling, peer exchange and liveness.
 
 A node keeps a few links to random members and a few to the nearest that it can find. Neighbours
 list their own neighbours with round trips, so a near peer's near peers are tried first.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from pulsecast.protocol.actions import Dial
+from pulsecast.protocol.book import NEARER_BY_S, Book, Entry
+from pulsecast.protocol.circuits import Circuits
 from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.history import History
 from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.messages import Contact, Peers, Ping, Pong, WantIntroduction, WantPeers
+from pulsecast.protocol.messages import Contact, Peers, Ping, Pong, WantPeers
 
 LISTED_NEIGHBOURS = 16
 LISTED_OTHERS = 8
@@ -18,71 +20,30 @@ MAX_BACKOFF_S = 30.0
 BOOTSTRAP_BACKOFF_S = 3.0
 MAX_FAILURES = 12
 SETTLE_S = 2.0  # a new link is left alone for this long
-NEARER_BY_S = 0.01
-
-
-@dataclass(slots=True)
-class _Entry:
-    contact: Contact
-    is_bootstrap: bool = False
-    was_neighbour: bool = False
-    rtt_s: float = NEVER  # measured, or else an upper bound by way of whoever named it
-    at_least_s: float | None = None  # the round trip cannot be less, by the same triangles
-    shared: PeerId = ""  # a neighbour that it was last known to have
-    punching: bool = False
-    failures: int = 0
-    retry_at: float = 0.0
-
-    @property
-    def guess_s(self) -> float:
-        """One that is as far from a third member as we are may well be close to us."""
-        if self.was_neighbour or self.at_least_s is None:
-            return self.rtt_s
-        return min(self.rtt_s, 4 * self.at_least_s + NEARER_BY_S)
 
 
 class Membership:
     def __init__(
         self,
         context: Context,
-        bootstrap: Iterable[Contact],
-        remembered: Iterable[Contact],
+        book: Book,
+        history: History,
         drop: Callable[[Neighbour, str], None],
     ) -> None:
         self.context = context
-        self._drop = drop
-        self._book = {c.peer: _Entry(c, was_neighbour=True) for c in remembered}
-        for contact in bootstrap:
-            known = self._book.get(contact.peer, _Entry(contact)).contact.addresses
-            addresses = tuple(dict.fromkeys(contact.addresses + known))
-            self._book[contact.peer] = _Entry(Contact(contact.peer, addresses), is_bootstrap=True)
-        self._book.pop(context.me, None)
+        self._book, self._drop = book, drop
+        self._circuits = Circuits(context, book, history, drop)
         self._dialling: dict[PeerId, bool] = {}  # whether each is to be a random link
-        self._banned_until: dict[PeerId, float] = {}
         self._pings = 0
         self._exchange_s = 1.0
         self._exchange_at = self._rescue_at = context.now + self._exchange_s
         self._rotate_at = context.now + context.settings.rotate_s * (0.5 + context.rng.random())
 
-    def remembered(self) -> list[Contact]:
-        """Members worth dialling after a restart, the present neighbours first."""
-        entries = [e for e in self._book.values() if e.was_neighbour and e.contact.addresses]
-        entries.sort(key=lambda entry: entry.contact.peer not in self.context.neighbours)
-        return [entry.contact for entry in entries[:64]]
-
-    def is_banned(self, peer: PeerId) -> bool:
-        return self._banned_until.get(peer, -NEVER) > self.context.now
-
-    def ban(self, peer: PeerId) -> None:
-        self._banned_until[peer] = self.context.now + self.context.settings.ban_s
-        if len(self._banned_until) > 4096:
-            del self._banned_until[next(iter(self._banned_until))]
-
     def joined(self, neighbour: Neighbour) -> None:
         neighbour.is_random = self._dialling.pop(neighbour.id, False) and neighbour.dialled
-        entry = self._learn(Contact(neighbour.id, neighbour.addresses))
+        self._circuits.joined(neighbour)
+        entry = self._book.learn(Contact(neighbour.id, neighbour.addresses))
         if entry:
-            neighbour.is_punched, entry.punching = entry.punching, False
             kept = entry.contact.addresses if entry.is_bootstrap or neighbour.dialled else ()
             addresses = tuple(dict.fromkeys(neighbour.addresses + kept))[:16]
             entry.contact, entry.was_neighbour = Contact(neighbour.id, addresses), True
@@ -90,14 +51,12 @@ class Membership:
 
     def left(self, peer: PeerId, neighbour: Neighbour | None) -> None:
         """A link has closed or a dial has failed. Either way, wait before the next try."""
-        context, entry = self.context, self._book.get(peer)
-        was_dialling = self._dialling.pop(peer, None) is not None
+        context, entry = self.context, self._book.entries.get(peer)
+        is_random = self._dialling.pop(peer, None)
+        if is_random is not None and self._circuits.try_again(peer):
+            self._dialling[peer] = is_random
         if entry is None:
             return
-        shared, was_punching = context.neighbours.get(entry.shared), entry.punching
-        entry.punching = bool(was_dialling and shared and shared.dialled and not was_punching)
-        if shared and entry.punching:
-            context.send(shared, WantIntroduction(peer))
         lasted = neighbour is not None and context.now - neighbour.since > 5 * SETTLE_S
         entry.failures = 0 if lasted else entry.failures + 1
         vital = entry.is_bootstrap or peer == context.publisher or not context.neighbours
@@ -105,15 +64,7 @@ class Membership:
         wait_s = min(0.25 * 2 ** min(entry.failures, 10), limit_s)
         entry.retry_at = context.now + wait_s * (0.5 + context.rng.random())
         if entry.failures > MAX_FAILURES and not entry.is_bootstrap and not entry.was_neighbour:
-            del self._book[peer]
-
-    def begin_punching(self, peer: PeerId) -> bool:
-        """Whether we asked to be introduced to it, and are not dialling it some other way."""
-        entry = self._book.get(peer)
-        if entry is None or not entry.punching or peer in self._dialling:
-            return False
-        self._dialling[peer] = False
-        return True
+            del self._book.entries[peer]
 
     def reassure(self, neighbour: Neighbour) -> None:
         """On a slow link its pings may be stuck behind bulk data, so answer them unasked."""
@@ -130,7 +81,7 @@ class Membership:
                 self._send_peers(neighbour)
             neighbour.rtt_s = min(neighbour.rtt_s, self.context.now - neighbour.ping[1])
             neighbour.ping = None
-            if entry := self._book.get(neighbour.id):
+            if entry := self._book.entries.get(neighbour.id):
                 entry.rtt_s = neighbour.rtt_s
 
     def on_want_peers(self, neighbour: Neighbour, _: WantPeers) -> None:
@@ -141,19 +92,19 @@ class Membership:
         if not self.context.settings.explore:
             return
         for contact, rtt_ms in message.contacts:
-            entry = self._learn(contact)
+            entry = self._book.learn(contact)
             if entry and rtt_ms is not None and not entry.was_neighbour:
                 entry.rtt_s = min(entry.rtt_s, neighbour.rtt_s + rtt_ms / 1000)
                 if neighbour.rtt_s < NEVER:
                     gap_s = abs(neighbour.rtt_s - rtt_ms / 1000)
                     entry.at_least_s = max(entry.at_least_s or 0.0, gap_s)
-            if entry and rtt_ms is not None and neighbour.dialled and not neighbour.is_punched:
+            if entry and rtt_ms is not None and neighbour.dialled and not neighbour.was_called:
                 entry.shared = neighbour.id
             if entry and entry.failures and not entry.is_bootstrap and rtt_ms is not None:
                 entry.contact = contact  # it is alive, and may have moved
         self.fill()
 
-    def tick(self, stale: bool, busy: bool) -> None:
+    def tick(self, stale: bool, busy: bool, is_applying: bool) -> None:
         """Links are given up or swapped only while no patch is under way."""
         context, settings = self.context, self.context.settings
         for neighbour in list(context.neighbours.values()):
@@ -167,6 +118,8 @@ class Membership:
             self._improve()
         if stale and context.now >= self._rescue_at:
             self._rescue()
+        if peer := self._circuits.tick(is_applying, self._dialling):
+            self._dialling[peer] = False
         self.fill()
         if settings.explore and context.neighbours and context.now >= self._exchange_at:
             self._exchange_s = min(1.5 * self._exchange_s, 30.0)
@@ -201,18 +154,20 @@ class Membership:
         lacking = (
             settings.least_links
             - settings.random_links
-            - sum(not (n.dialled or n.anchor) for n in neighbours)
+            - sum(not (n.dialled or n.anchor or n.via) for n in neighbours)
         )
         return max(settings.near_links, lacking)
 
     def _chosen(self) -> list[Neighbour]:
-        return [n for n in self.context.neighbours.values() if n.dialled and not n.crowded]
+        neighbours = self.context.neighbours.values()
+        return [n for n in neighbours if n.dialled and not (n.crowded or n.via)]
 
     def _trim(self) -> None:
         context, settings = self.context, self.context.settings
-        settled = [n for n in context.neighbours.values() if context.now - n.since > SETTLE_S]
+        direct = [n for n in context.neighbours.values() if not n.via]
+        settled = [n for n in direct if context.now - n.since > SETTLE_S]
         crowded = [n for n in settled if n.crowded and n.dialled]
-        if crowded and len(context.neighbours) - len(crowded) >= settings.random_links:
+        if crowded and len(direct) - len(crowded) >= settings.random_links:
             self._leave(crowded[0], "it is crowded")
         random = [n for n in settled if n.is_random and not n.crowded]
         if len(random) > settings.random_links:
@@ -247,41 +202,17 @@ class Membership:
 
     def _leave(self, neighbour: Neighbour, reason: str) -> None:
         self._drop(neighbour, reason)
-        if entry := self._book.get(neighbour.id):
+        if entry := self._book.entries.get(neighbour.id):
             entry.retry_at = self.context.now + MAX_BACKOFF_S
 
-    def _candidates(self) -> list[_Entry]:
-        context, banned = self.context, self._banned_until
-        return [
-            entry
-            for peer, entry in self._book.items()
-            if entry.retry_at <= context.now
-            and entry.contact.addresses
-            and peer not in context.neighbours
-            and peer not in self._dialling
-            and not (peer in banned and self.is_banned(peer))
-        ]
+    def _candidates(self) -> list[Entry]:
+        now, dialling = self.context.now, self._dialling
+        strangers = self._book.strangers()
+        return [e for e in strangers if e.retry_at <= now and e.contact.peer not in dialling]
 
-    def _dial(self, entry: _Entry, is_random: bool) -> None:
-        self._dialling[entry.contact.peer], entry.punching = is_random, False
+    def _dial(self, entry: Entry, is_random: bool) -> None:
+        self._dialling[entry.contact.peer] = is_random
         self.context.actions.append(Dial(entry.contact))
-
-    def _learn(self, contact: Contact) -> _Entry | None:
-        context = self.context
-        if contact.peer in self._book or contact.peer == context.me or not contact.addresses:
-            return self._book.get(contact.peer)
-        if len(self._book) >= context.settings.max_contacts:
-            spare = [
-                peer
-                for peer, entry in self._book.items()
-                if not entry.is_bootstrap and peer not in context.neighbours
-            ]
-            context.rng.shuffle(spare)
-            spare.sort(key=lambda p: (not self._book[p].failures, self._book[p].was_neighbour))
-            for peer in spare[: len(self._book) // 4]:
-                del self._book[peer]
-        self._book[contact.peer] = _Entry(contact)
-        return self._book[contact.peer]
 
     def _ping(self, neighbour: Neighbour) -> None:
         self._pings += 1
@@ -290,12 +221,15 @@ class Membership:
 
     def _send_peers(self, to: Neighbour) -> None:
         context = self.context
-        linked = [n for n in context.neighbours.values() if n is not to and n.addresses]
+        linked = [
+            n for n in context.neighbours.values() if n is not to and n.addresses and not n.via
+        ]
         listed: list[tuple[Contact, int | None]] = [
             (Contact(n.id, n.addresses), None if n.rtt_s == NEVER else round(n.rtt_s * 1000))
             for n in context.rng.sample(linked, min(len(linked), LISTED_NEIGHBOURS))
         ]
-        others = context.rng.sample(list(self._book.values()), min(len(self._book), LISTED_OTHERS))
+        entries = list(self._book.entries.values())
+        others = context.rng.sample(entries, min(len(entries), LISTED_OTHERS))
         listed += [
             (entry.contact, None)
             for entry in others

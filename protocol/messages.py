@@ -197,22 +197,10 @@ class Reports(Message, frozen=True):
     reports: Annotated[list[Report], Meta(max_length=MAX_REPORTS)]
 
 
-class WantIntroduction(Message, frozen=True):
-    peer: Text
-
-
-class Introduction(Message, frozen=True):
-    """Dial `address` now; `peer` is doing the same. The side that `dials` starts the handshake."""
-
-    peer: Text
-    address: Text
-    dials: bool
-
-
 KINDS: tuple[type[Message], ...] = (
     *(Hello, Refusal, Ping, Pong, WantPeers, Peers, Announce, WantManifests, Holdings, Have),
     *(HaveBlocks, Want, Piece, WantBlock, Block, Cancel, Missing, WantBlob, BlobPart),
-    *(Ready, Reports, WantIntroduction, Introduction),
+    *(Ready, Reports),
 )
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 _DECODERS: list[msgspec.msgpack.Decoder[Any]] = [msgspec.msgpack.Decoder(kind) for kind in KINDS]

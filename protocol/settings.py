@@ -18,6 +18,8 @@ class Settings:
     explore: bool = True  # False dials the bootstrap peers only, to force a topology
     rotate_s: float = 120.0  # one random link is replaced this often
     ban_s: float = 600.0
+    relayed_links: int = 3  # dialled only by a node that is behind, once nothing has arrived
+    starved_s: float = 10.0  # for this long
 
     heartbeat_s: float = 3.0
     stale_s: float = 15.0  # five missed heartbeats

@@ -71,6 +71,7 @@ class Host:
         self._timer_at = NEVER
         self._perform: dict[type, Callable[[Any], None]] = {
             actions.Dial: self._dial,
+            actions.DialThrough: self._dial_through,
             actions.Drop: lambda action: self._hang_up(action.peer),
             actions.Send: self._send,
             actions.ServePiece: self._serve_piece,
@@ -111,7 +112,7 @@ class Host:
             pieces={name: download.held for name, download in core.patches.downloads.items()},
             blobs=core.blobs.held,
             anchor=snapshot.anchor.id if snapshot else None,
-            contacts=core.membership.remembered(),
+            contacts=core.book.remembered(),
         )
 
     def handle(self, event: events.Event) -> None:
@@ -163,6 +164,15 @@ class Host:
 
         wait_s = DIAL_TIMEOUT_S if not answers() else rtt_s * (HANDSHAKE_TRIPS if peer.core else 1)
         self.clock.at(self.clock.now + wait_s, finish, answers() and peer.core is not None)
+
+    def _dial_through(self, action: actions.DialThrough) -> None:
+        """Circuits are not modelled, so no hole ever opens."""
+
+        def fail(core: Core | None) -> None:
+            if self.core is core and action.peer not in self.ends:
+                self.handle(events.Disconnected(action.peer))
+
+        self.clock.at(self.clock.now, fail, self.core)
 
     def _connect(self, peer: "Host") -> None:
         peer._hang_up(self.id)

@@ -10,7 +10,7 @@ from pulsecast.node.errors import JoinError
 from pulsecast.node.net.addresses import Address, tune
 
 if TYPE_CHECKING:
-    from pulsecast.node.net.host import Stream
+    from pulsecast.node.net.p2p.host import Stream
 
 CONNECT_S = 5.0
 STAGGER_S = 0.25  # before the next address is tried as well

@@ -20,7 +20,7 @@ from pulsecast.protocol.handshake import Credentials
 from pulsecast.protocol.messages import Hello, Ready, Refusal
 
 if TYPE_CHECKING:
-    from pulsecast.node.net.host import Stream
+    from pulsecast.node.net.p2p.host import Stream
 
 LANE_S = 4.0
 MAX_CONNECTIONS = 4
@@ -58,9 +58,10 @@ class Greeter:
         self._bulk_lane, self._around = bulk_lane, around
         self._tickets: dict[bytes, _Ticket] = {}
 
-    async def as_dialler(self, stream: "Stream", punched: bool) -> Greeted:
+    async def as_dialler(self, stream: "Stream", is_direct: bool) -> Greeted:
+        """Only an address that was dialled directly can be dialled again, as the lane needs."""
         talk = Conversation(stream)
-        certificate = Certificate() if self._bulk_lane and not punched else None
+        certificate = Certificate() if self._bulk_lane and is_direct else None
         started_at = asyncio.get_running_loop().time()
         await talk.send(self._hello(stream, True, certificate, None))
         hello = self._credentials.admit(stream.peer, await talk.receive(), dialling=True)
@@ -74,10 +75,8 @@ class Greeter:
         except BaseException:
             link.close("the handshake failed")
             raise
-        addresses = usable_from_here(
-            hello.addresses if punched else (str(stream.remote), *hello.addresses), stream.remote
-        )
-        return Greeted(link, Conversation(lane) if lane else talk, tuple(dict.fromkeys(addresses)))
+        claimed = (str(stream.remote), *hello.addresses) if is_direct else hello.addresses
+        return Greeted(link, Conversation(lane) if lane else talk, _usable(claimed, stream))
 
     async def as_listener(self, stream: "Stream") -> Greeted:
         talk = Conversation(stream)
@@ -99,7 +98,7 @@ class Greeter:
         except BaseException:
             link.close("the handshake failed")
             raise
-        return Greeted(link, talk, usable_from_here(hello.addresses, stream.remote))
+        return Greeted(link, talk, _usable(hello.addresses, stream))
 
     async def admit_to_lane(self, connection: socket.socket) -> None:
         """Take over an inbound socket that begins like the bulk lane."""
@@ -181,6 +180,10 @@ class Greeter:
     def _link(self, stream: "Stream", hello: Hello, dialled: bool) -> Link:
         stream.admit()
         name = "".join(filter(str.isprintable, hello.name[:100])) or stream.peer[-8:]
-        link = Link(stream.peer, name, dialled, (stream.local, stream.remote), self._around)
+        link = Link(stream.peer, name, dialled, stream.via, self._around)
         link.on_close.callback(stream.close)
         return link
+
+
+def _usable(claimed: tuple[str, ...], stream: "Stream") -> tuple[str, ...]:
+    return tuple(dict.fromkeys(usable_from_here(claimed, None if stream.via else stream.remote)))

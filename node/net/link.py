@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, Protocol
 
-from pulsecast.node.net.addresses import Address
 from pulsecast.node.net.framing import Chunker, Data, Joiner, Outbox, single_chunk
 from pulsecast.node.net.traffic import Allowance, Meter
 from pulsecast.protocol import events, messages
@@ -66,15 +65,10 @@ class Surroundings(NamedTuple):
 
 class Link:
     def __init__(
-        self,
-        peer: PeerId,
-        name: str,
-        dialled: bool,
-        ends: tuple[Address, Address],
-        around: Surroundings,
+        self, peer: PeerId, name: str, dialled: bool, via: PeerId | None, around: Surroundings
     ) -> None:
-        self.local, self.remote = ends  # of its libp2p connection
         self.peer, self.name, self.dialled = peer, name, dialled
+        self.via = via  # the neighbour that relays it
         self.since = time.monotonic()
         self.sent, self.received = Meter(), Meter()
         self.carriers: list[Carrier] = []

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import threading
 import time
 
 RATE_WINDOW_S = 2.0
@@ -33,15 +34,22 @@ class Allowance(Meter):
         super().__init__()
         self.limit = limit
         self._free_at = 0.0
+        self._booking = threading.Lock()  # what is relayed is booked from libp2p's thread
 
     def portion(self, most: int) -> int:
         """How much to move at once: under a limit, little enough that links take short turns."""
         return most if self.limit is None else max(min(most, int(self.limit / 50)), 1024)
 
-    async def spend(self, size: int) -> None:
-        self.add(size)
-        if self.limit is not None:
+    def book(self, size: int) -> float:
+        """Count bytes that have moved. Returns how many seconds to wait before moving more."""
+        with self._booking:
+            self.add(size)
+            if self.limit is None:
+                return 0.0
             now = time.monotonic()
             self._free_at = max(self._free_at, now - 0.05) + size / self.limit
-            if self._free_at > now:
-                await asyncio.sleep(self._free_at - now)
+            return max(self._free_at - now, 0.0)
+
+    async def spend(self, size: int) -> None:
+        if wait_s := self.book(size):
+            await asyncio.sleep(wait_s)

@@ -11,22 +11,23 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pulsecast.node.errors import JoinError
-from pulsecast.node.net import dialling, punching
+from pulsecast.node.net import dialling
 from pulsecast.node.net.addresses import Address, parse_all, tune
 from pulsecast.node.net.greeting import Greeted, Greeter
 from pulsecast.node.net.lane import PREAMBLE
 from pulsecast.node.net.link import Link, Surroundings
+from pulsecast.node.net.punching import Puncher
 from pulsecast.node.net.traffic import Allowance
 from pulsecast.node.options import Options
 from pulsecast.protocol import events
-from pulsecast.protocol.actions import Punch
+from pulsecast.protocol.actions import DialThrough
 from pulsecast.protocol.errors import PeerError, RefusedError
 from pulsecast.protocol.handshake import LASTING_REASONS, Credentials
 from pulsecast.protocol.identity import Key, PeerId
 from pulsecast.protocol.messages import Contact
 
 if TYPE_CHECKING:
-    from pulsecast.node.net.host import Host, Stream
+    from pulsecast.node.net.p2p.host import Circuit, Host, Stream
 
 HANDSHAKE_S = 15.0
 OPENING_S = 5.0
@@ -57,10 +58,11 @@ class Transport:
         self._tasks: set[asyncio.Task[None]] = set()
         self._arrivals: dict[asyncio.Task[None], None] = {}
         self._host: Host | None = None
+        self._puncher = Puncher(key.peer_id)
 
     async def start(self) -> None:
         # libp2p takes a second to import, so only a node that starts pays for it.
-        await asyncio.to_thread(importlib.import_module, "pulsecast.node.net.host")
+        await asyncio.to_thread(importlib.import_module, "pulsecast.node.net.p2p.host")
         await self._start_host()
         self._spawn(self._supervise())
         for listener in self._listeners:
@@ -80,29 +82,10 @@ class Transport:
             return await self._open(await dialling.connect(address), address, contact.peer)
 
         opening = partial(dialling.first_to_answer, parse_all(contact.addresses), open_at)
-        self._spawn(self._dial(contact.peer, opening, punched=False))
+        self._spawn(self._dial(contact.peer, opening, is_direct=True))
 
-    def punch(self, action: Punch) -> None:
-        via, remote = self.links.get(action.via), parse_all((action.address,))
-
-        async def meet() -> socket.socket:
-            if via is None or not remote:
-                raise JoinError("connect", "the introduction cannot be used")
-            return await punching.punch(via.local, remote[0])
-
-        async def opening() -> "Stream":
-            return await self._open(await meet(), remote[0], action.peer)
-
-        async def answer() -> None:
-            with contextlib.suppress(JoinError):
-                connection = await meet()
-                assert self._host
-                self._host.accept(connection)
-
-        if action.dials:
-            self._spawn(self._dial(action.peer, opening, punched=True))
-        else:
-            self._arrive(answer())
+    def dial_through(self, action: DialThrough) -> None:
+        self._spawn(self._dial(action.peer, partial(self._call, action), is_direct=False))
 
     def drop(self, peer: PeerId) -> None:
         if link := self.links.pop(peer, None):
@@ -113,9 +96,14 @@ class Transport:
             link.close("hung up")
 
     async def _start_host(self) -> None:
-        from pulsecast.node.net.host import Host
+        from pulsecast.node.net.p2p.host import Host
 
-        self._host = Host(self._key, lambda stream: self._arrive(self._answer(stream)))
+        self._host = Host(
+            self._key,
+            on_stream=lambda stream: self._arrive(self._answer(stream)),
+            on_circuit=lambda circuit: self._arrive(self._answer_call(circuit)),
+            pace=lambda size: max(self.download.book(size), self.upload.book(size)),
+        )
         await self._host.start()
 
     async def _supervise(self) -> None:
@@ -164,11 +152,36 @@ class Transport:
             failure.pop_all()
         self._keep(greeted)
 
+    async def _answer_call(self, circuit: "Circuit") -> None:
+        connection = await self._puncher.punch(circuit, is_caller=False)
+        if connection and self._host:
+            self._host.accept(connection)
+
+    async def _call(self, action: DialThrough) -> "Stream":
+        assert self._host
+        try:
+            with contextlib.ExitStack() as unneeded:
+                circuit = await self._host.open_circuit(action.via, action.peer)
+                unneeded.callback(circuit.close)
+                if not action.may_relay:  # so that the relay has room for another
+                    unneeded.close()
+                connection = await self._puncher.punch(circuit, is_caller=True)
+                async with asyncio.timeout(HANDSHAKE_S):
+                    if connection:
+                        return await self._host.open(connection, action.peer)
+                    if not action.may_relay:
+                        raise ConnectionError("no hole could be punched")
+                    stream = await circuit.open()
+                unneeded.pop_all()
+                return stream
+        except OSError as error:
+            raise JoinError("connect", f"through {action.via}: {error}") from None
+
     async def _dial(
-        self, peer: PeerId, opening: Callable[[], Awaitable["Stream"]], punched: bool
+        self, peer: PeerId, opening: Callable[[], Awaitable["Stream"]], is_direct: bool
     ) -> None:
         try:
-            self._keep(await self._greet(await opening(), punched))
+            self._keep(await self._greet(await opening(), is_direct))
         except JoinError as error:
             self._on_dial_failed(peer, error)
             if peer not in self.links:
@@ -186,12 +199,12 @@ class Transport:
             text = f"whatever listens at {address} is not a pulsecast node, or is not responding"
             raise JoinError("identity", text) from None
 
-    async def _greet(self, stream: "Stream", punched: bool) -> Greeted:
+    async def _greet(self, stream: "Stream", is_direct: bool) -> Greeted:
         with contextlib.ExitStack() as failure:
             failure.callback(stream.close)
             try:
                 async with asyncio.timeout(HANDSHAKE_S):
-                    greeted = await self._greeter.as_dialler(stream, punched)
+                    greeted = await self._greeter.as_dialler(stream, is_direct)
             except RefusedError as error:
                 stage = "version" if error.reason == "version" else "secret"
                 lasting = error.reason in LASTING_REASONS
@@ -205,15 +218,17 @@ class Transport:
         link, held = greeted.link, self.links.get(greeted.link.peer)
         if held:
             crossed = held.dialled != link.dialled and time.monotonic() - held.since < CROSSING_S
-            if crossed and held.dialled == (self._key.peer_id < link.peer):  # both ends agree
+            is_better = crossed and held.dialled == (self._key.peer_id < link.peer)
+            if bool(held.via) != bool(link.via):
+                is_better = not held.via
+            if is_better:  # both ends agree
                 link.close("a second link")
                 return
             self.drop(link.peer)
         self.links[link.peer] = link
         link.attach(greeted.conversation)
         log.debug("linked to %s by %s", link.name, greeted.conversation.carrier.lane)
-        seen_at = None if link.dialled else str(link.remote)
-        self._emit(events.Connected(link.peer, greeted.addresses, link.dialled, seen_at))
+        self._emit(events.Connected(link.peer, greeted.addresses, link.dialled, link.via))
 
     def _closed(self, link: Link, reason: str) -> None:
         if self.links.get(link.peer) is link:

@@ -1,84 +1,15 @@
-"""NATs, names, IPv6, the choice of lane and rate limits. NAT tests need root and nftables."""
+"""Frozen peers, names, IPv6, the choice of lane and rate limits."""
 
-import os
-import shutil
 import signal
 import socket
-import subprocess
 import time
 
 import pytest
 
-from benchmarks import hosts
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
 from pulsecast.node.net import greeting, lane
-from tests.fleet import LOOPBACK, run, until
+from tests.fleet import LOOPBACK, until
 from tests.models import Trainee, bits
-
-ANY = "/ip4/0.0.0.0/tcp/4100"
-NAT_RULES = """
-table ip home {
-  chain out { type nat hook postrouting priority 100; oifname "wan" masquerade; }
-  chain self { type filter hook input priority 0; iifname "wan" drop; }
-  chain through { type filter hook forward priority 0; iifname "wan" ct state new drop; }
-}"""
-
-
-@pytest.fixture
-def lan():
-    if os.geteuid() or not (shutil.which("ip") and shutil.which("nft")):
-        pytest.skip("needs root, iproute2 and nftables")
-    with hosts.Lan() as lan:
-        yield lan
-
-
-def behind_nat(lan):
-    router, number = lan.add(), len(lan.hosts)
-    home = hosts.TestHost(lan.namespace(f"home{number}"), f"192.168.{number}.2")
-    hosts.sh(
-        f"ip -n {router.namespace} link add in up type veth peer name wan netns {home.namespace}"
-    )
-    hosts.sh(f"ip -n {router.namespace} addr add 192.168.{number}.1/24 dev in")
-    hosts.sh(f"ip -n {home.namespace} addr add {home.ip}/24 dev wan")
-    hosts.sh(f"ip -n {home.namespace} link set wan up")
-    hosts.sh(f"ip -n {home.namespace} route add default via 192.168.{number}.1")
-    hosts.sh(f"{' '.join(router.prefix)} sysctl -w net.ipv4.ip_forward=1")
-    subprocess.run([*router.prefix, "nft", "-f", "-"], input=NAT_RULES, text=True, check=True)
-    return home
-
-
-def test_a_publisher_and_workers_behind_nats_meet_through_one_reachable_node(lan, fleet):
-    state = fleet.root / "publisher"
-    invite = run("init", "--dir", state, "--listen", LOOPBACK).stdout
-    relay = fleet.worker("relay", invite, listen=ANY, prefix=lan.add().prefix)
-    homes = [fleet.worker(n, relay.invite, listen=ANY, prefix=behind_nat(lan).prefix) for n in "ab"]
-    fleet.publisher("--bootstrap", relay.invite, listen=ANY, prefix=behind_nat(lan).prefix)
-    fleet.train(1)
-    for node in (relay, *homes):
-        fleet.holds(node, 1)
-    homes[0].until(lambda: {"b", "publisher"} <= {peer.name for peer in homes[0].status.neighbours})
-
-    relay.popen.kill()  # what is left are the punched links
-    sent = sum(home.status.bytes_sent for home in homes)
-    fleet.train(2, rate=0.01)
-    for home in homes:
-        fleet.holds(home, 2)
-    assert sum(home.status.bytes_sent for home in homes) - sent > homes[0].status.patch_bytes / 2
-
-
-def test_a_partition_is_called_stale_and_heals(lan, fleet):
-    near, far = lan.add(), lan.add()
-    publisher = fleet.publisher(listen=ANY, prefix=near.prefix)
-    worker = fleet.worker("worker", publisher.invite, listen=ANY, prefix=far.prefix)
-    fleet.train(1)
-    fleet.holds(worker, 1)
-    hosts.sh(f"ip -n {near.namespace} route add blackhole {far.ip}")
-    fleet.train(2)
-    worker.until(lambda: worker.status.stale and "stale" in worker.log)
-    assert "STALE" in run("status", "--dir", worker.state).stdout
-    hosts.sh(f"ip -n {near.namespace} route del blackhole {far.ip}")
-    fleet.holds(worker, 2)
-    worker.until(lambda: not worker.status.stale)
 
 
 def test_a_frozen_peer_is_dropped_and_known_peers_survive_a_restart(fleet):

@@ -145,7 +145,7 @@ def test_a_full_node_still_lets_the_publisher_in():
 def test_what_a_neighbour_only_relays_cannot_get_it_banned():
     node = Node(*chain(1))
     report = messages.Reports([messages.Report("far", 0, "far", None, None)])
-    node.hear(*[report] * 6000, *[messages.Introduction("far", "there", False)] * 300)
+    node.hear(*[report] * 6000)
     node.hear(messages.Ping(7))
     assert (node.did(actions.Drop), node.sent(messages.Pong)) == ([], [messages.Pong(7)])
 

@@ -1,0 +1,353 @@
+"""py-libp2p behind an asyncio facade: Noise, yamux, identify, ping, circuit relay and DCUtR.
+
+py-libp2p runs only under trio, so it gets a thread of its own. Sockets are made on the asyncio
+side and handed over, because libp2p's own listener shares a port that is in use instead of
+failing, and its dialler tries one address and then blocks the peer for a minute.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import threading
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import trio
+from libp2p import new_host
+from libp2p.crypto import ed25519, x25519
+from libp2p.custom_types import TProtocol
+from libp2p.network.config import ConnectionConfig
+from libp2p.network.connection.raw_connection import RawConnection
+from libp2p.peer.id import ID
+from libp2p.security.noise import transport as noise
+from libp2p.stream_muxer.yamux import yamux
+from multiaddr import Multiaddr
+
+from pulsecast.node.net.addresses import Address
+from pulsecast.node.net.framing import Data
+from pulsecast.node.net.p2p import dcutr, relay
+from pulsecast.node.net.p2p.pipes import CircuitPipe, Pipe, SocketPipe
+from pulsecast.protocol.identity import Key, PeerId
+
+Result = TypeVar("Result")
+
+PROTOCOL = TProtocol("/pulsecast/1")
+FRAME_BYTES = 60 << 10  # fits one yamux frame and one Noise record
+GUEST_S = 20.0  # how long a connection may last without becoming a member's link
+MAX_CONNECTIONS = 2048
+MAX_GUEST_CIRCUITS = 64  # through one relay
+
+log = logging.getLogger("pulsecast")
+logging.getLogger("libp2p").handlers = [logging.NullHandler()]
+logging.getLogger("libp2p").propagate = False
+
+
+class Connection:
+    """A libp2p connection, as the asyncio side sees it."""
+
+    def __init__(self, host: "Host", pipe: Pipe) -> None:
+        self.peer: PeerId = pipe.peer or ""
+        self.remote, self.local = pipe.remote, pipe.local
+        self.via = pipe.via.peer if isinstance(pipe, CircuitPipe) else None  # the relay
+        self._host, self._pipe = host, pipe
+
+    def close(self) -> None:
+        self._host.soon(self._pipe.abort)
+
+
+class Stream(Connection):
+    """Our one stream on a libp2p connection. Closing it closes the connection."""
+
+    write_bytes = FRAME_BYTES
+
+    def __init__(self, host: "Host", pipe: Pipe, stream: Any) -> None:
+        super().__init__(host, pipe)
+        self.lane = "relay" if self.via else "libp2p"
+        self._stream = stream
+
+    def admit(self) -> None:
+        self._pipe.is_member = True
+
+    async def read(self) -> bytes:
+        return await self._host.call(self._stream.read, 1 << 20)  # type: ignore[no-any-return]
+
+    async def write(self, *runs: Data) -> None:
+        await self._host.call(self._pipe.write_to, self._stream, b"".join(runs))
+
+
+class Circuit(Connection):
+    """A connection through a relay, at the moment when both of its ends are to punch."""
+
+    def __init__(self, host: "Host", pipe: Pipe, punch_to: Address | None) -> None:
+        super().__init__(host, pipe)
+        self.punch_to = punch_to  # None if the two could not agree
+
+    async def open(self) -> Stream:
+        return await self._host.call(_open_stream, self._host, self._pipe)
+
+
+class Host:
+    def __init__(
+        self,
+        key: Key,
+        on_stream: Callable[[Stream], None],
+        on_circuit: Callable[[Circuit], None] = lambda _: None,
+        pace: Callable[[int], float] = lambda _: 0.0,
+    ) -> None:
+        self._key, self._on_stream, self._on_circuit = key, on_stream, on_circuit
+        self.relay = relay.Relay(self._link_to, pace)
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(target=self._run, name="pulsecast-libp2p", daemon=True)
+        self._started: asyncio.Future[None] = self._loop.create_future()
+        self.stopped: asyncio.Future[None] = self._loop.create_future()
+        self._pipes: dict[Pipe, None] = {}  # the oldest first
+        self._calling: dict[Pipe, trio.MemorySendChannel[Any]] = {}  # circuits that await DCUtR
+        self._waiting: set[asyncio.Future[Any]] = set()
+
+    async def start(self) -> None:
+        self._thread.start()
+        await asyncio.wait([self._started, self.stopped], return_when=asyncio.FIRST_COMPLETED)
+        if self.stopped.done():
+            raise ConnectionError("libp2p did not start")
+
+    async def stop(self) -> None:
+        if self._started.done():
+            self.soon(self._stopping.set)
+            await asyncio.wait([self.stopped], timeout=1.0)
+
+    def accept(self, connection: socket.socket) -> None:
+        """Take over an inbound socket. If it opens our protocol, `on_stream` is called."""
+        self.soon(lambda: self._nursery.start_soon(self._accept_socket, connection))
+
+    async def open(self, connection: socket.socket, peer: PeerId) -> Stream:
+        """Take over an outbound socket. Raises ConnectionError unless `peer` answers on it."""
+        return await self.call(self._open, connection, peer)
+
+    async def open_circuit(self, via: PeerId, peer: PeerId) -> Circuit:
+        """Through a neighbour of both. The far end's `on_circuit` is called as this returns."""
+        return await self.call(self._open_circuit, via, peer)
+
+    def soon(self, function: Callable[[], object]) -> None:
+        with contextlib.suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(self._guarded, function)
+
+    async def call(self, function: Callable[..., Awaitable[Result]], *args: object) -> Result:
+        """Run under trio. It is never cancelled there: a cancelled write corrupts the stream."""
+        future: asyncio.Future[Result] = self._loop.create_future()
+
+        async def run() -> None:
+            try:
+                self._tell(_settle, future, await function(*args), None)
+            except Exception as error:
+                self._tell(_settle, future, None, ConnectionError(_root_cause(error)))
+
+        if self.stopped.done():
+            raise ConnectionError("libp2p has stopped")
+        self._waiting.add(future)
+        self.soon(lambda: self._nursery.start_soon(run))
+        try:
+            return await future
+        finally:
+            self._waiting.discard(future)
+
+    def _run(self) -> None:
+        try:
+            trio.run(self._main)
+        except BaseException as error:
+            log.debug("libp2p stopped", exc_info=error)
+        self._tell(self._ended)
+
+    def _ended(self) -> None:
+        _settle(self.stopped, None, None)
+        for future in self._waiting:
+            _settle(future, None, ConnectionError("libp2p has stopped"))
+
+    async def _main(self) -> None:
+        keys = ed25519.create_new_key_pair(self._key.seed)
+        secure = noise.Transport(keys, noise_privkey=x25519.create_new_key_pair().private_key)
+        limits = ConnectionConfig(
+            min_connections=0,
+            low_watermark=0,
+            max_connections=MAX_CONNECTIONS,
+            high_watermark=MAX_CONNECTIONS,
+            max_connections_per_peer=MAX_CONNECTIONS,
+        )
+        host: Any = new_host(
+            keys,
+            muxer_opt={TProtocol(yamux.PROTOCOL_ID): yamux.Yamux},
+            sec_opt={noise.PROTOCOL_ID: secure},
+            connection_config=limits,
+        )
+        self._libp2p, swarm = host, host.get_network()
+        swarm.set_resource_manager(None)  # it counts loopback fleets as one flooding address
+        # Its auto-connector would dial peers that it learns of by identify. The core chooses ours.
+        swarm.auto_connector.maybe_connect = trio.lowlevel.checkpoint
+        swarm.set_stream_handler(_contained(swarm.common_stream_handler))
+        for protocol, handler in (
+            (PROTOCOL, self._on_ours),
+            (relay.HOP, self.relay.serve),
+            (relay.STOP, self._on_stop),
+            (dcutr.DCUTR, self._on_dcutr),
+        ):
+            host.set_stream_handler(protocol, partial(self._route, handler))
+        self._token, self._stopping = trio.lowlevel.current_trio_token(), trio.Event()
+        try:
+            async with host.run([]), trio.open_nursery() as self._nursery:
+                self._tell(_settle, self._started, None, None)
+                try:
+                    await self._stopping.wait()
+                finally:
+                    for pipe in self._pipes:  # a write ends in no other way
+                        pipe.abort()
+                self._nursery.cancel_scope.cancel()
+        finally:
+            with trio.CancelScope(deadline=trio.current_time() + 0.3, shield=True):
+                await host.close()
+
+    async def _accept_socket(self, connection: socket.socket) -> None:
+        try:
+            await self._secure(_pipe_on(connection), None)
+        except Exception as error:
+            log.debug("inbound connection failed: %s", _root_cause(error))
+
+    async def _open(self, connection: socket.socket, peer: PeerId) -> Stream:
+        await self._secure(pipe := _pipe_on(connection), peer)
+        return await _open_stream(self, pipe)
+
+    async def _open_circuit(self, via: PeerId, peer: PeerId) -> Circuit:
+        if (link := self._link_to(via)) is None:
+            raise ConnectionError("the relay has left")
+        await dcutr.seen_at(link)  # now, as the far end will time our answer
+        pipe, address = await relay.connect(link, peer), None
+        self._calling[pipe], offers = trio.open_memory_channel[Any](1)
+        try:
+            await self._secure(pipe, peer)
+            with trio.move_on_after(dcutr.EXCHANGE_S), contextlib.suppress(Exception):
+                address = await dcutr.answer(pipe, await offers.receive())
+        finally:
+            del self._calling[pipe]
+        return Circuit(self, pipe, address)
+
+    async def _secure(self, pipe: Pipe, peer: PeerId | None) -> None:
+        """Noise and yamux, as the dialler if `peer` is given."""
+        self._pipes[pipe] = None
+        self._nursery.start_soon(self._watch, pipe)
+        raw, host = RawConnection(pipe, peer is not None), self._libp2p
+        try:
+            if peer is None:
+                muxer = await host.upgrade_inbound_connection(raw, Multiaddr(str(pipe.remote)))
+            else:
+                muxer = (
+                    await host.upgrade_outbound_connection(raw, ID.from_base58(peer))
+                ).muxed_conn
+        except BaseException:
+            pipe.abort()
+            raise
+        pipe.secured(muxer)
+        self._nursery.start_soon(self._release, pipe, muxer.peer_id)
+
+    async def _route(self, handler: Callable[[Pipe, Any], Awaitable[None]], stream: Any) -> None:
+        endpoint = stream.get_remote_address()
+        pipe = next(pipe for pipe in self._pipes if pipe.endpoint is endpoint)
+        pipe.secured(stream.muxed_conn)  # a stream can come before `_secure` has returned
+        await handler(pipe, stream.muxed_stream)
+
+    async def _on_ours(self, pipe: Pipe, stream: Any) -> None:
+        self._tell(self._on_stream, Stream(self, pipe, stream))
+        await pipe.closed.wait()
+
+    async def _on_stop(self, via: Pipe, stream: Any) -> None:
+        circuits = (pipe for pipe in self._pipes if isinstance(pipe, CircuitPipe))
+        guests = sum(pipe.via is via and not pipe.is_member for pipe in circuits)
+        if pipe := await relay.accept(via, stream, has_room=guests < MAX_GUEST_CIRCUITS):
+            await self._secure(pipe, None)
+            try:
+                self._tell(self._on_circuit, Circuit(self, pipe, await dcutr.initiate(pipe)))
+            except Exception as error:  # the caller may still want the circuit itself
+                log.debug("no hole to punch to %s: %s", pipe.peer, _root_cause(error))
+
+    async def _on_dcutr(self, pipe: Pipe, stream: Any) -> None:
+        if pipe not in self._calling:
+            raise ConnectionError("DCUtR on a connection that is not a circuit of ours")
+        self._calling[pipe].send_nowait(stream)
+
+    def _link_to(self, peer: PeerId) -> SocketPipe | None:
+        for pipe in reversed(self._pipes):
+            if isinstance(pipe, SocketPipe) and pipe.is_member and pipe.peer == peer:
+                return pipe
+        return None
+
+    async def _watch(self, pipe: Pipe) -> None:
+        try:
+            with trio.move_on_after(GUEST_S):
+                await pipe.closed.wait()
+            if pipe.is_member:
+                await pipe.closed.wait()
+        finally:
+            pipe.abort()
+        del self._pipes[pipe]
+        await pipe.hang_up()
+
+    async def _release(self, pipe: Pipe, peer: ID) -> None:
+        await pipe.closed.wait()
+        with trio.move_on_after(2.0), contextlib.suppress(Exception):
+            await pipe.muxer.close()
+        with contextlib.suppress(Exception):
+            self._libp2p.get_peerstore().clear_peerdata(peer)
+
+    def _tell(self, function: Callable[..., object], *args: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the asyncio loop has closed
+            self._loop.call_soon_threadsafe(function, *args)
+
+    @staticmethod
+    def _guarded(function: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # the nursery has closed
+            function()
+
+
+def _pipe_on(connection: socket.socket) -> SocketPipe:
+    try:
+        return SocketPipe(connection)
+    except OSError:
+        connection.close()
+        raise
+
+
+async def _open_stream(host: Host, pipe: Pipe) -> Stream:
+    try:
+        return Stream(host, pipe, await pipe.open_stream(PROTOCOL))
+    except BaseException:
+        pipe.abort()
+        raise
+
+
+def _contained(handler: Callable[[Any], Awaitable[None]]) -> Callable[[Any], Awaitable[None]]:
+    """An exception in any inbound handler, which garbage can cause, would end the whole host."""
+
+    async def handle(stream: Any) -> None:
+        try:
+            await handler(stream)
+        except Exception as error:
+            log.debug("inbound stream failed: %s", _root_cause(error))
+            with contextlib.suppress(Exception):
+                await stream.reset()
+
+    return handle
+
+
+def _settle(future: asyncio.Future[Any], result: object, error: Exception | None) -> None:
+    if future.done():
+        if isinstance(result, Connection):
+            result.close()
+    elif error:
+        future.set_exception(error)
+    else:
+        future.set_result(result)
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
+    return f"{type(error).__name__}: {error}"

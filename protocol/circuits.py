@@ -1,0 +1,103 @@
+"""When to call a member that cannot be dialled, through a neighbour that the two share.
+
+A call is a circuit, on which both ends try to punch a hole. Where none opens, the circuit is worth
+keeping only if the relay lacks the weights: it would carry the same bytes, and more slowly, than if
+it served them itself. So only a node that is getting nothing keeps one, until the relay catches up.
+"""
+
+from collections.abc import Callable, Container
+
+from pulsecast.protocol.actions import DialThrough
+from pulsecast.protocol.book import Book, Entry
+from pulsecast.protocol.context import Context, Neighbour
+from pulsecast.protocol.history import History
+from pulsecast.protocol.identity import PeerId
+
+MAX_CALLS = 4  # at once
+# A node behind a NAT that defeats punching must not keep the relay busy for ever.
+CALL_BURST = 16
+CALL_EVERY_S = 30.0  # once that many have failed
+FIRST_RETRY_S, LAST_RETRY_S = 10.0, 600.0  # for one peer
+RELAY_EVERY_S = 3.0
+
+
+class Circuits:
+    def __init__(
+        self,
+        context: Context,
+        book: Book,
+        history: History,
+        drop: Callable[[Neighbour, str], None],
+    ) -> None:
+        self.context = context
+        self._book, self._history, self._drop = book, history, drop
+        self._calling: set[PeerId] = set()
+        self._owed_until = self._fed_at = self._relay_at = context.now
+
+    def try_again(self, peer: PeerId) -> bool:
+        """A dial or a call has failed. Returns whether the peer is now being called."""
+        context, entry = self.context, self._book.entries.get(peer)
+        if peer in self._calling:
+            self._calling.remove(peer)
+            return False
+        if entry is None or entry.shared not in context.neighbours or entry.call_at > context.now:
+            return False
+        owed_s = max(self._owed_until - context.now, 0.0) + CALL_EVERY_S
+        if len(self._calling) >= MAX_CALLS or owed_s > CALL_BURST * CALL_EVERY_S:
+            return False
+        self._owed_until = context.now + owed_s
+        entry.call_wait_s = min(max(2 * entry.call_wait_s, FIRST_RETRY_S), LAST_RETRY_S)
+        entry.call_at = context.now + entry.call_wait_s
+        self._call(entry, may_relay=False)
+        return True
+
+    def joined(self, neighbour: Neighbour) -> None:
+        if neighbour.id in self._calling:
+            self._calling.remove(neighbour.id)
+            neighbour.was_called = neighbour.dialled
+            self._owed_until -= 0.0 if neighbour.via else CALL_EVERY_S
+        if not neighbour.via and (entry := self._book.entries.get(neighbour.id)):
+            entry.call_wait_s = entry.call_at = 0.0
+
+    def tick(self, is_applying: bool, dialling: Container[PeerId]) -> PeerId | None:
+        """Returns the peer, if any, that is now being called for a relayed link."""
+        context, history = self.context, self._history
+        neighbours = context.neighbours.values()
+        if is_applying or history.applied is history.goal:
+            self._fed_at = context.now
+        else:
+            self._fed_at = max([self._fed_at, *(n.delivered_at for n in neighbours)])
+        self._trim([n for n in neighbours if n.via and n.dialled])
+        if context.now < max(self._fed_at + context.settings.starved_s, self._relay_at):
+            return None
+        entries = [
+            entry
+            for entry in self._book.strangers()
+            if entry.failures
+            and self._is_behind(entry.shared)
+            and entry.contact.peer not in dialling
+        ]
+        if not entries:
+            return None
+        # It may be that only the publisher has what we lack.
+        origin = [entry for entry in entries if entry.contact.peer == context.publisher]
+        entry = context.rng.choice(context.rng.choice([origin, entries]) or entries)
+        self._relay_at = context.now + RELAY_EVERY_S
+        self._call(entry, may_relay=True)
+        return entry.contact.peer
+
+    def _trim(self, relayed: list[Neighbour]) -> None:
+        relayed.sort(key=lambda n: max(n.since, n.delivered_at), reverse=True)
+        for place, neighbour in enumerate(relayed):
+            if not self._is_behind(neighbour.via):
+                self._drop(neighbour, "its relay has caught up")
+            elif place >= self.context.settings.relayed_links:
+                self._drop(neighbour, "other relayed links are of more use")
+
+    def _is_behind(self, relay: PeerId | None) -> bool:
+        neighbour, goal = self.context.neighbours.get(relay or ""), self._history.goal
+        return bool(neighbour and goal and neighbour.applied != goal.id)
+
+    def _call(self, entry: Entry, may_relay: bool) -> None:
+        self._calling.add(entry.contact.peer)
+        self.context.actions.append(DialThrough(entry.contact.peer, entry.shared, may_relay))

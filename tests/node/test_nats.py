@@ -1,0 +1,81 @@
+"""NATs and partitions, in network namespaces. These need root, iproute2 and nftables."""
+
+import os
+import shutil
+
+import pytest
+
+from benchmarks import hosts
+from tests.fleet import LOOPBACK, run
+
+ANY = "/ip4/0.0.0.0/tcp/4100"
+
+
+@pytest.fixture
+def lan():
+    if os.geteuid() or not (shutil.which("ip") and shutil.which("nft")):
+        pytest.skip("needs root, iproute2 and nftables")
+    with hosts.Lan() as lan:
+        yield lan
+
+
+def test_a_publisher_and_workers_behind_nats_meet_through_one_reachable_node(lan, fleet):
+    state = fleet.root / "publisher"
+    invite = run("init", "--dir", state, "--listen", LOOPBACK).stdout
+    relay = fleet.worker("relay", invite, listen=ANY, prefix=lan.add().prefix)
+    homes = [
+        fleet.worker(n, relay.invite, listen=ANY, prefix=lan.add_behind_nat().prefix) for n in "ab"
+    ]
+    fleet.publisher("--bootstrap", relay.invite, listen=ANY, prefix=lan.add_behind_nat().prefix)
+    fleet.train(1)
+    for node in (relay, *homes):
+        fleet.holds(node, 1)
+    homes[0].until(lambda: {"b", "publisher"} <= {peer.name for peer in homes[0].status.neighbours})
+
+    relay.popen.kill()  # what is left are the punched links
+    sent = sum(home.status.bytes_sent for home in homes)
+    fleet.train(2, rate=0.01)
+    for home in homes:
+        fleet.holds(home, 2)
+    assert sum(home.status.bytes_sent for home in homes) - sent > homes[0].status.patch_bytes / 2
+
+
+def lanes(node):
+    return {peer.name: peer.lane for peer in node.status.neighbours}
+
+
+def test_where_no_hole_opens_a_relay_that_cannot_store_the_model_carries_it(lan, fleet):
+    invite = run("init", "--dir", fleet.root / "publisher", "--listen", LOOPBACK).stdout
+    (disk := fleet.root / "relay").mkdir()
+    hosts.sh(f"mount -t tmpfs -o size=256k tmpfs {disk}")
+    lan.cleanup.callback(hosts.sh, f"umount --lazy {disk}")
+    relay = fleet.worker("relay", invite, listen=ANY, prefix=lan.add().prefix)
+    first, second = (lan.add_behind_nat(symmetric=True).prefix for _ in range(2))
+    home = fleet.worker("home", relay.invite, listen=ANY, prefix=first)
+    fleet.publisher("--bootstrap", relay.invite, listen=ANY, prefix=second)
+    for step in (1, 2):
+        fleet.train(step)
+        fleet.holds(home, step)
+    home.until(lambda: lanes(home) == {"relay": "tls", "publisher": "relay"})
+    assert relay.step is None
+
+    hosts.sh(f"mount -o remount,size=256m {disk}")
+    fleet.holds(relay, 2)
+    home.until(lambda: lanes(home) == {"relay": "tls"})
+    fleet.train(3)
+    fleet.holds(home, 3)
+
+
+def test_a_partition_is_called_stale_and_heals(lan, fleet):
+    near, far = lan.add(), lan.add()
+    publisher = fleet.publisher(listen=ANY, prefix=near.prefix)
+    worker = fleet.worker("worker", publisher.invite, listen=ANY, prefix=far.prefix)
+    fleet.train(1)
+    fleet.holds(worker, 1)
+    hosts.sh(f"ip -n {near.namespace} route add blackhole {far.ip}")
+    fleet.train(2)
+    worker.until(lambda: worker.status.stale and "stale" in worker.log)
+    assert "STALE" in run("status", "--dir", worker.state).stdout
+    hosts.sh(f"ip -n {near.namespace} route del blackhole {far.ip}")
+    fleet.holds(worker, 2)
+    worker.until(lambda: not worker.status.stale)
