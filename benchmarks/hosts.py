@@ -76,9 +76,8 @@ class Lan:
         """Needs nftables. A symmetric NAT takes a new port for each destination: no hole opens."""
         router, number = self.add(up_mbit), len(self.hosts)
         home = TestHost(self.namespace(f"home{number}"), f"192.168.{number}.2")
-        sh(
-            f"ip -n {router.namespace} link add in up type veth peer name wan netns {home.namespace}"
-        )
+        cable = f"veth peer name wan netns {home.namespace}"
+        sh(f"ip -n {router.namespace} link add in up type {cable}")
         sh(f"ip -n {router.namespace} addr add 192.168.{number}.1/24 dev in")
         sh(f"ip -n {home.namespace} addr add {home.ip}/24 dev wan")
         sh(f"ip -n {home.namespace} link set wan up")

@@ -13,6 +13,7 @@ from pulsecast.codec.table import digest
 from pulsecast.node import BlockingSubscriber, encoder
 from pulsecast.node.net import transport
 from pulsecast.node.net.lane import PREAMBLE
+from pulsecast.node.net.p2p import relay
 from pulsecast.protocol import messages
 from tests.fleet import LOOPBACK, until
 from tests.models import Trainee
@@ -48,6 +49,19 @@ def test_a_long_message_before_the_handshake_is_not_waited_for(pair):
             await asyncio.wait_for(conversation.receive(), transport.HANDSHAKE_S / 2)
 
     intruders.converse(pair[0].invite, None, talk)
+
+
+def test_an_outsider_cannot_fill_memory_by_ignoring_its_window(pair):
+    async def talk(conversation, hello):
+        pipe, call = conversation.carrier._pipe, conversation.carrier._host.call
+        stream = await call(pipe.open_stream, relay.HOP)  # which is refused, and left unread
+        stream.send_window = 1 << 40
+        with pytest.raises(ConnectionError):
+            for _ in range(64):
+                await call(stream.write, bytes(1 << 20))
+
+    intruders.converse(pair[0].invite, None, talk)
+    still_syncs(pair)
 
 
 def test_garbage_and_idle_sockets_on_the_port(pair, monkeypatch):

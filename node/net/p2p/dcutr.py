@@ -15,7 +15,8 @@ from libp2p.relay.circuit_v2.utils import read_delimited_msg, write_delimited_ms
 from multiaddr import Multiaddr
 
 from pulsecast.node.net.addresses import Address, parse_all, usable_from_here
-from pulsecast.node.net.p2p.pipes import CircuitPipe, SocketPipe, discard
+from pulsecast.node.net.p2p.pipes import CircuitPipe, SocketPipe
+from pulsecast.node.net.p2p.streams import discard
 
 __all__ = ["DCUTR", "EXCHANGE_S", "answer", "initiate", "seen_at"]
 

@@ -29,12 +29,14 @@ from pulsecast.node.net.addresses import Address
 from pulsecast.node.net.framing import Data
 from pulsecast.node.net.p2p import dcutr, relay
 from pulsecast.node.net.p2p.pipes import CircuitPipe, Pipe, SocketPipe
+from pulsecast.node.net.p2p.streams import hold_window
 from pulsecast.protocol.identity import Key, PeerId
 
 Result = TypeVar("Result")
 
 PROTOCOL = TProtocol("/pulsecast/1")
 FRAME_BYTES = 60 << 10  # fits one yamux frame and one Noise record
+WINDOW_BYTES = 16 << 20
 GUEST_S = 20.0  # how long a connection may last without becoming a member's link
 MAX_CONNECTIONS = 2048
 MAX_GUEST_CIRCUITS = 64  # through one relay
@@ -66,6 +68,7 @@ class Stream(Connection):
         super().__init__(host, pipe)
         self.lane = "relay" if self.via else "libp2p"
         self._stream = stream
+        hold_window(stream, WINDOW_BYTES)
 
     def admit(self) -> None:
         self._pipe.is_member = True
@@ -328,6 +331,7 @@ def _contained(handler: Callable[[Any], Awaitable[None]]) -> Callable[[Any], Awa
 
     async def handle(stream: Any) -> None:
         try:
+            hold_window(stream.muxed_stream)
             await handler(stream)
         except Exception as error:
             log.debug("inbound stream failed: %s", _root_cause(error))

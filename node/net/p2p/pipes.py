@@ -1,6 +1,5 @@
 """What a libp2p connection runs on: a socket, or a stream through a relay."""
 
-import contextlib
 import socket
 from abc import abstractmethod
 from typing import Any
@@ -14,9 +13,12 @@ from libp2p.protocol_muxer.multiselect_client import MultiselectClient
 from libp2p.protocol_muxer.multiselect_communicator import MultiselectCommunicator
 
 from pulsecast.node.net.addresses import Address
+from pulsecast.node.net.p2p.streams import discard, hold_window, keep_frames_whole
 from pulsecast.protocol.identity import PeerId
 
 READ_BYTES = 1 << 17
+# py-libp2p's yamux takes whatever is sent, window or not.
+MAX_UNREAD_BYTES = {False: 1 << 20, True: 128 << 20}  # by whether the peer is a member
 
 
 class Pipe(ReadWriteCloser):
@@ -32,19 +34,14 @@ class Pipe(ReadWriteCloser):
         self.muxer: Any = None
 
     def secured(self, muxer: Any) -> None:
-        """A frame that is cancelled half way would ruin every stream, so none can be."""
         if self.muxer is None:
-            self.muxer, self.peer, write_frame = muxer, str(muxer.peer_id), muxer._write_frame
-
-            async def write_whole_frame(frame: bytes) -> None:
-                with trio.CancelScope(shield=True):
-                    await write_frame(frame)
-
-            muxer._write_frame = write_whole_frame
+            self.muxer, self.peer = muxer, str(muxer.peer_id)
+            keep_frames_whole(muxer)
 
     async def open_stream(self, protocol: TProtocol) -> Any:
         """On this very connection; libp2p's own way takes any to the peer, or dials one."""
         stream = await self.muxer.open_stream()
+        hold_window(stream)
         try:
             await MultiselectClient().select_one_of([protocol], MultiselectCommunicator(stream))
         except BaseException:
@@ -65,7 +62,7 @@ class Pipe(ReadWriteCloser):
         size = None if n is None or n < 0 else n
         try:
             while len(self._buffer) < (1 if size is None else min(size, READ_BYTES)):
-                if not (data := await self._receive()):
+                if self._is_flooded() or not (data := await self._receive()):
                     self.abort()
                     break
                 self._buffer += data
@@ -93,6 +90,10 @@ class Pipe(ReadWriteCloser):
 
     def get_remote_address(self) -> tuple[str, int]:
         return self.endpoint
+
+    def _is_flooded(self) -> bool:
+        unread = sum(map(len, self.muxer.stream_buffers.values())) if self.muxer else 0
+        return unread > MAX_UNREAD_BYTES[self.is_member]
 
     @abstractmethod
     async def _receive(self) -> bytes | bytearray: ...
@@ -147,10 +148,3 @@ class CircuitPipe(Pipe):
         if self.closed.is_set():
             raise trio.ClosedResourceError("the circuit has closed")
         await self.via.write_to(self._stream, data)
-
-
-async def discard(stream: Any) -> None:
-    """Reset a stream, and drop what it has not read, even from a task that is being cancelled."""
-    with trio.CancelScope(shield=True), contextlib.suppress(Exception):
-        stream.conn.stream_buffers.get(stream.stream_id, bytearray()).clear()
-        await stream.reset()

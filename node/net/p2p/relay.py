@@ -17,7 +17,8 @@ from libp2p.relay.circuit_v2.protocol import PROTOCOL_ID as HOP
 from libp2p.relay.circuit_v2.protocol import STOP_PROTOCOL_ID as STOP
 from libp2p.relay.circuit_v2.utils import read_delimited_msg, write_delimited_msg
 
-from pulsecast.node.net.p2p.pipes import CircuitPipe, Pipe, SocketPipe, discard
+from pulsecast.node.net.p2p.pipes import CircuitPipe, Pipe, SocketPipe
+from pulsecast.node.net.p2p.streams import discard
 from pulsecast.protocol.identity import PeerId
 
 __all__ = ["HOP", "STOP", "Relay", "accept", "connect"]
@@ -78,8 +79,6 @@ class Relay:
         return None
 
     async def _carry(self, source: Any, pipe: Pipe, sink: Any, circuit: trio.CancelScope) -> None:
-        # Its window would grow to 16 MiB, all of which waits here when the far end is slower.
-        source._apply_autotune_epoch = lambda _: 0
         with contextlib.suppress(Exception):
             while data := await source.read(RELAYED_BYTES):
                 await pipe.write_to(sink, data)
