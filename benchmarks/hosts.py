@@ -72,9 +72,11 @@ class Lan:
         self.hosts.append(host)
         return host
 
-    def add_behind_nat(self, up_mbit: float | None = None, symmetric: bool = False) -> TestHost:
+    def add_behind_nat(
+        self, up_mbit: float | None = None, rtt_ms: float = 0, symmetric: bool = False
+    ) -> TestHost:
         """Needs nftables. A symmetric NAT takes a new port for each destination: no hole opens."""
-        router, number = self.add(up_mbit), len(self.hosts)
+        router, number = self.add(up_mbit, rtt_ms), len(self.hosts)
         home = TestHost(self.namespace(f"home{number}"), f"192.168.{number}.2")
         cable = f"veth peer name wan netns {home.namespace}"
         sh(f"ip -n {router.namespace} link add in up type {cable}")

@@ -1,6 +1,6 @@
 """Real nodes on shaped links, beside libtorrent and one HTTP origin: python -m benchmarks.network
 
-Needs root, iproute2, vde-switch, vde-wirefilter and the `bench` extra.
+Needs root, iproute2, nftables, vde-switch, vde-wirefilter and the `bench` extra.
 """
 
 import json
@@ -84,23 +84,36 @@ def by_torrent(agents: list[Agent], file: Path) -> float:
     return float(max(agent.hear()["done"] for agent in agents) - started)
 
 
+def save_versions(lan: Lan) -> list[Any]:
+    versions = [weights for weights, _ in zip(models(16), range(ROUNDS + 1), strict=False)]
+    for number, weights in enumerate(versions):
+        save_file(weights, lan.folder / f"{number}.safetensors")
+    return versions
+
+
+def by_pulsecast(
+    lan: Lan, origin: Agent, workers: list[Agent]
+) -> tuple[list[tuple[float, float]], int]:
+    """For each patch, the last worker's time and the origin's copies; and a patch's size."""
+    found = []
+    for number in range(1, ROUNDS + 1):
+        sent = lan.sent_bytes(origin.host)
+        origin.tell(path=lan.folder / f"{number}.safetensors")
+        published, last = origin.hear(), max(worker.hear()["done"] for worker in workers)
+        size = published["patch_bytes"]
+        found.append((last - published["started"], (lan.sent_bytes(origin.host) - sent) / size))
+        time.sleep(2)
+    end([origin, *workers])
+    return found, size
+
+
 def patch_run(rtt_ms: float) -> None:
     with Lan() as lan:
         hosts = [lan.add(UP_MBIT, rtt_ms) for _ in range(WORKERS + 1)]
-        versions = [weights for weights, _ in zip(models(16), range(ROUNDS + 1), strict=False)]
-        for number, weights in enumerate(versions):
-            save_file(weights, lan.folder / f"{number}.safetensors")
+        versions = save_versions(lan)
         origin, workers = swarm(lan, hosts, lan.folder / "0.safetensors")
         time.sleep(5)
-        ours, theirs = [], []
-        for number in range(1, ROUNDS + 1):
-            sent = lan.sent_bytes(hosts[0])
-            origin.tell(path=lan.folder / f"{number}.safetensors")
-            published, last = origin.hear(), max(worker.hear()["done"] for worker in workers)
-            size = published["patch_bytes"]
-            ours.append((last - published["started"], (lan.sent_bytes(hosts[0]) - sent) / size))
-            time.sleep(2)
-        end([origin, *workers])
+        (ours, size), theirs = by_pulsecast(lan, origin, workers), []
 
         agents = ready(lan, hosts, "torrent")
         for number in range(1, ROUNDS + 1):
@@ -137,6 +150,23 @@ def patch_run(rtt_ms: float) -> None:
         rows.append((name, f"{last_s:.2f} s", f"{last_s / bound_s:.2f}", f"{copies:.2f}"))
     title = f"{WORKERS} workers, {UP_MBIT} Mbit/s up, {rtt_ms:g} ms, {size / 1e6:.2f} MB"
     show(f"{title}: the bound is {bound_s:.2f} s", rows)
+
+
+def homes(rtt_ms: float = 100) -> None:
+    rows = [("NATs", "links among workers", "last worker", "x bound", "origin's copies")]
+    for symmetric in (False, True):
+        with Lan() as lan:
+            hosts = [lan.add(UP_MBIT, rtt_ms)]
+            hosts += [lan.add_behind_nat(UP_MBIT, rtt_ms, symmetric) for _ in range(WORKERS)]
+            save_versions(lan)
+            origin, workers = swarm(lan, hosts, lan.folder / "0.safetensors")
+            time.sleep(20)
+            links = sum(read_status(worker.folder).peers - 1 for worker in workers) // 2
+            found, size = by_pulsecast(lan, origin, workers)
+        last_s, copies = map(median, zip(*found, strict=True))
+        figures = f"{last_s:.2f} s", f"{last_s * UP_MBIT * 1e6 / (8 * size):.2f}", f"{copies:.2f}"
+        rows.append(("symmetric" if symmetric else "ordinary", str(links), *figures))
+    show(f"{WORKERS} workers behind NATs, {UP_MBIT} Mbit/s up, {rtt_ms:g} ms", rows)
 
 
 def join_s(lan: Lan, host: TestHost, through: Agent) -> float:
@@ -194,6 +224,7 @@ def many_sources(size_mb: int = 268, up_mbit: int = 100) -> None:
 RUNS = {
     "patch": lambda: patch_run(0),
     "patch-100ms": lambda: patch_run(100),
+    "homes": homes,
     "cold": cold_join,
     "sources": many_sources,
 }

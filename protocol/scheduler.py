@@ -15,6 +15,7 @@ from pulsecast.protocol.records import Version
 NEAR_S = 0.025
 NEAR_BACKLOG_PIECES = 16  # in simulation, 8 to 32 do about as well
 ENDGAME_PIECES = 6
+MIN_PIECES_ASKED = 4  # of all neighbours together
 BLOCK_QUEUE_S = 0.5
 MAX_BLOCK_WINDOW = 8
 FIRST_LATENESS_S = (2.0, 60.0)  # for pieces and for blocks, until some have been timed
@@ -221,7 +222,10 @@ class Scheduler:
         queue_s = BLOCK_QUEUE_S if kind else settings.queue_s
         window = neighbour.window[kind]
         if latency_s > 1.25 * rtt_s + queue_s:
-            neighbour.window[kind] = max(window - 0.5, 1.0 + (kind and latency_s < 4 * queue_s))
+            least = 1.0 + (kind and latency_s < 4 * queue_s)
+            if not kind:  # a node with few sources would leave them idle for each round trip
+                least = max(least, MIN_PIECES_ASKED // len(self.context.neighbours))
+            neighbour.window[kind] = max(window - 0.5, least)
         elif neighbour.asked[kind] >= int(window):
             most = MAX_BLOCK_WINDOW if kind else settings.max_window
             neighbour.window[kind] = min(window + 1, most)

@@ -19,7 +19,11 @@ CONFIG = b"a config"
 
 def chain(length, **fields):
     """Versions whose patches are each the same two pieces."""
-    fields |= {"patch_bytes": 8, "piece_hashes": piece_hash(b"good") * 2, "model_bytes": 1000}
+    fields = {
+        "patch_bytes": 8,
+        "piece_hashes": piece_hash(b"good") * 2,
+        "model_bytes": 1000,
+    } | fields
     versions, previous = [], bytes(32)
     for sequence in range(1, length + 1):
         manifest = msgspec.structs.replace(MANIFEST, sequence=sequence, previous=previous, **fields)
@@ -162,3 +166,14 @@ def test_a_neighbour_that_does_not_read_cannot_keep_a_patch_from_the_others():
 
 def test_a_publisher_that_counts_from_one_again_is_still_ahead():
     assert [versions_between((5, 40), newest) for newest in [(5, 40), (6, 43), (6, 1)]] == [0, 3, 1]
+
+
+def test_a_lone_slow_source_is_never_left_idle_for_a_round_trip():
+    first, second = chain(2, patch_bytes=400, piece_hashes=piece_hash(b"good") * 100)
+    node = Node(first)
+    node.hear(messages.Pong(1), second, Holdings(second.id, [second.id]))
+    for answered in range(20):
+        node.now += 0.2
+        asked = [index for want in node.sent(messages.Want) for index in want.indices]
+        node.hear(Piece(second.id, asked[answered], b"good"))
+    assert sum(len(want.indices) for want in node.sent(messages.Want)) == 20 + 4
