@@ -20,6 +20,7 @@ class Entry:
     shared: PeerId = ""  # a neighbour that it was last known to have
     failures: int = 0
     retry_at: float = 0.0
+    is_vouched_for: bool = False  # listed as someone's neighbour since we last called it
     call_wait_s: float = 0.0  # between calls through `shared`
     call_at: float = 0.0
 

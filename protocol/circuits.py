@@ -18,7 +18,7 @@ MAX_CALLS = 4  # at once
 CALL_BURST = 16
 CALL_EVERY_S = 30.0  # once that many have failed
 FIRST_RETRY_S, LAST_RETRY_S = 10.0, 600.0  # for one peer
-RELAY_EVERY_S = 3.0
+FIRST_SEARCH_S, LAST_SEARCH_S = 2.0, 60.0  # between the tries of a node that is starved
 
 
 class Circuits:
@@ -32,7 +32,8 @@ class Circuits:
         self.context = context
         self._book, self._history, self._drop = book, history, drop
         self._calling: set[PeerId] = set()
-        self._owed_until = self._fed_at = self._relay_at = context.now
+        self._owed_until = self._fed_at = self._search_at = context.now
+        self._search_wait_s = FIRST_SEARCH_S
 
     def try_again(self, peer: PeerId) -> bool:
         """A dial or a call has failed. Returns whether the peer is now being called."""
@@ -40,15 +41,17 @@ class Circuits:
         if peer in self._calling:
             self._calling.remove(peer)
             return False
-        if entry is None or entry.shared not in context.neighbours or entry.call_at > context.now:
+        if entry is None or not entry.is_vouched_for or entry.call_at > context.now:
+            return False
+        if entry.shared not in context.neighbours or self._book.is_banned(peer):
             return False
         owed_s = max(self._owed_until - context.now, 0.0) + CALL_EVERY_S
         if len(self._calling) >= MAX_CALLS or owed_s > CALL_BURST * CALL_EVERY_S:
             return False
         self._owed_until = context.now + owed_s
         entry.call_wait_s = min(max(2 * entry.call_wait_s, FIRST_RETRY_S), LAST_RETRY_S)
-        entry.call_at = context.now + entry.call_wait_s
-        self._call(entry, may_relay=False)
+        entry.call_at, entry.is_vouched_for = context.now + entry.call_wait_s, False
+        self.call(entry, may_relay=False)
         return True
 
     def joined(self, neighbour: Neighbour) -> None:
@@ -59,8 +62,8 @@ class Circuits:
         if not neighbour.via and (entry := self._book.entries.get(neighbour.id)):
             entry.call_wait_s = entry.call_at = 0.0
 
-    def tick(self, is_applying: bool, dialling: Container[PeerId]) -> PeerId | None:
-        """Returns the peer, if any, that is now being called for a relayed link."""
+    def tick(self, is_applying: bool, dialling: Container[PeerId]) -> Entry | None:
+        """Returns a member to try by any means, if the node is starved and it is time to."""
         context, history = self.context, self._history
         neighbours = context.neighbours.values()
         if is_applying or history.applied is history.goal:
@@ -68,23 +71,23 @@ class Circuits:
         else:
             self._fed_at = max([self._fed_at, *(n.delivered_at for n in neighbours)])
         self._trim([n for n in neighbours if n.via and n.dialled])
-        if context.now < max(self._fed_at + context.settings.starved_s, self._relay_at):
+        if context.now < self._fed_at + context.settings.starved_s:
+            self._search_at, self._search_wait_s = context.now, FIRST_SEARCH_S
             return None
-        entries = [
-            entry
-            for entry in self._book.strangers()
-            if entry.failures
-            and self._is_behind(entry.shared)
-            and entry.contact.peer not in dialling
-        ]
-        if not entries:
+        if context.now < self._search_at or len(self._calling) >= MAX_CALLS:
             return None
+        strangers = (e for e in self._book.strangers() if e.contact.peer not in dialling)
+        if not (entries := [entry for entry in strangers if self._is_behind(entry.shared)]):
+            return None
+        self._search_at = context.now + self._search_wait_s
+        self._search_wait_s = min(1.25 * self._search_wait_s, LAST_SEARCH_S)
         # It may be that only the publisher has what we lack.
         origin = [entry for entry in entries if entry.contact.peer == context.publisher]
-        entry = context.rng.choice(context.rng.choice([origin, entries]) or entries)
-        self._relay_at = context.now + RELAY_EVERY_S
-        self._call(entry, may_relay=True)
-        return entry.contact.peer
+        return context.rng.choice(context.rng.choice([origin, entries]) or entries)
+
+    def call(self, entry: Entry, may_relay: bool) -> None:
+        self._calling.add(entry.contact.peer)
+        self.context.actions.append(DialThrough(entry.contact.peer, entry.shared, may_relay))
 
     def _trim(self, relayed: list[Neighbour]) -> None:
         relayed.sort(key=lambda n: max(n.since, n.delivered_at), reverse=True)
@@ -97,7 +100,3 @@ class Circuits:
     def _is_behind(self, relay: PeerId | None) -> bool:
         neighbour, goal = self.context.neighbours.get(relay or ""), self._history.goal
         return bool(neighbour and goal and neighbour.applied != goal.id)
-
-    def _call(self, entry: Entry, may_relay: bool) -> None:
-        self._calling.add(entry.contact.peer)
-        self.context.actions.append(DialThrough(entry.contact.peer, entry.shared, may_relay))

@@ -63,7 +63,8 @@ class Membership:
         limit_s = BOOTSTRAP_BACKOFF_S if vital else MAX_BACKOFF_S
         wait_s = min(0.25 * 2 ** min(entry.failures, 10), limit_s)
         entry.retry_at = context.now + wait_s * (0.5 + context.rng.random())
-        if entry.failures > MAX_FAILURES and not entry.is_bootstrap and not entry.was_neighbour:
+        kept = entry.is_bootstrap or entry.was_neighbour or peer == context.publisher
+        if entry.failures > MAX_FAILURES and not kept and entry.call_at <= context.now:
             del self._book.entries[peer]
 
     def reassure(self, neighbour: Neighbour) -> None:
@@ -98,8 +99,10 @@ class Membership:
                 if neighbour.rtt_s < NEVER:
                     gap_s = abs(neighbour.rtt_s - rtt_ms / 1000)
                     entry.at_least_s = max(entry.at_least_s or 0.0, gap_s)
-            if entry and rtt_ms is not None and neighbour.dialled and not neighbour.was_called:
-                entry.shared = neighbour.id
+            if entry and rtt_ms is not None:
+                entry.is_vouched_for = True
+                if neighbour.dialled and not neighbour.was_called:
+                    entry.shared = neighbour.id
             if entry and entry.failures and not entry.is_bootstrap and rtt_ms is not None:
                 entry.contact = contact  # it is alive, and may have moved
         self.fill()
@@ -118,8 +121,8 @@ class Membership:
             self._improve()
         if stale and context.now >= self._rescue_at:
             self._rescue()
-        if peer := self._circuits.tick(is_applying, self._dialling):
-            self._dialling[peer] = False
+        if entry := self._circuits.tick(is_applying, self._dialling):
+            self._dial(entry, False, may_relay=bool(entry.failures))
         self.fill()
         if settings.explore and context.neighbours and context.now >= self._exchange_at:
             self._exchange_s = min(1.5 * self._exchange_s, 30.0)
@@ -210,9 +213,12 @@ class Membership:
         strangers = self._book.strangers()
         return [e for e in strangers if e.retry_at <= now and e.contact.peer not in dialling]
 
-    def _dial(self, entry: Entry, is_random: bool) -> None:
+    def _dial(self, entry: Entry, is_random: bool, may_relay: bool = False) -> None:
         self._dialling[entry.contact.peer] = is_random
-        self.context.actions.append(Dial(entry.contact))
+        if may_relay:
+            self._circuits.call(entry, may_relay)
+        else:
+            self.context.actions.append(Dial(entry.contact))
 
     def _ping(self, neighbour: Neighbour) -> None:
         self._pings += 1

@@ -169,7 +169,9 @@ def test_an_outsider_can_neither_call_nor_be_called_nor_offer_a_circuit():
 )
 def test_circuits_are_limited_in_number(monkeypatch, module, limit, refusal):
     async def scenario(hub, a, b):
-        first, _ = [await a.host.open_circuit(hub.id, b.id) for _ in range(2)]
+        calls = (a.host.open_circuit(hub.id, b.id) for _ in range(12))
+        ended = await asyncio.gather(*calls, return_exceptions=True)
+        first, _ = [circuit for circuit in ended if isinstance(circuit, host.Circuit)]
         with pytest.raises(ConnectionError, match=refusal):
             await a.host.open_circuit(hub.id, b.id)
         first.close()

@@ -61,6 +61,7 @@ def test_where_no_hole_opens_a_relay_that_cannot_store_the_model_carries_it(lan,
 
     hosts.sh(f"mount -o remount,size=256m {disk}")
     fleet.holds(relay, 2)
+    assert relay.status.bytes_sent > 0.9 * home.status.bytes_received
     home.until(lambda: lanes(home) == {"relay": "tls"})
     fleet.train(3)
     fleet.holds(home, 3)

@@ -1,7 +1,7 @@
 """When a core calls through a neighbour, and when it keeps a relayed link."""
 
 from pulsecast.protocol import actions, circuits, events
-from pulsecast.protocol.messages import Contact, Holdings, Peers, Pong, WantPeers
+from pulsecast.protocol.messages import Contact, Have, Holdings, Peers, Pong, WantPeers
 from tests.protocol.test_core import KEY
 from tests.protocol.test_promises import Node, chain
 
@@ -33,9 +33,10 @@ class Home(Node):
             self.most_calls = max(self.most_calls, len(calls))
             for action in due:
                 self.handle(self.outcome(action))
-            for peer in list(self.neighbours):
-                self.hear(Pong(0), peer=peer)
+            for peer, neighbour in list(self.neighbours.items()):
+                self.hear(Pong(neighbour.ping[0] if neighbour.ping else 0), peer=peer)
             self.hear(self.listing, peer="hub")
+            self.core.history.signed_at = self.now  # as heartbeats do
             self.handle(events.Tick())
 
     def outcome(self, action):
@@ -65,6 +66,9 @@ def test_holes_are_punched_until_the_node_has_its_links_and_then_no_more():
     assert len(node.neighbours) >= node.core.context.settings.least_links
     assert {call.via for call in node.calls} == {"hub"}
     assert node.most_calls == circuits.MAX_CALLS
+    calls = len(node.calls)
+    node.live(30)
+    assert len(node.calls) == calls
 
 
 def test_a_node_whose_punches_all_fail_soon_leaves_the_relay_in_peace():
@@ -76,9 +80,43 @@ def test_a_node_whose_punches_all_fail_soon_leaves_the_relay_in_peace():
 
 def test_one_peer_that_defeats_punching_is_tried_ever_more_rarely():
     node = Home(*chain(1), crowd(1))
-    node.core.book.entries["home0"].was_neighbour = True  # so it is never forgotten
+    node.live(3600)
+    assert 8 <= len(node.calls) <= 12
+
+
+def test_a_peer_that_nobody_lists_any_more_is_called_once_and_forgotten():
+    node = Home(*chain(1), crowd(1))
+    node.listing = Peers([], False)
     node.live(600)
-    assert 4 <= len(node.calls) <= 6
+    assert len(node.calls) == 1
+    assert "home0" not in node.core.book.entries
+
+
+def test_a_banned_peer_is_not_called():
+    node = Home(*chain(1), crowd(1))
+    node.core.book.ban("home0")
+    node.live(5)
+    assert not node.calls
+
+
+def test_a_starved_node_with_all_its_links_still_reaches_the_publisher():
+    first, second = chain(2)
+    node = Home(first, [])
+    for peer in crowd(14):
+        node.handle(events.Connected(peer, (peer,), True))
+        node.neighbours[peer].is_random = peer in crowd(3)
+    node.listing = Peers([(Contact(KEY.peer_id, ("far",)), 500)], False)
+    node.hear(second, Have(second.id, b"\1"), peer="hub")
+    node.live(30)
+    assert node.relayed == {KEY.peer_id}
+
+
+def test_a_node_that_stays_starved_searches_ever_more_slowly():
+    first, second = chain(2)
+    node = Home(first, crowd(60))
+    node.hear(second, peer="hub")
+    node.live(900)
+    assert 15 < sum(call.may_relay for call in node.calls) < 30
 
 
 def test_only_a_starved_node_takes_relayed_links_and_only_while_the_relay_is_behind():
@@ -93,7 +131,8 @@ def test_only_a_starved_node_takes_relayed_links_and_only_while_the_relay_is_beh
     assert any(call.may_relay and call.peer == KEY.peer_id for call in node.calls)
 
     node.hear(WantPeers(), peer="hub")
-    assert all(rtt is None for _, rtt in node.sent(Peers)[-1].contacts)  # nobody is sent our way
+    listed = {contact.peer for contact, _ in node.sent(Peers)[-1].contacts}
+    assert not listed & node.relayed  # as nobody could reach them through us
 
     node.hear(Holdings(second.id, []), peer="hub")
     node.live(3)

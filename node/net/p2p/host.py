@@ -107,6 +107,7 @@ class Host:
         self.stopped: asyncio.Future[None] = self._loop.create_future()
         self._pipes: dict[Pipe, None] = {}  # the oldest first
         self._calling: dict[Pipe, trio.MemorySendChannel[Any]] = {}  # circuits that await DCUtR
+        self._offering: list[Pipe] = []  # relays, once for each offer that we are answering
         self._waiting: set[asyncio.Future[Any]] = set()
 
     async def start(self) -> None:
@@ -263,8 +264,14 @@ class Host:
 
     async def _on_stop(self, via: Pipe, stream: Any) -> None:
         circuits = (pipe for pipe in self._pipes if isinstance(pipe, CircuitPipe))
-        guests = sum(pipe.via is via and not pipe.is_member for pipe in circuits)
-        if pipe := await relay.accept(via, stream, has_room=guests < MAX_GUEST_CIRCUITS):
+        guests = sum(circuit.via is via and not circuit.is_member for circuit in circuits)
+        has_room = guests + self._offering.count(via) < MAX_GUEST_CIRCUITS
+        self._offering.append(via)
+        try:
+            pipe = await relay.accept(via, stream, has_room)
+        finally:
+            self._offering.remove(via)
+        if pipe:
             await self._secure(pipe, None)
             try:
                 self._tell(self._on_circuit, Circuit(self, pipe, await dcutr.initiate(pipe)))

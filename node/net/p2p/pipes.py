@@ -18,7 +18,8 @@ from pulsecast.protocol.identity import PeerId
 
 READ_BYTES = 1 << 17
 # py-libp2p's yamux takes whatever is sent, window or not.
-MAX_UNREAD_BYTES = {False: 1 << 20, True: 128 << 20}  # by whether the peer is a member
+MAX_GUEST_BYTES = 1 << 20  # in all
+MAX_UNREAD_BYTES = 128 << 20
 
 
 class Pipe(ReadWriteCloser):
@@ -30,7 +31,7 @@ class Pipe(ReadWriteCloser):
         self.is_member = False
         self.peer: PeerId | None = None  # once Noise has proved it
         self.closed = trio.Event()
-        self._buffer = bytearray()
+        self._buffer, self._received = bytearray(), 0
         self.muxer: Any = None
 
     def secured(self, muxer: Any) -> None:
@@ -66,6 +67,7 @@ class Pipe(ReadWriteCloser):
                     self.abort()
                     break
                 self._buffer += data
+                self._received += len(data)
         except (trio.BrokenResourceError, trio.ClosedResourceError, BaseLibp2pError) as error:
             self.abort()
             raise IOException(str(error)) from None
@@ -92,8 +94,9 @@ class Pipe(ReadWriteCloser):
         return self.endpoint
 
     def _is_flooded(self) -> bool:
-        unread = sum(map(len, self.muxer.stream_buffers.values())) if self.muxer else 0
-        return unread > MAX_UNREAD_BYTES[self.is_member]
+        if not self.is_member:
+            return self._received > MAX_GUEST_BYTES
+        return sum(map(len, self.muxer.stream_buffers.values())) > MAX_UNREAD_BYTES
 
     @abstractmethod
     async def _receive(self) -> bytes | bytearray: ...

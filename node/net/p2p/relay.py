@@ -25,7 +25,7 @@ __all__ = ["HOP", "STOP", "Relay", "accept", "connect"]
 
 ANSWER_S = 10.0
 RESERVATION_S = 3600
-MAX_CIRCUITS = 256
+MAX_CIRCUITS = 1024  # three relayed links for each of 256 neighbours, and room for calls
 MAX_CIRCUITS_PER_PEER = 16  # that one member has asked for
 RELAYED_BYTES = 32 << 10  # at a time
 
