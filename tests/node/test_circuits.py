@@ -178,6 +178,11 @@ def test_circuits_are_limited_in_number(monkeypatch, module, limit, refusal):
         await eventually(lambda: hub.host.relay.circuits.total() == 1 and len(b.host._pipes) == 2)
         await arrives(*await a.call(hub, b))
 
+    async def write_late(*args, write=relay.write_delimited_msg):
+        await trio.sleep(0.1)  # so that the calls overlap
+        await write(*args)
+
+    monkeypatch.setattr(relay, "write_delimited_msg", write_late)
     monkeypatch.setattr(module, limit, 2)
     among(2, scenario)
 
