@@ -77,17 +77,17 @@ class Lan:
     ) -> TestHost:
         """Needs nftables. A symmetric NAT takes a new port for each destination: no hole opens."""
         router, number = self.add(up_mbit, rtt_ms), len(self.hosts)
-        home = TestHost(self.namespace(f"home{number}"), f"192.168.{number}.2")
-        cable = f"veth peer name wan netns {home.namespace}"
-        sh(f"ip -n {router.namespace} link add in up type {cable}")
+        sh(f"ip -n {router.namespace} link add in up type bridge")
         sh(f"ip -n {router.namespace} addr add 192.168.{number}.1/24 dev in")
-        sh(f"ip -n {home.namespace} addr add {home.ip}/24 dev wan")
-        sh(f"ip -n {home.namespace} link set wan up")
-        sh(f"ip -n {home.namespace} route add default via 192.168.{number}.1")
         sh(f"{' '.join(router.prefix)} sysctl -w net.ipv4.ip_forward=1")
         rules = NAT_RULES % ("fully-random" if symmetric else "")
         subprocess.run([*router.prefix, "nft", "-f", "-"], input=rules, text=True, check=True)
-        return home
+        return self._add_home(number, 2)
+
+    def add_beside(self, home: TestHost) -> TestHost:
+        """On the same side of the same NAT as `home`, at the next address."""
+        number, place = map(int, home.ip.split(".")[2:])
+        return self._add_home(number, place + 1)
 
     def start(self, host: TestHost, command: list[Any], **keywords: Any) -> "subprocess.Popen[str]":
         process = subprocess.Popen([*host.prefix, *map(str, command)], text=True, **keywords)
@@ -98,6 +98,16 @@ class Lan:
     def sent_bytes(self, host: TestHost) -> int:
         """On the wire, headers included."""
         return int(sh(f"ip netns exec {host.namespace} cat /sys/class/net/wan/statistics/tx_bytes"))
+
+    def _add_home(self, number: int, place: int) -> TestHost:
+        router = self.hosts[number - 1].namespace
+        home = TestHost(self.namespace(f"{number}-{place}"), f"192.168.{number}.{place}")
+        sh(f"ip -n {router} link add v{place} up type veth peer name wan netns {home.namespace}")
+        sh(f"ip -n {router} link set v{place} master in")
+        sh(f"ip -n {home.namespace} addr add {home.ip}/24 dev wan")
+        sh(f"ip -n {home.namespace} link set wan up")
+        sh(f"ip -n {home.namespace} route add default via 192.168.{number}.1")
+        return home
 
     def _delay(self, number: int, each_way_ms: float) -> None:
         """Through wirefilter, for kernels that lack netem."""

@@ -36,7 +36,7 @@ class Puncher:
                 await asyncio.wait([rival])
                 return None
             rival.cancel()
-        task = asyncio.create_task(_connect(circuit.local, circuit.punch_to))
+        task = asyncio.create_task(_connect(circuit.punch_from, circuit.punch_to))
         mine = self._running[peer] = is_preferred, task
         try:
             await asyncio.wait([task])

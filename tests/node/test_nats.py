@@ -40,6 +40,23 @@ def test_a_publisher_and_workers_behind_nats_meet_through_one_reachable_node(lan
     assert sum(home.status.bytes_sent for home in homes) - sent > homes[0].status.patch_bytes / 2
 
 
+def test_a_neighbour_on_the_same_lan_can_be_the_relay(lan, fleet):
+    """It sees us at a private address, so the one to punch to must come from another link."""
+    publisher = fleet.publisher(listen=ANY, prefix=lan.add().prefix)
+    site, far_site = lan.add_behind_nat(), lan.add_behind_nat()
+    mate = fleet.worker("mate", publisher.invite, listen=ANY, prefix=site.prefix)
+    far = fleet.worker("far", publisher.invite, listen=ANY, prefix=far_site.prefix)
+    far.until(lambda: "mate" in lanes(far))
+    outside = fleet.worker("outside", publisher.invite, listen=ANY, prefix=lan.add().prefix)
+    far.until(lambda: "outside" in lanes(far) and "outside" in lanes(mate))
+    # From here on, the mate is the only neighbour that `far` and a newcomer can share.
+    publisher.popen.kill()
+    hosts.sh(f"ip -n {far_site.namespace} route add blackhole {lan.hosts[-1].ip}")
+    far.until(lambda: list(lanes(far)) == ["mate"] and "far" not in lanes(outside))
+    newcomer = fleet.worker("newcomer", mate.invite, listen=ANY, prefix=lan.add_beside(site).prefix)
+    newcomer.until(lambda: lanes(newcomer) == {"mate": "tls", "outside": "tls", "far": "libp2p"})
+
+
 def lanes(node):
     return {peer.name: peer.lane for peer in node.status.neighbours}
 

@@ -3,6 +3,8 @@
 py-libp2p's own service punches from a listener of its own, which our host does not have.
 """
 
+import contextlib
+import ipaddress
 from typing import Any
 
 import trio
@@ -18,31 +20,37 @@ from pulsecast.node.net.addresses import Address, parse_all, usable_from_here
 from pulsecast.node.net.p2p.pipes import CircuitPipe, SocketPipe
 from pulsecast.node.net.p2p.streams import discard
 
-__all__ = ["DCUTR", "EXCHANGE_S", "answer", "initiate", "seen_at"]
+__all__ = ["DCUTR", "EXCHANGE_S", "answer", "choose_outlet", "initiate"]
 
 EXCHANGE_S = 8.0
+OTHERS_S = 2.0
 
 
-async def seen_at(via: SocketPipe) -> Address:
-    """Where the relay sees our connection come from: the outside of our NAT."""
-    if via.seen_at is None:
-        with trio.fail_after(EXCHANGE_S):
-            stream = await via.open_stream(IDENTIFY)
-            try:
-                found = await read_delimited_msg(stream, Identify)
-            finally:
-                await discard(stream)
-        via.seen_at = Address.parse(str(Multiaddr(found.observed_addr)))
-    return via.seen_at
+async def choose_outlet(via: SocketPipe, dialled: list[SocketPipe]) -> SocketPipe:
+    """The link whose port to punch from: the relay's, unless another has a more public view of us.
+
+    A relay on our own side of the NAT sees only a private address.
+    """
+
+    async def ask(link: SocketPipe) -> None:
+        with trio.move_on_after(OTHERS_S), contextlib.suppress(Exception):
+            await _identify(link)
+
+    await _identify(via)
+    links = [via, *(link for link in dialled if link.local.kind == via.local.kind)]
+    if not _publicity(via)[0]:
+        async with trio.open_nursery() as asking:
+            for link in links:
+                asking.start_soon(ask, link)
+    return max(links, key=_publicity)
 
 
-async def initiate(circuit: CircuitPipe) -> Address:
+async def initiate(circuit: CircuitPipe, outlet: SocketPipe) -> Address:
     """The part of the end that was called. Returns where to dial, when it is time to."""
-    offer = await _offer(circuit)
     with trio.fail_after(EXCHANGE_S):
         stream = await circuit.open_stream(DCUTR)
         sent_at = trio.current_time()
-        await write_delimited_msg(stream, offer)
+        await write_delimited_msg(stream, _offer(outlet))
         address = _address_in(await _read(stream, HolePunch.CONNECT), circuit)
         rtt_s = trio.current_time() - sent_at
         await write_delimited_msg(stream, HolePunch(type=HolePunch.SYNC))
@@ -50,18 +58,38 @@ async def initiate(circuit: CircuitPipe) -> Address:
     return address
 
 
-async def answer(circuit: CircuitPipe, stream: Any) -> Address:
+async def answer(circuit: CircuitPipe, outlet: SocketPipe, stream: Any) -> Address:
     """The part of the end that called. Returns where to dial, at once."""
     with trio.fail_after(EXCHANGE_S):
         address = _address_in(await _read(stream, HolePunch.CONNECT), circuit)
-        await write_delimited_msg(stream, await _offer(circuit))
+        await write_delimited_msg(stream, _offer(outlet))
         await _read(stream, HolePunch.SYNC)
     return address
 
 
-async def _offer(circuit: CircuitPipe) -> HolePunch:
-    address = Multiaddr(str(await seen_at(circuit.via)))
-    return HolePunch(type=HolePunch.CONNECT, ObsAddrs=[address.to_bytes()])
+async def _identify(link: SocketPipe) -> None:
+    """Learn where the far end sees our connection come from."""
+    if link.seen_at is None:
+        with trio.fail_after(EXCHANGE_S):
+            stream = await link.open_stream(IDENTIFY)
+            try:
+                found = await read_delimited_msg(stream, Identify)
+            finally:
+                await discard(stream)
+        if (address := Address.parse(str(Multiaddr(found.observed_addr)))).kind != link.local.kind:
+            raise ConnectionError(f"identify says that we are at {address}")
+        link.seen_at = address
+
+
+def _publicity(link: SocketPipe) -> tuple[bool, bool]:
+    seen_at = link.seen_at or link.local
+    return bool(link.seen_at) and ipaddress.ip_address(
+        seen_at.host
+    ).is_global, seen_at != link.local
+
+
+def _offer(outlet: SocketPipe) -> HolePunch:
+    return HolePunch(type=HolePunch.CONNECT, ObsAddrs=[Multiaddr(str(outlet.seen_at)).to_bytes()])
 
 
 async def _read(stream: Any, kind: int) -> HolePunch:

@@ -51,7 +51,7 @@ class Connection:
 
     def __init__(self, host: "Host", pipe: Pipe) -> None:
         self.peer: PeerId = pipe.peer or ""
-        self.remote, self.local = pipe.remote, pipe.local
+        self.remote = pipe.remote
         self.via = pipe.via.peer if isinstance(pipe, CircuitPipe) else None  # the relay
         self._host, self._pipe = host, pipe
 
@@ -83,8 +83,9 @@ class Stream(Connection):
 class Circuit(Connection):
     """A connection through a relay, at the moment when both of its ends are to punch."""
 
-    def __init__(self, host: "Host", pipe: Pipe, punch_to: Address | None) -> None:
+    def __init__(self, host: "Host", pipe: Pipe, outlet: Pipe, punch_to: Address | None) -> None:
         super().__init__(host, pipe)
+        self.punch_from = outlet.local
         self.punch_to = punch_to  # None if the two could not agree
 
     async def open(self) -> Stream:
@@ -223,20 +224,20 @@ class Host:
     async def _open_circuit(self, via: PeerId, peer: PeerId) -> Circuit:
         if (link := self._link_to(via)) is None:
             raise ConnectionError("the relay has left")
-        await dcutr.seen_at(link)  # now, as the far end will time our answer
+        outlet = await self._outlet(link)  # now, as the far end will time our answer
         pipe, address = await relay.connect(link, peer), None
         self._calling[pipe], offers = trio.open_memory_channel[Any](1)
         try:
             await self._secure(pipe, peer)
             with trio.move_on_after(dcutr.EXCHANGE_S), contextlib.suppress(Exception):
-                address = await dcutr.answer(pipe, await offers.receive())
+                address = await dcutr.answer(pipe, outlet, await offers.receive())
         finally:
             del self._calling[pipe]
-        return Circuit(self, pipe, address)
+        return Circuit(self, pipe, outlet, address)
 
     async def _secure(self, pipe: Pipe, peer: PeerId | None) -> None:
         """Noise and yamux, as the dialler if `peer` is given."""
-        self._pipes[pipe] = None
+        self._pipes[pipe], pipe.is_dialled = None, peer is not None
         self._nursery.start_soon(self._watch, pipe)
         raw, host = RawConnection(pipe, peer is not None), self._libp2p
         try:
@@ -274,7 +275,9 @@ class Host:
         if pipe:
             await self._secure(pipe, None)
             try:
-                self._tell(self._on_circuit, Circuit(self, pipe, await dcutr.initiate(pipe)))
+                outlet = await self._outlet(pipe.via)
+                address = await dcutr.initiate(pipe, outlet)
+                self._tell(self._on_circuit, Circuit(self, pipe, outlet, address))
             except Exception as error:  # the caller may still want the circuit itself
                 log.debug("no hole to punch to %s: %s", pipe.peer, _root_cause(error))
 
@@ -282,6 +285,10 @@ class Host:
         if pipe not in self._calling:
             raise ConnectionError("DCUtR on a connection that is not a circuit of ours")
         self._calling[pipe].send_nowait(stream)
+
+    async def _outlet(self, via: SocketPipe) -> SocketPipe:
+        links = (pipe for pipe in self._pipes if isinstance(pipe, SocketPipe) and pipe.is_member)
+        return await dcutr.choose_outlet(via, [link for link in links if link.is_dialled])
 
     def _link_to(self, peer: PeerId) -> SocketPipe | None:
         for pipe in reversed(self._pipes):

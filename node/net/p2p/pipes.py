@@ -28,7 +28,7 @@ class Pipe(ReadWriteCloser):
     def __init__(self, local: Address, remote: Address) -> None:
         self.local, self.remote = local, remote
         self.endpoint = (remote.host, remote.port)  # libp2p hands this very object back
-        self.is_member = False
+        self.is_member = self.is_dialled = False
         self.peer: PeerId | None = None  # once Noise has proved it
         self.closed = trio.Event()
         self._buffer, self._received = bytearray(), 0
