@@ -5,14 +5,12 @@ side and handed over, because libp2p's own listener shares a port that is in use
 failing, and its dialler tries one address and then blocks the peer for a minute.
 """
 
-import asyncio
 import contextlib
 import logging
 import socket
-import threading
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import trio
 from libp2p import new_host
@@ -28,11 +26,10 @@ from multiaddr import Multiaddr
 from pulsecast.node.net.addresses import Address
 from pulsecast.node.net.framing import Data
 from pulsecast.node.net.p2p import dcutr, relay
+from pulsecast.node.net.p2p.bridge import Bridge, root_cause
 from pulsecast.node.net.p2p.pipes import CircuitPipe, Pipe, SocketPipe
 from pulsecast.node.net.p2p.streams import hold_window
 from pulsecast.protocol.identity import Key, PeerId
-
-Result = TypeVar("Result")
 
 PROTOCOL = TProtocol("/pulsecast/1")
 FRAME_BYTES = 60 << 10  # fits one yamux frame and one Noise record
@@ -92,7 +89,7 @@ class Circuit(Connection):
         return await self._host.call(_open_stream, self._host, self._pipe)
 
 
-class Host:
+class Host(Bridge):
     def __init__(
         self,
         key: Key,
@@ -100,27 +97,12 @@ class Host:
         on_circuit: Callable[[Circuit], None] = lambda _: None,
         pace: Callable[[int], float] = lambda _: 0.0,
     ) -> None:
+        super().__init__()
         self._key, self._on_stream, self._on_circuit = key, on_stream, on_circuit
         self.relay = relay.Relay(self._link_to, pace)
-        self._loop = asyncio.get_running_loop()
-        self._thread = threading.Thread(target=self._run, name="pulsecast-libp2p", daemon=True)
-        self._started: asyncio.Future[None] = self._loop.create_future()
-        self.stopped: asyncio.Future[None] = self._loop.create_future()
         self._pipes: dict[Pipe, None] = {}  # the oldest first
         self._calling: dict[Pipe, trio.MemorySendChannel[Any]] = {}  # circuits that await DCUtR
         self._offering: list[Pipe] = []  # relays, once for each offer that we are answering
-        self._waiting: set[asyncio.Future[Any]] = set()
-
-    async def start(self) -> None:
-        self._thread.start()
-        await asyncio.wait([self._started, self.stopped], return_when=asyncio.FIRST_COMPLETED)
-        if self.stopped.done():
-            raise ConnectionError("libp2p did not start")
-
-    async def stop(self) -> None:
-        if self._started.done():
-            self.soon(self._stopping.set)
-            await asyncio.wait([self.stopped], timeout=1.0)
 
     def accept(self, connection: socket.socket) -> None:
         """Take over an inbound socket. If it opens our protocol, `on_stream` is called."""
@@ -133,41 +115,6 @@ class Host:
     async def open_circuit(self, via: PeerId, peer: PeerId) -> Circuit:
         """Through a neighbour of both. The far end's `on_circuit` is called as this returns."""
         return await self.call(self._open_circuit, via, peer)
-
-    def soon(self, function: Callable[[], object]) -> None:
-        with contextlib.suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._guarded, function)
-
-    async def call(self, function: Callable[..., Awaitable[Result]], *args: object) -> Result:
-        """Run under trio. It is never cancelled there: a cancelled write corrupts the stream."""
-        future: asyncio.Future[Result] = self._loop.create_future()
-
-        async def run() -> None:
-            try:
-                self._tell(_settle, future, await function(*args), None)
-            except Exception as error:
-                self._tell(_settle, future, None, ConnectionError(_root_cause(error)))
-
-        if self.stopped.done():
-            raise ConnectionError("libp2p has stopped")
-        self._waiting.add(future)
-        self.soon(lambda: self._nursery.start_soon(run))
-        try:
-            return await future
-        finally:
-            self._waiting.discard(future)
-
-    def _run(self) -> None:
-        try:
-            trio.run(self._main)
-        except BaseException as error:
-            log.debug("libp2p stopped", exc_info=error)
-        self._tell(self._ended)
-
-    def _ended(self) -> None:
-        _settle(self.stopped, None, None)
-        for future in self._waiting:
-            _settle(future, None, ConnectionError("libp2p has stopped"))
 
     async def _main(self) -> None:
         keys = ed25519.create_new_key_pair(self._key.seed)
@@ -197,25 +144,22 @@ class Host:
             (dcutr.DCUTR, self._on_dcutr),
         ):
             host.set_stream_handler(protocol, partial(self._route, handler))
-        self._token, self._stopping = trio.lowlevel.current_trio_token(), trio.Event()
         try:
-            async with host.run([]), trio.open_nursery() as self._nursery:
-                self._tell(_settle, self._started, None, None)
-                try:
-                    await self._stopping.wait()
-                finally:
-                    for pipe in self._pipes:  # a write ends in no other way
-                        pipe.abort()
-                self._nursery.cancel_scope.cancel()
+            async with host.run([]):
+                await self._serve(before_cancelling=self._abort_all)
         finally:
             with trio.CancelScope(deadline=trio.current_time() + 0.3, shield=True):
                 await host.close()
+
+    def _abort_all(self) -> None:
+        for pipe in self._pipes:  # a write ends in no other way
+            pipe.abort()
 
     async def _accept_socket(self, connection: socket.socket) -> None:
         try:
             await self._secure(_pipe_on(connection), None)
         except Exception as error:
-            log.debug("inbound connection failed: %s", _root_cause(error))
+            log.debug("inbound connection failed: %s", root_cause(error))
 
     async def _open(self, connection: socket.socket, peer: PeerId) -> Stream:
         await self._secure(pipe := _pipe_on(connection), peer)
@@ -244,9 +188,8 @@ class Host:
             if peer is None:
                 muxer = await host.upgrade_inbound_connection(raw, Multiaddr(str(pipe.remote)))
             else:
-                muxer = (
-                    await host.upgrade_outbound_connection(raw, ID.from_base58(peer))
-                ).muxed_conn
+                upgraded = await host.upgrade_outbound_connection(raw, ID.from_base58(peer))
+                muxer = upgraded.muxed_conn
         except BaseException:
             pipe.abort()
             raise
@@ -279,7 +222,7 @@ class Host:
                 address = await dcutr.initiate(pipe, outlet)
                 self._tell(self._on_circuit, Circuit(self, pipe, outlet, address))
             except Exception as error:  # the caller may still want the circuit itself
-                log.debug("no hole to punch to %s: %s", pipe.peer, _root_cause(error))
+                log.debug("no hole to punch to %s: %s", pipe.peer, root_cause(error))
 
     async def _on_dcutr(self, pipe: Pipe, stream: Any) -> None:
         if pipe not in self._calling:
@@ -314,15 +257,6 @@ class Host:
         with contextlib.suppress(Exception):
             self._libp2p.get_peerstore().clear_peerdata(peer)
 
-    def _tell(self, function: Callable[..., object], *args: object) -> None:
-        with contextlib.suppress(RuntimeError):  # the asyncio loop has closed
-            self._loop.call_soon_threadsafe(function, *args)
-
-    @staticmethod
-    def _guarded(function: Callable[[], object]) -> None:
-        with contextlib.suppress(RuntimeError):  # the nursery has closed
-            function()
-
 
 def _pipe_on(connection: socket.socket) -> SocketPipe:
     try:
@@ -348,24 +282,8 @@ def _contained(handler: Callable[[Any], Awaitable[None]]) -> Callable[[Any], Awa
             hold_window(stream.muxed_stream)
             await handler(stream)
         except Exception as error:
-            log.debug("inbound stream failed: %s", _root_cause(error))
+            log.debug("inbound stream failed: %s", root_cause(error))
             with contextlib.suppress(Exception):
                 await stream.reset()
 
     return handle
-
-
-def _settle(future: asyncio.Future[Any], result: object, error: Exception | None) -> None:
-    if future.done():
-        if isinstance(result, Connection):
-            result.close()
-    elif error:
-        future.set_exception(error)
-    else:
-        future.set_result(result)
-
-
-def _root_cause(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
-    return f"{type(error).__name__}: {error}"
