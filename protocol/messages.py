@@ -59,6 +59,7 @@ class Hello(Message, frozen=True):
     name: Text = ""
     certificate: Annotated[bytes, Meta(max_length=2048)] | None = None  # offers the bulk lane
     ticket: Annotated[bytes, Meta(max_length=16)] | None = None  # the listener's, to enter it
+    punch_to: Text | None = None  # on a punched link, where the sender will dial the lane from
 
 
 class Ready(Message, frozen=True):

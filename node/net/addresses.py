@@ -120,6 +120,20 @@ def parse_all(texts: tuple[str, ...]) -> list[Address]:
     return addresses
 
 
+def publicity(local: Address, seen_at: Address | None) -> tuple[bool, bool]:
+    """Higher for a connection that is seen from further outside our NATs: the one to punch from."""
+    if seen_at is None:
+        return False, False
+    return ipaddress.ip_address(seen_at.host).is_global, seen_at != local
+
+
+def to_punch(named: tuple[str, ...], local: Address, told_by: Address) -> Address | None:
+    """The first of a peer's addresses that a socket bound to `local` could dial."""
+    return next(
+        (a for a in parse_all(usable_from_here(named, told_by)) if a.kind == local.kind), None
+    )
+
+
 def tune(connection: socket.socket) -> None:
     """Keep the kernel's unsent queue short, so that urgent messages are not stuck behind bulk."""
     connection.setblocking(False)

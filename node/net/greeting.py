@@ -1,18 +1,21 @@
 """From a libp2p stream to a member's link: the handshake, and the move to the bulk lane."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
 import socket
 import ssl
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
 from pulsecast.node.errors import JoinError
-from pulsecast.node.net import dialling
-from pulsecast.node.net.addresses import Address, usable_from_here
+from pulsecast.node.net import dialling, punching
+from pulsecast.node.net.addresses import publicity, to_punch, usable_from_here
 from pulsecast.node.net.lane import PREAMBLE, TICKET_BYTES, Certificate, Lane
 from pulsecast.node.net.link import Conversation, Link, Surroundings
 from pulsecast.protocol.errors import PeerError, RefusedError
@@ -57,20 +60,24 @@ class Greeter:
         self._credentials, self._addresses, self._name = credentials, addresses, name
         self._bulk_lane, self._around = bulk_lane, around
         self._tickets: dict[bytes, _Ticket] = {}
+        self._outlets: list[Lane] = []  # those that we dialled, so we know how their ports look
 
     async def as_dialler(self, stream: "Stream", is_direct: bool) -> Greeted:
-        """Only an address that was dialled directly can be dialled again, as the lane needs."""
-        talk = Conversation(stream)
-        certificate = Certificate() if self._bulk_lane and is_direct else None
+        """The lane of a link that was punched is punched too, and a relayed link has none."""
+        talk, outlet = Conversation(stream), None if is_direct else self._outlet(stream)
+        certificate = Certificate() if self._bulk_lane and (is_direct or outlet) else None
         started_at = asyncio.get_running_loop().time()
-        await talk.send(self._hello(stream, True, certificate, None))
+        await talk.send(self._hello(stream, True, certificate, None, outlet))
         hello = self._credentials.admit(stream.peer, await talk.receive(), dialling=True)
         rtt_s = asyncio.get_running_loop().time() - started_at
         link = self._link(stream, hello, dialled=True)
         try:
             lane = None
             if certificate and hello.certificate and hello.ticket:
-                lane = await self._enter(link, stream.remote, certificate, hello, rtt_s)
+                connect = partial(dialling.connect, stream.remote)
+                if outlet:  # one pair of ports takes one connection, however long the path
+                    connect, rtt_s = partial(_punch, outlet, hello, stream), 0.0
+                lane = await self._enter(link, connect, certificate, hello, rtt_s)
             await talk.send(Ready(lane is not None))
         except BaseException:
             link.close("the handshake failed")
@@ -89,7 +96,10 @@ class Greeter:
         link = self._link(stream, hello, dialled=False)
         try:
             certificate, name = self._issue_ticket(link, hello)
-            await talk.send(self._hello(stream, False, certificate, name))
+            outlet = self._outlet(stream) if name and hello.punch_to else None
+            await talk.send(self._hello(stream, False, certificate, name, outlet))
+            if outlet:
+                link.spawn(self._await_punched_lane(outlet, hello, stream))
             ready = await talk.receive(is_last=True)
             if not isinstance(ready, Ready) or (ready.bulk_lane and name is None):
                 raise PeerError("did not finish the handshake")
@@ -122,6 +132,19 @@ class Greeter:
             ticket.link.on_close.callback(lane.close)
             ticket.first.set_result(lane)
 
+    async def _await_punched_lane(self, outlet: Lane, hello: Hello, stream: "Stream") -> None:
+        with contextlib.suppress(OSError):  # the dialler then says that there is no lane
+            async with asyncio.timeout(LANE_S + 1):
+                with await _punch(outlet, hello, stream) as connection:
+                    await self.admit_to_lane(connection)
+
+    def _outlet(self, stream: "Stream") -> Lane | None:
+        """A lane whose port can be punched from, for a second connection to the stream's peer."""
+        usable = [lane for lane in self._outlets if lane.local.kind == stream.remote.kind]
+        if stream.via or not usable:
+            return None
+        return max(usable, key=lambda lane: publicity(lane.local, lane.seen_at))
+
     def _issue_ticket(self, link: Link, hello: Hello) -> tuple[Certificate | None, bytes | None]:
         if not self._bulk_lane or not hello.certificate:
             return None, None
@@ -135,13 +158,18 @@ class Greeter:
         return certificate, name
 
     async def _enter(
-        self, link: Link, address: Address, certificate: Certificate, hello: Hello, rtt_s: float
+        self,
+        link: Link,
+        connect: Callable[[], Awaitable[socket.socket]],
+        certificate: Certificate,
+        hello: Hello,
+        rtt_s: float,
     ) -> Lane | None:
         async def open_lane() -> Lane | None:
             try:
                 async with asyncio.timeout(LANE_S):
                     context = certificate.context(hello.certificate or b"", is_server=False)
-                    with await dialling.connect(address) as connection:
+                    with await connect() as connection:
                         connection.sendall(PREAMBLE + (hello.ticket or b""))
                         lane = Lane(connection, context, is_server=False)
                     await lane.shake_hands()
@@ -149,6 +177,9 @@ class Greeter:
                 log.debug("no bulk lane to %s: %r", link.name, error)
                 return None
             link.on_close.callback(lane.close)
+            if lane.seen_at:
+                self._outlets.append(lane)
+                link.on_close.callback(self._outlets.remove, lane)
             return lane
 
         async def widen() -> None:
@@ -172,10 +203,14 @@ class Greeter:
         dialling: bool,
         certificate: Certificate | None,
         ticket: bytes | None,
+        outlet: Lane | None,
     ) -> Hello:
         hello = self._credentials.hello(stream.peer, self._addresses, dialling)
         der = certificate.der if certificate else None
-        return msgspec.structs.replace(hello, name=self._name, certificate=der, ticket=ticket)
+        punch_to = str(outlet.seen_at) if outlet and certificate else None
+        return msgspec.structs.replace(
+            hello, name=self._name, certificate=der, ticket=ticket, punch_to=punch_to
+        )
 
     def _link(self, stream: "Stream", hello: Hello, dialled: bool) -> Link:
         stream.admit()
@@ -183,6 +218,13 @@ class Greeter:
         link = Link(stream.peer, name, dialled, stream.via, self._around)
         link.on_close.callback(stream.close)
         return link
+
+
+async def _punch(outlet: Lane, hello: Hello, stream: "Stream") -> socket.socket:
+    address = to_punch((hello.punch_to or "",), outlet.local, stream.remote)
+    if address and (connection := await punching.meet(outlet.local, address)):
+        return connection
+    raise ConnectionError("no hole could be punched for the bulk lane")
 
 
 def _usable(claimed: tuple[str, ...], stream: "Stream") -> tuple[str, ...]:

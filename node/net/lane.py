@@ -18,10 +18,12 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519
 
+from pulsecast.node.net.addresses import Address, to_punch
 from pulsecast.node.net.framing import Data
 
 PREAMBLE = b"\0PCL"  # libp2p's first byte is a length, and never 0
 TICKET_BYTES = 16
+WELCOME_BYTES = 64
 READ_BYTES = 512 << 10
 RECORD_BYTES = 16 << 10
 
@@ -75,6 +77,8 @@ class Lane:
     def __init__(self, connection: socket.socket, context: ssl.SSLContext, is_server: bool) -> None:
         self._socket = socket.socket(fileno=connection.detach())
         self._socket.setblocking(False)
+        self.local = Address.of(*self._socket.getsockname()[:2])
+        self.seen_at: Address | None = None  # `local` as the server sees it, if we are the client
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, is_server)
         self._loop = asyncio.get_running_loop()
@@ -85,14 +89,20 @@ class Lane:
         self._watching = self._closed = False
 
     async def shake_hands(self) -> None:
-        """The server then sends one byte, so that the client knows that it was let in."""
+        """The server then says where it sees the client, which so knows that it was let in."""
         try:
             while not self._is_shaken():
                 await self._flush()
                 await self._fill()
-            await self.write(b"\1" if self._tls.server_side else b"")
-            if not self._tls.server_side and bytes(await self.read(1)) != b"\1":
-                raise ConnectionError("the bulk lane was refused")
+            remote = Address.of(*self._socket.getpeername()[:2])
+            if self._tls.server_side:
+                await self.write(str(remote).encode().ljust(WELCOME_BYTES))
+                return
+            await self._flush()
+            welcome = b""
+            while len(welcome) < WELCOME_BYTES:
+                welcome += await self.read(WELCOME_BYTES - len(welcome))
+            self.seen_at = to_punch((welcome.decode(errors="replace"),), self.local, remote)
         except BaseException:
             self.close()
             raise

@@ -36,7 +36,7 @@ class Puncher:
                 await asyncio.wait([rival])
                 return None
             rival.cancel()
-        task = asyncio.create_task(_connect(circuit.punch_from, circuit.punch_to))
+        task = asyncio.create_task(meet(circuit.punch_from, circuit.punch_to))
         mine = self._running[peer] = is_preferred, task
         try:
             await asyncio.wait([task])
@@ -47,7 +47,7 @@ class Puncher:
         return None if task.cancelled() else task.result()
 
 
-async def _connect(local: Address, remote: Address) -> socket.socket | None:
+async def meet(local: Address, remote: Address) -> socket.socket | None:
     """Connect from `local`, which an open connection already uses, while the peer does the same."""
     loop = asyncio.get_running_loop()
     deadline = loop.time() + PUNCH_S

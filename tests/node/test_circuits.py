@@ -238,7 +238,7 @@ def test_of_two_calls_that_cross_the_lower_ids_goes_on(monkeypatch, lower_first)
             (high, False),
         }
 
-    monkeypatch.setattr(punching, "_connect", connect_slowly)
+    monkeypatch.setattr(punching, "meet", connect_slowly)
     among(2, scenario)
 
 

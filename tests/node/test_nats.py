@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 
 import pytest
 
@@ -9,6 +10,12 @@ from benchmarks import hosts
 from tests.fleet import LOOPBACK, run
 
 ANY = "/ip4/0.0.0.0/tcp/4100"
+# A firewall that drops the bulk lane's preamble, which follows a TCP header of 32 bytes.
+NO_LANE_BUT_TO = """
+table ip strict {
+  chain up { type filter hook output priority 0; ip daddr != %(ip)s @th,256,32 0x0050434c drop; }
+  chain down { type filter hook input priority 0; ip saddr != %(ip)s @th,256,32 0x0050434c drop; }
+}"""
 
 
 @pytest.fixture
@@ -23,14 +30,15 @@ def test_a_publisher_and_workers_behind_nats_meet_through_one_reachable_node(lan
     state = fleet.root / "publisher"
     invite = run("init", "--dir", state, "--listen", LOOPBACK).stdout
     relay = fleet.worker("relay", invite, listen=ANY, prefix=lan.add().prefix)
-    homes = [
-        fleet.worker(n, relay.invite, listen=ANY, prefix=lan.add_behind_nat().prefix) for n in "ab"
-    ]
+    sites = {name: lan.add_behind_nat().prefix for name in "ab"}
+    rules = NO_LANE_BUT_TO % {"ip": lan.hosts[0].ip}
+    subprocess.run([*sites["b"], "nft", "-f", "-"], input=rules, text=True, check=True)
+    homes = [fleet.worker(name, relay.invite, listen=ANY, prefix=sites[name]) for name in sites]
     fleet.publisher("--bootstrap", relay.invite, listen=ANY, prefix=lan.add_behind_nat().prefix)
     fleet.train(1)
     for node in (relay, *homes):
         fleet.holds(node, 1)
-    homes[0].until(lambda: {"b", "publisher"} <= {peer.name for peer in homes[0].status.neighbours})
+    homes[0].until(lambda: lanes(homes[0]) == {"relay": "tls", "publisher": "tls", "b": "libp2p"})
 
     relay.popen.kill()  # what is left are the punched links
     sent = sum(home.status.bytes_sent for home in homes)
@@ -54,7 +62,7 @@ def test_a_neighbour_on_the_same_lan_can_be_the_relay(lan, fleet):
     hosts.sh(f"ip -n {far_site.namespace} route add blackhole {lan.hosts[-1].ip}")
     far.until(lambda: list(lanes(far)) == ["mate"] and "far" not in lanes(outside))
     newcomer = fleet.worker("newcomer", mate.invite, listen=ANY, prefix=lan.add_beside(site).prefix)
-    newcomer.until(lambda: lanes(newcomer) == {"mate": "tls", "outside": "tls", "far": "libp2p"})
+    newcomer.until(lambda: lanes(newcomer) == {"mate": "tls", "outside": "tls", "far": "tls"})
 
 
 def lanes(node):

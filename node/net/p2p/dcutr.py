@@ -4,7 +4,6 @@ py-libp2p's own service punches from a listener of its own, which our host does 
 """
 
 import contextlib
-import ipaddress
 from typing import Any
 
 import trio
@@ -16,7 +15,7 @@ from libp2p.relay.circuit_v2.pb.dcutr_pb2 import HolePunch
 from libp2p.relay.circuit_v2.utils import read_delimited_msg, write_delimited_msg
 from multiaddr import Multiaddr
 
-from pulsecast.node.net.addresses import Address, parse_all, usable_from_here
+from pulsecast.node.net.addresses import Address, publicity, to_punch
 from pulsecast.node.net.p2p.pipes import CircuitPipe, SocketPipe
 from pulsecast.node.net.p2p.streams import discard
 
@@ -38,11 +37,11 @@ async def choose_outlet(via: SocketPipe, dialled: list[SocketPipe]) -> SocketPip
 
     await _identify(via)
     links = [via, *(link for link in dialled if link.local.kind == via.local.kind)]
-    if not _publicity(via)[0]:
+    if not publicity(via.local, via.seen_at)[0]:
         async with trio.open_nursery() as asking:
             for link in links:
                 asking.start_soon(ask, link)
-    return max(links, key=_publicity)
+    return max(links, key=lambda link: publicity(link.local, link.seen_at))
 
 
 async def initiate(circuit: CircuitPipe, outlet: SocketPipe) -> Address:
@@ -81,13 +80,6 @@ async def _identify(link: SocketPipe) -> None:
         link.seen_at = address
 
 
-def _publicity(link: SocketPipe) -> tuple[bool, bool]:
-    seen_at = link.seen_at or link.local
-    return bool(link.seen_at) and ipaddress.ip_address(
-        seen_at.host
-    ).is_global, seen_at != link.local
-
-
 def _offer(outlet: SocketPipe) -> HolePunch:
     return HolePunch(type=HolePunch.CONNECT, ObsAddrs=[Multiaddr(str(outlet.seen_at)).to_bytes()])
 
@@ -101,7 +93,6 @@ async def _read(stream: Any, kind: int) -> HolePunch:
 
 def _address_in(message: HolePunch, circuit: CircuitPipe) -> Address:
     named = tuple(str(Multiaddr(address)).partition("/p2p/")[0] for address in message.ObsAddrs)
-    for address in parse_all(usable_from_here(named, circuit.via.remote)):
-        if address.kind == circuit.local.kind:
-            return address
+    if address := to_punch(named, circuit.local, circuit.remote):
+        return address
     raise ConnectionError("the peer has no address that we could punch to")
