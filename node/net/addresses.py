@@ -1,5 +1,6 @@
 """TCP multiaddrs: parsing them, listening on them, and choosing which to give out."""
 
+import contextlib
 import errno
 import ipaddress
 import socket
@@ -54,6 +55,15 @@ class Address(NamedTuple):
         if self.kind.startswith("dns"):
             return self.host == "localhost"
         return ipaddress.ip_address(self.host).is_loopback
+
+    @property
+    def is_this_machine(self) -> bool:
+        if self.kind.startswith("dns"):
+            return self.is_loopback
+        with contextlib.suppress(OSError), socket.socket(self.family) as probe:
+            probe.bind((self.host, 0))
+            return True
+        return False
 
     @property
     def is_wildcard(self) -> bool:

@@ -41,27 +41,42 @@ async def connect(address: Address) -> socket.socket:
 async def first_to_answer(
     addresses: list[Address], attempt: Callable[[Address], Awaitable["Stream"]]
 ) -> "Stream":
-    """Try the addresses in order, a little apart. Raises the error of the one that got furthest."""
-    errors = [JoinError("connect", "no usable address is known")]
-    waiting, running = list(addresses), set[asyncio.Future["Stream"]]()
+    """Try the addresses in order, a little apart. Raises the error that says most."""
+    errors: dict[Address, JoinError] = {}
+    waiting, running = list(addresses), dict[asyncio.Future["Stream"], Address]()
     try:
         while waiting or running:
             if waiting:
-                running.add(asyncio.ensure_future(attempt(waiting.pop(0))))
+                address = waiting.pop(0)
+                running[asyncio.ensure_future(attempt(address))] = address
             done, _ = await asyncio.wait(
                 running, timeout=STAGGER_S if waiting else None, return_when=asyncio.FIRST_COMPLETED
             )
             for task in done:
-                running.discard(task)
+                address = running.pop(task)
                 try:
                     return task.result()
                 except JoinError as error:
-                    errors.append(error)
+                    errors[address] = error
     finally:
         for task in running:
             task.cancel()
             task.add_done_callback(_discard)
-    raise max(errors[1:] or errors, key=lambda error: JoinError.STAGES.index(error.stage))
+    raise _most_telling(errors)
+
+
+def _most_telling(errors: dict[Address, JoinError]) -> JoinError:
+    """The one that got furthest, on another machine if there is one.
+
+    A peer also lists addresses that every machine has, such as loopback and Docker's bridge.
+    Whatever answers there, perhaps this very node, says nothing about the peer.
+    """
+    elsewhere = [error for address, error in errors.items() if not address.is_this_machine]
+    return max(
+        elsewhere or errors.values(),
+        key=lambda error: JoinError.STAGES.index(error.stage),
+        default=JoinError("connect", "no usable address is known"),
+    )
 
 
 async def _connect(place: Address) -> socket.socket:

@@ -105,3 +105,20 @@ def test_a_partition_is_called_stale_and_heals(lan, fleet):
     hosts.sh(f"ip -n {near.namespace} route del blackhole {far.ip}")
     fleet.holds(worker, 2)
     worker.until(lambda: not worker.status.stale)
+
+
+def test_a_worker_on_the_publishers_port_waits_for_it(lan, fleet):
+    """An invite also lists addresses that every machine has. There the worker finds itself."""
+    machines = lan.add(), lan.add()
+    for machine in machines:
+        hosts.sh(f"ip -n {machine.namespace} link add containers up type bridge")
+        hosts.sh(f"ip -n {machine.namespace} addr add 172.17.0.1/16 dev containers")
+    publisher = fleet.publisher(listen=ANY, prefix=machines[0].prefix)
+    invite = publisher.invite
+    publisher.stop()
+    worker = fleet.worker("worker", invite, listen=ANY, prefix=machines[1].prefix)
+    worker.until(lambda: "failed" in worker.log)
+    assert f"{machines[0].ip}/tcp/4100: connection refused" in worker.log
+    publisher.start()
+    fleet.train(1)
+    fleet.holds(worker, 1)
