@@ -15,7 +15,7 @@ import msgspec
 
 from pulsecast.node.errors import JoinError
 from pulsecast.node.net import dialling, punching
-from pulsecast.node.net.addresses import publicity, to_punch, usable_from_here
+from pulsecast.node.net.addresses import Address, publicity, to_punch, usable_from_here
 from pulsecast.node.net.lane import PREAMBLE, TICKET_BYTES, Certificate, Lane
 from pulsecast.node.net.link import Conversation, Link, Surroundings
 from pulsecast.protocol.errors import PeerError, RefusedError
@@ -60,7 +60,7 @@ class Greeter:
         self._credentials, self._addresses, self._name = credentials, addresses, name
         self._bulk_lane, self._around = bulk_lane, around
         self._tickets: dict[bytes, _Ticket] = {}
-        self._outlets: list[Lane] = []  # those that we dialled, so we know how their ports look
+        self._outlets: list[Lane] = []  # those dialled or punched, so we know how their ports look
 
     async def as_dialler(self, stream: "Stream", is_direct: bool) -> Greeted:
         """The lane of a link that was punched is punched too, and a relayed link has none."""
@@ -110,8 +110,10 @@ class Greeter:
             raise
         return Greeted(link, talk, _usable(hello.addresses, stream))
 
-    async def admit_to_lane(self, connection: socket.socket) -> None:
-        """Take over an inbound socket that begins like the bulk lane."""
+    async def admit_to_lane(
+        self, connection: socket.socket, seen_at: Address | None = None
+    ) -> None:
+        """Take over a socket that begins like the bulk lane. A punched one has `seen_at`."""
         opening, loop = b"", asyncio.get_running_loop()
         size = len(PREAMBLE) + TICKET_BYTES
         while len(opening) < size and (
@@ -129,14 +131,21 @@ class Greeter:
         elif ticket.first.done():
             ticket.link.attach(Conversation(lane))
         else:
-            ticket.link.on_close.callback(lane.close)
+            lane.seen_at = seen_at
+            self._hold(ticket.link, lane)
             ticket.first.set_result(lane)
 
     async def _await_punched_lane(self, outlet: Lane, hello: Hello, stream: "Stream") -> None:
         with contextlib.suppress(OSError):  # the dialler then says that there is no lane
             async with asyncio.timeout(LANE_S + 1):
                 with await _punch(outlet, hello, stream) as connection:
-                    await self.admit_to_lane(connection)
+                    await self.admit_to_lane(connection, outlet.seen_at)
+
+    def _hold(self, link: Link, lane: Lane) -> None:
+        link.on_close.callback(lane.close)
+        if lane.seen_at:
+            self._outlets.append(lane)
+            link.on_close.callback(self._outlets.remove, lane)
 
     def _outlet(self, stream: "Stream") -> Lane | None:
         """A lane whose port can be punched from, for a second connection to the stream's peer."""
@@ -176,10 +185,7 @@ class Greeter:
             except (OSError, JoinError) as error:
                 log.debug("no bulk lane to %s: %r", link.name, error)
                 return None
-            link.on_close.callback(lane.close)
-            if lane.seen_at:
-                self._outlets.append(lane)
-                link.on_close.callback(self._outlets.remove, lane)
+            self._hold(link, lane)
             return lane
 
         async def widen() -> None:

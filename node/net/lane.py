@@ -78,7 +78,7 @@ class Lane:
         self._socket = socket.socket(fileno=connection.detach())
         self._socket.setblocking(False)
         self.local = Address.of(*self._socket.getsockname()[:2])
-        self.seen_at: Address | None = None  # `local` as the server sees it, if we are the client
+        self.seen_at: Address | None = None  # `local` from outside, if we dialled or punched
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, is_server)
         self._loop = asyncio.get_running_loop()

@@ -155,7 +155,7 @@ class Transport:
     async def _answer_call(self, circuit: "Circuit") -> None:
         connection = await self._puncher.punch(circuit, is_caller=False)
         if connection and self._host:
-            self._host.accept(connection)
+            self._host.accept(connection, is_punched=True)
 
     async def _call(self, action: DialThrough) -> "Stream":
         assert self._host

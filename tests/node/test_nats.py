@@ -52,8 +52,10 @@ def test_a_neighbour_on_the_same_lan_can_be_the_relay(lan, fleet):
     """It sees us at a private address, so the one to punch to must come from another link."""
     publisher = fleet.publisher(listen=ANY, prefix=lan.add().prefix)
     site, far_site = lan.add_behind_nat(), lan.add_behind_nat()
-    mate = fleet.worker("mate", publisher.invite, listen=ANY, prefix=site.prefix)
     far = fleet.worker("far", publisher.invite, listen=ANY, prefix=far_site.prefix)
+    far.until(lambda: lanes(far))
+    # The later one calls, so `far` will have to punch again from a link that it only answered.
+    mate = fleet.worker("mate", publisher.invite, listen=ANY, prefix=site.prefix)
     far.until(lambda: "mate" in lanes(far))
     outside = fleet.worker("outside", publisher.invite, listen=ANY, prefix=lan.add().prefix)
     far.until(lambda: "outside" in lanes(far) and "outside" in lanes(mate))

@@ -4,6 +4,7 @@ py-libp2p's own service punches from a listener of its own, which our host does 
 """
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import trio
@@ -23,9 +24,10 @@ __all__ = ["DCUTR", "EXCHANGE_S", "answer", "choose_outlet", "initiate"]
 
 EXCHANGE_S = 8.0
 OTHERS_S = 2.0
+JOINING_S = 2.0  # by now a new node has the links that its first neighbour led it to
 
 
-async def choose_outlet(via: SocketPipe, dialled: list[SocketPipe]) -> SocketPipe:
+async def choose_outlet(via: SocketPipe, outbound: Callable[[], list[SocketPipe]]) -> SocketPipe:
     """The link whose port to punch from: the relay's, unless another has a more public view of us.
 
     A relay on our own side of the NAT sees only a private address.
@@ -36,7 +38,9 @@ async def choose_outlet(via: SocketPipe, dialled: list[SocketPipe]) -> SocketPip
             await _identify(link)
 
     await _identify(via)
-    links = [via, *(link for link in dialled if link.local.kind == via.local.kind)]
+    if not any(publicity(via.local, via.seen_at)):
+        await trio.sleep_until(via.since + JOINING_S)
+    links = [via, *(link for link in outbound() if link.local.kind == via.local.kind)]
     if not publicity(via.local, via.seen_at)[0]:
         async with trio.open_nursery() as asking:
             for link in links:

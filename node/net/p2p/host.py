@@ -104,9 +104,9 @@ class Host(Bridge):
         self._calling: dict[Pipe, trio.MemorySendChannel[Any]] = {}  # circuits that await DCUtR
         self._offering: list[Pipe] = []  # relays, once for each offer that we are answering
 
-    def accept(self, connection: socket.socket) -> None:
+    def accept(self, connection: socket.socket, is_punched: bool = False) -> None:
         """Take over an inbound socket. If it opens our protocol, `on_stream` is called."""
-        self.soon(lambda: self._nursery.start_soon(self._accept_socket, connection))
+        self.soon(lambda: self._nursery.start_soon(self._accept_socket, connection, is_punched))
 
     async def open(self, connection: socket.socket, peer: PeerId) -> Stream:
         """Take over an outbound socket. Raises ConnectionError unless `peer` answers on it."""
@@ -155,20 +155,21 @@ class Host(Bridge):
         for pipe in self._pipes:  # a write ends in no other way
             pipe.abort()
 
-    async def _accept_socket(self, connection: socket.socket) -> None:
+    async def _accept_socket(self, connection: socket.socket, is_punched: bool) -> None:
         try:
-            await self._secure(_pipe_on(connection), None)
+            await self._secure(_pipe_on(connection, is_punched), None)
         except Exception as error:
             log.debug("inbound connection failed: %s", root_cause(error))
 
     async def _open(self, connection: socket.socket, peer: PeerId) -> Stream:
-        await self._secure(pipe := _pipe_on(connection), peer)
+        await self._secure(pipe := _pipe_on(connection, is_outbound=True), peer)
         return await _open_stream(self, pipe)
 
     async def _open_circuit(self, via: PeerId, peer: PeerId) -> Circuit:
         if (link := self._link_to(via)) is None:
             raise ConnectionError("the relay has left")
-        outlet = await self._outlet(link)  # now, as the far end will time our answer
+        # Now, as the far end will time our answer.
+        outlet = await dcutr.choose_outlet(link, self._outbound)
         pipe, address = await relay.connect(link, peer), None
         self._calling[pipe], offers = trio.open_memory_channel[Any](1)
         try:
@@ -181,7 +182,7 @@ class Host(Bridge):
 
     async def _secure(self, pipe: Pipe, peer: PeerId | None) -> None:
         """Noise and yamux, as the dialler if `peer` is given."""
-        self._pipes[pipe], pipe.is_dialled = None, peer is not None
+        self._pipes[pipe] = None
         self._nursery.start_soon(self._watch, pipe)
         raw, host = RawConnection(pipe, peer is not None), self._libp2p
         try:
@@ -218,7 +219,7 @@ class Host(Bridge):
         if pipe:
             await self._secure(pipe, None)
             try:
-                outlet = await self._outlet(pipe.via)
+                outlet = await dcutr.choose_outlet(pipe.via, self._outbound)
                 address = await dcutr.initiate(pipe, outlet)
                 self._tell(self._on_circuit, Circuit(self, pipe, outlet, address))
             except Exception as error:  # the caller may still want the circuit itself
@@ -229,9 +230,9 @@ class Host(Bridge):
             raise ConnectionError("DCUtR on a connection that is not a circuit of ours")
         self._calling[pipe].send_nowait(stream)
 
-    async def _outlet(self, via: SocketPipe) -> SocketPipe:
+    def _outbound(self) -> list[SocketPipe]:
         links = (pipe for pipe in self._pipes if isinstance(pipe, SocketPipe) and pipe.is_member)
-        return await dcutr.choose_outlet(via, [link for link in links if link.is_dialled])
+        return [link for link in links if link.is_outbound]
 
     def _link_to(self, peer: PeerId) -> SocketPipe | None:
         for pipe in reversed(self._pipes):
@@ -258,9 +259,9 @@ class Host(Bridge):
             self._libp2p.get_peerstore().clear_peerdata(peer)
 
 
-def _pipe_on(connection: socket.socket) -> SocketPipe:
+def _pipe_on(connection: socket.socket, is_outbound: bool) -> SocketPipe:
     try:
-        return SocketPipe(connection)
+        return SocketPipe(connection, is_outbound)
     except OSError:
         connection.close()
         raise

@@ -28,7 +28,7 @@ class Pipe(ReadWriteCloser):
     def __init__(self, local: Address, remote: Address) -> None:
         self.local, self.remote = local, remote
         self.endpoint = (remote.host, remote.port)  # libp2p hands this very object back
-        self.is_member = self.is_dialled = False
+        self.is_member = False
         self.peer: PeerId | None = None  # once Noise has proved it
         self.closed = trio.Event()
         self._buffer, self._received = bytearray(), 0
@@ -106,7 +106,9 @@ class Pipe(ReadWriteCloser):
 
 
 class SocketPipe(Pipe):
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: socket.socket, is_outbound: bool) -> None:
+        self.is_outbound = is_outbound  # dialled or punched, so a NAT has mapped its port
+        self.since = trio.current_time()
         ends = connection.getsockname(), connection.getpeername()
         super().__init__(*(Address.of(*end[:2]) for end in ends))
         self.seen_at: Address | None = None  # `local` from the far end, once it has been asked
