@@ -39,7 +39,7 @@ class Follower:
         self._history, self._patches = history, patches
         self._blobs, self._scheduler = blobs, scheduler
         self.unusable: set[bytes] = set()
-        self._paused_until = -NEVER
+        self._paused_until, self._pause_s = -NEVER, 0.0
         self._stuck_since = self._ready_since = NEVER
 
     def in_use(self) -> set[bytes]:
@@ -81,6 +81,7 @@ class Follower:
         self._history.applied = version
         self.working, self.snapshot, self.damaged = (), None, False
         self._stuck_since = self._ready_since = NEVER
+        self._pause_s = 0.0
         self.unusable &= self._history.versions.keys()
 
     def failed(self, event: Failed) -> None:
@@ -102,7 +103,11 @@ class Follower:
             self.snapshot = Snapshot(self.context, self._scheduler, self.snapshot.anchor)
 
     def pause(self) -> None:
-        self._paused_until = self.context.now + self.context.settings.retry_s
+        """Each try on a full disk costs the neighbours a window of blocks, so tries grow rarer."""
+        now, settings = self.context.now, self.context.settings
+        if now >= self._paused_until:  # or else this is more of the same failure
+            self._pause_s = min(max(2 * self._pause_s, settings.retry_s), settings.last_retry_s)
+            self._paused_until = now + self._pause_s
 
     def _learn_neighbours_versions(self) -> None:
         history = self._history

@@ -33,4 +33,5 @@ class Settings:
     request_timeout_s: float = 10.0  # without a byte of any answer
     origin_wait_s: float = 1.0  # with nothing arriving, before the publisher itself is asked
     chain_wait_s: float = 3.0  # for a missing patch to turn up, before a snapshot is taken
-    retry_s: float = 2.0  # after the store has failed
+    retry_s: float = 2.0  # after the store has failed; it doubles until a version is applied
+    last_retry_s: float = 30.0

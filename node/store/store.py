@@ -119,7 +119,7 @@ class Store:
         list(ordered_map(reuse, range(len(table.hashes)), self._threads))
         self.vault.tidy(snapshot.draft)
         self._snapshot = snapshot
-        is_retry = earlier and earlier.anchor.id == anchor.id  # every 2 s, while the disk is full
+        is_retry = earlier and earlier.anchor.id == anchor.id  # as while the disk is full
         if (self._seed or snapshot.blocks) and not is_retry:
             counts = len(snapshot.blocks), len(table.hashes)
             log.info("%d of the snapshot's %d blocks are already on this machine", *counts)

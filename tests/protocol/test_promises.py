@@ -90,6 +90,29 @@ def test_a_slow_peer_is_asked_again_and_not_dropped():
     assert (node.did(actions.Drop), node.applying()) == ([], [second.id])
 
 
+def test_a_failing_store_is_tried_ever_more_rarely_until_it_works():
+    first, second, third = chain(3)
+    node = Node(first)
+
+    def offer(version):
+        node.hear(version, Holdings(version.id, [version.id]))
+        node.hear(Piece(version.id, 0, b"good"), Piece(version.id, 1, b"good"))
+
+    def wait_after_failing(version):
+        tries, failed_at = len(node.applying()), node.now
+        for _ in range(3):  # as each write that was under way fails
+            node.handle(events.Failed(version.id, events.Fault.STORE))
+        while len(node.applying()) == tries and node.now < failed_at + 100:
+            node.wait(1, messages.Pong(0))
+        return node.now - failed_at
+
+    offer(second)
+    assert [wait_after_failing(second) for _ in range(6)] == [2, 4, 8, 16, 30, 30]
+    node.handle(events.Applied(second.id))
+    offer(third)
+    assert wait_after_failing(third) == 2
+
+
 def test_an_earlier_head_does_not_replace_a_later_one():
     first, second, third = chain(3)
     node = Node(first)
