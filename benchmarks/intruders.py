@@ -19,7 +19,7 @@ from pulsecast.protocol.handshake import Credentials
 from pulsecast.protocol.identity import Key
 from pulsecast.protocol.invite import Invite
 
-MAX_FLOOD_BYTES = 32 << 20
+MAX_FLOOD_BYTES = 64 << 20  # well past what both ends' windows hold
 FLOODS = {
     "peer lists": single_chunk(messages.encode(messages.WantPeers())),
     "blocks": single_chunk(messages.encode(messages.WantBlock(bytes(32), 0, bytes(32), bytes(32)))),
@@ -50,6 +50,7 @@ def converse(
         await host.start()
         try:
             stream = await host.open(await connect(address_in(invite)), peer)
+            stream.admit()  # or our own limits on outsiders would hang up before the node does
             return await asyncio.wait_for(talk(Conversation(stream), hello), 90)
         finally:
             await host.stop()
