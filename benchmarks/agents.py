@@ -38,7 +38,7 @@ def publisher(ip: str, state: str) -> None:
 def worker(ip: str, state: str) -> None:
     """Told to join only once it has imported everything, as the torrent client is."""
     import pulsecast.node.net.p2p.host  # noqa: F401
-    from pulsecast.codec.frames import warm_up
+    from pulsecast.codec.patch.frames import warm_up
     from pulsecast.node import BlockingSubscriber
 
     warm_up(["BF16"])

@@ -15,12 +15,13 @@ from safetensors.numpy import load_file
 from benchmarks import baselines, traces
 from benchmarks.baselines import Arrays, lanes
 from benchmarks.measuring import Contestant, machine, race, show, watched
-from pulsecast.codec import apply, diff, header, version_hash
-from pulsecast.codec.arrays import ArrayWeights
-from pulsecast.codec.differ import Side, write_patch
-from pulsecast.codec.layout import Layout, TensorSpec
+from pulsecast.codec import apply, diff, version_hash
+from pulsecast.codec.files import header
+from pulsecast.codec.model.arrays import ArrayWeights
+from pulsecast.codec.model.layout import Layout, TensorSpec
+from pulsecast.codec.model.table import BlockTable, digest
 from pulsecast.codec.parallel import ordered_map
-from pulsecast.codec.table import BlockTable, digest
+from pulsecast.codec.patch.differ import Side, write_patch
 
 METHODS: dict[str, tuple[Callable[..., Any], Callable[..., None], Callable[[Any], int]]] = {
     "pulsecast": (diff, apply, len),

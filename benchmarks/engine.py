@@ -99,7 +99,7 @@ def load_sparse(update: Update, root: Path) -> None:
         indices, bits = (
             torch.from_numpy(np.concatenate(side)) for side in zip(*pairs, strict=True)
         )
-        patches[name] = update._held.layout.tensors[name].shape, indices, bits.view(torch.bfloat16)
+        patches[name] = update._local.layout.tensors[name].shape, indices, bits.view(torch.bfloat16)
     torch.save(patches, root / "sparse")
     call("/collective_rpc", method="load_sparse", kwargs={"path": str(root / "sparse")})
 

@@ -12,7 +12,7 @@ from pulsecast.node.net.addresses import Address
 from pulsecast.node.net.dialling import connect
 from pulsecast.node.net.framing import single_chunk
 from pulsecast.node.net.lane import PREAMBLE
-from pulsecast.node.net.link import Conversation
+from pulsecast.node.net.link import HandshakeChannel
 from pulsecast.node.net.p2p.host import Host
 from pulsecast.protocol import messages
 from pulsecast.protocol.handshake import Credentials
@@ -38,7 +38,7 @@ def address_in(invite: str) -> Address:
 def converse(
     invite: str,
     secret: bytes | None,
-    talk: Callable[[Conversation, messages.Hello], Awaitable[Any]],
+    talk: Callable[[HandshakeChannel, messages.Hello], Awaitable[Any]],
 ) -> Any:
     """Run `talk` on a stream from a new identity. It gets the hello that `secret` would give."""
     known, key = Invite.decode(invite), Key(secrets.token_bytes(32))
@@ -51,7 +51,7 @@ def converse(
         try:
             stream = await host.open(await connect(address_in(invite)), peer)
             stream.admit()  # or our own limits on outsiders would hang up before the node does
-            return await asyncio.wait_for(talk(Conversation(stream), hello), 90)
+            return await asyncio.wait_for(talk(HandshakeChannel(stream), hello), 90)
         finally:
             await host.stop()
 
@@ -61,14 +61,14 @@ def converse(
 def flood(invite: str, kind: str) -> bool:
     """Join, then send without ever reading. Returns whether the node hung up."""
 
-    async def talk(conversation: Conversation, hello: messages.Hello) -> bool:
-        await conversation.send(hello)
-        await conversation.receive()
-        await conversation.send(messages.Ready(False))
+    async def talk(channel: HandshakeChannel, hello: messages.Hello) -> bool:
+        await channel.send(hello)
+        await channel.receive()
+        await channel.send(messages.Ready(False))
         burst = FLOODS[kind] * 2000
         try:
             for _ in range(MAX_FLOOD_BYTES // len(burst)):
-                await conversation.carrier.write(burst)
+                await channel.carrier.write(burst)
         except ConnectionError:
             return True
         return False

@@ -12,7 +12,7 @@ from benchmarks.hosts import LOOPBACK
 from benchmarks.measuring import Contestant, machine, race, show
 from benchmarks.traces import MODEL
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
-from pulsecast.node.store.vaults import current_folder
+from pulsecast.node.store.weights import current_folder
 
 
 def main() -> None:

@@ -13,14 +13,15 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
-from pulsecast.codec import CheckpointError, IncompleteCheckpointError, pulse
-from pulsecast.codec.checkpoint import Checkpoint
-from pulsecast.codec.differ import Side, write_patch
-from pulsecast.codec.dtypes import DTYPES
-from pulsecast.codec.layout import Segment
-from pulsecast.codec.table import Weights
-from pulsecast.node.casting import Cast, CastCheckpoint, bytes_in
-from pulsecast.node.watcher import checkpoint_folders, step_of
+from pulsecast.codec import CheckpointError, IncompleteCheckpointError
+from pulsecast.codec.files.checkpoint import Checkpoint
+from pulsecast.codec.model.dtypes import DTYPES
+from pulsecast.codec.model.layout import Segment
+from pulsecast.codec.model.table import Weights
+from pulsecast.codec.patch import pulse
+from pulsecast.codec.patch.differ import Side, write_patch
+from pulsecast.node.publish.watcher import checkpoint_folders, step_of
+from pulsecast.node.tensors.casting import Cast, CastCheckpoint, bytes_in
 
 MAX_GAP = 32
 GPU_USE = 0.9

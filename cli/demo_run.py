@@ -12,10 +12,10 @@ import click
 
 from pulsecast.cli.demo_policy import Arrays, Policy
 from pulsecast.codec import hash_checkpoint, version_hash
-from pulsecast.codec.frames import warm_up
+from pulsecast.codec.patch.frames import warm_up
 from pulsecast.codec.units import human_bytes
 from pulsecast.node import BlockingPublisher
-from pulsecast.node.store.vaults import current_folder
+from pulsecast.node.store.weights import current_folder
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 NAMES = ("worker-1", "worker-2", "worker-3")

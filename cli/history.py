@@ -12,7 +12,7 @@ from pulsecast.cli.options import PATH
 from pulsecast.cli.tables import table
 
 if TYPE_CHECKING:
-    from pulsecast.node.store.vaults import VersionFolder
+    from pulsecast.node.store.weights import VersionFolder
 
 
 @click.command()
@@ -27,8 +27,8 @@ def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
       pulsecast wait --dir state --timeout 600 && vllm serve state/current
     """
     from pulsecast.node import read_status
-    from pulsecast.node.state import is_running, read_facts, require_folders
-    from pulsecast.node.store.vaults import current_folder
+    from pulsecast.node.runtime.state import is_running, read_facts, require_folders
+    from pulsecast.node.store.weights import current_folder
 
     started = time.monotonic()
     while not (found := current_folder(state_dir)) or (step is not None and found.step < step):
@@ -77,8 +77,8 @@ def export(state_dir: Path, step: int | None, output: Path) -> None:
     Example:
       pulsecast export --dir state --step 40 -o eval/step_40
     """
-    from pulsecast.codec.files import copy_checkpoint
-    from pulsecast.node.store.vaults import locked
+    from pulsecast.codec.patch.on_disk import copy_checkpoint
+    from pulsecast.node.store.weights import locked
 
     folder = _chosen(state_dir, step)
     with locked(folder.path):
@@ -100,9 +100,9 @@ def rollback(checkpoint: Path | None, state_dir: Path, step: int | None) -> None
       pulsecast rollback --dir state runs/grpo/checkpoint-500
       pulsecast rollback --dir state --step 40
     """
-    from pulsecast.node import requests
-    from pulsecast.node.state import require_publisher
-    from pulsecast.node.watcher import step_in
+    from pulsecast.node.publish import requests
+    from pulsecast.node.publish.watcher import step_in
+    from pulsecast.node.runtime.state import require_publisher
 
     require_publisher(state_dir)
     expected = ""
@@ -118,8 +118,8 @@ def rollback(checkpoint: Path | None, state_dir: Path, step: int | None) -> None
 
 def _kept(state_dir: Path) -> "list[VersionFolder]":
     """Oldest first, and the current one last."""
-    from pulsecast.node.state import require_folders
-    from pulsecast.node.store.vaults import current_folder, version_folders
+    from pulsecast.node.runtime.state import require_folders
+    from pulsecast.node.store.weights import current_folder, version_folders
 
     require_folders(state_dir)
     current = current_folder(state_dir)

@@ -53,8 +53,8 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
     with _until_signalled():
         from pulsecast.cli.monitoring import serving
         from pulsecast.node import BlockingPublisher, Budget
-        from pulsecast.node.state import require_facts
-        from pulsecast.node.watcher import check_run_dir
+        from pulsecast.node.publish.watcher import check_run_dir
+        from pulsecast.node.runtime.state import require_facts
 
         check_run_dir(run_dir)
         exempt, weights = given.pop("budget_exempt"), dict(given.pop("budget_weight"))

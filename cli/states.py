@@ -28,14 +28,14 @@ def init(
     Example:
       pulsecast init --dir state --listen /ip4/0.0.0.0/tcp/4100
     """
-    from pulsecast.node.enrolment import enrol_publisher
     from pulsecast.node.options import Options
+    from pulsecast.node.runtime.endpoint import open_publisher_endpoint
 
-    enrolment = enrol_publisher(
+    endpoint = open_publisher_endpoint(
         state_dir, Options(listen=listen, announce=announce), public, (), key_file
     )
-    enrolment.close()
-    click.echo(enrolment.invite)
+    endpoint.close()
+    click.echo(endpoint.invite)
 
 
 @click.command()
@@ -47,7 +47,7 @@ def invite(state_dir: Path) -> None:
     Example:
       pulsecast invite --dir state
     """
-    from pulsecast.node.enrolment import stored_invite
+    from pulsecast.node.runtime.endpoint import stored_invite
 
     click.echo(stored_invite(state_dir))
 
@@ -63,18 +63,18 @@ def rotate(state_dir: Path) -> None:
     Example:
       pulsecast rotate --dir state
     """
-    from pulsecast.node import requests
-    from pulsecast.node.enrolment import enrol_publisher
     from pulsecast.node.options import Options
-    from pulsecast.node.state import is_running, require_publisher
+    from pulsecast.node.publish import requests
+    from pulsecast.node.runtime.endpoint import open_publisher_endpoint
+    from pulsecast.node.runtime.state import is_running, require_publisher
 
     require_publisher(state_dir)
     if is_running(state_dir):
         click.echo(requests.ask(state_dir, requests.Request("rotate")))
         return
-    with contextlib.closing(enrol_publisher(state_dir, Options())) as enrolment:
-        enrolment.rotate()
-        click.echo(enrolment.invite)
+    with contextlib.closing(open_publisher_endpoint(state_dir, Options())) as endpoint:
+        endpoint.rotate()
+        click.echo(endpoint.invite)
 
 
 @click.command()

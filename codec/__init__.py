@@ -7,14 +7,14 @@ from pulsecast.codec.errors import (
     PatchError,
     WrongBaseError,
 )
-from pulsecast.codec.files import (
+from pulsecast.codec.patch.in_memory import apply, diff, version_hash
+from pulsecast.codec.patch.on_disk import (
     PatchInfo,
     apply_to_checkpoint,
     diff_checkpoints,
     hash_checkpoint,
     inspect_patch,
 )
-from pulsecast.codec.mappings import apply, diff, version_hash
 
 __all__ = [
     "CheckpointError",

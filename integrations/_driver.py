@@ -9,7 +9,7 @@ from typing import Self
 
 from pulsecast.integrations._engines import Engine, EngineError
 from pulsecast.node import BlockingSubscriber, Update, journal
-from pulsecast.node.store.vaults import locked
+from pulsecast.node.store.weights import locked
 
 CHECK_S = 1.0  # how soon a restarted engine is noticed
 MAX_RETRY_S = 5.0

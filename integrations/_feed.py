@@ -11,18 +11,18 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pulsecast.codec.dtypes import DTYPES
+from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.node import Update
 
 
 @contextmanager
 def feeding(update: Update) -> Iterator[str]:
     """The socket's path, in a folder that only this user can enter."""
-    held = update._held
+    local = update._local
 
     class Handler(socketserver.StreamRequestHandler):
         def handle(self) -> None:
-            for spec, data in held.tensors(held.layout.tensors):
+            for spec, data in local.tensors(local.layout.tensors):
                 line = [spec.name, DTYPES[spec.dtype].array_name, spec.shape, len(data)]
                 self.wfile.write(json.dumps(line).encode() + b"\n")
                 self.wfile.write(data.data)

@@ -1,15 +1,15 @@
 """Real nodes: a `Publisher` beside the trainer, and a `Subscriber` on each worker."""
 
-from pulsecast.codec.budget import Budget
+from pulsecast.codec.patch.budget import Budget
 from pulsecast.node.errors import ClosedError, JoinError, NodeError
-from pulsecast.node.fleet import StragglersError
-from pulsecast.node.modules import contribute
-from pulsecast.node.origin import PublishedVersion
-from pulsecast.node.pipeline import Publication
-from pulsecast.node.publisher import BlockingPublisher, Publisher
-from pulsecast.node.status import Status, read_status
-from pulsecast.node.subscriber import BlockingSubscriber, Subscriber
-from pulsecast.node.update import Update
+from pulsecast.node.publish.fleet import StragglersError
+from pulsecast.node.publish.pipeline import Publication
+from pulsecast.node.publish.producer import PublishedVersion
+from pulsecast.node.publish.publisher import BlockingPublisher, Publisher
+from pulsecast.node.runtime.status import Status, read_status
+from pulsecast.node.subscribe.subscriber import BlockingSubscriber, Subscriber
+from pulsecast.node.subscribe.update import Update
+from pulsecast.node.tensors.modules import contribute
 
 __all__ = [
     "BlockingPublisher",

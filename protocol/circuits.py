@@ -8,7 +8,7 @@ it served them itself. So only a node that is getting nothing keeps one, until t
 from collections.abc import Callable, Container
 
 from pulsecast.protocol.actions import DialThrough
-from pulsecast.protocol.book import Book, Entry
+from pulsecast.protocol.address_book import AddressBook, Entry
 from pulsecast.protocol.context import Context, Neighbour
 from pulsecast.protocol.history import History
 from pulsecast.protocol.identity import PeerId
@@ -25,25 +25,25 @@ class Circuits:
     def __init__(
         self,
         context: Context,
-        book: Book,
+        address_book: AddressBook,
         history: History,
         drop: Callable[[Neighbour, str], None],
     ) -> None:
         self.context = context
-        self._book, self._history, self._drop = book, history, drop
+        self._address_book, self._history, self._drop = address_book, history, drop
         self._calling: set[PeerId] = set()
         self._owed_until = self._fed_at = self._search_at = context.now
         self._search_wait_s = FIRST_SEARCH_S
 
     def try_again(self, peer: PeerId) -> bool:
         """A dial or a call has failed. Returns whether the peer is now being called."""
-        context, entry = self.context, self._book.entries.get(peer)
+        context, entry = self.context, self._address_book.entries.get(peer)
         if peer in self._calling:
             self._calling.remove(peer)
             return False
         if entry is None or not entry.is_vouched_for or entry.call_at > context.now:
             return False
-        if entry.shared not in context.neighbours or self._book.is_banned(peer):
+        if entry.shared not in context.neighbours or self._address_book.is_banned(peer):
             return False
         owed_s = max(self._owed_until - context.now, 0.0) + CALL_EVERY_S
         if len(self._calling) >= MAX_CALLS or owed_s > CALL_BURST * CALL_EVERY_S:
@@ -59,7 +59,7 @@ class Circuits:
             self._calling.remove(neighbour.id)
             neighbour.was_called = neighbour.dialled
             self._owed_until -= 0.0 if neighbour.via else CALL_EVERY_S
-        if not neighbour.via and (entry := self._book.entries.get(neighbour.id)):
+        if not neighbour.via and (entry := self._address_book.entries.get(neighbour.id)):
             entry.call_wait_s = entry.call_at = 0.0
 
     def tick(self, is_applying: bool, dialling: Container[PeerId]) -> Entry | None:
@@ -76,7 +76,7 @@ class Circuits:
             return None
         if context.now < self._search_at or len(self._calling) >= MAX_CALLS:
             return None
-        strangers = (e for e in self._book.strangers() if e.contact.peer not in dialling)
+        strangers = (e for e in self._address_book.strangers() if e.contact.peer not in dialling)
         if not (entries := [entry for entry in strangers if self._is_behind(entry.shared)]):
             return None
         self._search_at = context.now + self._search_wait_s

@@ -11,8 +11,8 @@ from typing import Any
 
 from pulsecast.protocol import events, messages
 from pulsecast.protocol.actions import Action, Drop, ServeBlob, ServeBlock
+from pulsecast.protocol.address_book import AddressBook
 from pulsecast.protocol.blobs import Blobs
-from pulsecast.protocol.book import Book
 from pulsecast.protocol.context import ALL, Context, Neighbour
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.follower import Follower
@@ -23,7 +23,7 @@ from pulsecast.protocol.messages import MAX_LISTED_PATCHES, Contact, Holdings, P
 from pulsecast.protocol.metering import Handler, Meter
 from pulsecast.protocol.patches import Patches
 from pulsecast.protocol.records import Version
-from pulsecast.protocol.roster import Roster
+from pulsecast.protocol.reports import FleetReports
 from pulsecast.protocol.scheduler import Scheduler
 from pulsecast.protocol.seeding import Seeding
 from pulsecast.protocol.settings import Settings
@@ -59,8 +59,8 @@ class Core:
         saved = saved or Saved()
         self.context = context = Context(me, publisher, settings, rng, now)
         self.history = history = History(context, saved.versions, saved.applied)
-        self.book = Book(context, bootstrap, saved.contacts)
-        self.membership = Membership(context, self.book, history, self._drop)
+        self.address_book = AddressBook(context, bootstrap, saved.contacts)
+        self.membership = Membership(context, self.address_book, history, self._drop)
         self.scheduler = scheduler = Scheduler(context)
         self.uploads = Uploads(context)
         self.patches = Patches(context, history, scheduler, self.uploads, saved.pieces)
@@ -69,7 +69,7 @@ class Core:
         resume = resume if resume and resume.order >= history.applied_order else None
         self.follower = Follower(context, history, self.patches, self.blobs, scheduler, resume)
         self.seeding = Seeding(context, self.uploads, self._holdings)
-        self.roster = Roster(context, history)
+        self.reports = FleetReports(context, history)
         self._meter = meter = Meter(context)
         self.signer: Signer | None = None
         self.deadline = self._chores_at = self._started_at = now
@@ -78,7 +78,7 @@ class Core:
             self.scheduler,
             self.uploads,
             self.seeding,
-            self.roster,
+            self.reports,
         ]
         self._replan = False
         self._on_event: dict[type, Callable[[Any], None]] = {
@@ -93,7 +93,7 @@ class Core:
             events.SnapshotOpened: self._snapshot_opened,
             events.BlockChecked: self._block_checked,
             events.Applied: self._applied,
-            events.Serving: lambda event: self.roster.serving(event.name, event.version),
+            events.Serving: lambda event: self.reports.serving(event.name, event.version),
             events.Failed: self._failed,
             events.Damaged: self._damaged,
             events.Lost: self._lost,
@@ -113,7 +113,7 @@ class Core:
             messages.Piece: self.patches.on_piece,
             messages.WantBlock: lambda n, m: self.uploads.add(n, ServeBlock(n.id, m)),
             messages.Block: self._on_block,
-            messages.Reports: meter.lenient(self.roster.on_reports, 1),
+            messages.Reports: meter.lenient(self.reports.on_reports, 1),
             messages.Cancel: self.uploads.on_cancel,
             messages.Missing: self._on_missing,
             messages.WantBlob: lambda n, m: self.uploads.add(n, ServeBlob(n.id, m)),
@@ -170,7 +170,7 @@ class Core:
         if peer in context.neighbours:
             self._forget(context.neighbours[peer])
         full = len(context.neighbours) >= context.settings.max_links and peer != context.publisher
-        if full or self.book.is_banned(peer):
+        if full or self.address_book.is_banned(peer):
             context.actions.append(Drop(peer, "no room" if full else "banned", False))
             self.membership.left(peer, None)
             return
@@ -198,7 +198,7 @@ class Core:
 
     def _drop(self, neighbour: Neighbour, reason: str, blamed: bool = False) -> None:
         if blamed:
-            self.book.ban(neighbour.id)
+            self.address_book.ban(neighbour.id)
         if current := self.context.neighbours.get(neighbour.id):
             self.context.actions.append(Drop(neighbour.id, reason, blamed))
             self._forget(current)

@@ -7,7 +7,7 @@ list their own neighbours with round trips, so a near peer's near peers are trie
 from collections.abc import Callable
 
 from pulsecast.protocol.actions import Dial
-from pulsecast.protocol.book import NEARER_BY_S, Book, Entry
+from pulsecast.protocol.address_book import NEARER_BY_S, AddressBook, Entry
 from pulsecast.protocol.circuits import Circuits
 from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.history import History
@@ -26,13 +26,13 @@ class Membership:
     def __init__(
         self,
         context: Context,
-        book: Book,
+        address_book: AddressBook,
         history: History,
         drop: Callable[[Neighbour, str], None],
     ) -> None:
         self.context = context
-        self._book, self._drop = book, drop
-        self._circuits = Circuits(context, book, history, drop)
+        self._address_book, self._drop = address_book, drop
+        self._circuits = Circuits(context, address_book, history, drop)
         self._dialling: dict[PeerId, bool] = {}  # whether each is to be a random link
         self._pings = 0
         self._exchange_s = 1.0
@@ -42,7 +42,7 @@ class Membership:
     def joined(self, neighbour: Neighbour) -> None:
         neighbour.is_random = self._dialling.pop(neighbour.id, False) and neighbour.dialled
         self._circuits.joined(neighbour)
-        entry = self._book.learn(Contact(neighbour.id, neighbour.addresses))
+        entry = self._address_book.learn(Contact(neighbour.id, neighbour.addresses))
         if entry:
             kept = entry.contact.addresses if entry.is_bootstrap or neighbour.dialled else ()
             addresses = tuple(dict.fromkeys(neighbour.addresses + kept))[:16]
@@ -51,7 +51,7 @@ class Membership:
 
     def left(self, peer: PeerId, neighbour: Neighbour | None) -> None:
         """A link has closed or a dial has failed. Either way, wait before the next try."""
-        context, entry = self.context, self._book.entries.get(peer)
+        context, entry = self.context, self._address_book.entries.get(peer)
         is_random = self._dialling.pop(peer, None)
         if is_random is not None and self._circuits.try_again(peer):
             self._dialling[peer] = is_random
@@ -65,7 +65,7 @@ class Membership:
         entry.retry_at = context.now + wait_s * (0.5 + context.rng.random())
         kept = entry.is_bootstrap or entry.was_neighbour or peer == context.publisher
         if entry.failures > MAX_FAILURES and not kept and entry.call_at <= context.now:
-            del self._book.entries[peer]
+            del self._address_book.entries[peer]
 
     def reassure(self, neighbour: Neighbour) -> None:
         """On a slow link its pings may be stuck behind bulk data, so answer them unasked."""
@@ -82,7 +82,7 @@ class Membership:
                 self._send_peers(neighbour)
             neighbour.rtt_s = min(neighbour.rtt_s, self.context.now - neighbour.ping[1])
             neighbour.ping = None
-            if entry := self._book.entries.get(neighbour.id):
+            if entry := self._address_book.entries.get(neighbour.id):
                 entry.rtt_s = neighbour.rtt_s
 
     def on_want_peers(self, neighbour: Neighbour, _: WantPeers) -> None:
@@ -93,7 +93,7 @@ class Membership:
         if not self.context.settings.explore:
             return
         for contact, rtt_ms in message.contacts:
-            entry = self._book.learn(contact)
+            entry = self._address_book.learn(contact)
             if entry and rtt_ms is not None and not entry.was_neighbour:
                 entry.rtt_s = min(entry.rtt_s, neighbour.rtt_s + rtt_ms / 1000)
                 if neighbour.rtt_s < NEVER:
@@ -205,12 +205,12 @@ class Membership:
 
     def _leave(self, neighbour: Neighbour, reason: str) -> None:
         self._drop(neighbour, reason)
-        if entry := self._book.entries.get(neighbour.id):
+        if entry := self._address_book.entries.get(neighbour.id):
             entry.retry_at = self.context.now + MAX_BACKOFF_S
 
     def _candidates(self) -> list[Entry]:
         now, dialling = self.context.now, self._dialling
-        strangers = self._book.strangers()
+        strangers = self._address_book.strangers()
         return [e for e in strangers if e.retry_at <= now and e.contact.peer not in dialling]
 
     def _dial(self, entry: Entry, is_random: bool, may_relay: bool = False) -> None:
@@ -234,7 +234,7 @@ class Membership:
             (Contact(n.id, n.addresses), None if n.rtt_s == NEVER else round(n.rtt_s * 1000))
             for n in context.rng.sample(linked, min(len(linked), LISTED_NEIGHBOURS))
         ]
-        entries = list(self._book.entries.values())
+        entries = list(self._address_book.entries.values())
         others = context.rng.sample(entries, min(len(entries), LISTED_OTHERS))
         listed += [
             (entry.contact, None)

@@ -2,18 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from pulsecast.sim.host import Host
 from pulsecast.sim.scenario import Fault
-
-if TYPE_CHECKING:
-    from pulsecast.sim.world import World
+from pulsecast.sim.world import World
 
 LEAD_S = 1e-6  # a fault at 0 s comes just before the first version
 
 
-def schedule(world: "World", fault: Fault) -> None:
+def schedule(world: World, fault: Fault) -> None:
     scenario = world.scenario
     times = [max(scenario.settle_s + fault.at_s - LEAD_S, LEAD_S)]
     if fault.kind == "churn":
@@ -24,26 +21,26 @@ def schedule(world: "World", fault: Fault) -> None:
         world.clock.at(at, partial(_KINDS[fault.kind], world), fault)
 
 
-def _some(world: "World", fault: Fault) -> list[Host]:
+def _some(world: World, fault: Fault) -> list[Host]:
     """In a forced topology a faulty worker may be another's only way in; it recovers in time."""
     workers = [host for host in world.workers if host.honest]
     count = min(max(round(fault.share * len(workers)), fault.share > 0), len(workers))
     return world.rng.sample(workers, count)
 
 
-def _churn(world: "World", fault: Fault) -> None:
+def _churn(world: World, fault: Fault) -> None:
     for host in _some(world, fault):
         host.stop()
         world.add_worker(world.group_of[host.number], host.place.region).start()
 
 
-def _joiners(world: "World", fault: Fault) -> None:
+def _joiners(world: World, fault: Fault) -> None:
     for index in range(fault.count):
         like = world.hosts[1 + index % world.scenario.worker_count]
         world.add_worker(world.group_of[like.number], like.place.region).start()
 
 
-def _partition(world: "World", fault: Fault) -> None:
+def _partition(world: World, fault: Fault) -> None:
     inside = [host for host in world.hosts if host.place.region in fault.regions]
     for host in inside if fault.regions else _some(world, fault):
         host.place.deaf_until = world.clock.now + fault.for_s
@@ -51,14 +48,14 @@ def _partition(world: "World", fault: Fault) -> None:
             host.place.mute_until = host.place.deaf_until
 
 
-def _stragglers(world: "World", fault: Fault) -> None:
+def _stragglers(world: World, fault: Fault) -> None:
     for host in _some(world, fault):
         host.slowdown *= fault.slowdown
         host.place.up.rate /= fault.slowdown
         host.place.down.rate /= fault.slowdown
 
 
-def _misbehave(world: "World", fault: Fault) -> None:
+def _misbehave(world: World, fault: Fault) -> None:
     def recover(host: Host) -> None:
         host.lying = False
         if host.core:
@@ -70,12 +67,12 @@ def _misbehave(world: "World", fault: Fault) -> None:
         world.clock.at(world.clock.now + fault.for_s, recover, host)
 
 
-def _restart_publisher(world: "World", fault: Fault) -> None:
+def _restart_publisher(world: World, fault: Fault) -> None:
     if world.origin.core:
         world.clock.at(world.clock.now + fault.for_s, world.origin.start, world.origin.stop())
 
 
-_KINDS: dict[str, Callable[["World", Fault], None]] = {
+_KINDS: dict[str, Callable[[World, Fault], None]] = {
     "churn": _churn,
     "joiners": _joiners,
     "partition": _partition,

@@ -1,25 +1,44 @@
 """A simulated node: the real core, with its actions carried out in virtual time."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from pulsecast.node.store.archive import LostError
+from pulsecast.node.store.content import LostError
 from pulsecast.protocol import actions, blobs, events, messages
 from pulsecast.protocol.context import NEVER
 from pulsecast.protocol.core import Core, Saved
+from pulsecast.protocol.identity import Key
 from pulsecast.protocol.messages import Contact, Message, Missing, Priority
-from pulsecast.sim.cargo import Hold
-from pulsecast.sim.network import PACKET_OVERHEAD_BYTES, Flow, Place
-
-if TYPE_CHECKING:
-    from pulsecast.sim.world import World
+from pulsecast.protocol.settings import Settings
+from pulsecast.sim.clock import Clock
+from pulsecast.sim.network import PACKET_OVERHEAD_BYTES, Flow, Network, Place
+from pulsecast.sim.run_log import RunLog
+from pulsecast.sim.scenario import Scenario
+from pulsecast.sim.stores import SimulatedStore
 
 HANDSHAKE_TRIPS = 10  # TCP, multistream, Noise, yamux, our hello, and TCP and TLS again
 HANDSHAKE_BYTES = 2500  # each way
 DIAL_TIMEOUT_S = 5.0
 _TICK = events.Tick()
+
+
+class Environment(Protocol):
+    """What the hosts of one run share."""
+
+    scenario: Scenario
+    settings: Settings
+    clock: Clock
+    network: Network
+    run_log: RunLog
+    rng: Random
+    key: Key
+    by_id: dict[str, "Host"]
+    snapshot_bytes: int
+
+    def apply_s(self, patch_sizes: Sequence[int]) -> float: ...
+    def alarm(self, action: object) -> None: ...
 
 
 class End:
@@ -58,9 +77,11 @@ class End:
 
 
 class Host:
-    def __init__(self, world: "World", number: int, name: str, place: Place, hold: Hold) -> None:
-        self.world, self.clock, self.ledger = world, world.clock, world.ledger
-        self.number, self.id, self.place, self.hold = number, name, place, hold
+    def __init__(
+        self, world: Environment, number: int, name: str, place: Place, store: SimulatedStore
+    ) -> None:
+        self.world, self.clock, self.run_log = world, world.clock, world.run_log
+        self.number, self.id, self.place, self.store = number, name, place, store
         self.bootstrap: list[Contact] = []
         self.core: Core | None = None
         self.ends: dict[str, End] = {}
@@ -79,11 +100,11 @@ class Host:
             actions.ServeBlob: self._serve_blob,
             actions.StoreVersion: self._store_version,
             actions.StorePiece: self._store_piece,
-            actions.StoreBlob: lambda action: hold.archive.put_blob(action.name, action.data),
+            actions.StoreBlob: lambda action: store.content.put_blob(action.name, action.data),
             actions.OpenSnapshot: self._open_snapshot,
             actions.StoreBlock: self._store_block,
             actions.Apply: self._apply,
-            actions.Forget: lambda action: hold.archive.forget(action.versions, action.blobs),
+            actions.Forget: lambda action: store.content.forget(action.versions, action.blobs),
             actions.Alarm: world.alarm,
             actions.Outranked: world.alarm,
         }
@@ -112,7 +133,7 @@ class Host:
             pieces={name: download.held for name, download in core.patches.downloads.items()},
             blobs=core.blobs.held,
             anchor=snapshot.anchor.id if snapshot else None,
-            contacts=core.book.remembered(),
+            contacts=core.address_book.remembered(),
         )
 
     def handle(self, event: events.Event) -> None:
@@ -177,7 +198,7 @@ class Host:
     def _connect(self, peer: "Host") -> None:
         peer._hang_up(self.id)
         pair = End(self, peer, True), End(peer, self, False)
-        self.ledger.control_bytes += 2 * HANDSHAKE_BYTES
+        self.run_log.control_bytes += 2 * HANDSHAKE_BYTES
         for end, other in (pair, pair[::-1]):
             end.other, places = other, (end.host.place, other.host.place)
             end.flow = Flow(self.world.network, *places, other.deliver, end.drained, other.progress)
@@ -193,40 +214,40 @@ class Host:
     def _send(self, action: actions.Send) -> None:
         if end := self.ends.get(action.peer):
             size = len(messages.encode(action.message))
-            self.ledger.control_bytes += size + PACKET_OVERHEAD_BYTES
+            self.run_log.control_bytes += size + PACKET_OVERHEAD_BYTES
             if end.crosses_regions:
-                self.ledger.cross_region_bytes += size
+                self.run_log.cross_region_bytes += size
             end.flow.send_control(size, action.message)
 
     def _answer(self, peer: str, message: Message, size: int, is_block: bool) -> None:
         if end := self.ends.get(peer):
-            self.ledger.duplicate_bytes += size  # until it is stored
+            self.run_log.duplicate_bytes += size  # until it is stored
             if end.crosses_regions:
-                self.ledger.cross_region_bytes += size
+                self.run_log.cross_region_bytes += size
             end.flow.send_bulk(size, message, is_block)
 
     def _serve_piece(self, action: actions.ServePiece) -> None:
         version, index = action.version, action.index
         size = version.manifest.piece_size(index)
         if self.number == 0:
-            self.ledger.spreads[version.id].origin_bytes += size
-        data = b"a lie" if self.lying else self.hold.piece(version, index)
+            self.run_log.propagations[version.id].origin_bytes += size
+        data = b"a lie" if self.lying else self.store.piece(version, index)
         self._answer(action.peer, messages.Piece(version.id, index, data), size, False)
 
     def _serve_block(self, action: actions.ServeBlock) -> None:
         request = action.request
         missing = Missing(request.anchor, request.index, True), 0
-        answer, size = self.hold.serve_block(request) or missing
+        answer, size = self.store.serve_block(request) or missing
         if self.lying and isinstance(answer, messages.Block):
             answer = messages.Block(answer.anchor, answer.index, answer.at, answer.frame[:-1])
         if self.number == 0:
-            self.ledger.origin_snapshot_bytes += size
+            self.run_log.origin_snapshot_bytes += size
         self._answer(action.peer, answer, size, True)
 
     def _serve_blob(self, action: actions.ServeBlob) -> None:
         answer: Message = Missing(action.request.blob, 0, False)
         with contextlib.suppress(LostError):
-            part = self.hold.archive.blob_part(action.request)
+            part = self.store.content.blob_part(action.request)
             answer = blobs.answer_with(part[::-1] if self.lying else part, action.request)
         self._answer(action.peer, answer, len(messages.encode(answer)), False)
 
@@ -238,18 +259,18 @@ class Host:
                 )
 
     def _store_piece(self, action: actions.StorePiece) -> None:
-        self.hold.put_piece(action.version, action.index, action.data)
-        self.ledger.stored_piece(self.number, action.version, action.index, self.clock.now)
+        self.store.put_piece(action.version, action.index, action.data)
+        self.run_log.stored_piece(self.number, action.version, action.index, self.clock.now)
         self._count_payload(action.version.manifest.piece_size(action.index))
 
     def _open_snapshot(self, action: actions.OpenSnapshot) -> None:
-        self.later(0.001, lambda: self.hold.open_snapshot(action.anchor, action.chain))
+        self.later(0.001, lambda: self.store.open_snapshot(action.anchor, action.chain))
 
     def _store_block(self, action: actions.StoreBlock) -> None:
         anchor, manifest = action.anchor, action.anchor.manifest
 
         def store() -> events.Event:
-            sound = self.hold.store_block(anchor, action.chain, action.index, action.frame)
+            sound = self.store.store_block(anchor, action.chain, action.index, action.frame)
             size = self.world.snapshot_bytes // manifest.blocks
             self._count_payload(
                 sound * (len(action.frame) if self.world.scenario.real_bytes else size)
@@ -263,8 +284,8 @@ class Host:
         assert version
 
         def apply() -> events.Event:
-            weights_hash = self.hold.apply(action.anchor, action.chain)
-            self.ledger.expose(self.number, version, weights_hash, self.clock.now)
+            weights_hash = self.store.apply(action.anchor, action.chain)
+            self.run_log.expose(self.number, version, weights_hash, self.clock.now)
             if self.number:
                 self.handle(events.Serving(self.id, version))
             return events.Applied(version.id)
@@ -273,5 +294,5 @@ class Host:
         self.later(self.world.apply_s(sizes) if sizes else 0.0, apply)
 
     def _count_payload(self, size: int) -> None:
-        self.ledger.payload_bytes += size
-        self.ledger.duplicate_bytes -= size
+        self.run_log.payload_bytes += size
+        self.run_log.duplicate_bytes -= size

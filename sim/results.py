@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from statistics import mean
 
 from pulsecast.codec.collector import collector_paused
-from pulsecast.sim import baselines
-from pulsecast.sim.ledger import CheckFailedError, Spread
+from pulsecast.sim import baselines, faults
+from pulsecast.sim.run_log import CheckFailedError, Propagation
 from pulsecast.sim.scenario import Scenario
 from pulsecast.sim.world import World
 
@@ -74,6 +74,8 @@ class Result:
 def simulate(scenario: Scenario, on_progress: Callable[[float], None] = lambda _: None) -> Result:
     """Raises CheckFailedError if the run breaks a promise. The same scenario gives the same run."""
     world = World(scenario)
+    for fault in scenario.faults:
+        faults.schedule(world, fault)
     with collector_paused() if scenario.worker_count > 100 else contextlib.nullcontext():
         world.run(on_progress)
     return _summary(world)
@@ -83,11 +85,11 @@ def percentile(values: Sequence[float], share: float) -> float:
     return sorted(values)[max(math.ceil(share * len(values)) - 1, 0)] if values else 0.0
 
 
-def _counted(world: World, spread: Spread) -> list[int]:
+def _counted(world: World, spread: Propagation) -> list[int]:
     return sorted(n for n in spread.established if world.hosts[n].honest and n in spread.usable_at)
 
 
-def _checked_bound_s(world: World, spread: Spread) -> float:
+def _checked_bound_s(world: World, spread: Propagation) -> float:
     """A snapshot that skips a patch is not held to that patch's bound."""
     manifest, origin = spread.version.manifest, world.origin.place
     patched = [
@@ -105,13 +107,13 @@ def _checked_bound_s(world: World, spread: Spread) -> float:
 
 
 def _summary(world: World) -> Result:
-    scenario, ledger = world.scenario, world.ledger
-    spreads = list(ledger.spreads.values())[1:]
-    delivery = [s.delivered_at[n] - s.signed_at for s in spreads for n in _counted(world, s)]
-    usable = [s.usable_at[n] - s.handed_over_at for s in spreads for n in _counted(world, s)]
-    patch_bytes = mean(spread.version.manifest.patch_bytes for spread in spreads)
-    origin_bytes = mean(spread.origin_bytes for spread in spreads)
-    bound_s = max(_checked_bound_s(world, spread) for spread in spreads)
+    scenario, run_log = world.scenario, world.run_log
+    propagations = list(run_log.propagations.values())[1:]
+    delivery = [s.delivered_at[n] - s.signed_at for s in propagations for n in _counted(world, s)]
+    usable = [s.usable_at[n] - s.handed_over_at for s in propagations for n in _counted(world, s)]
+    patch_bytes = mean(spread.version.manifest.patch_bytes for spread in propagations)
+    origin_bytes = mean(spread.origin_bytes for spread in propagations)
+    bound_s = max(_checked_bound_s(world, spread) for spread in propagations)
 
     def method(times: Sequence[float], sent: float) -> Method:
         p50_s, p99_s, last_s = (percentile(times, share) for share in (0.5, 0.99, 1))
@@ -124,12 +126,12 @@ def _summary(world: World) -> Result:
     where, count = (world.network, world.origin.place, places), len(places)
     pulse_bytes = (scenario.pulse_patch_mb or 0) * 1e6 or PULSE_FACTOR * patch_bytes
     ours, tree = method(delivery, origin_bytes), baselines.tree_s(*where, patch_bytes)
-    first = spreads[0]
+    first = propagations[0]
     return Result(
         scenario=scenario.name,
         seed=scenario.seed,
         workers=count,
-        versions=len(spreads),
+        versions=len(propagations),
         step_s=scenario.step_s,
         patch_bytes=patch_bytes,
         bound_s=bound_s,
@@ -140,10 +142,10 @@ def _summary(world: World) -> Result:
         usable_p99_s=percentile(usable, 0.99),
         usable_last_s=percentile(usable, 1),
         origin_copies=origin_bytes / patch_bytes,
-        cross_region_bytes=ledger.cross_region_bytes / len(spreads),
-        payload_bytes=ledger.payload_bytes / len(spreads),
-        duplicate_bytes=max(ledger.duplicate_bytes, 0) / len(spreads),
-        control_bytes=ledger.control_bytes / len(spreads),
+        cross_region_bytes=run_log.cross_region_bytes / len(propagations),
+        payload_bytes=run_log.payload_bytes / len(propagations),
+        duplicate_bytes=max(run_log.duplicate_bytes, 0) / len(propagations),
+        control_bytes=run_log.control_bytes / len(propagations),
         staleness_versions=mean(usable or [0.0]) / scenario.step_s,
         gpu_use=ours.gpu_use,
         joiners=_joiners(world),
@@ -164,7 +166,7 @@ def _summary(world: World) -> Result:
 
 
 def _joiners(world: World) -> Joiners | None:
-    usable_at = world.ledger.first_usable_at
+    usable_at = world.run_log.first_usable_at
     late = [
         h
         for h in world.hosts[1 + world.scenario.worker_count :]
@@ -177,5 +179,5 @@ def _joiners(world: World) -> Joiners | None:
         s * h.place.down.rate / world.snapshot_bytes for s, h in zip(times_s, late, strict=True)
     )
     return Joiners(
-        len(late), max(times_s), worst, world.ledger.origin_snapshot_bytes / world.snapshot_bytes
+        len(late), max(times_s), worst, world.run_log.origin_snapshot_bytes / world.snapshot_bytes
     )

@@ -9,13 +9,12 @@ from pulsecast.protocol.identity import Key
 from pulsecast.protocol.messages import Contact
 from pulsecast.protocol.records import Version
 from pulsecast.protocol.settings import Settings
-from pulsecast.sim import faults
-from pulsecast.sim.cargo import SNAPSHOT_SHARE, Hold, RealHold, TokenHold
 from pulsecast.sim.clock import Clock
 from pulsecast.sim.host import Host
-from pulsecast.sim.ledger import CheckFailedError, Ledger, Spread
 from pulsecast.sim.network import Network, Place, Queue
+from pulsecast.sim.run_log import CheckFailedError, Propagation, RunLog
 from pulsecast.sim.scenario import Scenario, Workers
+from pulsecast.sim.stores import SNAPSHOT_SHARE, RealStore, SimulatedStore, TokenStore
 
 MBIT = 1e6 / 8
 SLICE_S = 0.05
@@ -25,7 +24,7 @@ PATIENCE_S = 120.0  # with no payload moving, after which a swarm is not going t
 class World:
     def __init__(self, scenario: Scenario) -> None:
         self.scenario, self.rng = scenario, Random(scenario.seed)
-        self.clock, self.ledger, self.key = Clock(), Ledger(), Key(self.rng.randbytes(32))
+        self.clock, self.run_log, self.key = Clock(), RunLog(), Key(self.rng.randbytes(32))
         self.network = Network(
             self.clock, Random(self.rng.random()), scenario.network, scenario.machine
         )
@@ -79,15 +78,13 @@ class World:
     def run(self, on_progress: Callable[[float], None]) -> None:
         scenario, clock = self.scenario, self.clock
         clock.at(scenario.settle_s, self._begin)
-        for fault in scenario.faults:
-            faults.schedule(self, fault)
         moved_at, moved, target = 0.0, 0, scenario.worker_count * scenario.versions
         sizes = map(scenario.patch_bytes, range(scenario.versions))
         all_work_s = sum(self.encode_s(size) + self.apply_s([size]) for size in sizes)
         while self.published < scenario.versions or clock.now < self.calm_at or self._behind():
             clock.run_until(clock.now + SLICE_S)
-            if self.ledger.payload_bytes != moved or clock.now < self.calm_at:
-                moved_at, moved = clock.now, self.ledger.payload_bytes
+            if self.run_log.payload_bytes != moved or clock.now < self.calm_at:
+                moved_at, moved = clock.now, self.run_log.payload_bytes
             work_s = all_work_s * max(host.slowdown for host in self.hosts)
             if clock.now - moved_at > PATIENCE_S + scenario.settle_s + scenario.step_s + work_s:
                 stuck = [host.number for host in self._behind()]
@@ -100,12 +97,14 @@ class World:
         raise CheckFailedError(f"the only publisher thought that it had a rival: {action}")
 
     def _behind(self) -> list[Host]:
-        newest, exposed = self._newest.order, self.ledger.exposed
+        newest, exposed = self._newest.order, self.run_log.exposed
         return [h for h in self.workers if h.honest and exposed.get(h.number) != newest]
 
     def _add(self, name: str, place: Place) -> Host:
-        hold: Hold = (RealHold if self.scenario.real_bytes else TokenHold)(self.scenario)
-        self.by_id[name] = host = Host(self, len(self.hosts), name, place, hold)
+        store: SimulatedStore = (RealStore if self.scenario.real_bytes else TokenStore)(
+            self.scenario
+        )
+        self.by_id[name] = host = Host(self, len(self.hosts), name, place, store)
         self.hosts.append(host)
         return host
 
@@ -122,12 +121,12 @@ class World:
                 host.bootstrap = []
             for edge in self._edges():
                 self.hosts[max(edge)].bootstrap.append(_contact(self.hosts[min(edge)]))
-        base = origin.hold.publish(self.key, 0, (1, 1), 0)
+        base = origin.store.publish(self.key, 0, (1, 1), 0)
         self._record(base, 0.0)
         for host in self.hosts:
-            host.hold.copy_from(origin.hold, base)
-            self.ledger.expose(host.number, base, base.manifest.result, 0.0)
-            saved = Saved([base], base.id, blobs=set(host.hold.archive.blobs.names()))
+            host.store.copy_from(origin.store, base)
+            self.run_log.expose(host.number, base, base.manifest.result, 0.0)
+            saved = Saved([base], base.id, blobs=set(host.store.content.blobs.names()))
             joins_at = self.rng.random() * scenario.settle_s / 3 if host.number else 0.0
             self.clock.at(joins_at, host.start, saved)
 
@@ -144,7 +143,7 @@ class World:
 
     def _begin(self, _: None) -> None:
         self.network.has_history = False
-        self.ledger.start_counting()
+        self.run_log.start_counting()
         self._publish(self.clock.now)
 
     def _publish(self, due_at: float) -> None:
@@ -156,7 +155,7 @@ class World:
             return
         self.published += 1
         order, heartbeat = core.signer.next_order(), core.signer.next_heartbeat()
-        version = origin.hold.publish(self.key, self.published, order, heartbeat)
+        version = origin.store.publish(self.key, self.published, order, heartbeat)
         self._record(version, due_at - self.encode_s(version.manifest.patch_bytes))
         origin.handle(events.Published(version, applied=False))
         if self.published < self.scenario.versions:
@@ -165,8 +164,8 @@ class World:
             clock.at(next_at, self._publish, next_at)
 
     def _record(self, version: Version, handed_over_at: float) -> None:
-        established = {host.number for host in self.workers if host.number in self.ledger.exposed}
-        self.ledger.spreads[version.id] = Spread(
+        established = {host.number for host in self.workers if host.number in self.run_log.exposed}
+        self.run_log.propagations[version.id] = Propagation(
             version, handed_over_at, self.clock.now, established
         )
         self._newest = version

@@ -6,7 +6,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.fleet")
 
-from pulsecast.codec.frames import warm_up  # noqa: E402
+from pulsecast.codec.patch.frames import warm_up  # noqa: E402
 from pulsecast.node import BlockingPublisher, BlockingSubscriber  # noqa: E402
 from tests.fleet import LOOPBACK, Fleet  # noqa: E402
 

@@ -9,7 +9,7 @@ import time
 
 from benchmarks import hosts
 from pulsecast.node import read_status
-from pulsecast.node.store.vaults import current_folder
+from pulsecast.node.store.weights import current_folder
 from tests.models import Trainee, files_of, save
 
 LOOPBACK = hosts.LOOPBACK

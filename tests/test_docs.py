@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pulsecast.cli.main import pulsecast
-from pulsecast.node import enrolment
+from pulsecast.node.runtime import endpoint
 from pulsecast.sim import load_scenario, simulate
 from tests.fleet import LOOPBACK
 
@@ -24,7 +24,7 @@ def snippets(language):
 @pytest.mark.parametrize("code", snippets("python"), ids=lambda code: code[:40])
 def test_python_snippets(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(enrolment, "DEFAULT_LISTEN", LOOPBACK)
+    monkeypatch.setattr(endpoint, "DEFAULT_LISTEN", LOOPBACK)
     trainer_model, worker_model = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4).bfloat16()
     trainer = types.SimpleNamespace(add_callback=lambda _: None)
     exec(code, {"trainer_model": trainer_model, "worker_model": worker_model, "trainer": trainer})

@@ -10,8 +10,8 @@ import pytest
 from blake3 import blake3
 
 from pulsecast.codec import PatchError, apply, apply_to_checkpoint, version_hash
-from pulsecast.codec.layout import Layout, TensorSpec
-from pulsecast.codec.listing import FileEntry
+from pulsecast.codec.files.listing import FileEntry
+from pulsecast.codec.model.layout import Layout, TensorSpec
 from pulsecast.node import BlockingPublisher, NodeError
 from pulsecast.protocol import messages
 from pulsecast.protocol.identity import Key

@@ -14,14 +14,14 @@ from blake3 import blake3
 from safetensors.numpy import save
 
 from pulsecast.codec import CodecError, hash_checkpoint
-from pulsecast.codec.arrays import ArrayWeights
-from pulsecast.codec.checkpoint import Checkpoint
-from pulsecast.codec.table import BlockTable
+from pulsecast.codec.files.checkpoint import Checkpoint
+from pulsecast.codec.model.arrays import ArrayWeights
+from pulsecast.codec.model.table import BlockTable
 from pulsecast.node import NodeError, Status, read_status
-from pulsecast.node.casting import Cast, CastCheckpoint
 from pulsecast.node.net.addresses import Address
-from pulsecast.node.state import StateFolder
-from pulsecast.node.store.archive import Archive
+from pulsecast.node.runtime.state import StateFolder
+from pulsecast.node.store.content import ContentStore
+from pulsecast.node.tensors.casting import Cast, CastCheckpoint
 from pulsecast.protocol import invite, messages, records
 from pulsecast.protocol.errors import InviteError, PeerError, RefusedError
 from pulsecast.protocol.handshake import Credentials
@@ -182,11 +182,11 @@ def test_state_files(tmp_path, name):
 
 
 def test_stored_manifests(tmp_path):
-    archive, stored = Archive(tmp_path), min((GOLDEN / "state/manifests").iterdir())
+    content, stored = ContentStore(tmp_path), min((GOLDEN / "state/manifests").iterdir())
     sound = stored.read_bytes()
     for data in mutants(sound, msgspec.msgpack, 200):
         (tmp_path / "manifests" / stored.name).write_bytes(data)
-        assert len(archive.load(KEY.peer_id).versions) == (data == sound)
+        assert len(content.load(KEY.peer_id).versions) == (data == sound)
 
 
 def test_scenarios(tmp_path):

@@ -79,7 +79,7 @@ class Chunker:
         return Batch([*runs, joined], size, finished)
 
 
-class Joiner:
+class Reassembler:
     """Puts chunks back together. No message may pass its limit, so memory is bounded."""
 
     def __init__(self, limit: int | None = None) -> None:

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, Protocol
 
-from pulsecast.node.net.framing import Chunker, Data, Joiner, Outbox, single_chunk
-from pulsecast.node.net.traffic import Allowance, Meter
+from pulsecast.node.net.framing import Chunker, Data, Outbox, Reassembler, single_chunk
+from pulsecast.node.net.traffic import Meter, RateLimiter
 from pulsecast.protocol import events, messages
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.handshake import MAX_HELLO_BYTES
@@ -22,7 +22,7 @@ ANNOUNCE_LEAD_S = 0.5
 COMPRESSION_RATE = 120e6  # bytes per second, on the wire, that one core can keep up
 
 
-class Carrier(Protocol):
+class ByteStream(Protocol):
     """A libp2p stream, or a connection of the bulk lane."""
 
     lane: str
@@ -33,12 +33,12 @@ class Carrier(Protocol):
     def close(self) -> None: ...
 
 
-class Conversation:
+class HandshakeChannel:
     """A carrier during the handshake, when messages are few and small and taken in turn."""
 
-    def __init__(self, carrier: Carrier) -> None:
+    def __init__(self, carrier: ByteStream) -> None:
         self.carrier = carrier
-        self.joiner = Joiner(MAX_HELLO_BYTES)
+        self.reassembler = Reassembler(MAX_HELLO_BYTES)
         self.unread: deque[memoryview] = deque()
 
     async def send(self, message: Message) -> None:
@@ -46,35 +46,35 @@ class Conversation:
 
     async def receive(self, is_last: bool = False) -> Message | None:
         """Whatever follows the last message belongs to the link, and may be of any size."""
-        self.joiner.limit = None if is_last else MAX_HELLO_BYTES
+        self.reassembler.limit = None if is_last else MAX_HELLO_BYTES
         while not self.unread:
             if not (data := await self.carrier.read()):
                 raise ConnectionError("the peer closed the connection")
-            self.unread.extend(self.joiner.feed(data))
+            self.unread.extend(self.reassembler.feed(data))
         return messages.decode(self.unread.popleft())
 
 
-class Surroundings(NamedTuple):
+class LinkContext(NamedTuple):
     """What all of a node's links share."""
 
     emit: Callable[[events.Event], None]
     on_closed: Callable[["Link", str], None]
-    upload: Allowance
-    download: Allowance
+    upload: RateLimiter
+    download: RateLimiter
 
 
 class Link:
     def __init__(
-        self, peer: PeerId, name: str, dialled: bool, via: PeerId | None, around: Surroundings
+        self, peer: PeerId, name: str, dialled: bool, via: PeerId | None, context: LinkContext
     ) -> None:
         self.peer, self.name, self.dialled = peer, name, dialled
         self.via = via  # the neighbour that relays it
         self.since = time.monotonic()
         self.sent, self.received = Meter(), Meter()
-        self.carriers: list[Carrier] = []
+        self.carriers: list[ByteStream] = []
         self.closed = False
         self.on_close = contextlib.ExitStack()
-        self._around = around
+        self._context = context
         self._outbox = Outbox()
         self._wakers: list[asyncio.Event] = []
         self._tasks: set[asyncio.Task[None]] = set()
@@ -87,16 +87,16 @@ class Link:
         fast = self._bulk_bytes > self._bulk_s * COMPRESSION_RATE and self._bulk_bytes > 5 << 20
         return fast and self.carriers[0].lane == "tls"
 
-    def attach(self, conversation: Conversation) -> None:
+    def attach(self, channel: HandshakeChannel) -> None:
         """Use one more connection. Only the first carries control messages, to keep their order."""
         if self.closed:
-            conversation.carrier.close()
+            channel.carrier.close()
             return
-        self.carriers.append(conversation.carrier)
-        self.on_close.callback(conversation.carrier.close)
+        self.carriers.append(channel.carrier)
+        self.on_close.callback(channel.carrier.close)
         self._wakers.append(asyncio.Event())
-        self.spawn(self._read(conversation))
-        self.spawn(self._write(conversation.carrier, self._wakers[-1], len(self.carriers) == 1))
+        self.spawn(self._read(channel))
+        self.spawn(self._write(channel.carrier, self._wakers[-1], len(self.carriers) == 1))
 
     def send(self, message: Message, answering: Priority | None = None) -> None:
         """With `answering`, a `Drained` event follows once the message has left."""
@@ -117,7 +117,7 @@ class Link:
             for task in self._tasks:
                 task.cancel()
             self.on_close.close()
-            self._around.on_closed(self, reason)
+            self._context.on_closed(self, reason)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -128,37 +128,37 @@ class Link:
         self._tasks.discard(task)
         error = None if task.cancelled() else task.exception()
         if isinstance(error, PeerError) and not self.closed:
-            self._around.emit(events.Misbehaved(self.peer, str(error)))
+            self._context.emit(events.Misbehaved(self.peer, str(error)))
         if error:
             self.close("the connection closed")
             if not isinstance(error, PeerError | OSError):
                 raise error
 
-    async def _read(self, conversation: Conversation) -> None:
-        joiner, download, reported_at = conversation.joiner, self._around.download, 0.0
-        joiner.limit = None
-        while conversation.unread:
-            self._deliver(conversation.unread.popleft())
-        while data := await conversation.carrier.read():
+    async def _read(self, channel: HandshakeChannel) -> None:
+        reassembler, download, reported_at = channel.reassembler, self._context.download, 0.0
+        reassembler.limit = None
+        while channel.unread:
+            self._deliver(channel.unread.popleft())
+        while data := await channel.carrier.read():
             portion = download.portion(len(data))
             for start in range(0, len(data), portion):
                 part = data[start : start + portion]
                 self.received.add(len(part))
                 await download.spend(len(part))
-                for message in joiner.feed(part):
+                for message in reassembler.feed(part):
                     self._deliver(message)
-                if joiner.in_bulk and time.monotonic() - reported_at > PROGRESS_S:
+                if reassembler.in_bulk and time.monotonic() - reported_at > PROGRESS_S:
                     reported_at = time.monotonic()
-                    self._around.emit(events.Receiving(self.peer))
+                    self._context.emit(events.Receiving(self.peer))
         raise ConnectionError
 
     def _deliver(self, data: memoryview) -> None:
         message = messages.decode(data)
         if message is not None and not self.closed:
-            self._around.emit(events.Received(self.peer, message))
+            self._context.emit(events.Received(self.peer, message))
 
-    async def _write(self, carrier: Carrier, waker: asyncio.Event, is_first: bool) -> None:
-        chunker, upload, size = Chunker(self._outbox), self._around.upload, SMALL_WRITE_BYTES
+    async def _write(self, carrier: ByteStream, waker: asyncio.Event, is_first: bool) -> None:
+        chunker, upload, size = Chunker(self._outbox), self._context.upload, SMALL_WRITE_BYTES
         while True:
             first = Priority.CONTROL
             if not is_first:  # a piece must not overtake the manifest that checks it
@@ -183,6 +183,6 @@ class Link:
                 self._bulk_bytes = self._bulk_bytes * fading + taken
                 self._bulk_s = self._bulk_s * fading + time.monotonic() - started_at
             for priority in finished:
-                self._around.emit(events.Drained(self.peer, priority))
+                self._context.emit(events.Drained(self.peer, priority))
             if self._outbox.size_bytes:  # a fast link never blocks, and must not hog the loop
                 await asyncio.sleep(0)

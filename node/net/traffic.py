@@ -27,7 +27,7 @@ class Meter:
         )
 
 
-class Allowance(Meter):
+class RateLimiter(Meter):
     """All of a node's traffic in one direction, with an optional limit in bytes per second."""
 
     def __init__(self, limit: float | None) -> None:

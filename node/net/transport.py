@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 from pulsecast.node.errors import JoinError
 from pulsecast.node.net import dialling
 from pulsecast.node.net.addresses import Address, parse_all, tune
-from pulsecast.node.net.greeting import Greeted, Greeter
+from pulsecast.node.net.handshaking import Established, Handshaker
 from pulsecast.node.net.lane import PREAMBLE
-from pulsecast.node.net.link import Link, Surroundings
+from pulsecast.node.net.link import Link, LinkContext
 from pulsecast.node.net.punching import Puncher
-from pulsecast.node.net.traffic import Allowance
+from pulsecast.node.net.traffic import RateLimiter
 from pulsecast.node.options import Options
 from pulsecast.protocol import events
 from pulsecast.protocol.actions import DialThrough
@@ -49,12 +49,14 @@ class Transport:
         on_dial_failed: Callable[[PeerId, JoinError], None],
     ) -> None:
         self.links: dict[PeerId, Link] = {}
-        self.upload = Allowance(options.upload_limit)
-        self.download = Allowance(options.download_limit)
+        self.upload = RateLimiter(options.upload_limit)
+        self.download = RateLimiter(options.download_limit)
         self._key, self._listeners = key, listeners
         self._emit, self._on_dial_failed = emit, on_dial_failed
-        around = Surroundings(emit, self._closed, self.upload, self.download)
-        self._greeter = Greeter(credentials, addresses, options.name, options.bulk_lane, around)
+        context = LinkContext(emit, self._closed, self.upload, self.download)
+        self._handshaker = Handshaker(
+            credentials, addresses, options.name, options.bulk_lane, context
+        )
         self._tasks: set[asyncio.Task[None]] = set()
         self._arrivals: dict[asyncio.Task[None], None] = {}
         self._host: Host | None = None
@@ -136,7 +138,7 @@ class Transport:
                     loop.remove_reader(connection)
                 first = connection.recv(1, socket.MSG_PEEK)
                 if first == PREAMBLE[:1]:
-                    await self._greeter.admit_to_lane(connection)
+                    await self._handshaker.admit_to_lane(connection)
                 elif first and self._host:
                     self._host.accept(socket.socket(fileno=connection.detach()))
 
@@ -145,12 +147,12 @@ class Transport:
             failure.callback(stream.close)
             try:
                 async with asyncio.timeout(HANDSHAKE_S):
-                    greeted = await self._greeter.as_listener(stream)
+                    established = await self._handshaker.as_listener(stream)
             except (OSError, PeerError, RefusedError) as error:
                 log.debug("did not admit %s: %r", stream.remote, error)
                 return
             failure.pop_all()
-        self._keep(greeted)
+        self._keep(established)
 
     async def _answer_call(self, circuit: "Circuit") -> None:
         connection = await self._puncher.punch(circuit, is_caller=False)
@@ -199,12 +201,12 @@ class Transport:
             text = f"whatever listens at {address} is not a pulsecast node, or is not responding"
             raise JoinError("identity", text) from None
 
-    async def _greet(self, stream: "Stream", is_direct: bool) -> Greeted:
+    async def _greet(self, stream: "Stream", is_direct: bool) -> Established:
         with contextlib.ExitStack() as failure:
             failure.callback(stream.close)
             try:
                 async with asyncio.timeout(HANDSHAKE_S):
-                    greeted = await self._greeter.as_dialler(stream, is_direct)
+                    established = await self._handshaker.as_dialler(stream, is_direct)
             except RefusedError as error:
                 stage = "version" if error.reason == "version" else "secret"
                 lasting = error.reason in LASTING_REASONS
@@ -212,23 +214,25 @@ class Transport:
             except (OSError, PeerError):
                 raise JoinError("version", f"{stream.remote} broke off the handshake") from None
             failure.pop_all()
-        return greeted
+        return established
 
-    def _keep(self, greeted: Greeted) -> None:
-        link, held = greeted.link, self.links.get(greeted.link.peer)
-        if held:
-            crossed = held.dialled != link.dialled and time.monotonic() - held.since < CROSSING_S
-            is_better = crossed and held.dialled == (self._key.peer_id < link.peer)
-            if bool(held.via) != bool(link.via):
-                is_better = not held.via
+    def _keep(self, established: Established) -> None:
+        link, existing = established.link, self.links.get(established.link.peer)
+        if existing:
+            crossed = (
+                existing.dialled != link.dialled and time.monotonic() - existing.since < CROSSING_S
+            )
+            is_better = crossed and existing.dialled == (self._key.peer_id < link.peer)
+            if bool(existing.via) != bool(link.via):
+                is_better = not existing.via
             if is_better:  # both ends agree
                 link.close("a second link")
                 return
             self.drop(link.peer)
         self.links[link.peer] = link
-        link.attach(greeted.conversation)
-        log.debug("linked to %s by %s", link.name, greeted.conversation.carrier.lane)
-        self._emit(events.Connected(link.peer, greeted.addresses, link.dialled, link.via))
+        link.attach(established.channel)
+        log.debug("linked to %s by %s", link.name, established.channel.carrier.lane)
+        self._emit(events.Connected(link.peer, established.addresses, link.dialled, link.via))
 
     def _closed(self, link: Link, reason: str) -> None:
         if self.links.get(link.peer) is link:

@@ -12,19 +12,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pulsecast.codec import chain as chains
-from pulsecast.codec import frames
-from pulsecast.codec.checkpoint import Checkpoint
 from pulsecast.codec.errors import CodecError, DamagedBlockError
-from pulsecast.codec.layout import Block
-from pulsecast.codec.listing import WEIGHTS_SUFFIX, Listing
+from pulsecast.codec.files.checkpoint import Checkpoint
+from pulsecast.codec.files.listing import WEIGHTS_SUFFIX, Listing
+from pulsecast.codec.model.layout import Block
+from pulsecast.codec.model.table import BlockTable, Bytes, Weights, digest
 from pulsecast.codec.parallel import ordered_map
-from pulsecast.codec.table import BlockTable, Bytes, Weights, digest
+from pulsecast.codec.patch import chain as chains
+from pulsecast.codec.patch import frames
 from pulsecast.node.errors import ClosedError
 from pulsecast.node.options import Options
-from pulsecast.node.store.archive import Archive, BadVersionError, LostError
-from pulsecast.node.store.held import Difference, Held, read_checked, read_or_none
-from pulsecast.node.store.vaults import DiskVault, Draft, MemoryVault, Vault
+from pulsecast.node.store.content import BadVersionError, ContentStore, LostError
+from pulsecast.node.store.local import Difference, LocalVersion, read_checked, read_or_none
+from pulsecast.node.store.weights import DiskWeightStore, MemoryWeightStore, Staging, WeightStore
 from pulsecast.protocol import events, messages
 from pulsecast.protocol.core import Saved
 from pulsecast.protocol.history import NO_ORDER
@@ -32,7 +32,7 @@ from pulsecast.protocol.identity import PeerId
 from pulsecast.protocol.records import Version
 
 if TYPE_CHECKING:
-    from pulsecast.codec.steps import Changes
+    from pulsecast.codec.patch.steps import Changes
 
 log = logging.getLogger("pulsecast")
 
@@ -41,15 +41,17 @@ log = logging.getLogger("pulsecast")
 class _Snapshot:
     anchor: Version
     table: BlockTable
-    draft: Draft
+    staging: Staging
     blocks: dict[int, tuple[bytes, Version]] = field(default_factory=dict)  # hash, and of what
 
 
 class Store:
     def __init__(self, folder: Path | None, options: Options) -> None:
-        self.archive = Archive(folder)
-        self.vault: Vault = DiskVault(folder, options.keep) if folder else MemoryVault()
-        self.held: Held | None = None
+        self.content = ContentStore(folder)
+        self.weights: WeightStore = (
+            DiskWeightStore(folder, options.keep) if folder else MemoryWeightStore()
+        )
+        self.applied: LocalVersion | None = None
         self.keep_differences = False
         self.stopping = threading.Event()
         self._threads = options.threads
@@ -59,13 +61,13 @@ class Store:
 
     def load(self, publisher: PeerId) -> Saved:
         """What earlier runs left. An applied version with no `held` needs repair."""
-        saved = self.archive.load(publisher)
-        if isinstance(self.vault, DiskVault):
+        saved = self.content.load(publisher)
+        if isinstance(self.weights, DiskWeightStore):
             known = {version.id: version for version in saved.versions}
-            saved.anchor = next(filter(known.get, self.vault.unfinished_anchors()), None)
-            if saved.anchor is None and self.vault.current:
-                self.vault.tidy(None)
-            if current := self.vault.current:
+            saved.anchor = next(filter(known.get, self.weights.unfinished_anchors()), None)
+            if saved.anchor is None and self.weights.current:
+                self.weights.tidy(None)
+            if current := self.weights.current:
                 self._floor = current.order
                 for version in saved.versions:
                     is_named = version.manifest.result.hex().startswith(current.hash)
@@ -74,34 +76,34 @@ class Store:
                         self._reopen(version, current.path)
         return saved
 
-    def is_sound(self, held: Held) -> bool:
+    def is_sound(self, local: LocalVersion) -> bool:
         """Whether the version's folder is still, byte for byte, what was signed."""
         try:
-            for name, contents in held.listing.contents.items() if held.folder else ():
-                with (Path(held.folder or "") / name).open("rb") as file:
+            for name, contents in local.listing.contents.items() if local.folder else ():
+                with (Path(local.folder or "") / name).open("rb") as file:
                     is_weights = name.endswith(WEIGHTS_SUFFIX)
-                    size = held.listing.headers[name].file_bytes if is_weights else len(contents)
+                    size = local.listing.headers[name].file_bytes if is_weights else len(contents)
                     if file.read(len(contents)) != contents or file.seek(0, 2) != size:
                         return False
-            for block in held.layout.blocks:
+            for block in local.layout.blocks:
                 self.check_running()
-                held.read(block)
+                local.read(block)
         except (OSError, DamagedBlockError):
             return False
         return True
 
     def open_snapshot(self, anchor: Version, chain: Sequence[Version]) -> events.SnapshotOpened:
-        table = self.archive.table(anchor)
-        listing = self.archive.listing(anchor, table)
+        table = self.content.table(anchor)
+        listing = self.content.listing(anchor, table)
         versions = list(zip((anchor, *chain), self._chain(table, chain).tables, strict=True))
         earlier, self._snapshot = self._snapshot, None
-        donors = self.vault.donors(listing)
-        if isinstance(self.vault, MemoryVault):
-            donors += [earlier.draft] if earlier else []
-            donors += [self.held.weights] if self.held else []
+        donors = self.weights.donors(listing)
+        if isinstance(self.weights, MemoryWeightStore):
+            donors += [earlier.staging] if earlier else []
+            donors += [self.applied.weights] if self.applied else []
         donors += [self._seed] if self._seed else []
-        snapshot = _Snapshot(anchor, table, self.vault.draft(listing, anchor))
-        self.archive.sync(anchor)
+        snapshot = _Snapshot(anchor, table, self.weights.stage(listing, anchor))
+        self.content.sync(anchor)
 
         def reuse(index: int) -> None:
             self.check_running()
@@ -112,12 +114,12 @@ class Store:
             for donor in donors:
                 data = read_or_none(donor, block) if block in donor.layout.block_index else None
                 if data is not None and (name := digest(data)) in fits:
-                    snapshot.draft.write(block, data)
+                    snapshot.staging.write(block, data)
                     snapshot.blocks[index] = name, fits[name]
                     return
 
         list(ordered_map(reuse, range(len(table.hashes)), self._threads))
-        self.vault.tidy(snapshot.draft)
+        self.weights.tidy(snapshot.staging)
         self._snapshot = snapshot
         is_retry = earlier and earlier.anchor.id == anchor.id  # as while the disk is full
         if (self._seed or snapshot.blocks) and not is_retry:
@@ -146,45 +148,48 @@ class Store:
             data = frames.decode(frame, block).data
         except CodecError:
             return False
-        if isinstance(self.vault, MemoryVault) and frames.method_of(frame) is frames.Method.RAW:
+        if (
+            isinstance(self.weights, MemoryWeightStore)
+            and frames.method_of(frame) is frames.Method.RAW
+        ):
             data = data.copy()  # or it would keep the whole of a receive buffer alive
-        snapshot.draft.write(block, data)
+        snapshot.staging.write(block, data)
         snapshot.blocks[index] = table.hashes[index], at
         return True
 
     def serve_block(self, request: messages.WantBlock, compress: bool) -> messages.Block | None:
         """Raises DamagedBlockError if the applied version has rotted."""
-        held, snapshot, index = self.held, self._snapshot, request.index
-        if held and request.hash in held.index_by_hash:
-            block = held.layout.blocks[held.index_by_hash[request.hash]]
-            data, name, at = held.read(block), request.hash, request.anchor
+        local, snapshot, index = self.applied, self._snapshot, request.index
+        if local and request.hash in local.index_by_hash:
+            block = local.layout.blocks[local.index_by_hash[request.hash]]
+            data, name, at = local.read(block), request.hash, request.anchor
             # Equal bytes may be of another dtype where they are wanted, and planes depend on it.
-            same_layout = held.layout.hash == request.layout and index < len(held.table.hashes)
-            block = held.layout.blocks[index] if same_layout else block
+            same_layout = local.layout.hash == request.layout and index < len(local.table.hashes)
+            block = local.layout.blocks[index] if same_layout else block
             compress &= same_layout and block.size_bytes == len(data)
         elif snapshot and snapshot.table.layout.hash == request.layout and index in snapshot.blocks:
             block, (name, version) = snapshot.table.layout.blocks[index], snapshot.blocks[index]
             at = request.anchor if name == request.hash else version.id
             try:
-                data = read_checked(snapshot.draft, block, name)
+                data = read_checked(snapshot.staging, block, name)
             except DamagedBlockError:  # it is being rolled forward just now
                 return None
-        elif held and held.layout.hash == request.layout and index < len(held.table.hashes):
-            block = held.layout.blocks[index]
-            data, name, at = held.read(block), held.table.hashes[index], held.version.id
+        elif local and local.layout.hash == request.layout and index < len(local.table.hashes):
+            block = local.layout.blocks[index]
+            data, name, at = local.read(block), local.table.hashes[index], local.version.id
         else:
             return None
         frame = frames.encode_whole(block, data, name, compress)
         return messages.Block(request.anchor, index, at, memoryview(frame))
 
-    def apply(self, anchor: Version | None, versions: Sequence[Version]) -> Held:
+    def apply(self, anchor: Version | None, versions: Sequence[Version]) -> LocalVersion:
         """Roll the snapshot at `anchor`, or the applied version, through `versions`, and commit."""
-        snapshot, held = self._snapshot if anchor else None, self.held
+        snapshot, local = self._snapshot if anchor else None, self.applied
         if snapshot:
-            source: Weights = snapshot.draft
+            source: Weights = snapshot.staging
             base, hashes = snapshot.table, [snapshot.blocks[i][0] for i in sorted(snapshot.blocks)]
-        elif held and anchor is None:
-            source, base, hashes = held.weights, held.table, held.table.hashes
+        elif local and anchor is None:
+            source, base, hashes = local.weights, local.table, local.table.hashes
         else:
             raise DamagedBlockError("the stored version is incomplete")
         target = versions[-1] if versions else anchor
@@ -192,9 +197,9 @@ class Store:
         if target.order < self._floor:
             raise BadVersionError(target, "it is older than the version that is already here")
         chain = self._chain(base, versions)
-        listing = self.archive.listing(target, chain.table)
-        in_place = snapshot is not None and snapshot.draft.listing.entries == listing.entries
-        draft = snapshot.draft if snapshot and in_place else self.vault.draft(listing)
+        listing = self.content.listing(target, chain.table)
+        in_place = snapshot is not None and snapshot.staging.listing.entries == listing.entries
+        staging = snapshot.staging if snapshot and in_place else self.weights.stage(listing)
         starts = dict(zip(base.layout.blocks, hashes, strict=True))
 
         def roll(block: Block) -> "list[Changes] | None":
@@ -204,10 +209,10 @@ class Store:
                 raise DamagedBlockError("a stored block is of a version that was abandoned")
             if not links:
                 if not in_place:
-                    draft.write(block, read_checked(source, block, starts[block]))
+                    staging.write(block, read_checked(source, block, starts[block]))
                 return []
             data, changes = self._roll(source, block, starts.get(block), links, versions)
-            draft.write(block, data)
+            staging.write(block, data)
             is_light = (
                 changes and sum(len(step.positions) for step in changes) < block.size_bytes / 50
             )
@@ -217,66 +222,68 @@ class Store:
             blocks = chain.table.layout.blocks
             changes = dict(zip(blocks, ordered_map(roll, blocks, self._threads), strict=True))
             for table in chain.tables[1:]:
-                self.archive.put_blob(table.version, table.encoded)
+                self.content.put_blob(table.version, table.encoded)
             difference = None
             if self.keep_differences and not snapshot and base.layout.hash == listing.layout.hash:
                 difference = Difference(base.version, {b: c for b, c in changes.items() if c != []})
-            return self.adopt(target, chain.table, draft, difference)
+            return self.adopt(target, chain.table, staging, difference)
         except BaseException:
             if not in_place:
-                self.vault.discard(draft)
+                self.weights.discard(staging)
             raise
 
-    def copy_in(self, weights: Weights, listing: Listing) -> tuple[Draft, BlockTable]:
+    def copy_in(self, weights: Weights, listing: Listing) -> tuple[Staging, BlockTable]:
         """Write a version that has no patch."""
-        draft = self.vault.draft(listing)
+        staging = self.weights.stage(listing)
 
         def copy(block: Block) -> bytes:
             self.check_running()
             data = weights.read(block)
-            draft.write(block, data if data.flags.owndata else data.copy())
+            staging.write(block, data if data.flags.owndata else data.copy())
             return digest(data)
 
         try:
             hashes = list(ordered_map(copy, weights.layout.blocks, self._threads))
         except BaseException:
-            self.vault.discard(draft)
+            self.weights.discard(staging)
             raise
-        return draft, BlockTable(weights.layout, hashes)
+        return staging, BlockTable(weights.layout, hashes)
 
     def adopt(
         self,
         version: Version,
         table: BlockTable,
-        draft: Draft,
+        staging: Staging,
         difference: Difference | None = None,
-    ) -> Held:
-        self.archive.sync(version)
-        folder = self.vault.commit(draft, version)
-        self.held = Held(version, table, draft.listing, draft, folder, difference)
+    ) -> LocalVersion:
+        self.content.sync(version)
+        folder = self.weights.commit(staging, version)
+        self.applied = LocalVersion(version, table, staging.listing, staging, folder, difference)
         self._floor, self._snapshot, self._seed = version.order, None, None
-        return self.held
+        return self.applied
 
     def tidy(self) -> None:
         with contextlib.suppress(OSError):
-            self.vault.tidy(self._snapshot.draft if self._snapshot else None)
+            self.weights.tidy(self._snapshot.staging if self._snapshot else None)
 
     def make_room(self) -> None:
         """The disk is full, and a new version matters more than the old ones."""
-        if isinstance(self.vault, DiskVault):
-            self.vault.prune(keep=1)
+        if isinstance(self.weights, DiskWeightStore):
+            self.weights.prune(keep=1)
 
     def _reopen(self, version: Version, folder: Path) -> None:
         with contextlib.suppress(LostError, BadVersionError, CodecError, OSError):
-            table = self.archive.table(version)
-            listing = self.archive.listing(version, table)
-            self.held = Held(version, table, listing, Checkpoint(folder, listing), folder)
+            table = self.content.table(version)
+            listing = self.content.listing(version, table)
+            self.applied = LocalVersion(
+                version, table, listing, Checkpoint(folder, listing), folder
+            )
 
     def _chain(self, base: BlockTable, versions: Sequence[Version]) -> chains.Chain:
         chain = chains.Chain(base)
         for version in versions:
             try:
-                chain.extend(self.archive.patch(version))
+                chain.extend(self.content.patch(version))
             except CodecError as error:
                 raise BadVersionError(version, error) from None
         return chain
@@ -284,10 +291,10 @@ class Store:
     def _table_after(self, snapshot: _Snapshot, chain: Sequence[Version]) -> BlockTable:
         """Each table is worked out once, from the one before it, and then kept as a blob."""
         with contextlib.suppress(LostError):
-            return self.archive.table(chain[-1])
+            return self.content.table(chain[-1])
         base = self._table_after(snapshot, chain[:-1]) if len(chain) > 1 else snapshot.table
         table = self._chain(base, chain[-1:]).table
-        self.archive.put_blob(table.version, table.encoded)
+        self.content.put_blob(table.version, table.encoded)
         return table
 
     def _roll(
@@ -307,7 +314,7 @@ class Store:
             except CodecError as error:
                 if needs_base and start:
                     read_checked(source, block, start)
-                self.archive.patch(versions[link.position])
+                self.content.patch(versions[link.position])
                 raise BadVersionError(versions[link.position], error) from None
             changes.append(change)
         assert data is not None

@@ -6,7 +6,7 @@ import torch
 
 from pulsecast.codec import CheckpointError, apply, diff
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, StragglersError
-from pulsecast.node.binding import Binding
+from pulsecast.node.tensors.binding import Binding
 from tests.fleet import LOOPBACK, until
 from tests.integrations.tiny import model_of, nudge, same
 from tests.models import Trainee, bits, save

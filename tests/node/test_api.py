@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from pulsecast.codec import CheckpointError, frames, version_hash
-from pulsecast.codec.arrays import ArrayWeights
-from pulsecast.codec.listing import Listing
-from pulsecast.codec.table import digest
+from pulsecast.codec import CheckpointError, version_hash
+from pulsecast.codec.files.listing import Listing
+from pulsecast.codec.model.arrays import ArrayWeights
+from pulsecast.codec.model.table import digest
+from pulsecast.codec.patch import frames
 from pulsecast.node import (
     BlockingPublisher,
     BlockingSubscriber,
@@ -19,9 +20,9 @@ from pulsecast.node import (
     Publisher,
     Subscriber,
 )
-from pulsecast.node.encoder import Encoder
 from pulsecast.node.options import Options
-from pulsecast.node.state import StateFolder
+from pulsecast.node.publish.encoder import Encoder
+from pulsecast.node.runtime.state import StateFolder
 from pulsecast.node.store.store import Store
 from pulsecast.protocol.messages import WantBlock
 from tests.fleet import LOOPBACK, until

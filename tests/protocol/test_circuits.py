@@ -89,12 +89,12 @@ def test_a_peer_that_nobody_lists_any_more_is_called_once_and_forgotten():
     node.listing = Peers([], False)
     node.live(600)
     assert len(node.calls) == 1
-    assert "home0" not in node.core.book.entries
+    assert "home0" not in node.core.address_book.entries
 
 
 def test_a_banned_peer_is_not_called():
     node = Home(*chain(1), crowd(1))
-    node.core.book.ban("home0")
+    node.core.address_book.ban("home0")
     node.live(5)
     assert not node.calls
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pulsecast.node.net.framing import Chunker, Joiner, Outbox
+from pulsecast.node.net.framing import Chunker, Outbox, Reassembler
 from pulsecast.protocol import actions, events, messages, records
 from pulsecast.protocol.core import Core
 from pulsecast.protocol.errors import InviteError, PeerError, RefusedError
@@ -121,7 +121,7 @@ def test_a_changed_invite_is_refused_or_the_same(at, text):
     st.binary(),
 )
 def test_framing_puts_urgent_messages_first_and_survives_garbage(sent, size, garbage):
-    outbox, joiner, received = Outbox(), Joiner(), []
+    outbox, joiner, received = Outbox(), Reassembler(), []
     for priority, data in sent:
         outbox.put(priority, tuple(memoryview(p) for p in (data[:2], data[2:]) if p), False)
     chunker = Chunker(outbox)
@@ -135,7 +135,7 @@ def test_framing_puts_urgent_messages_first_and_survives_garbage(sent, size, gar
 @pytest.mark.parametrize("size", [1, 65_535, 65_536, 4 << 20])
 def test_a_block_sent_in_parts_is_the_same_message(size):
     block = messages.Block(bytes(32), 7, bytes(32), memoryview(Random(0).randbytes(size)))
-    outbox, joiner, received = Outbox(), Joiner(), []
+    outbox, joiner, received = Outbox(), Reassembler(), []
     outbox.put(Priority.BLOCK, messages.encode_in_parts(block), False)
     chunker = Chunker(outbox)
     while chunks := b"".join(chunker.take(100_000, Priority.CONTROL).runs):

@@ -8,8 +8,8 @@ import pytest
 from pulsecast.protocol.follower import Follower
 from pulsecast.protocol.records import Manifest
 from pulsecast.sim import CheckFailedError, ScenarioError, load_scenario, network, simulate
-from pulsecast.sim.ledger import Ledger
 from pulsecast.sim.loading import built_in_names
+from pulsecast.sim.run_log import RunLog
 from pulsecast.sim.world import World
 from tests.fleet import error_line, run
 
@@ -85,10 +85,10 @@ def test_the_checkers_can_fail(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(CheckFailedError, match="beats the bound"):
         patch.setattr(network, "WIRE_FACTOR", 0.1)
         small(workers=1, patch_mb=30)
-    spreads = World(load_scenario("geo-1000", SMALL)).ledger.spreads
-    (version,) = (spread.version for spread in spreads.values())
+    propagations = World(load_scenario("geo-1000", SMALL)).run_log.propagations
+    (version,) = (spread.version for spread in propagations.values())
     with pytest.raises(CheckFailedError, match="went back"):
-        Ledger(spreads, {1: (9, 9)}).expose(1, version, version.manifest.result, 0)
+        RunLog(propagations, {1: (9, 9)}).expose(1, version, version.manifest.result, 0)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,104 @@
+"""The sparse payload in plain numpy and Python integers: slow, and the format's definition.
+
+Tests hold the kernels in `scan.py` and `entropy.py` to these twins, bit for bit.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+
+import numpy as np
+
+from pulsecast.codec.kernels import entropy
+from pulsecast.codec.kernels.entropy import CODES, COUNTS, FIRST_HIGHS, GAPS, MEAN_BITS
+from pulsecast.codec.kernels.scan import CLASSES, Array
+
+
+def classes_of(lanes: Array, shift: int, mask: int, low: int) -> Array:
+    return np.clip((lanes.astype(np.int64) >> shift & mask) - low, 0, CLASSES - 1)
+
+
+def rank_of(lanes: Array, is_float: bool, width_bytes: int) -> Array:
+    """Flip the magnitude of negative floats, so that neighbours differ by one, across zero too."""
+    wide, sign = lanes.astype(np.int64), 1 << 8 * width_bytes - 1
+    return np.where(wide & sign, wide ^ sign - 1, wide) if is_float else wide
+
+
+def find_steps(
+    old: Array, new: Array, shift: int, mask: int, low: int
+) -> tuple[Array, Array, Array]:
+    modulus, classes = 1 << 8 * old.itemsize, classes_of(old, shift, mask, low)
+    up = (rank_of(new, mask > 0, old.itemsize) - rank_of(old, mask > 0, old.itemsize)) % modulus
+    gaps, codes = [], []
+    for number in range(CLASSES):
+        members = up[classes == number]
+        places = np.flatnonzero(members)
+        gaps.append(np.diff(places, prepend=-1) - 1)
+        # +1, -1, +2, -2 ... are 0, 1, 2, 3 ..., going the shorter way round.
+        codes.append(np.minimum(2 * members[places] - 2, 2 * (modulus - members[places]) - 1))
+    return np.array([len(series) for series in gaps]), np.concatenate(gaps), np.concatenate(codes)
+
+
+def follow_steps(
+    old: Array, shift: int, mask: int, low: int, counts: Array, gaps: Array, codes: Array
+) -> Array:
+    """The whole new block."""
+    classes, ranks = classes_of(old, shift, mask, low), rank_of(old, mask > 0, old.itemsize)
+    cuts = np.cumsum(counts)[:-1]
+    series = zip(np.split(gaps, cuts), np.split(codes.astype(np.int64), cuts), strict=True)
+    for number, (class_gaps, class_codes) in enumerate(series):
+        places = np.cumsum(class_gaps.astype(np.int64) + 1) - 1
+        steps = (class_codes // 2 + 1) * (1 - 2 * (class_codes & 1))
+        ranks[np.flatnonzero(classes == number)[places]] += steps
+    return rank_of(ranks % (1 << 8 * old.itemsize), mask > 0, old.itemsize).astype(old.dtype)
+
+
+def encode_steps(counts: Array, gaps: Array, codes: Array) -> Array:
+    """Push each choice onto one integer, last first, and set aside words as it outgrows 63 bits."""
+    state, words = 0, []
+    for start, slots, bits in reversed(list(_choices(counts, gaps, codes))):
+        if state >= slots << 63 - bits:
+            state, word = divmod(state, 1 << 32)
+            words.append(word)
+        state = (state // slots << bits) + start + state % slots
+    while state:
+        state, word = divmod(state, 1 << 32)
+        words.append(word)
+    return np.array(words[::-1], np.uint32)
+
+
+def _choices(counts: Array, gaps: Array, codes: Array) -> Iterator[tuple[int, int, int]]:
+    """Each is (start, slots, bits): a run of slots, out of 2 ** bits."""
+    means = list(entropy.FIRST_MEANS)
+    rows: dict[tuple[int, int], tuple[list[int], int]] = {}
+    for kind, index, number in _numbers(counts, gaps, codes):
+        mean, sign_bits = means[kind], entropy.SIGN_BITS[kind]
+        length = (mean | 2).bit_length()
+        row = 2 * length + (mean >> length - 2 & 1)
+        uncoded = entropy.uncoded_bits(row) + sign_bits
+        symbol = bisect_right(FIRST_HIGHS, number >> uncoded) - 1
+        first = entropy.first_starts(row), entropy.FIRST_WEIGHTS[kind]
+        starts, weight = rows.get((kind, row), first)
+        start, end = (fine >> entropy.FINE_BITS for fine in starts[symbol : symbol + 2])
+        yield start, end - start, entropy.SCALE_BITS
+        if symbol == entropy.ESCAPE:
+            uncoded = number.bit_length() - 1
+            yield uncoded, 1, entropy.LENGTH_BITS
+        else:
+            uncoded += (FIRST_HIGHS[symbol + 1] - FIRST_HIGHS[symbol]).bit_length() - 1
+        yield number % (1 << uncoded), 1, uncoded
+
+        pairs = zip(starts, [*entropy.certain_starts(symbol), starts[-1]], strict=True)
+        moved = [fine + (goal - fine >> weight.bit_length()) for fine, goal in pairs]
+        rows[kind, row] = moved, min(weight + 1, entropy.MAX_WEIGHT)
+        capped = min(number >> sign_bits << MEAN_BITS, 8 * mean + (2 << MEAN_BITS))
+        window_bits = min((index + 2).bit_length(), entropy.MEAN_WINDOW_BITS[kind])
+        means[kind] += capped - mean >> window_bits
+
+
+def _numbers(counts: Array, gaps: Array, codes: Array) -> Iterator[tuple[int, int, int]]:
+    """In the order that they are sent, each after its series and its place in its class."""
+    yield from ((COUNTS, index, count) for index, count in enumerate(counts.tolist()))
+    places = (index for count in counts for index in range(count))
+    for index, gap, code in zip(places, gaps.tolist(), codes.tolist(), strict=True):
+        yield GAPS, index, gap
+        yield CODES, index, code

@@ -1,0 +1,142 @@
+"""The layout of a model (names, dtypes, shapes) and its cut into blocks.
+
+The cut defines the version hash, so the constants and rules in this file can never change.
+"""
+
+import math
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import msgspec
+from blake3 import blake3
+
+from pulsecast.codec.errors import MALFORMED, CheckpointError
+from pulsecast.codec.model.dtypes import DTYPES
+
+BLOCK_BYTES = 4 << 20
+SMALL_TENSOR_BYTES = 256 << 10
+MEAN_GROUP_BYTES = 1 << 20
+MAX_MODEL_BYTES = 8 << 40
+MAX_TENSORS = 1 << 21
+
+
+class TensorSpec(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].bits // 8
+
+
+class Segment(NamedTuple):
+    """A byte range of one tensor."""
+
+    name: str
+    start: int
+    size_bytes: int
+
+
+class Block(NamedTuple):
+    """Segments laid end to end. Equal blocks of two layouts hold the same weights' places."""
+
+    dtype: str
+    size_bytes: int
+    segments: tuple[Segment, ...]
+
+
+class Layout:
+    """A model's tensors in name order, and the blocks that they are cut into."""
+
+    def __init__(self, tensors: Iterable[TensorSpec]) -> None:
+        ordered = sorted(tensors)
+        self.tensors = {tensor.name: tensor for tensor in ordered}
+        if len(self.tensors) != len(ordered):
+            raise CheckpointError("two tensors have the same name")
+        self.sizes = {tensor.name: checked_size_bytes(tensor) for tensor in ordered}
+        self.size_bytes = sum(self.sizes.values())
+        if self.size_bytes > MAX_MODEL_BYTES or len(ordered) > MAX_TENSORS:
+            raise CheckpointError(f"a model may have at most 8 TiB in {MAX_TENSORS:,} tensors")
+        self.encoded = msgspec.msgpack.encode(ordered)
+        self.hash = blake3(self.encoded).digest()
+
+    @staticmethod
+    @lru_cache(maxsize=4)
+    def of(tensors: tuple[TensorSpec, ...]) -> "Layout":
+        """A model's layout seldom changes between versions, so it is cut into blocks once."""
+        return Layout(tensors)
+
+    @staticmethod
+    @lru_cache(maxsize=4)
+    def decode(encoded: bytes) -> "Layout":
+        try:
+            layout = Layout(msgspec.msgpack.decode(encoded, type=list[TensorSpec]))
+        except MALFORMED as error:
+            raise CheckpointError(f"the layout is malformed: {error}") from None
+        if layout.encoded != encoded:
+            raise CheckpointError("the layout is not in canonical form")
+        return layout
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        """Large tensors' blocks in name order, then the groups of small ones, dtype by dtype."""
+        blocks = []
+        small: dict[str, list[Segment]] = {}
+        for name, size in self.sizes.items():
+            dtype = self.tensors[name].dtype
+            if size >= SMALL_TENSOR_BYTES:
+                for start in range(0, size, BLOCK_BYTES):
+                    length = min(BLOCK_BYTES, size - start)
+                    blocks.append(Block(dtype, length, (Segment(name, start, length),)))
+            elif size:
+                small.setdefault(dtype, []).append(Segment(name, 0, size))
+        for dtype in sorted(small):
+            blocks.extend(_group(dtype, small[dtype]))
+        return blocks
+
+    @cached_property
+    def block_index(self) -> dict[Block, int]:
+        return {block: index for index, block in enumerate(self.blocks)}
+
+    def sources_in(self, base: "Layout") -> list[int | None]:
+        """For each block, the index of the same block in `base`, if it has one."""
+        if base.hash == self.hash:
+            return list(range(len(self.blocks)))
+        return [base.block_index.get(block) for block in self.blocks]
+
+
+def checked_size_bytes(tensor: TensorSpec) -> int:
+    name, dtype, shape = tensor
+    if dtype not in DTYPES:
+        raise CheckpointError(f"tensor {name!r} has the unknown dtype {dtype!r}")
+    if len(shape) > 64 or (shape and not 0 <= min(shape) <= max(shape) < 1 << 62):
+        raise CheckpointError(f"tensor {name!r} has an impossible shape")
+    size, spare_bits = divmod(math.prod(shape) * DTYPES[dtype].bits, 8)
+    if spare_bits:
+        raise CheckpointError(f"tensor {name!r} does not fill a whole number of bytes")
+    return size
+
+
+def _group(dtype: str, segments: list[Segment]) -> Iterator[Block]:
+    """Pack small tensors into blocks.
+
+    A group ends after a tensor picked by its own name and size, so that adding or removing a
+    tensor moves no boundary outside its group.
+    """
+    group: list[Segment] = []
+    size = 0
+    for segment in segments:
+        if size + segment.size_bytes > BLOCK_BYTES:
+            yield Block(dtype, size, tuple(group))
+            group, size = [], 0
+        group.append(segment)
+        size += segment.size_bytes
+        draw = zlib.crc32(segment.name.encode()) * 0x9E3779B1 & 0xFFFFFFFF
+        if draw * MEAN_GROUP_BYTES < segment.size_bytes << 32:
+            yield Block(dtype, size, tuple(group))
+            group, size = [], 0
+    if group:
+        yield Block(dtype, size, tuple(group))

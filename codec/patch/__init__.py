@@ -1,0 +1,1 @@
+"""Patches: frames and their methods, the patch file, diff, apply, chains and budgets."""

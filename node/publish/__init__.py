@@ -1,0 +1,1 @@
+"""The trainer's side: `Publisher`, its pipeline, signing, the folder watcher and the fleet view."""

@@ -1,0 +1,61 @@
+"""The publisher's view of its workers, and waiting for them to serve a version."""
+
+import math
+from collections.abc import Collection
+
+from pulsecast.node.errors import NodeError
+from pulsecast.node.publish.producer import PublishedVersion
+from pulsecast.node.runtime.service import Service
+from pulsecast.protocol.messages import Report
+
+
+class StragglersError(TimeoutError):
+    """`wait_for` ran out of time. `stragglers` names the workers that it was waiting for."""
+
+    def __init__(self, message: str, stragglers: list[str]) -> None:
+        super().__init__(message)
+        self.stragglers = stragglers
+
+
+async def wait_for(
+    service: Service,
+    version: PublishedVersion,
+    workers: int | Collection[str] | None,
+    share: float | None,
+    timeout_s: float | None,
+) -> list[str]:
+    if workers is not None and share is not None:
+        raise NodeError("give `workers` or `share`, not both")
+    if share is not None and not 0 < share <= 1:
+        raise NodeError(f"share must be above 0 and at most 1, not {share}")
+    named = None if workers is None or isinstance(workers, int) else workers
+    named = [named] if isinstance(named, str) else named
+    core = service.core
+    assert core
+
+    def sides() -> tuple[list[Report], list[Report]]:
+        serving = [(r.serving, r) for r in core.reports.live(core.context.now) if r.serving]
+        order = version.epoch, version.sequence
+        return [r for at, r in serving if at >= order], [r for at, r in serving if at < order]
+
+    def is_enough() -> bool:
+        there, behind = sides()
+        if named is not None:
+            return set(named) <= {r.name for r in there} - {r.name for r in behind}
+        if isinstance(workers, int):
+            return len(there) >= workers
+        return len(there) >= max(math.ceil((share or 1) * (len(there) + len(behind)) - 1e-9), 1)
+
+    is_met = await service.until(is_enough, timeout_s)
+    there, behind = sides()
+    if is_met:
+        return sorted(report.name for report in there)
+    late = {r.name: f"at step {r.step}" for r in behind if named is None or r.name in named}
+    present = {report.name for report in there + behind}
+    idle = [report.name for report in core.reports.live(core.context.now) if not report.serving]
+    late |= {
+        name: "not serving" for name in (idle if named is None else named) if name not in present
+    }
+    listed = ", ".join(f"{name} ({state})" for name, state in sorted(late.items())[:20])
+    text = f"{len(there)} workers serve step {version.step} after {timeout_s} s"
+    raise StragglersError(f"{text}; waiting for {listed or 'more to join'}", sorted(late))

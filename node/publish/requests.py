@@ -1,0 +1,72 @@
+"""Commands for a running publisher, passed as files in its state folder."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from pulsecast.codec.errors import MALFORMED, CodecError
+from pulsecast.codec.files import durable
+from pulsecast.node.errors import NodeError
+from pulsecast.node.runtime.state import PRIVATE, is_running
+
+POLL_S = 0.25
+
+
+class Request(msgspec.Struct):
+    kind: Literal["publish", "rotate"]
+    path: str = ""
+    step: int | None = None
+    hash: str = ""  # how the checkpoint's version hash must begin
+
+
+class _Answer(msgspec.Struct):
+    succeeded: bool
+    text: str
+
+
+def ask(state_dir: Path, request: Request) -> str:
+    """Blocks until the publisher has answered."""
+    asked = state_dir / "requests" / f"{secrets.token_hex(8)}.request"
+    answered = asked.with_suffix(".answer")
+    asked.parent.mkdir(exist_ok=True)
+    durable.replace_file(asked, msgspec.json.encode(request), PRIVATE, sync=False)
+    try:
+        while not answered.exists():
+            if not is_running(state_dir):
+                raise NodeError(f"no publisher is running on {state_dir}; start it first")
+            time.sleep(0.05)
+        answer = msgspec.json.decode(answered.read_bytes(), type=_Answer)
+    finally:
+        asked.unlink(missing_ok=True)
+        answered.unlink(missing_ok=True)
+    if not answer.succeeded:
+        raise NodeError(answer.text)
+    return answer.text
+
+
+async def _write_answer(path: Path, answer: _Answer) -> None:
+    """The request has been carried out, so its answer must get through even a full disk."""
+    while True:
+        with contextlib.suppress(OSError):
+            return durable.replace_file(path, msgspec.json.encode(answer), PRIVATE, sync=False)
+        await asyncio.sleep(POLL_S)
+
+
+async def serve(state_dir: Path, carry_out: Callable[[Request], Awaitable[str]]) -> None:
+    while True:
+        await asyncio.sleep(POLL_S)
+        for path in (state_dir / "requests").glob("*.request"):
+            try:
+                request = msgspec.json.decode(path.read_bytes(), type=Request)
+                path.unlink()
+                answer = _Answer(True, await carry_out(request))
+            except (NodeError, CodecError, OSError, *MALFORMED) as error:
+                path.unlink(missing_ok=True)
+                answer = _Answer(False, str(error))
+            await _write_answer(path.with_suffix(".answer"), answer)

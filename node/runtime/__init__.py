@@ -1,0 +1,1 @@
+"""One running node: its service, thread, state folder, status and joining."""

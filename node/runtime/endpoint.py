@@ -1,0 +1,195 @@
+"""Settling, before a node starts, which swarm it is in and where it can be reached."""
+
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pulsecast.node.errors import NodeError
+from pulsecast.node.net.addresses import Address, listen_on, reachable_at
+from pulsecast.node.options import Options, PathLike, Strings, as_list
+from pulsecast.node.runtime.state import PRIVATE, StateFolder, require_facts
+from pulsecast.protocol.errors import InviteError
+from pulsecast.protocol.handshake import Credentials
+from pulsecast.protocol.identity import public_key_of
+from pulsecast.protocol.invite import MAX_INVITE_CHARACTERS, Invite
+from pulsecast.protocol.messages import Contact
+
+Parsed = TypeVar("Parsed")
+
+DEFAULT_LISTEN = "/ip4/0.0.0.0/tcp/0"
+
+
+@dataclass
+class Endpoint:
+    state: StateFolder
+    credentials: Credentials
+    bootstrap: tuple[Contact, ...]
+    listeners: list[socket.socket]
+    addresses: tuple[str, ...]
+
+    @property
+    def invite(self) -> str:
+        """An invite that leads through this node, and for a publisher through its relays too."""
+        credentials = self.credentials
+        others = self.bootstrap if self.state.facts.role == "publisher" else ()
+        contacts = (Contact(credentials.me, self.addresses), *others)
+        return Invite(contacts, credentials.publisher, credentials.secret).encode()
+
+    def save(self) -> None:
+        state, credentials = self.state, self.credentials
+        state.facts.publisher = credentials.publisher
+        state.facts.public = credentials.secret is None
+        if credentials.publisher:
+            state.write("invite", f"{self.invite}\n".encode(), PRIVATE)
+            if state.facts.role == "worker":
+                joined = Invite(self.bootstrap, credentials.publisher, credentials.secret)
+                state.write("bootstrap", f"{joined.encode()}\n".encode(), PRIVATE)
+        state.save_facts()
+
+    def rotate(self) -> None:
+        """Change the secret, so that only those given the new invite can be neighbours."""
+        if self.credentials.secret is None:
+            raise NodeError("a public swarm has no secret; restart the publisher with --private")
+        self.state.facts.generation += 1
+        self.credentials.secret = self.state.key.secret(self.state.facts.generation)
+        self.state.save_facts()
+        self.save()
+
+    def close(self) -> None:
+        for listener in self.listeners:
+            listener.close()
+        self.state.close()
+
+
+def open_publisher_endpoint(
+    folder: PathLike,
+    options: Options,
+    public: bool | None = None,
+    bootstrap: Strings = (),
+    key_file: PathLike | None = None,
+) -> Endpoint:
+    """`public` stays as it was unless it is given."""
+    relays = _merge(bootstrap)
+    _check_addresses(options)
+    state = StateFolder(folder, "publisher", key_file)
+    facts, key = state.facts, state.key
+    if relays.publisher not in (None, key.peer_id):
+        state.close()
+        raise NodeError("the bootstrap invite is for another publisher's swarm")
+    if state.only_key_survives and relays.secret:  # an invite shows how often it was rotated
+        facts.generation = next((n for n in range(10_000) if key.secret(n) == relays.secret), 0)
+    secret = None if (facts.public if public is None else public) else key.secret(facts.generation)
+    contacts = tuple(contact for contact in relays.bootstrap if contact.peer != key.peer_id)
+    return _finish(state, Credentials(key.peer_id, key.peer_id, secret), contacts, options)
+
+
+def open_worker_endpoint(
+    folder: PathLike | None, options: Options, bootstrap: Strings, publisher: str | None = None
+) -> Endpoint:
+    """With no `bootstrap`, the one that the folder last used."""
+    saved = Path(folder).expanduser() / "bootstrap" if folder else None
+    if not as_list(bootstrap) and not (saved and saved.exists()):
+        raise NodeError("give an invite or an address to join by (--bootstrap)")
+    invite = _merge(as_list(bootstrap) or str(saved))
+    if publisher:
+        _as_node_error(public_key_of, publisher)
+        if invite.publisher not in (None, publisher):
+            raise NodeError("the invite is for another publisher than the one given")
+    _check_addresses(options)
+    state = StateFolder(folder, "worker")
+    publisher = publisher or invite.publisher or state.facts.publisher
+    if state.facts.publisher not in (None, publisher) and _has_followed(state):
+        state.close()
+        raise NodeError(f"{state.path} follows another publisher; use a new folder for this swarm")
+    credentials = Credentials(state.key.peer_id, publisher, invite.secret)
+    return _finish(state, credentials, invite.bootstrap, options)
+
+
+def stored_invite(folder: PathLike) -> str:
+    path = Path(folder).expanduser()
+    require_facts(path)
+    if not (path / "invite").exists():
+        raise NodeError(f"{path} has no invite, because its node has not joined a swarm yet")
+    return (path / "invite").read_text().strip()
+
+
+def _has_followed(state: StateFolder) -> bool:
+    return state.path is not None and any((state.path / "manifests").glob("*"))
+
+
+def _finish(
+    state: StateFolder, credentials: Credentials, bootstrap: tuple[Contact, ...], options: Options
+) -> Endpoint:
+    facts = state.facts
+    with ExitStack() as failure:
+        failure.callback(state.close)
+        if facts.role == "publisher":  # its invite has gone out, so its addresses should stay
+            facts.listen = as_list(options.listen) or facts.listen
+            facts.announce = as_list(options.announce) or facts.announce
+        else:
+            facts.listen, facts.announce = as_list(options.listen), as_list(options.announce)
+        facts.in_memory = options.store == "memory"
+        listeners = []
+        for text in facts.listen or [DEFAULT_LISTEN]:
+            listeners.append(failure.enter_context(listen_on(Address.parse(text), facts.port)))
+        facts.port = listeners[0].getsockname()[1]
+        announced = [Address.parse(text) for text in facts.announce]
+        announced = [address._replace(port=address.port or facts.port) for address in announced]
+        addresses = tuple(map(str, announced or reachable_at(listeners)))
+        endpoint = Endpoint(state, credentials, bootstrap, listeners, addresses)
+        try:
+            endpoint.save()
+        except OSError as error:
+            raise NodeError(f"cannot write to {state.path}: {error.strerror}") from None
+        failure.pop_all()
+    return endpoint
+
+
+def _check_addresses(options: Options) -> None:
+    for text in as_list(options.listen) + as_list(options.announce):
+        Address.parse(text)
+
+
+def _merge(bootstrap: Strings) -> Invite:
+    """Several invites, addresses and files of either, as one invite."""
+    texts = [part for text in as_list(bootstrap) for part in _read(str(text)).split(",")]
+    invites = [_as_node_error(Invite.decode, text) for text in texts]
+    named = {(invite.publisher, invite.secret) for invite in invites if invite.publisher}
+    if len(named) > 1:
+        raise NodeError("the invites are for different swarms, or from before and after a rotation")
+    addresses: dict[str, tuple[str, ...]] = {}
+    for invite in invites:
+        for contact in invite.bootstrap:
+            if invite.publisher is None:
+                Address.parse(contact.addresses[0])
+            addresses[contact.peer] = addresses.get(contact.peer, ()) + contact.addresses
+    publisher, secret = named.pop() if named else (None, None)
+    return Invite(tuple(Contact(*item) for item in addresses.items()), publisher, secret)
+
+
+def _read(text: str) -> str:
+    """The text, or the contents of the file that it names."""
+    try:
+        with Path(text).expanduser().open("rb") as file:
+            return file.read(4 * MAX_INVITE_CHARACTERS).decode("utf-8-sig", "replace")
+    except PermissionError:
+        raise NodeError(f"cannot read the invite file {text}: permission denied") from None
+    except (OSError, ValueError, RuntimeError):
+        first = text.strip().lstrip("/").partition("/")[0]
+        if (
+            "/" in text
+            and "pulsecast1_" not in text
+            and not first.lstrip("'\"/").startswith(("ip", "dns"))
+        ):
+            raise NodeError(f"bad address {text!r}: it is neither a multiaddr nor a file") from None
+        return text
+
+
+def _as_node_error(parse: Callable[[str], Parsed], text: str) -> Parsed:
+    try:
+        return parse(text)
+    except InviteError as error:
+        raise NodeError(str(error)) from None

@@ -1,0 +1,68 @@
+"""Telling the user why a worker cannot join, and giving up when waiting cannot help."""
+
+import asyncio
+import logging
+
+from pulsecast.node.errors import JoinError
+from pulsecast.node.net.transport import Transport
+from pulsecast.node.runtime.endpoint import Endpoint
+from pulsecast.node.runtime.reporter import StatusReporter
+from pulsecast.protocol.identity import PeerId
+
+BARE_ADDRESS_TIMEOUT_S = 10.0
+STILL_TRYING = "; still trying"
+RETRY_S = 1.0
+OTHER_PEERS_S = 4.0  # for a remembered peer to let us in, when the bootstrap peers will not
+
+log = logging.getLogger("pulsecast")
+
+
+class Joining:
+    """An invite may be older than its node, so by default a worker with one waits for ever."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        transport: Transport,
+        reporter: StatusReporter,
+        timeout_s: float | None,
+    ) -> None:
+        self._endpoint, self._transport, self._reporter = endpoint, transport, reporter
+        unknown = endpoint.credentials.publisher is None
+        self._timeout_s = BARE_ADDRESS_TIMEOUT_S if timeout_s is None and unknown else timeout_s
+        self._has_joined = False
+        self._errors: dict[PeerId, JoinError] = {}
+        self._bootstrap = {contact.peer for contact in endpoint.bootstrap}
+
+    def failed(self, peer: PeerId, error: JoinError) -> None:
+        log.debug("cannot reach %s: %s", peer, error)
+        if peer not in self._bootstrap:
+            return
+        is_news = str(error) != str(self._errors.get(peer))
+        self._errors[peer] = error
+        if is_news and self._has_joined and error.stage in ("secret", "version") and error.lasting:
+            self._reporter.error(str(error))
+        elif is_news and not (self._transport.links or self._timeout_s or error.lasting):
+            self._reporter.error(f"{error}{STILL_TRYING}")
+
+    async def run(self) -> None:
+        """Returns once the node has a neighbour. Raises `JoinError` on giving up."""
+        loop = asyncio.get_running_loop()
+        started_at, next_dial_at = loop.time(), 0.0
+        patience_s = OTHER_PEERS_S if self._endpoint.state.contacts() else 0.0
+        while self._endpoint.state.facts.role == "worker" and not self._transport.links:
+            waited_s, errors = loop.time() - started_at, list(self._errors.values())
+            refused = len(errors) == len(self._bootstrap) and all(e.lasting for e in errors)
+            late = self._timeout_s and waited_s > self._timeout_s
+            if late or (errors and refused and waited_s >= patience_s):
+                raise errors[0] if errors else JoinError("connect", "no peer has answered")
+            if self._reporter.core is None and loop.time() >= next_dial_at:  # no core dials yet
+                next_dial_at = loop.time() + RETRY_S
+                for contact in self._endpoint.bootstrap:
+                    self._transport.dial(contact)
+            await asyncio.sleep(0.1)
+        self._timeout_s, self._has_joined = None, True
+        if (self._reporter.last_error or "").endswith(STILL_TRYING):
+            self._reporter.last_error = None
+        if self._transport.links:
+            log.info("joined the swarm; listening on %s", self._reporter.status().addresses[0])

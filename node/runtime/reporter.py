@@ -1,0 +1,171 @@
+"""Keeping a node's status file, peer list and log up to date."""
+
+import asyncio
+import contextlib
+import logging
+import time
+
+import msgspec
+
+from pulsecast.codec.units import human_bytes
+from pulsecast.node import journal
+from pulsecast.node.net.transport import Transport
+from pulsecast.node.runtime.endpoint import Endpoint
+from pulsecast.node.runtime.status import (
+    STATUS_FILE,
+    NeighbourStatus,
+    Progress,
+    Status,
+    WorkerStatus,
+)
+from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.store.store import Store
+from pulsecast.protocol.actions import Apply
+from pulsecast.protocol.context import NEVER
+from pulsecast.protocol.core import Core
+from pulsecast.protocol.records import Version, versions_between
+
+REPORT_S = 0.5
+IDLE_REPORT_S = 2.0
+REPEAT_S = 60.0  # an error that persists is logged this often
+
+log = logging.getLogger("pulsecast")
+
+
+class StatusReporter:
+    def __init__(self, name: str, endpoint: Endpoint, store: Store, transport: Transport) -> None:
+        self.core: Core | None = None  # once the publisher is known
+        self.serving: Version | None = None
+        self.is_running = True
+        self.last_error: str | None = None
+        self._name, self._endpoint, self._store, self._transport = name, endpoint, store, transport
+        self._alarm: str | None = None
+        self._logged_at = -NEVER
+        self._patches = self._snapshots = self._full_sync_bytes = 0
+        self._was_stale = False
+
+    def error(self, text: str) -> None:
+        if text != self.last_error or time.monotonic() - self._logged_at > REPEAT_S:
+            self._logged_at = time.monotonic()
+            log.warning("%s", text)
+        self.last_error = text
+
+    def alarm(self, text: str) -> None:
+        self._alarm = text
+        log.error("%s", text)
+
+    def applied(self, local: LocalVersion, action: Apply) -> None:
+        manifest, count = local.version.manifest, len(action.chain)
+        self._patches += count
+        self._snapshots += action.anchor is not None
+        self._full_sync_bytes += manifest.model_bytes
+        patch_bytes = sum(version.manifest.patch_bytes for version in action.chain)
+        size = human_bytes(patch_bytes)
+        ways = ["a snapshot"] if action.anchor else []
+        ways += [f"{count} patch{'es' if count > 1 else ''} ({size})"] if count else []
+        if self._endpoint.state.facts.role == "worker" or action.anchor:
+            step, name = manifest.step, manifest.result.hex()
+            text = f"step {step} is current: {name[:12]}, by {' and '.join(ways)}"
+            journal.record("applied", text, step=step, hash=name, patch_bytes=patch_bytes)
+        self.save(with_peers=False)
+
+    async def run(self) -> None:
+        saved_at, seen = -NEVER, None
+        while True:
+            core, transport = self.core, self._transport
+            state = (
+                list(transport.links),
+                self.last_error,
+                self._alarm,
+                core and core.reports.live(core.context.now),
+            )
+            busy = transport.download.rate + transport.upload.rate > 2000 or state != seen
+            if busy or time.monotonic() - saved_at > IDLE_REPORT_S:
+                self.save()
+                saved_at, seen = time.monotonic(), state
+            if core and core.signer is None and core.history.head and core.stale != self._was_stale:
+                self._was_stale = core.stale
+                if core.stale:
+                    log.warning("stale: the publisher has not been heard from; still serving")
+                else:
+                    log.info("the publisher is back")
+            await asyncio.sleep(REPORT_S)
+
+    def save(self, with_peers: bool = True) -> None:
+        state, core = self._endpoint.state, self.core
+        with contextlib.suppress(OSError):  # a full disk is reported by the store
+            state.write(STATUS_FILE, msgspec.json.encode(self.status()), sync=False)
+            if with_peers and core and (contacts := core.address_book.remembered()):
+                state.write("peers.json", msgspec.json.encode(contacts), sync=False)
+
+    def status(self) -> Status:
+        endpoint, transport, local = self._endpoint, self._transport, self._store.applied
+        status = Status(
+            role=endpoint.state.facts.role,
+            running=self.is_running,
+            name=self._name,
+            peer_id=endpoint.credentials.me,
+            publisher=endpoint.credentials.publisher,
+            addresses=[f"{a}/p2p/{endpoint.credentials.me}" for a in endpoint.addresses],
+            peers=len(transport.links),
+            bytes_sent=transport.upload.total,
+            bytes_received=transport.download.total,
+            bytes_saved=max(self._full_sync_bytes - transport.download.total, 0),
+            patches_applied=self._patches,
+            snapshots_applied=self._snapshots,
+            last_error=self.last_error,
+            alarm=self._alarm,
+        )
+        if local:
+            manifest = local.version.manifest
+            status.step, status.hash = manifest.step, manifest.result.hex()
+            status.model_bytes, status.patch_bytes = manifest.model_bytes, manifest.patch_bytes
+            status.owed_weights = manifest.owed
+        if self.serving:
+            served = self.serving.manifest
+            status.served_step, status.served_hash = served.step, served.result.hex()
+        if self.core:
+            self._add_swarm(status, self.core, local)
+        return status
+
+    def _add_swarm(self, status: Status, core: Core, local: LocalVersion | None) -> None:
+        history = core.history
+        if history.newest:
+            status.newest_step = history.newest.manifest.step
+            newest = history.newest.order
+            status.lag = versions_between(local.version.order, newest) if local else 1
+            for report in core.reports.live(core.context.now):
+                lag = versions_between(report.serving, newest) if report.serving else None
+                status.fleet.append(WorkerStatus(name=report.name, step=report.step, lag=lag))
+            status.fleet.sort(
+                key=lambda worker: (worker.lag is not None, -(worker.lag or 0), worker.name)
+            )
+        status.stale = core.stale and core.signer is None
+        if history.signed_at > core.context.now - 1e8:
+            status.heartbeat_age_s = round(asyncio.get_running_loop().time() - history.signed_at, 1)
+        if core.scheduler.downloads:
+            download = max(core.scheduler.downloads, key=lambda download: download.is_blocks)
+            manifest = download.version.manifest
+            total = manifest.model_bytes if download.is_blocks else manifest.patch_bytes
+            status.download = Progress(
+                kind="snapshot" if download.is_blocks else "patch",
+                step=manifest.step,
+                done_bytes=total * download.held.bit_count() // download.count,
+                total_bytes=total,
+            )
+        for peer, link in self._transport.links.items():
+            neighbour = core.context.neighbours.get(peer)
+            version = history.versions.get(neighbour.applied or b"") if neighbour else None
+            rtt_s = neighbour.rtt_s if neighbour else NEVER
+            status.neighbours.append(
+                NeighbourStatus(
+                    name=link.name,
+                    peer_id=peer,
+                    lane=link.carriers[0].lane,
+                    connections=len(link.carriers),
+                    rtt_ms=None if rtt_s == NEVER else round(rtt_s * 1000, 1),
+                    step=version.manifest.step if version else None,
+                    send_rate=round(link.sent.rate),
+                    receive_rate=round(link.received.rate),
+                )
+            )

@@ -1,0 +1,223 @@
+"""One running node: the protocol core, wired to a real clock, transport and store."""
+
+import asyncio
+import logging
+import random
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from pulsecast.node.errors import ClosedError, NodeError
+from pulsecast.node.net.link import Link
+from pulsecast.node.net.transport import Transport
+from pulsecast.node.options import Options
+from pulsecast.node.runtime.endpoint import Endpoint
+from pulsecast.node.runtime.joining import Joining
+from pulsecast.node.runtime.reporter import StatusReporter
+from pulsecast.node.runtime.storage import StorageDriver
+from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.store.store import Store
+from pulsecast.protocol import actions, events, messages
+from pulsecast.protocol.core import Core
+from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.settings import Settings
+
+# These come by the hundred, and change nothing that anyone waits for.
+_ROUTINE = (events.Drained, events.Receiving, messages.Have, messages.Want, messages.Piece)
+
+log = logging.getLogger("pulsecast")
+
+
+class Service:
+    """Make it, and use it, on the loop that it is to run on."""
+
+    def __init__(self, endpoint: Endpoint, options: Options, join_timeout_s: float | None) -> None:
+        self.endpoint, self.options = endpoint, options
+        self.settings = Settings(keep_patches=options.keep_patches)
+        self.core: Core | None = None  # once the publisher is known
+        self.on_applied: list[Callable[[LocalVersion], None]] = []
+        self.on_outranked: Callable[[], None] = lambda: None
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[None] = self._loop.create_future()
+        self.store = Store(endpoint.state.path if options.store == "disk" else None, options)
+        self.transport = Transport(
+            endpoint.state.key,
+            endpoint.credentials,
+            endpoint.listeners,
+            endpoint.addresses,
+            options,
+            self.emit,
+            lambda peer, error: self.joining.failed(peer, error),
+        )
+        self.reporter = StatusReporter(options.name, endpoint, self.store, self.transport)
+        self.joining = Joining(endpoint, self.transport, self.reporter, join_timeout_s)
+        self.storage = StorageDriver(
+            self.store, options.threads, self.emit, self._applied, self.reporter.error
+        )
+        self._events: deque[events.Event] = deque()
+        self._busy = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._changed = asyncio.Event()
+        self.chores: list[Callable[[], Coroutine[Any, Any, None]]] = [
+            self.reporter.run,
+            self.joining.run,
+        ]
+        self._tasks: list[asyncio.Task[None]] = []
+        self._perform: dict[type, Callable[[Any], None]] = {
+            actions.Dial: lambda action: self.transport.dial(action.contact),
+            actions.DialThrough: self.transport.dial_through,
+            actions.Drop: self._drop,
+            actions.Send: self._on_link(lambda action, link: link.send(action.message)),
+            actions.ServePiece: self._on_link(self.storage.serve_piece),
+            actions.ServeBlock: self._on_link(self.storage.serve_block),
+            actions.ServeBlob: self._on_link(self.storage.serve_blob),
+            actions.StoreVersion: self.storage.store_version,
+            actions.StorePiece: self.storage.store_piece,
+            actions.StoreBlob: self.storage.store_blob,
+            actions.OpenSnapshot: self.storage.open_snapshot,
+            actions.StoreBlock: self.storage.store_block,
+            actions.Apply: self.storage.apply,
+            actions.Forget: self.storage.forget,
+            actions.Alarm: lambda action: self.reporter.alarm(action.text),
+            actions.Outranked: lambda _: self.on_outranked(),
+        }
+
+    async def start(self) -> None:
+        self._loop.set_exception_handler(self._crashed)
+        await self.transport.start()
+        if publisher := self.endpoint.credentials.publisher:  # before any peer can be heard
+            self._make_core(publisher)
+        self._tasks = [asyncio.create_task(chore()) for chore in self.chores]
+        for task in self._tasks:
+            task.add_done_callback(lambda done: done.cancelled() or done.result())  # see _crashed
+        self.emit(events.Tick())
+
+    async def stop(self) -> None:
+        self.end()
+        for task in self._tasks:
+            task.cancel()
+        self.reporter.save()
+        await self.transport.stop()
+        await self.storage.stop()
+        self.reporter.save(with_peers=False)
+        self.endpoint.close()
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Stop deciding. Whoever awaits `ended` then calls `stop`."""
+        if not self.ended.done():
+            self.reporter.is_running = False
+            if error:
+                self.reporter.last_error = str(error)
+                self.ended.set_exception(error)
+                self.ended.exception()
+            else:
+                self.ended.set_result(None)
+        self._changed.set()
+
+    def serve(self, local: LocalVersion | None) -> None:
+        self.reporter.serving = local.version if local else None
+        self.emit(events.Serving(self.options.name, self.reporter.serving))
+        self.reporter.save(with_peers=False)
+
+    async def until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
+        """Wait for a condition on the node's state. Returns False if time runs out first."""
+        try:
+            async with asyncio.timeout(timeout_s):
+                while not condition():
+                    if self.ended.done():
+                        raise self.ended.exception() or ClosedError()
+                    self._changed.clear()
+                    await self._changed.wait()
+        except TimeoutError:
+            return False
+        return True
+
+    def emit(self, event: events.Event) -> None:
+        """Events that actions give rise to wait until all of those actions are done."""
+        if self.core is None and isinstance(event, events.Connected):
+            self._pin_publisher()
+        core = self.core
+        if core is None or self.ended.done():
+            return
+        self._events.append(event)
+        if self._busy:
+            return
+        self._busy = True
+        try:
+            while self._events:
+                for action in core.handle(self._events.popleft(), self._loop.time()):
+                    self._perform[type(action)](action)
+        except Exception as error:
+            log.exception("internal error")
+            self.end(error)
+        finally:
+            self._busy = False
+        if not isinstance(getattr(event, "message", event), _ROUTINE):
+            self._changed.set()
+        if self._timer is None or core.deadline < self._timer.when():
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self._loop.call_at(core.deadline, self._tick)
+
+    def _tick(self) -> None:
+        self._timer = None
+        self.emit(events.Tick())
+
+    def _make_core(self, publisher: PeerId) -> None:
+        state = self.endpoint.state
+        saved = self.store.load(publisher)
+        saved.contacts = state.contacts()
+        me, bootstrap = state.key.peer_id, self.endpoint.bootstrap
+        now = self._loop.time()
+        self.core = Core(me, publisher, bootstrap, self.settings, random.Random(), now, saved)
+        self.reporter.core = self.core
+        if me == publisher:
+            self.core.sign_with(state.key, time.time())
+        else:
+            self._events.append(events.Serving(self.options.name, None))
+        if saved.applied and self.store.applied is None:
+            self.reporter.error("the stored version is damaged; repairing it")
+            self._events.append(events.Damaged())
+        self.storage.verify(self._announce)
+
+    def _pin_publisher(self) -> None:
+        publisher = self.endpoint.credentials.publisher
+        assert publisher
+        log.info("following publisher %s, as the bootstrap peer says; it is now pinned", publisher)
+        self.endpoint.save()
+        self._make_core(publisher)
+
+    def _applied(self, local: LocalVersion, action: actions.Apply) -> None:
+        self.reporter.applied(local, action)
+        self._announce(local)
+
+    def _announce(self, local: LocalVersion) -> None:
+        self.storage.warm_up(block.dtype for block in local.layout.blocks)
+        for listener in self.on_applied:
+            listener(local)
+        self._changed.set()
+
+    def _drop(self, action: actions.Drop) -> None:
+        link = self.transport.links.get(action.peer)
+        name = link.name if link else action.peer
+        if action.blamed:
+            self.reporter.error(f"dropped {name}, which {action.reason}")
+        else:
+            log.debug("dropped %s: %s", name, action.reason)
+        self.transport.drop(action.peer)
+
+    def _on_link(self, perform: Callable[[Any, Link], None]) -> Callable[[Any], None]:
+        def on_link(action: Any) -> None:
+            if link := self.transport.links.get(action.peer):
+                perform(action, link)
+
+        return on_link
+
+    def _crashed(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """A fault of our own. Stopping loudly is better than limping on half dead."""
+        error = context.get("exception")
+        if error and not isinstance(error, OSError) and not self.ended.done():
+            if not isinstance(error, NodeError):
+                log.error("internal error", exc_info=error)
+            self.end(error)

@@ -1,0 +1,176 @@
+"""A node's state folder: its lock, key, invite and the few facts that must survive a restart."""
+
+import fcntl
+import os
+import secrets
+import time
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+import msgspec
+
+from pulsecast.codec.errors import MALFORMED
+from pulsecast.codec.files import durable
+from pulsecast.node.errors import NodeError
+from pulsecast.node.options import PathLike
+from pulsecast.protocol.identity import SEED_BYTES, Key
+from pulsecast.protocol.messages import Contact
+
+Role: TypeAlias = Literal["publisher", "worker"]
+
+FORMAT_VERSION = 1
+PRIVATE = 0o600
+KEY_VARIABLE = "PULSECAST_KEY"
+
+
+class Facts(msgspec.Struct):
+    format_version: int
+    role: Role
+    publisher: str | None = None
+    public: bool = False
+    generation: int = 0  # of the secret
+    port: int = 0
+    listen: list[str] = []
+    announce: list[str] = []
+    has_published: bool = False
+    withdrawn: str = ""  # the mark of the checkpoint that a rollback replaced
+    in_memory: bool = False
+
+
+class StateFolder:
+    """With no path, a state that lasts as long as the process."""
+
+    def __init__(self, path: PathLike | None, role: Role, key_file: PathLike | None = None) -> None:
+        self.path = None if path is None else Path(path).expanduser().absolute()
+        self.facts = Facts(FORMAT_VERSION, role)
+        self.only_key_survives = False
+        self._lock: int | None = None
+        given = _given_key(key_file) if role == "publisher" else None
+        if self.path is None:
+            self.key = given or Key(secrets.token_bytes(SEED_BYTES))
+            return
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._take_lock(self.path)
+            self._load(self.path, role, given)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise NodeError(f"cannot use {self.path} for state: {error.strerror}") from None
+            raise
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def save_facts(self) -> None:
+        self.write("state.json", msgspec.json.format(msgspec.json.encode(self.facts)) + b"\n")
+
+    def contacts(self) -> list[Contact]:
+        try:
+            return msgspec.json.decode(self.read("peers.json") or b"[]", type=list[Contact])
+        except MALFORMED:
+            return []
+
+    def read(self, name: str) -> bytes | None:
+        return (
+            (self.path / name).read_bytes() if self.path and (self.path / name).exists() else None
+        )
+
+    def write(self, name: str, data: bytes, mode: int = 0o666, sync: bool = True) -> None:
+        if self.path and self.read(name) != data:
+            durable.replace_file(self.path / name, data, mode, sync)
+
+    def _take_lock(self, path: Path) -> None:
+        self._lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+        for _ in range(5):  # `is_running` holds it for an instant
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            except BlockingIOError:
+                time.sleep(0.02)
+        raise NodeError(f"{path} is in use by another pulsecast process; give each its own folder")
+
+    def _load(self, path: Path, role: Role, given: Key | None) -> None:
+        facts = read_facts(path)
+        if facts and facts.role != role:
+            raise NodeError(f"{path} is a {facts.role}'s state folder; give this {role} its own")
+        if (path / "current").exists() and not (path / "current").is_symlink():
+            raise NodeError(f"{path / 'current'} is in the way; give pulsecast an empty folder")
+        stored = (
+            _parse_key((path / "key").read_bytes(), path / "key")
+            if (path / "key").exists()
+            else None
+        )
+        if given and facts and facts.publisher not in (None, given.peer_id):
+            raise NodeError(f"{path} belongs to another key than the one given")
+        if facts and facts.publisher and role == "publisher" and not (given or stored):
+            raise NodeError(f"{path / 'key'} is missing; restore it, or start in a new folder")
+        self.key = given or stored or Key(secrets.token_bytes(SEED_BYTES))
+        self.facts = facts or self.facts
+        self.only_key_survives = facts is None and bool(given or stored)
+        for leftover in path.glob(".*.????????.tmp"):
+            leftover.unlink()
+        if not (given or stored):
+            self.write("key", self.key.seed.hex().encode() + b"\n", PRIVATE)
+
+
+def read_facts(path: Path) -> Facts | None:
+    file = path / "state.json"
+    if not file.exists():
+        return None
+    try:
+        found = msgspec.json.decode(file.read_bytes(), type=dict[str, object])
+        if found.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+            raise NodeError(
+                f"{path} has format version {found['format_version']}; upgrade pulsecast"
+            )
+        return msgspec.convert(found, Facts)
+    except MALFORMED as error:
+        raise NodeError(f"{file} is damaged ({error}); restore it or delete it") from None
+
+
+def require_facts(path: Path) -> Facts:
+    facts = read_facts(path)
+    if facts is None:
+        raise NodeError(f"{path} is not a pulsecast state folder; give a node's --dir")
+    return facts
+
+
+def require_folders(path: Path) -> None:
+    if require_facts(path).in_memory:
+        raise NodeError(f"the node on {path} has --store memory, so it has no folders of weights")
+
+
+def require_publisher(path: Path) -> None:
+    if require_facts(path).role != "publisher":
+        raise NodeError(f"{path} is a worker's state folder; run this on the publisher")
+
+
+def is_running(path: Path) -> bool:
+    try:
+        with (path / "lock").open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return False
+
+
+def _given_key(key_file: PathLike | None) -> Key | None:
+    if key_file is not None:
+        try:
+            return _parse_key(Path(key_file).read_bytes(), key_file)
+        except OSError as error:
+            raise NodeError(f"cannot read the key file: {error.strerror}") from None
+    text = os.environ.get(KEY_VARIABLE)
+    return _parse_key(text.encode(), KEY_VARIABLE) if text else None
+
+
+def _parse_key(text: bytes, source: object) -> Key:
+    try:
+        return Key(bytes.fromhex(text.decode("utf-8-sig")))
+    except ValueError:
+        raise NodeError(f"{source} is not a key; a key is 64 hex digits") from None

@@ -1,0 +1,93 @@
+"""Byte strings by hash, in a folder or in memory. Nothing read from one is trusted unchecked."""
+
+import os
+import re
+from pathlib import Path
+from typing import Protocol
+
+from pulsecast.codec.files import durable
+
+_NAME = re.compile("[0-9a-f]{64}")
+
+
+class ByteStore(Protocol):
+    def names(self) -> list[bytes]: ...
+    def write(self, name: bytes, offset: int, data: bytes) -> None: ...
+    def read(self, name: bytes, offset: int = 0, size: int | None = None) -> bytes:
+        """As much of it as there is, which may be nothing."""
+
+    def sync(self, name: bytes) -> None: ...
+    def rename(self, name: bytes, to: bytes) -> None: ...
+    def delete(self, name: bytes) -> None: ...
+
+
+class DiskByteStore:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._unsynced: set[bytes] = set()
+        folder.mkdir(exist_ok=True)
+        self._unsynced.update(self.names())
+
+    def names(self) -> list[bytes]:
+        return [bytes.fromhex(p.name) for p in self._folder.iterdir() if _NAME.fullmatch(p.name)]
+
+    def write(self, name: bytes, offset: int, data: bytes) -> None:
+        self._unsynced.add(name)
+        descriptor = os.open(f"{self._folder}/{name.hex()}", os.O_WRONLY | os.O_CREAT, 0o666)
+        try:
+            durable.write_at(descriptor, data, offset)
+        finally:
+            os.close(descriptor)
+
+    def read(self, name: bytes, offset: int = 0, size: int | None = None) -> bytes:
+        try:
+            descriptor = os.open(f"{self._folder}/{name.hex()}", os.O_RDONLY)
+        except FileNotFoundError:
+            return b""
+        try:
+            return os.pread(
+                descriptor, os.fstat(descriptor).st_size if size is None else size, offset
+            )
+        finally:
+            os.close(descriptor)
+
+    def sync(self, name: bytes) -> None:
+        if name in self._unsynced:
+            with (self._folder / name.hex()).open("rb") as file:
+                durable.sync_file(file.fileno())
+            durable.sync_folder(self._folder)
+            self._unsynced.discard(name)
+
+    def rename(self, name: bytes, to: bytes) -> None:
+        (self._folder / name.hex()).replace(self._folder / to.hex())
+        self._unsynced.discard(name)
+        self._unsynced.add(to)
+
+    def delete(self, name: bytes) -> None:
+        self._unsynced.discard(name)
+        (self._folder / name.hex()).unlink(missing_ok=True)
+
+
+class MemoryByteStore:
+    def __init__(self) -> None:
+        self._items: dict[bytes, bytearray] = {}
+
+    def names(self) -> list[bytes]:
+        return list(self._items)
+
+    def write(self, name: bytes, offset: int, data: bytes) -> None:
+        item = self._items.setdefault(name, bytearray())
+        item.extend(bytes(max(offset - len(item), 0)))
+        item[offset : offset + len(data)] = data
+
+    def read(self, name: bytes, offset: int = 0, size: int | None = None) -> bytes:
+        return bytes(self._items.get(name, b"")[offset : None if size is None else offset + size])
+
+    def sync(self, name: bytes) -> None:
+        """Memory has nothing to sync."""
+
+    def rename(self, name: bytes, to: bytes) -> None:
+        self._items[to] = self._items.pop(name)
+
+    def delete(self, name: bytes) -> None:
+        self._items.pop(name, None)

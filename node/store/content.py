@@ -1,0 +1,150 @@
+"""Manifests, patches and blobs. Whatever a crash or a bad disk has spoilt counts as absent."""
+
+from pathlib import Path
+
+import msgspec
+
+from pulsecast.codec.errors import MALFORMED, CheckpointError, PatchError
+from pulsecast.codec.files.listing import Listing
+from pulsecast.codec.model.table import BlockTable, digest
+from pulsecast.codec.patch.container import Patch
+from pulsecast.node.store.byte_stores import ByteStore, DiskByteStore, MemoryByteStore
+from pulsecast.protocol.core import Saved
+from pulsecast.protocol.errors import PeerError
+from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.messages import BLOB_PART_BYTES, WantBlob
+from pulsecast.protocol.records import Version
+
+
+class LostError(Exception):
+    """A patch or blob that was stored is gone or spoilt, and can be fetched again."""
+
+    def __init__(self, name: bytes) -> None:
+        super().__init__(f"the stored copy of {name.hex()[:12]} is damaged")
+        self.name = name
+
+
+class BadVersionError(Exception):
+    """The publisher signed this, but it does not make sense. No peer is to blame."""
+
+    def __init__(self, version: Version, cause: object) -> None:
+        super().__init__(f"step {version.manifest.step} cannot be applied: {cause}")
+        self.version = version
+
+
+class ContentStore:
+    def __init__(self, folder: Path | None) -> None:
+        def byte_store(name: str) -> ByteStore:
+            return DiskByteStore(folder / name) if folder else MemoryByteStore()
+
+        self.manifests, self.patches, self.blobs = map(
+            byte_store, ("manifests", "patches", "blobs")
+        )
+
+    def load(self, publisher: PeerId) -> Saved:
+        saved = Saved()
+        for name in self.manifests.names():
+            try:
+                pair = msgspec.msgpack.decode(self.manifests.read(name), type=tuple[bytes, bytes])
+                saved.versions.append(Version.verify(*pair, publisher))
+            except (PeerError, *MALFORMED):
+                self.manifests.delete(name)
+        versions = {version.id: version for version in saved.versions}
+        for name in self.patches.names():
+            if name in versions:
+                saved.pieces[name] = self._sound_pieces(versions[name])
+            else:
+                self.patches.delete(name)
+        for name in self.blobs.names():
+            if digest(self.blobs.read(name)) == name:
+                saved.blobs.add(name)
+            else:
+                self.blobs.delete(name)
+        return saved
+
+    def put_version(self, version: Version) -> None:
+        record = msgspec.msgpack.encode((version.signed_head, version.encoded))
+        if not self.manifests.read(version.id).endswith(version.encoded):
+            self.manifests.delete(version.id)
+            self.manifests.write(version.id, 0, record)
+
+    def put_piece(self, version: Version, index: int, data: bytes) -> None:
+        self.patches.write(version.id, index * version.manifest.piece_bytes, data)
+
+    def put_blob(self, name: bytes, data: bytes) -> None:
+        if self.blobs.read(name) != data:
+            self.blobs.delete(name)
+            self.blobs.write(name, 0, data)
+
+    def piece(self, version: Version, index: int) -> bytes:
+        manifest = version.manifest
+        data = self.patches.read(
+            version.id, index * manifest.piece_bytes, manifest.piece_size(index)
+        )
+        if not manifest.has_piece(index, data):
+            raise LostError(version.id)
+        return data
+
+    def blob(self, name: bytes) -> bytes:
+        if digest(data := self.blobs.read(name)) != name:
+            raise LostError(name)
+        return data
+
+    def blob_part(self, request: WantBlob) -> bytes:
+        """A fetch begins with part 0, so only that one pays for checking the whole blob."""
+        if request.part == 0:
+            return self.blob(request.blob)[:BLOB_PART_BYTES]
+        if part := self.blobs.read(request.blob, request.part * BLOB_PART_BYTES, BLOB_PART_BYTES):
+            return part
+        raise LostError(request.blob)
+
+    def patch(self, version: Version) -> Patch:
+        manifest = version.manifest
+        try:
+            patch = Patch(lambda *span: self.patches.read(version.id, *span), manifest.patch_bytes)
+        except PatchError as error:
+            if self._sound_pieces(version).bit_count() < manifest.pieces:
+                raise LostError(version.id) from None
+            raise BadVersionError(version, error) from None
+        if (patch.index.base, patch.index.result) != (manifest.base, manifest.result):
+            raise BadVersionError(version, "its patch is for other versions")
+        return patch
+
+    def table(self, version: Version) -> BlockTable:
+        try:
+            return BlockTable.decode(self.blob(version.manifest.result))
+        except CheckpointError as error:
+            raise BadVersionError(version, error) from None
+
+    def listing(self, version: Version, table: BlockTable) -> Listing:
+        try:
+            listing = Listing({file.name: self.blob(file.blob) for file in version.manifest.files})
+            if not listing.layout.hash == table.layout.hash == version.manifest.layout:
+                raise CheckpointError("its files do not hold its tensors")
+        except CheckpointError as error:
+            raise BadVersionError(version, error) from None
+        return listing
+
+    def sync(self, version: Version) -> None:
+        """Make sure that a restart finds all that describes this version."""
+        self.put_version(version)
+        self.manifests.sync(version.id)
+        for name in (version.manifest.result, *(file.blob for file in version.manifest.files)):
+            self.blobs.sync(name)
+
+    def forget(self, versions: list[bytes], blobs: list[bytes]) -> None:
+        for name in versions:
+            self.patches.delete(name)
+            self.manifests.delete(name)
+        for name in blobs:
+            self.blobs.delete(name)
+
+    def _sound_pieces(self, version: Version) -> int:
+        mask = 0
+        for index in range(version.manifest.pieces):
+            try:
+                self.piece(version, index)
+            except LostError:
+                continue
+            mask |= 1 << index
+        return mask

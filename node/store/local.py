@@ -1,0 +1,95 @@
+"""A version's weights as a node holds them."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from pulsecast.codec.errors import CheckpointError, DamagedBlockError
+from pulsecast.codec.files.listing import Listing
+from pulsecast.codec.model.layout import Block, Layout, TensorSpec
+from pulsecast.codec.model.table import BlockTable, Bytes, Weights, digest
+from pulsecast.protocol.records import Version
+
+if TYPE_CHECKING:
+    from pulsecast.codec.patch.steps import Changes
+
+
+class Difference(NamedTuple):
+    """The blocks in which a version differs from `base`; None stands for the whole block."""
+
+    base: bytes
+    blocks: "dict[Block, list[Changes] | None]"
+
+    @property
+    def size_bytes(self) -> int:
+        steps = (step for changes in self.blocks.values() for step in changes or ())
+        return sum(step.positions.nbytes + step.values.nbytes for step in steps)
+
+
+@dataclass(frozen=True, eq=False)
+class LocalVersion:
+    """It stays readable after a newer version has replaced it, and after its folder is pruned."""
+
+    version: Version
+    table: BlockTable
+    listing: Listing
+    weights: Weights
+    folder: Path | None
+    difference: Difference | None = field(default=None, repr=False)
+    on_damage: "list[Callable[[], None]]" = field(default_factory=list, repr=False)
+
+    @property
+    def layout(self) -> Layout:
+        return self.table.layout
+
+    @cached_property
+    def index_by_hash(self) -> dict[bytes, int]:
+        return {name: index for index, name in enumerate(self.table.hashes)}
+
+    def read(self, block: Block) -> Bytes:
+        """The block, checked against its hash."""
+        return read_checked(self.weights, block, self.table.hashes[self.layout.block_index[block]])
+
+    def fetch(self, block: Block) -> Bytes:
+        """`read`, without hashing again what has been in memory since it was checked."""
+        try:
+            return self.read(block) if self.folder else self.weights.read(block)
+        except DamagedBlockError:
+            for report in self.on_damage:
+                report()
+            raise
+
+    def tensors(self, names: Iterable[str]) -> Iterator[tuple[TensorSpec, Bytes]]:
+        """A copy of each of these tensors' bytes, reading each block once."""
+        wanted, partial = set(names), dict[str, Bytes]()
+        for block in self.layout.blocks:
+            if wanted.isdisjoint(segment.name for segment in block.segments):
+                continue
+            data, offset = self.fetch(block), 0
+            for name, start, size in block.segments:
+                if name in wanted:
+                    whole = partial.setdefault(name, np.empty(self.layout.sizes[name], np.uint8))
+                    whole[start : start + size] = data[offset : offset + size]
+                    if start + size == len(whole):
+                        yield self.layout.tensors[name], partial.pop(name)
+                offset += size
+        for name in sorted(name for name in wanted if not self.layout.sizes[name]):
+            yield self.layout.tensors[name], np.empty(0, np.uint8)
+
+
+def read_checked(weights: Weights, block: Block, expected: bytes) -> Bytes:
+    data = read_or_none(weights, block)
+    if data is None or digest(data) != expected:
+        raise DamagedBlockError(f"the stored block of {block.segments[0].name!r} is damaged")
+    return data
+
+
+def read_or_none(weights: Weights, block: Block) -> Bytes | None:
+    try:
+        return weights.read(block)
+    except (CheckpointError, OSError):
+        return None

@@ -1,0 +1,188 @@
+"""Where weights live. A *draft* is filled block by block, and one commit then exposes it."""
+
+import contextlib
+import fcntl
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from pulsecast.codec.errors import CheckpointError
+from pulsecast.codec.files import durable
+from pulsecast.codec.files.checkpoint import Checkpoint, CheckpointWriter
+from pulsecast.codec.files.listing import Listing
+from pulsecast.codec.model.layout import Block, Layout
+from pulsecast.codec.model.table import Bytes, Weights
+from pulsecast.protocol.records import Order, Version
+
+_FOLDER = re.compile(r"step_(-?\d+)-(\d+)\.(\d+)-([0-9a-f]{16})(\+\w+)?")
+_DRAFT = re.compile(r"(snapshot|next)-([0-9a-f]+)")
+
+
+class Staging(Weights, Protocol):
+    @property
+    def listing(self) -> Listing: ...
+
+    def write(self, block: Block, data: Bytes) -> None: ...
+
+
+class WeightStore(Protocol):
+    def stage(self, listing: Listing, anchor: Version | None = None) -> Staging:
+        """A draft for a snapshot is named by its anchor, and outlives the process."""
+
+    def donors(self, listing: Listing) -> list[Weights]:
+        """Weights left by earlier runs, any block of which may be damaged or missing."""
+
+    def commit(self, staging: Staging, version: Version) -> Path | None: ...
+    def discard(self, staging: Staging) -> None: ...
+    def tidy(self, keep: Staging | None) -> None: ...
+
+
+class MemoryStaging:
+    """Blocks are never changed once written, so versions share those that they have in common."""
+
+    def __init__(self, listing: Listing) -> None:
+        self.listing = listing
+        self.blocks: dict[Block, Bytes] = {}
+
+    @property
+    def layout(self) -> Layout:
+        return self.listing.layout
+
+    def read(self, block: Block) -> Bytes:
+        if block not in self.blocks:
+            raise CheckpointError("the block has not been written")
+        return self.blocks[block]
+
+    def write(self, block: Block, data: Bytes) -> None:
+        self.blocks[block] = data
+
+
+class MemoryWeightStore:
+    def stage(self, listing: Listing, anchor: Version | None = None) -> Staging:
+        return MemoryStaging(listing)
+
+    def donors(self, listing: Listing) -> list[Weights]:
+        return []
+
+    def commit(self, staging: Staging, version: Version) -> None:
+        """A draft in memory is exposed simply by being used."""
+
+    def discard(self, staging: Staging) -> None:
+        """It is freed with its last reference."""
+
+    def tidy(self, keep: Staging | None) -> None:
+        """Nothing outlives its use."""
+
+
+class VersionFolder(NamedTuple):
+    order: Order
+    step: int
+    hash: str  # the start of the version hash
+    path: Path
+
+    @classmethod
+    def at(cls, path: Path) -> "VersionFolder | None":
+        match = _FOLDER.fullmatch(path.name)
+        return cls((int(match[2]), int(match[3])), int(match[1]), match[4], path) if match else None
+
+
+class DiskWeightStore:
+    """Immutable folders under `versions/`. Renaming the link `current` is the only commit."""
+
+    def __init__(self, root: Path, keep: int) -> None:
+        self._root, self._keep = root, keep
+        self._versions, self._drafts = root / "versions", root / "drafts"
+        self._versions.mkdir(exist_ok=True)
+        self._drafts.mkdir(exist_ok=True)
+
+    @property
+    def current(self) -> VersionFolder | None:
+        return current_folder(self._root)
+
+    def unfinished_anchors(self) -> list[bytes]:
+        matches = (_DRAFT.fullmatch(path.name) for path in self._drafts.iterdir())
+        return [bytes.fromhex(match[2]) for match in matches if match and match[1] == "snapshot"]
+
+    def stage(self, listing: Listing, anchor: Version | None = None) -> Staging:
+        name = f"snapshot-{anchor.id.hex()}" if anchor else f"next-{secrets.token_hex(4)}"
+        try:
+            return CheckpointWriter(self._drafts / name, listing)
+        except OSError:
+            if anchor is None:
+                shutil.rmtree(self._drafts / name, ignore_errors=True)
+            raise
+
+    def donors(self, listing: Listing) -> list[Weights]:
+        found: list[Weights] = []
+        for folder in [*self._drafts.glob("snapshot-*"), self._root / "current"]:
+            for known in (None, listing):  # its own headers, unless those are what is damaged
+                with contextlib.suppress(CheckpointError, OSError):
+                    found.append(Checkpoint(folder, known))
+                    break
+        return found
+
+    def commit(self, staging: Staging, version: Version) -> Path:
+        assert isinstance(staging, CheckpointWriter)
+        epoch, sequence = version.order
+        name = (
+            f"step_{version.manifest.step}-{epoch}.{sequence}-{version.manifest.result.hex()[:16]}"
+        )
+        if (self._versions / name).exists():  # a repair, or a commit that was cut short
+            name += f"+{secrets.token_hex(2)}"
+        staging.sync()
+        durable.rename(staging.folder, self._versions / name)
+        link = self._root / ".current"
+        link.unlink(missing_ok=True)
+        link.symlink_to(Path("versions") / name)
+        durable.rename(link, self._root / "current")
+        return self._versions / name
+
+    def discard(self, staging: Staging) -> None:
+        assert isinstance(staging, CheckpointWriter)
+        shutil.rmtree(staging.folder, ignore_errors=True)
+
+    def tidy(self, keep: Staging | None) -> None:
+        """Delete other drafts, and version folders past the limit that no reader has locked."""
+        for path in self._drafts.iterdir():
+            wanted = isinstance(keep, CheckpointWriter) and keep.folder == path
+            if _DRAFT.fullmatch(path.name) and not wanted:
+                shutil.rmtree(path, ignore_errors=True)
+        self.prune(self._keep)
+
+    def prune(self, keep: int) -> None:
+        current = self.current
+        others = [folder for folder in version_folders(self._root) if folder != current]
+        earlier = [folder for folder in others if current and folder.order < current.order]
+        for folder in set(others) - set(earlier[::-1][: keep - 1]):
+            with contextlib.suppress(OSError), locked(folder.path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                # Renamed first, so that a folder under `versions/` is always whole.
+                doomed = self._drafts / f"next-{secrets.token_hex(4)}"
+                folder.path.rename(doomed)
+                shutil.rmtree(doomed)
+
+
+def current_folder(root: Path) -> VersionFolder | None:
+    try:
+        return VersionFolder.at(root / (root / "current").readlink())
+    except OSError:
+        return None
+
+
+def version_folders(root: Path) -> list[VersionFolder]:
+    """Oldest first."""
+    return sorted(filter(None, map(VersionFolder.at, (root / "versions").glob("step_*"))))
+
+
+@contextlib.contextmanager
+def locked(folder: Path, mode: int = fcntl.LOCK_SH) -> Iterator[None]:
+    """A version folder is not pruned while anyone holds a shared `flock` on it."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, mode)
+        yield
+    finally:
+        os.close(descriptor)

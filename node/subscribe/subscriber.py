@@ -1,0 +1,202 @@
+"""The worker's side: `Subscriber` for asyncio, and `BlockingSubscriber` for everything else."""
+
+import asyncio
+import threading
+from concurrent.futures import CancelledError, Future
+from functools import partial
+from typing import Self, Unpack
+
+from pulsecast.node.errors import ClosedError, NodeError
+from pulsecast.node.options import Keywords, Options, PathLike, Strings
+from pulsecast.node.runtime.endpoint import open_worker_endpoint
+from pulsecast.node.runtime.handle import NodeHandle
+from pulsecast.node.runtime.service import Service
+from pulsecast.node.runtime.thread import NodeThread
+from pulsecast.node.store.local import Difference, LocalVersion
+from pulsecast.node.subscribe.update import Update
+from pulsecast.protocol.history import NO_ORDER
+from pulsecast.protocol.records import Version, versions_between
+
+MAX_TRAIL = 32
+
+
+class _SubscriberBase(NodeHandle):
+    def __init__(
+        self,
+        invite: Strings = (),
+        state_dir: PathLike | None = None,
+        *,
+        publisher: str | None = None,
+        join_timeout: float | None = None,
+        **options: Unpack[Keywords],
+    ) -> None:
+        options.setdefault("store", "memory")
+        self._options = Options(**options)
+        if self._options.store == "disk" and state_dir is None:
+            raise NodeError("store='disk' needs a state_dir")
+        self._open_endpoint = partial(
+            open_worker_endpoint, state_dir, self._options, invite, publisher
+        )
+        self._join_timeout_s = join_timeout
+        self._latest: Update | None = None
+        self._taken: tuple[int, int] | None = None
+        self._taken_hash: bytes | None = None
+        self._furthest = NO_ORDER
+        self._taking = threading.Lock()
+        self._trail: list[Difference] = []
+
+    @property
+    def latest(self) -> Update | None:
+        """The newest version that is here, whether or not it has been handed out."""
+        return self._latest
+
+    def poll(self) -> Update | None:
+        """The newest version, if it has not been handed out yet. It never blocks."""
+        ended = self._running().service.ended
+        if ended.done() and (error := ended.exception()):
+            raise error
+        news = self._news()
+        return news and self._take(news)
+
+    def _start(self) -> NodeThread:
+        def prepare(service: Service) -> None:
+            service.store.keep_differences = self._options.store == "memory"
+            service.on_applied.append(self._arrived)
+
+        self._latest = self._taken = None  # a node that is opened again starts from its store
+        self._furthest = NO_ORDER
+        return NodeThread(self._open_endpoint(), self._options, prepare, self._join_timeout_s)
+
+    def _arrived(self, local: LocalVersion) -> None:
+        """Recent differences are kept, so that a model which skipped some is still patched."""
+        trail = [*self._trail, local.difference][-MAX_TRAIL:] if local.difference else []
+        while (
+            len(trail) > 1 and sum(d.size_bytes for d in trail if d) > local.layout.size_bytes / 4
+        ):
+            del trail[0]
+        self._trail = [difference for difference in trail if difference]
+        local.on_damage.append(partial(self._damaged, local.version))
+        self._latest = Update(local, self._trail, self._served)
+
+    def _damaged(self, version: Version) -> None:
+        def repair(service: Service) -> None:
+            if (local := service.store.applied) and local.version is version:
+                self._taken = None  # so that the repaired copy is handed out
+                self._latest = None
+                service.storage.rotted(local)
+
+        if thread := self._thread:
+            thread.soon(repair)
+
+    def _served(self, local: LocalVersion | None) -> None:
+        if thread := self._thread:
+            thread.soon(lambda service: service.serve(local))
+
+    def _news(self) -> Update | None:
+        latest = self._latest
+        return latest if latest and latest._local.version.order != self._taken else None
+
+    def _take(self, found: Update) -> Update | None:
+        """The newest, which may have come after `found`. None rather than going backwards."""
+        with self._taking:
+            update = self._latest or found
+            order = update._local.version.order
+            if order < self._furthest:
+                return None
+            if self._taken != order:
+                update._previous = self._taken_hash
+            self._taken = self._furthest = order
+            self._taken_hash = update._local.table.version
+            return update
+
+    def _wait(
+        self, step: int | None, max_lag: int | None, timeout_s: float | None
+    ) -> Future[Update]:
+        def ready(service: Service) -> Update | None:
+            latest, head = self._latest, service.core.history.head if service.core else None
+            if step is None and max_lag is None:
+                return self._news()
+            if latest is None or head is None or (step is not None and latest.step < step):
+                return None
+            lag = versions_between(latest._local.version.order, head.order)
+            return latest if max_lag is None or lag <= max_lag else None
+
+        async def wait(service: Service) -> Update:
+            await service.until(partial(ready, service), timeout_s)
+            if (update := ready(service)) is None:
+                status = service.reporter.status()
+                wanted = "no new version" if step is None else f"no step {step}"
+                cause = status.last_error or f"it has {status.peers} peers and step {status.step}"
+                raise TimeoutError(f"{wanted} within {timeout_s} s: {cause}")
+            return update
+
+        return self._running().call(wait)
+
+
+class Subscriber(_SubscriberBase):
+    """Follows a swarm, and passes its versions on. Use it with `async with`, then `async for`.
+
+    A consumer that falls behind is given the newest version, and skips those in between.
+    """
+
+    async def __aenter__(self) -> Self:
+        await self._open_async()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self._stop)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Update:
+        try:
+            return await self.wait()
+        except ClosedError:
+            raise StopAsyncIteration from None
+
+    async def wait(
+        self, step: int | None = None, timeout: float | None = None, max_lag: int | None = None
+    ) -> Update:
+        """The next new version.
+
+        With `step` or `max_lag`, instead the newest that is here, as soon as it is at least that
+        step, and at most that many versions behind the newest that this node has heard of.
+        """
+        while True:
+            found = await asyncio.wrap_future(self._wait(step, max_lag, timeout))
+            if update := self._take(found):
+                return update
+
+
+class BlockingSubscriber(_SubscriberBase):
+    """`Subscriber` without asyncio. Use it with `with`, or call `open` and `close`."""
+
+    def open(self) -> Self:
+        self._open()
+        return self
+
+    def close(self) -> None:
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self.open()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Update:
+        try:
+            return self.wait()
+        except (ClosedError, CancelledError):
+            raise StopIteration from None
+
+    def wait(
+        self, step: int | None = None, timeout: float | None = None, max_lag: int | None = None
+    ) -> Update:
+        while True:
+            if update := self._take(self._wait(step, max_lag, timeout).result()):
+                return update

@@ -1,0 +1,132 @@
+"""A version that has arrived, and ways to get it into an engine."""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pulsecast.codec.model.arrays import to_numpy
+from pulsecast.codec.model.dtypes import DTYPES
+from pulsecast.codec.model.layout import Block
+from pulsecast.node.store.local import Difference, LocalVersion
+from pulsecast.node.tensors import modules
+from pulsecast.node.tensors.binding import Binding, split
+
+if TYPE_CHECKING:
+    from pulsecast.codec.patch.steps import Changes
+
+Delta: TypeAlias = "dict[Block, list[Changes] | None]"  # None stands for the whole block
+
+SCATTER_UP_TO = 1 / 25  # of a block's weights; past that, copying all of it is faster
+
+_bindings: "weakref.WeakKeyDictionary[Any, Binding]" = weakref.WeakKeyDictionary()
+
+
+class Update:
+    """One verified version. It stays usable after later ones have arrived."""
+
+    def __init__(
+        self,
+        local: LocalVersion,
+        trail: Sequence[Difference],
+        on_served: Callable[[LocalVersion | None], None],
+    ) -> None:
+        manifest = local.version.manifest
+        self.step: int = manifest.step
+        self.hash: str = manifest.result.hex()
+        self.epoch: int = manifest.epoch
+        self.sequence: int = manifest.sequence
+        self.folder: Path | None = local.folder
+        self._local, self._trail, self._on_served = local, trail, on_served
+        self._previous: bytes | None = None  # the version that was handed out before this one
+
+    def __repr__(self) -> str:
+        return f"Update(step={self.step}, hash={self.hash[:12]!r})"
+
+    def apply_to(self, model: Any) -> None:
+        """Make a torch module, or a mapping of tensors, this version, in place.
+
+        A module that an earlier update was applied to gets only what has changed since.
+        """
+        local, is_module = self._local, modules.is_module(model)
+        model = modules.unwrap(model) if is_module else model
+        binding = _bindings.get(model) if is_module else None
+        if binding is None or not binding.is_current(local.layout):
+            binding = Binding(model, local.layout)
+        binding.check_ties(local.tensors)
+        if is_module:
+            _bindings[model] = binding
+        if delta := self._since(binding.holds):
+            binding.begin()
+        torch = sys.modules.get("torch")
+        with torch.inference_mode() if torch else contextlib.nullcontext():
+            for block, changes in delta.items():
+                if changes is None or not _is_worth_scattering(block, changes):
+                    binding.write_block(block, local.fetch(block))
+                    continue
+                for step in changes:
+                    binding.write_changes(block, step)
+            binding.finish(local.table.version)
+        self.mark_served()
+
+    def changes(
+        self, since: str | None = None
+    ) -> Iterator[tuple[str, NDArray[np.int64], NDArray[Any]]]:
+        """(name, flat indices, new values), in pieces, for an engine that holds version `since`.
+
+        By default that is the update handed out before this one. If it is unknown or too old,
+        every weight is listed.
+        """
+        local = self._local
+        for block, changes in self._since(
+            bytes.fromhex(since) if since else self._previous
+        ).items():
+            dtype = DTYPES[block.dtype]
+            width, data = max(dtype.bits // 8, 1), local.fetch(block)
+            positions = np.arange(block.size_bytes // width)
+            if changes is not None:
+                lanes = np.concatenate([step.positions for step in changes])
+                positions = np.unique(lanes // (width // dtype.lane_bytes))
+            for segment, inside, indices in split(block, positions, width):
+                values = data.view(f"u{width}")[positions[inside]].view(np.uint8)
+                yield (
+                    segment.name,
+                    indices,
+                    to_numpy(local.layout.tensors[segment.name]._replace(shape=(-1,)), values),
+                )
+
+    def weights(self) -> dict[str, NDArray[Any]]:
+        """A copy of every tensor, as numpy arrays."""
+        return dict(self.tensors())
+
+    def tensors(self) -> Iterator[tuple[str, NDArray[Any]]]:
+        """`weights`, one tensor at a time."""
+        for spec, data in self._local.tensors(self._local.layout.tensors):
+            yield spec.name, to_numpy(spec, data)
+
+    def mark_served(self) -> None:
+        """Tell the publisher that this worker now serves this version. `apply_to` calls it."""
+        self._on_served(self._local)
+
+    def _since(self, version_hash: bytes | None) -> Delta:
+        if version_hash == self._local.table.version:
+            return {}
+        delta: Delta = {}
+        for difference in reversed(self._trail):
+            for block, changes in difference.blocks.items():
+                later = delta.get(block, [])
+                delta[block] = None if changes is None or later is None else changes + later
+            if difference.base == version_hash:
+                return delta
+        return dict.fromkeys(self._local.layout.blocks)
+
+
+def _is_worth_scattering(block: Block, changes: "list[Changes]") -> bool:
+    dtype = DTYPES[block.dtype]
+    few = sum(step.values.nbytes for step in changes) < SCATTER_UP_TO * block.size_bytes
+    return few and dtype.bits <= 8 * dtype.lane_bytes

@@ -1,0 +1,1 @@
+"""All that knows torch: copying, casting, module names, LoRA, and writing into a live model."""

@@ -1,0 +1,71 @@
+"""Telling the publisher which version each worker is serving.
+
+Reports retrace the last heartbeat's path, and are merged into one message at each hop. So a node
+sends to one neighbour however large the swarm is, and no route has to be set up or repaired: a
+report that is lost is made again, and one that is not renewed expires.
+"""
+
+from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.history import History
+from pulsecast.protocol.messages import MAX_REPORTS, Report, Reports
+from pulsecast.protocol.records import Version
+
+RENEW_S = 5.0
+EXPIRY_S = 15.0
+GATHER_S = 0.02
+MAX_GATHERED = 2 * MAX_REPORTS  # so a relay stays within what its next hop allows
+MAX_WORKERS = 100_000
+
+
+class FleetReports:
+    def __init__(self, context: Context, history: History) -> None:
+        self.context = context
+        self.deadline = NEVER
+        self._history = history
+        self._heard: dict[str, tuple[Report, float]] = {}  # on the publisher
+        self._outgoing: dict[str, Report] = {}
+        self._own: Report | None = None
+        self._renew_at, self._renew_s = NEVER, RENEW_S
+
+    def serving(self, name: str, version: Version | None) -> None:
+        order, step = (version.order, version.manifest.step) if version else (None, None)
+        count = self._own.number + 1 if self._own else 0
+        self._own = Report(self.context.me[-12:], count, name, order, step)
+        self._renew_at, self._renew_s = self.context.now, 0.25
+        self.tick()
+
+    def live(self, now: float) -> list[Report]:
+        return [report for report, heard_at in self._heard.values() if now - heard_at < EXPIRY_S]
+
+    def on_reports(self, _: Neighbour, message: Reports) -> None:
+        context = self.context
+        if context.me != context.publisher:
+            for report in message.reports:
+                queued = self._outgoing.get(report.worker)
+                is_news = queued is None or report.number >= queued.number
+                if is_news and len(self._outgoing) < MAX_GATHERED:
+                    self._outgoing[report.worker] = report
+            self.deadline = min(self.deadline, context.now + GATHER_S)
+            return
+        for report in message.reports:
+            known, heard_at = self._heard.get(report.worker, (report, -NEVER))
+            # A lower number is an overtaken report, or after a while a worker that has restarted.
+            is_news = report.number >= known.number or context.now - heard_at > RENEW_S
+            if is_news and len(self._heard) < MAX_WORKERS:
+                self._heard[report.worker] = report, context.now
+        self.deadline = min(self.deadline, context.now + EXPIRY_S)
+
+    def tick(self) -> None:
+        context = self.context
+        self._heard = {w: h for w, h in self._heard.items() if context.now - h[1] < EXPIRY_S}
+        if self._own and self._renew_at <= context.now:
+            self._outgoing[self._own.worker] = self._own
+            self._renew_s = min(2 * self._renew_s, RENEW_S)
+            self._renew_at = context.now + self._renew_s
+        neighbours, reports = context.neighbours, list(self._outgoing.values())
+        upstream = neighbours.get(context.publisher) or neighbours.get(self._history.upstream)
+        if upstream:
+            for start in range(0, len(reports), MAX_REPORTS):
+                context.send(upstream, Reports(reports[start : start + MAX_REPORTS]))
+        self._outgoing = {}
+        self.deadline = self._renew_at

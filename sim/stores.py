@@ -1,0 +1,195 @@
+"""What simulated nodes store and send: either the real thing, or tokens that stand for its size.
+
+Both kinds have real manifests, signatures and piece hashes, so the core checks them as usual.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Protocol
+
+import numpy as np
+from blake3 import blake3
+
+from pulsecast.codec.files.listing import Listing
+from pulsecast.codec.model.arrays import ArrayWeights
+from pulsecast.codec.model.layout import BLOCK_BYTES
+from pulsecast.codec.model.table import BlockTable, digest
+from pulsecast.node.options import Options
+from pulsecast.node.publish.encoder import Encoder
+from pulsecast.node.runtime.state import StateFolder
+from pulsecast.node.store.content import ContentStore, LostError
+from pulsecast.node.store.store import Store
+from pulsecast.protocol import records
+from pulsecast.protocol.events import SnapshotOpened
+from pulsecast.protocol.identity import Key
+from pulsecast.protocol.messages import Block, WantBlock
+from pulsecast.protocol.records import Manifest, Order, Version
+from pulsecast.sim.scenario import Scenario
+
+SNAPSHOT_SHARE = 0.67  # of raw bf16, as whole-block frames
+
+
+class SimulatedStore(Protocol):
+    """One node's store."""
+
+    content: ContentStore
+
+    def put_piece(self, version: Version, index: int, data: bytes) -> None: ...
+    def piece(self, version: Version, index: int) -> bytes: ...
+    def open_snapshot(self, anchor: Version, chain: Sequence[Version]) -> SnapshotOpened: ...
+    def store_block(
+        self, anchor: Version, chain: Sequence[Version], index: int, frame: memoryview
+    ) -> bool: ...
+    def serve_block(self, request: WantBlock) -> tuple[Block, int] | None:
+        """The answer, and its size on the wire."""
+
+    def apply(self, anchor: Version | None, chain: Sequence[Version]) -> bytes:
+        """The version hash of what the node would now expose, worked out from what it holds."""
+
+    def publish(self, key: Key, step: int, order: Order, heartbeat: int) -> Version: ...
+    def copy_from(self, origin: "SimulatedStore", version: Version) -> None: ...
+
+
+class TokenStore:
+    def __init__(self, scenario: Scenario) -> None:
+        self.content = ContentStore(None)
+        self._scenario = scenario
+        self._count = -(-scenario.model_bytes // BLOCK_BYTES)
+        self._applied: Version | None = None
+        self._pieces: dict[bytes, int] = {}
+        self._anchor: Version | None = None
+        self._blocks: dict[int, Version] = {}
+
+    def put_piece(self, version: Version, index: int, data: bytes) -> None:
+        if data == _piece(version.order, index):
+            self._pieces[version.id] = self._pieces.get(version.id, 0) | 1 << index
+
+    def piece(self, version: Version, index: int) -> bytes:
+        is_sound = self._pieces.get(version.id, 0) >> index & 1
+        return _piece(version.order, index) if is_sound else b"garbage"
+
+    def open_snapshot(self, anchor: Version, chain: Sequence[Version]) -> SnapshotOpened:
+        usable = {version.id for version in (anchor, *chain)}
+        self._blocks = {index: at for index, at in self._blocks.items() if at.id in usable}
+        self._anchor = anchor
+        latest = max((anchor, *self._blocks.values()), key=lambda version: version.order)
+        hashes = _hashes(self.content.blob(anchor.manifest.result))
+        return SnapshotOpened(anchor.id, hashes, sum(1 << i for i in self._blocks), latest.id)
+
+    def store_block(
+        self, anchor: Version, chain: Sequence[Version], index: int, frame: memoryview
+    ) -> bool:
+        at = chain[-1] if chain else anchor
+        if self._anchor is None or self._anchor.id != anchor.id:
+            raise LostError(anchor.id)
+        if frame == at.id:
+            self._blocks[index] = at
+        return frame == at.id
+
+    def serve_block(self, request: WantBlock) -> tuple[Block, int] | None:
+        is_exact = self._applied is not None and self._applied.id == request.anchor
+        at = self._applied if is_exact else self._blocks.get(request.index, self._applied)
+        size = round(SNAPSHOT_SHARE * self._scenario.model_bytes / self._count)
+        if at is None:
+            return None
+        return Block(request.anchor, request.index, at.id, memoryview(at.id)), size
+
+    def apply(self, anchor: Version | None, chain: Sequence[Version]) -> bytes:
+        at = anchor or self._applied
+        known = {version.id for version in (anchor, *chain) if version}
+        sound = not anchor or sum(v.id in known for v in self._blocks.values()) == self._count
+        for version in chain:
+            whole = self._pieces.get(version.id, 0).bit_count() == version.manifest.pieces
+            sound = sound and whole and at is not None and version.manifest.previous == at.id
+            at = version
+        assert at
+        self._applied, self._anchor, self._blocks = at, None, {}
+        for version in chain:
+            self.content.put_blob(version.manifest.result, _table(version.order, self._count))
+        return at.manifest.result if sound else b"garbage"
+
+    def publish(self, key: Key, step: int, order: Order, heartbeat: int) -> Version:
+        table, base = _table(order, self._count), self._applied
+        size = self._scenario.patch_bytes(step - 1) if base else 0
+        piece_bytes = records.piece_bytes_for(size) if base else 0
+        pieces = range(-(-size // piece_bytes) if base else 0)
+        manifest = Manifest(
+            *order,
+            step=step,
+            result=digest(table),
+            table_bytes=len(table),
+            layout=bytes(32),
+            blocks=self._count,
+            model_bytes=self._scenario.model_bytes,
+            files=(),
+            previous=base.id if base else None,
+            base=base.manifest.result if base else None,
+            patch_bytes=size,
+            piece_bytes=piece_bytes,
+            piece_hashes=b"".join(records.piece_hash(_piece(order, index)) for index in pieces),
+        )
+        version = Version.sign(manifest, key, heartbeat)
+        self._pieces[version.id] = (1 << len(pieces)) - 1
+        if base is None:
+            self.copy_from(self, version)
+        return version
+
+    def copy_from(self, origin: SimulatedStore, version: Version) -> None:
+        self._applied = version
+        self.content.put_blob(version.manifest.result, _table(version.order, self._count))
+
+
+class RealStore:
+    """A real node's store in memory, with the real codec, on an fp16 model of random weights."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self.store = Store(None, Options(name="sim", store="memory", threads=1))
+        self.content = self.store.content
+        self.put_piece, self.piece = self.content.put_piece, self.content.piece
+        self.open_snapshot, self.store_block = self.store.open_snapshot, self.store.store_block
+        self._scenario = scenario
+
+    def serve_block(self, request: WantBlock) -> tuple[Block, int] | None:
+        block = self.store.serve_block(request, compress=True)
+        return None if block is None else (block, len(block.frame))
+
+    def apply(self, anchor: Version | None, chain: Sequence[Version]) -> bytes:
+        return BlockTable.of(self.store.apply(anchor, chain).weights).version
+
+    def publish(self, key: Key, step: int, order: Order, heartbeat: int) -> Version:
+        rng, local = np.random.default_rng([abs(self._scenario.seed), step]), self.store.applied
+        if local is None:
+            flat = rng.normal(0, 0.02, max(self._scenario.model_bytes // 2, 8)).astype(np.float16)
+        else:
+            flat = np.concatenate([local.read(block) for block in local.layout.blocks]).view("f2")
+            changes = min(self._scenario.patch_bytes(step - 1), len(flat))  # about a byte each
+            flat.view(np.uint16)[rng.integers(0, len(flat), changes)] ^= 1
+        parts = np.array_split(flat, min(max(len(flat) >> 17, 1), 99))
+        weights = ArrayWeights({f"layers.{n:02}": part for n, part in enumerate(parts)})
+        listing = Listing.for_layout(weights.layout, {"config.json": b"%d" % (step // 2)})
+        state = StateFolder(None, "worker")
+        state.key = key
+        encoder = Encoder(self.store, state, 1, None)
+        return encoder.sign(
+            encoder.encode(local, weights, listing), listing, step, order, heartbeat
+        )
+
+    def copy_from(self, origin: SimulatedStore, version: Version) -> None:
+        assert isinstance(origin, RealStore)
+        self.store.applied = origin.store.applied
+        for name in origin.content.blobs.names():
+            self.content.put_blob(name, origin.content.blob(name))
+
+
+def _piece(order: Order, index: int) -> bytes:
+    return b"%d.%d.%d" % (*order, index)
+
+
+@lru_cache(maxsize=64)
+def _table(order: Order, blocks: int) -> bytes:
+    return blake3(b"%d.%d" % order).digest(32 * blocks)
+
+
+@lru_cache(maxsize=8)
+def _hashes(table: bytes) -> list[bytes]:
+    return [table[start : start + 32] for start in range(0, len(table), 32)]

@@ -1,0 +1,84 @@
+"""The compiled kernels agree with their plain twins, and survive any input."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pulsecast.codec import CodecError
+from pulsecast.codec.kernels import entropy, plain, scan
+from pulsecast.codec.model.dtypes import DTYPES
+from pulsecast.codec.patch import steps
+
+KINDS = ["BF16", "F16", "F32", "F8_E4M3", "F8_E5M2", "U8", "I16", "I32"]
+SIZES = st.one_of(st.integers(1, 200), st.sampled_from([32767, 32768, 32769, 70_001]))
+
+
+def lanes_pair(dtype, size, density, reach, seed):
+    rng = np.random.default_rng(seed)
+    old = rng.integers(0, 256, size * dtype.lane_bytes, np.uint8).view(f"u{dtype.lane_bytes}")
+    moves = rng.integers(-reach, reach + 1, size) * (rng.random(size) < density)
+    new = (old + moves).astype(old.dtype)
+    old.flags.writeable = new.flags.writeable = False
+    return old, new
+
+
+@given(
+    st.sampled_from(KINDS),
+    SIZES,
+    st.sampled_from([0, 0.002, 0.05, 1]),
+    st.sampled_from([1, 20, 2**31]),
+    st.integers(0, 255),
+    st.integers(0, 99),
+)
+def test_scans_match_their_twins(kind, size, density, reach, low, seed):
+    dtype = DTYPES[kind]
+    old, new = lanes_pair(dtype, size, density, reach, seed)
+    mask = (1 << dtype.exponent_bits) - 1
+    model = dtype.exponent_shift, mask, low & mask
+
+    found = scan.find_steps(old, new, *model)
+    for fast, slow in zip(found, plain.find_steps(old, new, *model), strict=True):
+        np.testing.assert_array_equal(fast, slow)
+
+    positions, values = scan.follow_steps(old, *model, *found)
+    rebuilt = old.copy()
+    rebuilt[positions] = values
+    np.testing.assert_array_equal(rebuilt, new)
+    np.testing.assert_array_equal(plain.follow_steps(old, *model, *found), new)
+
+
+@given(st.integers(0, 400), st.integers(0, 32), st.integers(0, 32), st.integers(0, 99))
+def test_the_entropy_coder_matches_its_twin_and_round_trips(count, gap_bits, code_bits, seed):
+    rng = np.random.default_rng(seed)
+    counts = rng.multinomial(count, rng.dirichlet(np.ones(16) / 2))
+    gaps = rng.integers(0, 1 << rng.integers(0, gap_bits + 1, count)).astype(np.uint32)
+    codes = rng.integers(0, 1 << code_bits, count).astype(np.uint32)
+
+    words = entropy.encode_steps(counts, gaps, codes)
+    np.testing.assert_array_equal(words, plain.encode_steps(counts, gaps, codes))
+    sound, *decoded = entropy.decode_steps(words, count)
+    assert sound
+    for got, sent in zip(decoded, (counts, gaps, codes), strict=True):
+        np.testing.assert_array_equal(got, sent)
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(KINDS), st.integers(0, 10**6), st.integers(1, 255), st.booleans())
+def test_a_corrupt_payload_is_refused_or_stays_inside_the_block(kind, where, flip, cut):
+    dtype = DTYPES[kind]
+    old, new = (lanes.view(np.uint8) for lanes in lanes_pair(dtype, 1000, 0.05, 3, 0))
+    payload = bytearray(steps.encode(old, new, dtype).data)
+    payload[where % len(payload)] ^= flip
+    try:
+        changes = steps.decode(memoryview(payload)[: where % 97 if cut else None], old, dtype)
+    except CodecError:
+        return
+    assert changes.positions.max(initial=0) < 1000
+
+
+def test_more_changes_than_lanes_are_refused_before_allocation():
+    counts = np.full(16, 10, np.int64)
+    words = entropy.encode_steps(counts, np.zeros(160, np.uint32), np.zeros(160, np.uint32))
+    with pytest.raises(CodecError):
+        steps.decode(memoryview(b"\0" + words.tobytes()), np.zeros(100, np.uint8), DTYPES["U8"])

@@ -1,0 +1,51 @@
+"""Which folders of a trainer's output are taken for new checkpoints."""
+
+import shutil
+
+import pytest
+
+from pulsecast.node.publish import watcher
+from tests.fleet import until
+from tests.models import Trainee, save
+
+
+@pytest.fixture
+def watching(tmp_path, monkeypatch):
+    monkeypatch.setattr(watcher, "SETTLE_S", 0.0)
+    trainee = Trainee(rows=4)
+    return watcher.Watcher(tmp_path), lambda name: save(trainee.step(), tmp_path / name)
+
+
+def test_an_old_folder_counts_again_only_if_its_weights_are_rewritten(watching):
+    folder, train = watching
+    first = train("step_1")
+    assert until(folder.poll).step == 1
+    train("checkpoint-2")
+    assert until(folder.poll).step == 2
+    (first / "eval_results.json").write_text("{}")
+    train("ref_model_bf16")
+    assert folder.poll() is None
+    shutil.rmtree(first)
+    train("step_1")
+    assert until(folder.poll).step == 1
+
+
+def test_a_failed_checkpoint_is_not_retried_after_a_later_one(watching):
+    folder, train = watching
+    train("step_1")
+    folder.retry(until(folder.poll))
+    train("step_2")
+    assert until(folder.poll).step == 2
+    assert all(seen.done for seen in folder._seen.values())
+
+
+@pytest.mark.parametrize("name", ["", "model.safetensors"])
+def test_rewriting_spoils_a_read_but_deleting_does_not(watching, name):
+    path = watching[1]("step_1")
+    is_intact = watcher.guard(path / name)
+    with (path / "model.safetensors").open("ab") as file:
+        file.write(b"more")
+    assert not is_intact()
+    is_intact = watcher.guard(path / name)
+    shutil.rmtree(path)
+    assert is_intact()
