@@ -14,7 +14,7 @@ import zstandard
 from numpy.typing import NDArray
 
 from pulsecast.codec import CheckpointError, IncompleteCheckpointError
-from pulsecast.codec.files.checkpoint import Checkpoint
+from pulsecast.codec.files.trainers import open_model
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Segment
 from pulsecast.codec.model.table import Weights
@@ -115,7 +115,7 @@ def _usable(run_dir: Path, skipped: list[str]) -> list[Path]:
     folders = []
     for folder in checkpoint_folders(run_dir):
         try:
-            Checkpoint(folder).close()
+            open_model(folder).close()
             folders.append(folder)
         except IncompleteCheckpointError as error:
             skipped.append(str(error))
@@ -128,7 +128,7 @@ def _usable(run_dir: Path, skipped: list[str]) -> list[Path]:
 
 
 def _open(folder: Path, cast: Cast | None) -> Weights:
-    return CastCheckpoint(Checkpoint(folder), cast) if cast else Checkpoint(folder)
+    return CastCheckpoint(open_model(folder), cast) if cast else open_model(folder)
 
 
 def _gaps(steps: list[int]) -> list[int]:

@@ -22,16 +22,27 @@ if TYPE_CHECKING:
 def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
     """Wait until STATE/current holds weights, and print their folder.
 
+    The node keeps that folder for an hour, so that an engine has time to start on it.
+
     \b
     Example:
-      pulsecast wait --dir state --timeout 600 && vllm serve state/current
+      vllm serve "$(pulsecast wait --dir state --timeout 600)"
     """
     from pulsecast.node import read_status
     from pulsecast.node.runtime.state import is_running, read_facts, require_folders
+    from pulsecast.node.store import leases
     from pulsecast.node.store.weights import current_folder
 
+    def will_do(found: "VersionFolder") -> bool:
+        if step is None:
+            return True
+        if found.step < step or not is_running(state_dir):
+            return found.step >= step
+        status = read_status(state_dir)  # which may not have caught up with the folder yet
+        return not (status.abandoned and (status.hash or "").startswith(found.hash))
+
     started = time.monotonic()
-    while not (found := current_folder(state_dir)) or (step is not None and found.step < step):
+    while not ((found := current_folder(state_dir)) and will_do(found)):
         if is_running(state_dir) and read_facts(state_dir):
             require_folders(state_dir)
         if timeout is not None and time.monotonic() - started >= timeout:
@@ -41,6 +52,10 @@ def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
             reasons = "; ".join(filter(None, (state, cause)))
             raise click.ClickException(f"timed out after {timeout:g} s: {reasons}")
         time.sleep(0.05)
+    try:
+        leases.take(found.path)
+    except OSError as error:
+        click.echo(f"warning: this folder may be pruned soon: {error}", err=True)
     click.echo(found.path.absolute())
 
 

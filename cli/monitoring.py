@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,6 +12,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from pulsecast.node import NodeError, Status
+from pulsecast.node.runtime.status import EngineStatus
+
+LOADING_S = 5.0  # requests can queue at a paused engine for this long; it may have hung
 
 _GAUGES = {
     "step": ("step", "The trainer's step of the applied version."),
@@ -41,10 +45,27 @@ class _Metrics(Collector):
             for name, (field, meaning) in table.items():
                 if (value := getattr(status, field)) is not None:
                     yield family(f"pulsecast_{name}", meaning, float(value))
+        if status.engines:
+            engines = GaugeMetricFamily(
+                "pulsecast_engine_step", "What each engine serves.", labels=["engine"]
+            )
+            for engine in status.engines:
+                if engine.step is not None:
+                    engines.add_metric([engine.name], engine.step)
+            yield engines
+            failed = sum(engine.state == "failed" for engine in status.engines)
+            yield GaugeMetricFamily("pulsecast_engines_failed", "Engines that have failed.", failed)
         if status.role == "publisher":
             behind = sum(worker.lag != 0 for worker in status.fleet)
             yield GaugeMetricFamily("pulsecast_workers", "Live workers.", len(status.fleet))
             yield GaugeMetricFamily("pulsecast_workers_behind", "Not serving the newest.", behind)
+
+
+def _readiness(step: int | None, engines: list[EngineStatus]) -> tuple[int, bytes]:
+    for engine in engines:
+        if engine.state == "loading" and time.time() - engine.since > LOADING_S:
+            return 503, f"{engine.name} is loading\n".encode()
+    return (503, b"serving no version\n") if step is None else (200, b"step %d\n" % step)
 
 
 def _answer(path: str, status: Status) -> tuple[int, bytes]:
@@ -54,7 +75,10 @@ def _answer(path: str, status: Status) -> tuple[int, bytes]:
         return 200, b"ok\n"
     if path == "/readyz":
         step = status.step if status.role == "publisher" else status.served_step
-        return (503, b"serving no version\n") if step is None else (200, b"step %d\n" % step)
+        return _readiness(step, status.engines)
+    for number, engine in enumerate(status.engines):
+        if path == f"/readyz/{number}":
+            return _readiness(engine.step, [engine])
     return 404, b"try /metrics, /healthz or /readyz\n"
 
 

@@ -133,9 +133,10 @@ def node(
 
 def _engines(given: dict[str, Any]) -> "list[Engine]":
     """Takes the engines' options out of `given`."""
-    from pulsecast.integrations._engines import Command, Sglang, Vllm
+    from pulsecast.integrations._engines import KEY_VARIABLE, Command
+    from pulsecast.integrations._servers import Sglang, Vllm
 
-    how = given.pop("pause_mode"), os.environ.get("PULSECAST_ENGINE_KEY")
+    how = given.pop("pause_mode"), os.environ.get(KEY_VARIABLE)
     if given["sglang"] and given["store"] == "memory":
         raise click.UsageError("SGLang loads from a folder, so it needs --store disk.")
     engines: list[Engine] = [Vllm(url, *how) for url in given.pop("vllm")]

@@ -11,7 +11,10 @@ def describe(status: Status) -> str:
     rows = [(status.role, f"{status.name} ({'running' if status.running else 'stopped'})")]
     version = f"step {status.step}, {status.hash}" if status.hash else "none yet"
     rows.append(("version", version))
-    if status.running and status.role == "worker":
+    if status.outdated_s:
+        text = f"by {status.outdated_s:.0f} s; the node is frozen, or cannot write to its disk"
+        rows.append(("OUTDATED", text))
+    elif status.running and status.role == "worker":
         rows.append(("lag", _lag(status)))
     if status.running and status.role == "worker" and status.served_hash != status.hash:
         rows.append(
@@ -34,6 +37,12 @@ def describe(status: Status) -> str:
     ]
     rows.append(("peers", str(status.peers)))
     parts = [table(rows)]
+    if status.engines:
+        engines = [
+            (str(n), e.name, e.state, "-" if e.step is None else str(e.step), e.error or "")
+            for n, e in enumerate(status.engines)
+        ]
+        parts.append(table([("", "engine", "state", "step", "error"), *engines]))
     if status.fleet:
         rows = [("serving", "workers")]
         for step, group in groupby(status.fleet, key=lambda worker: worker.step):

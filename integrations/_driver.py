@@ -4,11 +4,12 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from pulsecast.integrations._engines import Engine, EngineError
 from pulsecast.node import BlockingSubscriber, Update, journal
+from pulsecast.node.runtime.status import EngineStatus
 from pulsecast.node.store.weights import locked
 
 CHECK_S = 1.0  # how soon a restarted engine is noticed
@@ -18,73 +19,123 @@ log = logging.getLogger("pulsecast")
 
 
 class Driver:
-    """A thread for each engine. The node serves whatever the furthest behind of them does."""
+    """All of a node's engines, each on a thread of its own, so that none waits for another.
+
+    The node counts as serving whatever the furthest behind of them does.
+    """
 
     def __init__(self, subscriber: BlockingSubscriber, engines: Sequence[Engine]) -> None:
-        self._subscriber = subscriber
-        self._serving: dict[Engine, Update | None] = dict.fromkeys(engines)
-        self._loaded: dict[Engine, Update] = {}
-        self._wakers = {engine: threading.Event() for engine in engines}
-        self._lock = threading.Lock()
-        self._stopping = False
+        self._subscriber, self._lock = subscriber, threading.Lock()
+        self._replicas = [_Replica(engine, subscriber, self._report) for engine in engines]
 
     def __enter__(self) -> Self:
-        for engine in self._serving:
-            threading.Thread(target=self._drive, args=[engine], daemon=True).start()
+        if self._replicas:
+            self._report()
+        for replica in self._replicas:
+            threading.Thread(target=replica.run, name=replica.status.name, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stopping = True
-        for engine, waker in self._wakers.items():
-            waker.set()
-            with contextlib.suppress(EngineError):
-                engine.release()
+        for replica in self._replicas:
+            replica.stop()
 
     def arrived(self, update: Update) -> None:
-        if not self._serving and update.folder:  # then `current` is what it serves
+        if not self._replicas and update.folder:  # then `current` is what it serves
             update.mark_served()
-        for waker in self._wakers.values():
-            waker.set()
+        for replica in self._replicas:
+            replica.waker.set()
 
-    def _drive(self, engine: Engine) -> None:
+    def _report(self) -> None:
+        with self._lock:
+            served = [replica.serving for replica in self._replicas if replica.serving]
+            oldest = min(served, key=lambda update: (update.epoch, update.sequence), default=None)
+            is_whole = oldest is not None and len(served) == len(self._replicas)
+            self._subscriber._served(
+                oldest._local if oldest and is_whole else None, [r.status for r in self._replicas]
+            )
+
+
+class _Replica:
+    """One engine and its state. `run` is its thread; any other may read it, wake it or stop it."""
+
+    def __init__(
+        self, engine: Engine, subscriber: BlockingSubscriber, on_change: Callable[[], None]
+    ) -> None:
+        self.status = EngineStatus(name=engine.name, state="starting", since=time.time())
+        self.serving: Update | None = None  # also while it loads the next
+        self.waker = threading.Event()
+        self._engine, self._subscriber, self._on_change = engine, subscriber, on_change
+        self._loaded: Update | None = None  # also while it does not answer, or is half loaded
+        self._is_whole = self._is_stopping = False
+        self._folder_lock = contextlib.ExitStack()
+
+    def run(self) -> None:
         wait_s = 0.0
-        while not self._stopping:
-            self._wakers[engine].wait(wait_s)
-            self._wakers[engine].clear()
-            try:
-                if not self._stopping:
-                    self._bring_up_to_date(engine)
-                wait_s = CHECK_S
-            except (EngineError, OSError, ValueError, RecursionError) as error:
-                wait_s = 0.1 if self._serving[engine] else min(2 * wait_s + 0.1, MAX_RETRY_S)
-                self._record(engine, None)
-                self._subscriber._report_error(f"{engine.name}: {error}; trying again")
-
-    def _bring_up_to_date(self, engine: Engine) -> None:
-        update = self._subscriber.latest
-        if update is None:
-            return
-        if update is self._loaded.get(engine):  # one that was only too busy to answer is spared
-            if engine.still_serves(update):
-                if self._serving[engine] is None:
-                    self._record(engine, update)
+        while True:
+            self.waker.wait(wait_s)
+            self.waker.clear()
+            if self._is_stopping:
                 return
-            log.warning("%s is no longer serving step %d; reloading it", engine.name, update.step)
-            self._record(engine, None)
-        self._loaded.pop(engine, None)
-        started = time.monotonic()
-        with locked(update.folder) if update.folder else contextlib.nullcontext():
+            try:
+                if update := self._subscriber.latest:
+                    self._bring_to(update)
+                wait_s = CHECK_S
+            except Exception as error:  # whatever it is, this thread must live to try again
+                if not isinstance(error, EngineError | OSError | ValueError | RecursionError):
+                    log.exception("internal error")
+                wait_s = 0.1 if self.serving else min(2 * wait_s + 0.1, MAX_RETRY_S)
+                self._enter("failed", None, f"{error}; trying again")
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self.waker.set()
+        with contextlib.suppress(EngineError):
+            self._engine.release()
+
+    def _bring_to(self, update: Update) -> None:
+        engine, loaded = self._engine, self._loaded
+        if loaded and self._is_whole and not engine.still_serves(loaded):
+            log.warning("%s is no longer serving step %d; reloading it", engine.name, loaded.step)
+            self._loaded = loaded = None  # it has restarted, perhaps on another model
+            self._enter("starting", None)
+        serving = loaded if self._is_whole else None
+        if update is serving:  # one that was only too busy to answer is spared a load
+            self._enter("serving", serving)
+        elif reason := engine.objection(update, serving):
+            state = "serving" if serving else "failed"
+            self._enter(state, serving, f"step {update.step} is not loaded: {reason}")
+        else:
+            self._load(update)
+
+    def _load(self, update: Update) -> None:
+        engine, started = self._engine, time.monotonic()
+        if engine.pauses and self.status.state != "failed":
+            self._enter("loading", self.serving)
+        with contextlib.ExitStack() as lock:
+            if update.folder:
+                lock.enter_context(locked(update.folder))
+            self._is_whole = False
             engine.load(update)
-        self._loaded[engine] = update
+            self._loaded, self._is_whole = update, True
+            self._folder_lock.close()
+            if engine.pauses:  # SGLang goes back to this folder if its next load fails
+                self._folder_lock = lock.pop_all()
         text = f"{engine.name} serves step {update.step}, after {time.monotonic() - started:.2f} s"
         journal.record("served", text, step=update.step, hash=update.hash, engine=engine.name)
-        self._record(engine, update)
+        self._enter("serving", update)
 
-    def _record(self, engine: Engine, update: Update | None) -> None:
-        with self._lock:
-            self._serving[engine] = update
-            served = [update for update in self._serving.values() if update]
-            if len(served) == len(self._serving):
-                min(served, key=lambda update: (update.epoch, update.sequence)).mark_served()
-            else:
-                self._subscriber._served(None)
+    def _enter(self, state: str, serving: Update | None, error: str | None = None) -> None:
+        last = self.status
+        if error:
+            self._subscriber._report_error(f"{last.name}: {error}")
+        if (state, serving, error) != (last.state, self.serving, last.error):
+            self.serving = serving
+            self.status = EngineStatus(
+                name=last.name,
+                state=state,
+                since=last.since if state == last.state else time.time(),
+                step=serving.step if serving else None,
+                hash=serving.hash if serving else None,
+                error=error,
+            )
+            self._on_change()

@@ -22,7 +22,9 @@ def feeding(update: Update) -> Iterator[str]:
 
     class Handler(socketserver.StreamRequestHandler):
         def handle(self) -> None:
-            for spec, data in local.tensors(local.layout.tensors):
+            for spec, data in local.tensors(
+                local.layout.tensors.keys() - local.listing.side_tensors
+            ):
                 line = [spec.name, DTYPES[spec.dtype].array_name, spec.shape, len(data)]
                 self.wfile.write(json.dumps(line).encode() + b"\n")
                 self.wfile.write(data.data)

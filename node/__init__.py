@@ -3,19 +3,21 @@
 from pulsecast.codec.patch.budget import Budget
 from pulsecast.node.errors import ClosedError, JoinError, NodeError
 from pulsecast.node.publish.fleet import StragglersError
+from pulsecast.node.publish.handover import Handover
 from pulsecast.node.publish.pipeline import Publication
 from pulsecast.node.publish.producer import PublishedVersion
 from pulsecast.node.publish.publisher import BlockingPublisher, Publisher
 from pulsecast.node.runtime.status import Status, read_status
 from pulsecast.node.subscribe.subscriber import BlockingSubscriber, Subscriber
 from pulsecast.node.subscribe.update import Update
-from pulsecast.node.tensors.modules import contribute
+from pulsecast.node.tensors.saving import contribute
 
 __all__ = [
     "BlockingPublisher",
     "BlockingSubscriber",
     "Budget",
     "ClosedError",
+    "Handover",
     "JoinError",
     "NodeError",
     "Publication",

@@ -21,3 +21,10 @@ class JoinError(NodeError):
         super().__init__(f"{stage} failed: {message}")
         self.stage = stage
         self.lasting = lasting  # trying again will not help
+
+
+class DuplicateError(JoinError):
+    """A peer has refused us because another running node has our key."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("identity", message, lasting=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pulsecast.protocol.context import NEVER, Context
 from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.messages import Contact
+from pulsecast.protocol.messages import MAX_ADDRESSES, Contact
 
 NEARER_BY_S = 0.01
 
@@ -40,7 +40,7 @@ class AddressBook:
         self.entries = {c.peer: Entry(c, was_neighbour=True) for c in remembered}
         for contact in bootstrap:
             known = self.entries.get(contact.peer, Entry(contact)).contact.addresses
-            addresses = tuple(dict.fromkeys(contact.addresses + known))
+            addresses = tuple(dict.fromkeys(contact.addresses + known))[:MAX_ADDRESSES]
             self.entries[contact.peer] = Entry(Contact(contact.peer, addresses), is_bootstrap=True)
         self.entries.pop(context.me, None)
         self._banned_until: dict[PeerId, float] = {}

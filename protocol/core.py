@@ -96,6 +96,7 @@ class Core:
             events.Serving: lambda event: self.reports.serving(event.name, event.version),
             events.Failed: self._failed,
             events.Damaged: self._damaged,
+            events.BlocksFound: self._blocks_found,
             events.Lost: self._lost,
         }
         # A handler returns True if the plan may have to change.
@@ -280,6 +281,9 @@ class Core:
 
     def _damaged(self, _: events.Damaged) -> None:
         self.follower.damaged = self._replan = True
+
+    def _blocks_found(self, _: events.BlocksFound) -> None:
+        self.follower.may_find_blocks = self._replan = self.follower.snapshot is not None
 
     def _lost(self, event: events.Lost) -> None:
         self.blobs.held.discard(event.name)

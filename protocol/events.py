@@ -107,6 +107,10 @@ class Damaged(Event, frozen=True):
     """A block of the applied version does not match its hash."""
 
 
+class BlocksFound(Event, frozen=True):
+    """The store has a new source of blocks on this machine, which an open snapshot may use."""
+
+
 class Lost(Event, frozen=True):
     """A patch, blob or snapshot that the core counts as stored is not; `name` is its hash."""
 

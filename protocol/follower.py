@@ -35,6 +35,7 @@ class Follower:
         self.working: tuple[Version, ...] = ()  # what the store is applying or opening
         self.path: list[Version] = []
         self.damaged = False
+        self.may_find_blocks = False  # by opening the snapshot again
         self.deadline = NEVER
         self._history, self._patches = history, patches
         self._blobs, self._scheduler = blobs, scheduler
@@ -49,6 +50,9 @@ class Follower:
     def plan(self) -> None:
         context, history = self.context, self._history
         self.deadline = NEVER
+        if self.may_find_blocks and not self.working:
+            self.may_find_blocks = False
+            self.lost_snapshot()
         self._learn_neighbours_versions()
         stuck = self._trace()
         self._stuck_since = min(self._stuck_since, context.now) if stuck else NEVER

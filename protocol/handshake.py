@@ -22,9 +22,17 @@ _EXPLANATIONS = {
     "private": "the swarm is private; join with an invite, not a bare address",
     "swarm": "it follows another publisher; check the invite or --publisher",
     "unready": "it does not know its publisher yet",
+    "duplicate": "a node with this identity is already running, so this state folder is a copy; "
+    "delete its `key` file, and start it again",
     "full": "it has no room for more neighbours",
 }
-LASTING_REASONS = ("version", "secret", "private", "swarm")  # trying again will not help
+LASTING_REASONS = (
+    "version",
+    "secret",
+    "private",
+    "swarm",
+    "duplicate",
+)  # trying again will not help
 
 
 @dataclass

@@ -56,6 +56,16 @@ class History:
             version = self.versions[previous]
         return [], None
 
+    def is_abandoned(self, version: Version) -> bool:
+        """Whether the run has since gone back, or has made this step again with other weights."""
+        mine = version.manifest
+        later = (v.manifest for v in self.versions.values() if v.order > version.order)
+        return any(
+            other.step < mine.step
+            or (other.step == mine.step and other.result != mine.result and not mine.owed)
+            for other in later
+        )
+
     def greet(self, neighbour: Neighbour) -> None:
         if self.newest:
             self._tell(neighbour)

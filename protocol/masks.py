@@ -47,6 +47,12 @@ class Tally:
             found |= plane
         return found
 
+    def more_than_once(self) -> int:
+        found = 0
+        for plane in self.planes[1:]:
+            found |= plane
+        return found
+
     def rarest(self, mask: int) -> int:
         for plane in reversed(self.planes):
             mask = mask & ~plane or mask

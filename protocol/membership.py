@@ -12,7 +12,7 @@ from pulsecast.protocol.circuits import Circuits
 from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.history import History
 from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.messages import Contact, Peers, Ping, Pong, WantPeers
+from pulsecast.protocol.messages import MAX_ADDRESSES, Contact, Peers, Ping, Pong, WantPeers
 
 LISTED_NEIGHBOURS = 16
 LISTED_OTHERS = 8
@@ -45,7 +45,7 @@ class Membership:
         entry = self._address_book.learn(Contact(neighbour.id, neighbour.addresses))
         if entry:
             kept = entry.contact.addresses if entry.is_bootstrap or neighbour.dialled else ()
-            addresses = tuple(dict.fromkeys(neighbour.addresses + kept))[:16]
+            addresses = tuple(dict.fromkeys(neighbour.addresses + kept))[:MAX_ADDRESSES]
             entry.contact, entry.was_neighbour = Contact(neighbour.id, addresses), True
         self._ping(neighbour)
 

@@ -13,8 +13,10 @@ from msgspec import Meta
 from pulsecast.protocol.errors import MALFORMED, PeerError
 from pulsecast.protocol.records import MAX_PIECE_BYTES, MAX_UNITS, Count, Hash
 
+MAX_ADDRESSES = 16  # of one node
+
 Text: TypeAlias = Annotated[str, Meta(max_length=300)]
-Addresses: TypeAlias = Annotated[tuple[Text, ...], Meta(max_length=16)]
+Addresses: TypeAlias = Annotated[tuple[Text, ...], Meta(max_length=MAX_ADDRESSES)]
 Index: TypeAlias = Annotated[int, Meta(ge=0, lt=MAX_UNITS)]
 Indices: TypeAlias = Annotated[list[Index], Meta(max_length=1024)]
 Mask: TypeAlias = Annotated[bytes, Meta(max_length=MAX_UNITS // 8)]
@@ -60,6 +62,7 @@ class Hello(Message, frozen=True):
     certificate: Annotated[bytes, Meta(max_length=2048)] | None = None  # offers the bulk lane
     ticket: Annotated[bytes, Meta(max_length=16)] | None = None  # the listener's, to enter it
     punch_to: Text | None = None  # on a punched link, where the sender will dial the lane from
+    instance: Annotated[bytes, Meta(max_length=16)] = b""  # new at each start of the process
 
 
 class Ready(Message, frozen=True):

@@ -23,6 +23,7 @@ MAX_UNITS = 1 << 22  # pieces in a patch, or blocks in a model
 MAX_BLOB_BYTES = 256 << 20
 _HEAD_DOMAIN = b"pulsecast head 1\0"
 _SIGNATURE_BYTES = 64
+_CACHED_MANIFEST_BYTES = 64 << 10
 
 
 class File(msgspec.Struct, array_like=True, frozen=True):
@@ -92,8 +93,16 @@ class Version:
         return cls(named, head.order, manifest, encoded, sign_head(head, key))
 
     @staticmethod
-    @lru_cache(maxsize=16)
     def verify(signed_head: bytes, encoded: bytes, publisher: PeerId) -> "Version":
+        """Raises `PeerError` unless the publisher signed this manifest, and it makes sense."""
+        is_small = len(encoded) <= _CACHED_MANIFEST_BYTES
+        return (Version._verify if is_small else Version._verify.__wrapped__)(
+            signed_head, encoded, publisher
+        )
+
+    @staticmethod
+    @lru_cache(maxsize=16)  # a simulation's nodes all check the same few
+    def _verify(signed_head: bytes, encoded: bytes, publisher: PeerId) -> "Version":
         head = verify_head(signed_head, publisher)
         if blake3(encoded).digest() != head.manifest:
             raise PeerError("sent a manifest that its head does not name")

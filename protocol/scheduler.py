@@ -40,6 +40,8 @@ class Download:
     requests: dict[int, dict[Neighbour, float]] = field(default_factory=dict)
     nearby: int = 0  # offered by a near neighbour
     may_ask_origin: bool = False
+    started_at: float = NEVER  # when it was first looked for
+    overdue_at: float = NEVER  # when the swarm has had as long again as the origin took to seed it
     on_hold: bool = False  # the store is behind, so nothing more is asked for
 
     def __post_init__(self) -> None:
@@ -76,6 +78,11 @@ class Scheduler:
         """Record all that `neighbour` now has of `download`."""
         before, mask = download.offers.get(neighbour, 0), mask & download.full
         download.offers[neighbour] = mask
+        now = self.context.now
+        download.started_at = min(download.started_at, now)
+        if neighbour.is_origin and mask and download.overdue_at == NEVER:
+            seeding_s = now - download.started_at
+            download.overdue_at = now + max(seeding_s, self.context.settings.origin_wait_s)
         if not neighbour.is_origin:
             download.tally.add(mask & ~before)
             if neighbour.rtt_s < NEAR_S:
@@ -180,11 +187,13 @@ class Scheduler:
         """The origin's uplink is the scarcest, and it has already sent every piece to someone."""
         if len(self.context.neighbours) == 1:
             return wanted
-        if not download.may_ask_origin:
-            return 0
-        idle_s = self.context.now - download.active_at
-        stuck = idle_s > 2 * max(self.context.settings.origin_wait_s, self._lateness_s(False))
-        return wanted if stuck else wanted & ~download.tally.anywhere()
+        now, tally = self.context.now, download.tally
+        wait_s = max(self.context.settings.origin_wait_s, self._lateness_s(False))
+        if download.may_ask_origin and now - download.active_at > 2 * wait_s:
+            return wanted
+        if now > download.overdue_at:  # what is still rare went to a worker that is slow to upload
+            return wanted & ~tally.more_than_once()
+        return wanted & ~tally.anywhere() if download.may_ask_origin else 0
 
     def _ask(self, download: Download, neighbour: Neighbour, wanted: int, room: int) -> None:
         context = self.context

@@ -2,6 +2,7 @@
 
 Its uplink bounds the whole swarm, so it sends every piece once, unasked, before it offers any
 piece a second time. Pieces go to whichever neighbour has drained and acknowledged its last ones.
+Those that a slow one still sits on at the end go to a fast one too.
 """
 
 from collections import deque
@@ -15,6 +16,7 @@ from pulsecast.protocol.records import Version
 from pulsecast.protocol.uploads import Uploads
 
 MIN_PATIENCE_S = 1.0
+RACE_AFTER_S = 0.1  # besides round trips; longer than a busy worker's loop may take to answer
 
 
 @dataclass(slots=True)
@@ -37,6 +39,8 @@ class Seeding:
         self._targets: dict[Neighbour, _Target] = {}
         self._never_sent = 0
         self._latency_s = MIN_PATIENCE_S
+        self._delay_s: dict[Neighbour, float] = {}  # how long each took over its last piece
+        self._raced: set[int] = set()  # pieces that were sent twice
 
     def add(self, version: Version) -> None:
         self.waiting.append(version)
@@ -54,6 +58,8 @@ class Seeding:
             return
         for index in [index for index in target.unconfirmed if held >> index & 1]:
             latency_s = now - target.unconfirmed.pop(index)
+            self._delay_s[neighbour] = latency_s
+            self._settle_race(index)
             self._latency_s += (latency_s - self._latency_s) / 4
             settings = self.context.settings
             prompt = latency_s < 1.25 * neighbour.rtt_s + settings.have_s + settings.queue_s
@@ -63,6 +69,7 @@ class Seeding:
         self.push()
 
     def left(self, neighbour: Neighbour) -> None:
+        self._delay_s.pop(neighbour, None)
         if target := self._targets.pop(neighbour, None):
             self._unsent.extend(target.unconfirmed)
             self.push()
@@ -80,7 +87,7 @@ class Seeding:
         if not self.waiting:
             self.deadline = NEVER
             return
-        version, now = self.waiting[0], self.context.now
+        now = self.context.now
         willing = [(n, target) for n, target in self._targets.items() if not target.given_up]
         while self._unsent:
             ready = [
@@ -91,10 +98,9 @@ class Seeding:
             if not ready:
                 break
             for neighbour, target in ready[: len(self._unsent)]:
-                index = self._unsent.popleft()
-                target.unconfirmed[index] = target.sent_at = now
-                self._never_sent &= ~(1 << index)
-                self._uploads.add(neighbour, ServePiece(neighbour.id, version, index))
+                self._send(neighbour, target, self._unsent.popleft())
+        if not self._unsent:
+            self._race(willing)
         if willing and (self._unsent or any(target.unconfirmed for _, target in willing)):
             self.deadline = (
                 self.deadline if now < self.deadline < NEVER else now + MIN_PATIENCE_S / 4
@@ -103,17 +109,42 @@ class Seeding:
         self.context.broadcast(self._holdings([self.waiting.popleft().id]))
         self._begin()
 
+    def _send(self, neighbour: Neighbour, target: _Target, index: int) -> None:
+        target.unconfirmed[index] = target.sent_at = self.context.now
+        self._never_sent &= ~(1 << index)
+        self._uploads.add(neighbour, ServePiece(neighbour.id, self.waiting[0], index))
+
+    def _race(self, willing: list[tuple[Neighbour, _Target]]) -> None:
+        """Give each idle neighbour a piece that another has had for far longer than it needs."""
+        now = self.context.now
+        for idle, target in [(n, t) for n, t in willing if not (t.unconfirmed or n.sending[0])]:
+            due_s = RACE_AFTER_S + 4 * self._delay_s.get(idle, 0.0)
+            late = (
+                index
+                for slow, other in willing
+                for index, sent_at in other.unconfirmed.items()
+                if index not in self._raced and now - sent_at > due_s + 4 * min(slow.rtt_s, 0.5)
+            )
+            if (index := next(late, None)) is not None:
+                self._raced.add(index)
+                self._send(idle, target, index)
+
+    def _settle_race(self, index: int) -> None:
+        for neighbour, target in self._targets.items() if index in self._raced else ():
+            if (sent_at := target.unconfirmed.pop(index, None)) is not None:
+                waited_s = self.context.now - sent_at
+                self._delay_s[neighbour] = max(self._delay_s.get(neighbour, 0.0), waited_s)
+
     def _begin(self) -> None:
-        self._targets = {}
+        self._targets, self._raced = {}, set()
         if self.waiting:
             version = self.waiting[0]
             self._unsent = deque(range(version.manifest.pieces))
             # A joiner's links are full of blocks, and a node with no version needs no patch yet.
             neighbours = self.context.neighbours.values()
             established = [n for n in neighbours if n.applied and not n.anchor]
-            self._targets = {
-                n: _Target(self.context.now)
-                for n in established or [n for n in neighbours if n.anchor]
-            }
+            chosen = established or [n for n in neighbours if n.anchor]
+            chosen.sort(key=lambda n: self._delay_s.get(n, 0.0))
+            self._targets = {n: _Target(self.context.now) for n in chosen}
             self._never_sent = (1 << version.manifest.pieces) - 1
         self.push()

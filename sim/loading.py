@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import errno
 import json
 import os
 import re
@@ -13,11 +14,14 @@ from typing import Any, get_args
 
 import msgspec
 
+from pulsecast.codec.files.reading import read_whole
 from pulsecast.sim import scenario as schema
 from pulsecast.sim.regions import REGIONS
 from pulsecast.sim.scenario import Scenario, ScenarioError
 
 MAX_REAL_BYTES = 2e9  # across all nodes
+MAX_SCENARIO_BYTES = 4_000_000  # room for a list of 250,000 edges
+MAX_ANALYSIS_BYTES = 64_000_000
 _BUILT_IN = resources.files("pulsecast.sim") / "scenarios"
 _TABLES: dict[str, type[msgspec.Struct]] = {
     "": Scenario,
@@ -51,8 +55,9 @@ def load_scenario(
 
 def sizes_from_analysis(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The changes that give a scenario the sizes in `pulsecast analyze --json` output."""
+    raw = _read(Path(path), MAX_ANALYSIS_BYTES)
     try:
-        found = json.loads(Path(path).read_bytes())
+        found = json.loads(raw)
         return {
             "model_mb": found["model_bytes"] / 1e6,
             "patch_mb": [step["patch_bytes"] / 1e6 for step in found["steps"]],
@@ -63,10 +68,19 @@ def sizes_from_analysis(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ScenarioError(f"{path} is not the output of `pulsecast analyze --json`") from None
 
 
+def _read(path: Path, max_bytes: int) -> bytes:
+    try:
+        return read_whole(path, max_bytes)
+    except OSError as error:
+        if error.errno != errno.EFBIG:
+            raise
+        raise ScenarioError(f"{path}: {error.strerror}") from None
+
+
 def _fields_of(source: str, folder: Path, depth: int) -> dict[str, Any]:
     path = folder / source
     if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises for a name that is too long
-        raw = path.read_bytes()
+        raw = _read(path, MAX_SCENARIO_BYTES)
     elif source in built_in_names():
         raw = (_BUILT_IN / f"{source}.toml").read_bytes()
     else:

@@ -24,7 +24,7 @@ def snippets(language):
 @pytest.mark.parametrize("code", snippets("python"), ids=lambda code: code[:40])
 def test_python_snippets(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(endpoint, "DEFAULT_LISTEN", LOOPBACK)
+    monkeypatch.setattr(endpoint, "default_listen", lambda: [LOOPBACK])
     trainer_model, worker_model = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4).bfloat16()
     trainer = types.SimpleNamespace(add_callback=lambda _: None)
     exec(code, {"trainer_model": trainer_model, "worker_model": worker_model, "trainer": trainer})

@@ -4,9 +4,7 @@ Files are read with `pread`, not mapped: a file that is truncated under a mappin
 """
 
 import os
-import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
@@ -14,8 +12,16 @@ import numpy as np
 
 from pulsecast.codec.errors import CheckpointError, IncompleteCheckpointError
 from pulsecast.codec.files import durable, header
+from pulsecast.codec.files.descriptors import OpenFiles
 from pulsecast.codec.files.discover import model_files
-from pulsecast.codec.files.listing import MAX_BLOB_BYTES, SINGLE_FILE, WEIGHTS_SUFFIX, Listing
+from pulsecast.codec.files.listing import (
+    MAX_BLOB_BYTES,
+    MAX_LISTING_BYTES,
+    SINGLE_FILE,
+    WEIGHTS_SUFFIX,
+    Listing,
+)
+from pulsecast.codec.files.reading import read_whole
 from pulsecast.codec.model.layout import Block
 from pulsecast.codec.model.table import Bytes
 
@@ -23,17 +29,17 @@ from pulsecast.codec.model.table import Bytes
 class _Shards:
     """Open safetensors files, and where each block lies in them."""
 
-    def __init__(self, listing: Listing, descriptors: Mapping[str, int], files: ExitStack) -> None:
+    def __init__(self, listing: Listing, files: OpenFiles) -> None:
         self.listing = listing
         self.layout = listing.layout
-        self._descriptors = descriptors
-        # Stores share these between threads, and let the last user's leaving close them.
-        self.close = weakref.finalize(self, files.pop_all().close)
+        self._files, self.close = files, files.close
 
     def read(self, block: Block) -> Bytes:
         data = np.empty(block.size_bytes, np.uint8)
         for file, offset, part in self._runs(block):
-            if os.preadv(self._descriptors[file], [data[part].data], offset) != len(data[part]):
+            with self._files.use(file) as descriptor:
+                size = os.preadv(descriptor, [data[part].data], offset)
+            if size != len(data[part]):
                 raise IncompleteCheckpointError(f"{file} was truncated while it was being read")
         return data
 
@@ -57,7 +63,7 @@ class _Shards:
 
 
 class Checkpoint(_Shards):
-    """A .safetensors file or a folder of them, open for reading. It outlives their deletion."""
+    """A .safetensors file or a folder of them, open for reading from any thread."""
 
     def __init__(self, path: str | os.PathLike[str], listing: Listing | None = None) -> None:
         """Pass `listing` to open a folder whose files are known, without judging its contents."""
@@ -65,32 +71,27 @@ class Checkpoint(_Shards):
         if not self.path.exists():
             raise CheckpointError(f"{self.path} does not exist")
         self.is_folder = self.path.is_dir()
-        with ExitStack() as files:
-            if listing is None:
-                listing, descriptors = self._discover(files)
-            else:
-                descriptors = {n: _open(self.path / n, os.O_RDONLY, files) for n in listing.headers}
-            super().__init__(listing, descriptors, files)
-
-    def _discover(self, files: ExitStack) -> tuple[Listing, dict[str, int]]:
-        paths = {SINGLE_FILE: self.path}
+        if listing:
+            super().__init__(listing, OpenFiles(self.path, {n: n for n in listing.headers}))
+            return
+        folder, paths = self.path.parent, {SINGLE_FILE: self.path.name}
         if self.is_folder:
-            paths = {name: self.path / name for name in model_files(self.path)}
-        contents, descriptors = {}, {}
-        for name, path in paths.items():
-            if not path.is_file():
-                raise IncompleteCheckpointError(f"{path} is a broken link, or not a regular file")
-            if name.endswith(WEIGHTS_SUFFIX):
-                descriptors[name] = _open(path, os.O_RDONLY, files)
-                contents[name] = _checked_header(path, descriptors[name])
-            elif path.stat().st_size > MAX_BLOB_BYTES:
-                raise CheckpointError(
-                    f"{path} is over the {MAX_BLOB_BYTES >> 20} MiB allowed for a file that is "
-                    "not safetensors; move it out of the checkpoint"
-                )
-            else:
-                contents[name] = path.read_bytes()
-        return Listing(contents), descriptors
+            folder, paths = self.path, {name: name for name in model_files(self.path)}
+        for relative in paths.values():
+            if not (folder / relative).is_file():
+                cause = "is a broken link, or not a regular file"
+                raise IncompleteCheckpointError(f"{folder / relative} {cause}")
+        shards = {name: at for name, at in paths.items() if name.endswith(WEIGHTS_SUFFIX)}
+        side_files = {name: folder / at for name, at in paths.items() if name not in shards}
+        room = MAX_LISTING_BYTES - _checked_size(side_files)
+        files, contents = OpenFiles(folder, shards), {}
+        for name, relative in shards.items():
+            with files.use(name) as descriptor:
+                contents[name] = _checked_header(folder / relative, descriptor)
+            if (room := room - len(contents[name])) < 0:
+                raise CheckpointError(f"{folder} has over 1 GiB of headers and side files")
+        contents |= {name: read_whole(at, MAX_BLOB_BYTES) for name, at in side_files.items()}
+        super().__init__(Listing(contents), files)
 
 
 class CheckpointWriter(_Shards):
@@ -101,36 +102,43 @@ class CheckpointWriter(_Shards):
 
     def __init__(self, folder: Path, listing: Listing) -> None:
         self.folder = folder
-        descriptors = {}
-        with ExitStack() as files:
-            for name, contents in listing.contents.items():
-                path = folder / name
-                path.parent.mkdir(parents=True, exist_ok=True)
-                if name in listing.headers:
-                    descriptors[name] = _open(path, os.O_RDWR | os.O_CREAT, files)
-                    os.ftruncate(descriptors[name], listing.headers[name].file_bytes)
-                    durable.write_at(descriptors[name], contents, 0)
-                else:
-                    path.unlink(missing_ok=True)
-                    durable.write_new(path, contents)
-            super().__init__(listing, descriptors, files)
+        for name, contents in listing.contents.items():
+            path = folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if name not in listing.headers:
+                path.unlink(missing_ok=True)
+                durable.write_new(path, contents)
+        files = OpenFiles(folder, {n: n for n in listing.headers}, os.O_RDWR | os.O_CREAT)
+        for name, found in listing.headers.items():
+            with files.use(name) as descriptor:
+                os.ftruncate(descriptor, found.file_bytes)
+                durable.write_at(descriptor, listing.contents[name], 0)
+        super().__init__(listing, files)
 
     def write(self, block: Block, data: Bytes) -> None:
         for file, offset, part in self._runs(block):
-            durable.write_at(self._descriptors[file], data[part].data, offset)
+            with self._files.use(file) as descriptor:
+                durable.write_at(descriptor, data[part].data, offset)
 
     def sync(self) -> None:
-        for descriptor in self._descriptors.values():
-            durable.sync_file(descriptor)
+        for file in self.listing.headers:
+            with self._files.use(file) as descriptor:
+                durable.sync_file(descriptor)
         folders = {parent for name in self.listing.contents for parent in Path(name).parents}
         for folder in folders:
             durable.sync_folder(self.folder / folder)
 
 
-def _open(path: Path, flags: int, files: ExitStack) -> int:
-    descriptor = os.open(path, flags, 0o666)
-    files.callback(os.close, descriptor)
-    return descriptor
+def _checked_size(side_files: Mapping[str, Path]) -> int:
+    """Their size in all, refused before any is read if it is past a limit."""
+    sizes = {path: path.stat().st_size for path in side_files.values()}
+    largest, total = max(sizes, key=sizes.__getitem__, default=None), sum(sizes.values())
+    if largest and (sizes[largest] > MAX_BLOB_BYTES or total > MAX_LISTING_BYTES):
+        raise CheckpointError(
+            f"{largest} is over the {MAX_BLOB_BYTES >> 20} MiB allowed for a file that is not "
+            "safetensors, or the 1 GiB for all of them; move it out of the checkpoint"
+        )
+    return total
 
 
 def _checked_header(path: Path, descriptor: int) -> bytes:

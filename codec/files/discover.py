@@ -1,18 +1,34 @@
 """Which files of a checkpoint folder belong to the model, and whether they are all there."""
 
+import contextlib
+import errno
 import fnmatch
 import json
 import os
 import re
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from pulsecast.codec.errors import CheckpointError, IncompleteCheckpointError
 from pulsecast.codec.files.header import PICKLE_ADVICE
-from pulsecast.codec.files.listing import INDEX_SUFFIX, MAX_FILES, WEIGHTS_SUFFIX
-
-STEP_FOLDER = re.compile(
-    r"(?:(?:global_?)?step|checkpoint|ckpt|iter(?:ation)?|epoch)?[-_=]?(\d+)", re.I
+from pulsecast.codec.files.listing import (
+    INDEX_SUFFIX,
+    MAX_FILES,
+    SINGLE_FILE,
+    SINGLE_INDEX,
+    WEIGHTS_SUFFIX,
 )
+from pulsecast.codec.files.reading import read_whole
+
+# As named by transformers and TRL, verl, prime-rl, OpenRLHF (`global_step10_hf`), slime
+# (`weight_v000001`) and NeMo (`epoch_0_step_10`).
+STEP_FOLDER = re.compile(
+    r"(?:(?:global_?|epoch_\d+_)?step|checkpoint|ckpt|iter(?:ation)?|epoch|weight_v)?"
+    r"[-_=]?(\d+)(?:_hf)?",
+    re.I,
+)
+MAX_INDEX_BYTES = 128_000_000  # over a million tensors
 _PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl", "*.pickle", "*.distcp")
 _TRAINER_STATE = (
     *("optimizer*", "scheduler.*", "rng_state*", "random_states*", "scaler.*"),
@@ -24,21 +40,35 @@ _LEFT_OUT = re.compile(
     "|".join(map(fnmatch.translate, _PICKLES + _TRAINER_STATE + _OTHER_WEIGHTS + _SCRATCH))
 )
 _SHARD = re.compile(r"(.*-)(\d+)(-of-(\d+)\.safetensors)")
+# Other copies of the model, which `from_pretrained` passes over for `model.safetensors`.
+_OTHER_COPIES = re.compile(
+    r"model(\.(bf16|fp\d+|(non_)?ema))?(-\d+-of-\d+)?\.safetensors(\.index(\.\w+)?\.json)?"
+)
 
 
 def candidate_files(folder: Path) -> list[str]:
-    """Relative names of all files that may be the model's. Trainer state is never among them."""
-    names = []
-    for root, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not _LEFT_OUT.match(name)]
-        base = Path(root).relative_to(folder)
-        names += [(base / name).as_posix() for name in files if not _LEFT_OUT.match(name)]
-    return sorted(names)
+    """Relative names of all files that may be the model's. Trainer state is never among them.
+
+    It stops soon after `MAX_FILES`, which no checkpoint may pass.
+    """
+    return sorted(islice(filter(_may_belong, walk(folder)), MAX_FILES + 1))
+
+
+def walk(folder: Path) -> Iterator[str]:
+    """Relative names of the files outside trainer state's folders. Links are followed, once."""
+    for root, folders, files in os.walk(folder, followlinks=True):
+        here = Path(root)
+        folders[:] = [n for n in folders if not _LEFT_OUT.match(n) and not _leads_back(here / n)]
+        base = here.relative_to(folder)
+        yield from ((base / name).as_posix() for name in files)
 
 
 def model_files(folder: Path) -> list[str]:
-    """The candidates, less safetensors files that an index beside them does not name."""
+    """The candidates, less the safetensors files that `from_pretrained` would take for stale."""
     names = candidate_files(folder)
+    if len(names) > MAX_FILES:
+        raise CheckpointError(f"{folder} has over {MAX_FILES:,} files; move the others out of it")
+    names = _without_other_copies(folder, names)
     indexes = [name for name in names if name.endswith(INDEX_SUFFIX)]
     indexed = {shard for index in indexes for shard in _shards_named_by(folder, index)}
     indexed_folders = {Path(index).parent for index in indexes}
@@ -61,12 +91,43 @@ def model_files(folder: Path) -> list[str]:
     return names
 
 
+def _may_belong(name: str) -> bool:
+    """A model's own code may be called anything, `optimizer_utils.py` for one."""
+    last = name.rpartition("/")[2]
+    return not _LEFT_OUT.match(last) or (last.endswith(".py") and last[0] != ".")
+
+
+def _leads_back(folder: Path) -> bool:
+    if not folder.is_symlink():
+        return False
+    target = Path(os.path.realpath(folder))
+    return any(above.resolve().is_relative_to(target) for above in folder.absolute().parents)
+
+
+def _without_other_copies(folder: Path, names: list[str]) -> list[str]:
+    """A whole `model.safetensors` wins over an index beside it, unless it is one of its shards."""
+    if SINGLE_FILE not in names:
+        return names
+    stale: set[str] = set()
+    if SINGLE_INDEX in names:
+        with contextlib.suppress(CheckpointError):
+            stale = _shards_named_by(folder, SINGLE_INDEX)
+    if SINGLE_FILE in stale:
+        return names
+    stale.update(name for name in names if name != SINGLE_FILE and _OTHER_COPIES.fullmatch(name))
+    return [name for name in names if name not in stale]
+
+
 def _shards_named_by(folder: Path, index: str) -> set[str]:
     try:
-        shards = json.loads((folder / index).read_bytes())["weight_map"].values()
+        shards = json.loads(read_whole(folder / index, MAX_INDEX_BYTES))["weight_map"].values()
         return {(Path(index).parent / shard).as_posix() for shard in set(shards)}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise IncompleteCheckpointError(f"{folder / index} is truncated or malformed") from None
+    except OSError as error:
+        if error.errno != errno.EFBIG:
+            raise
+        raise CheckpointError(f"{folder / index}: {error.strerror}") from None
 
 
 def _absent_shards(weights: list[str]) -> set[str]:

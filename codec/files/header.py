@@ -5,15 +5,15 @@ to rebuild a file byte for byte.
 """
 
 import json
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
+from pulsecast.codec.caching import cached
 from pulsecast.codec.errors import MALFORMED, CheckpointError, IncompleteCheckpointError
 from pulsecast.codec.model.dtypes import DTYPES
-from pulsecast.codec.model.layout import Layout, TensorSpec, checked_size_bytes
+from pulsecast.codec.model.layout import TENSOR_RECORD_BYTES, Layout, TensorSpec, checked_size_bytes
 
 MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 _METADATA = "__metadata__"
@@ -26,6 +26,8 @@ PICKLE_ADVICE = (
 class Header(NamedTuple):
     tensors: tuple[tuple[TensorSpec, int], ...]  # each with its offset in the file
     file_bytes: int
+    size_bytes: int  # of the header itself
+    metadata: dict[str, str]
 
 
 class _Entry(msgspec.Struct):
@@ -55,14 +57,14 @@ def size_of(path: Path, start: bytes, file_bytes: int) -> int:
     return size
 
 
-@lru_cache(maxsize=256)
+@cached(lambda found: 2 * found.size_bytes + TENSOR_RECORD_BYTES * len(found.tensors))
 def parse(raw: bytes) -> Header:
     """Check that the tensors fill the file exactly, so that header and tensors are all of it."""
     if int.from_bytes(raw[:8], "little") != len(raw) - 8:
         raise CheckpointError("its header has the wrong length")
     try:
         entries = msgspec.json.decode(raw[8:], type=dict[str, msgspec.Raw])
-        msgspec.json.decode(entries.pop(_METADATA, b"null"), type=dict[str, str] | None)
+        metadata = msgspec.json.decode(entries.pop(_METADATA, b"null"), type=dict[str, str] | None)
         found = [(name, _decode_entry(entry)) for name, entry in entries.items()]
     except MALFORMED as error:
         raise CheckpointError(f"its header is malformed: {error}") from None
@@ -73,10 +75,10 @@ def parse(raw: bytes) -> Header:
             raise CheckpointError(f"its header gives tensor {name!r} the wrong offsets")
         tensors.append((spec, len(raw) + end))
         end = entry.data_offsets[1]
-    return Header(tuple(tensors), len(raw) + end)
+    return Header(tuple(tensors), len(raw) + end, len(raw), metadata or {})
 
 
-@lru_cache(maxsize=4)
+@cached(lambda built: 6 * len(built))  # most of that is the layout
 def build(layout: Layout) -> bytes:
     """A header for all of `layout` in one file, widest dtypes first so that each is aligned."""
     if _METADATA in layout.tensors:

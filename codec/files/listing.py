@@ -14,6 +14,8 @@ from pulsecast.codec.model.table import digest
 WEIGHTS_SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+SINGLE_INDEX = "model.safetensors.index.json"
+ADAPTER_FILE = "adapter_model.safetensors"
 MAX_FILES = 16_384
 MAX_BLOB_BYTES = 256 << 20
 MAX_LISTING_BYTES = 1 << 30
@@ -87,6 +89,16 @@ class Listing:
         if len(tensors) != len(self.places):
             raise CheckpointError("two tensors have the same name")
         return Layout(tensors)
+
+    @cached_property
+    def side_tensors(self) -> frozenset[str]:
+        """Those in files that `from_pretrained` does not read, such as TRL's `ref/` adapter."""
+        top = [file for file in self.headers if "/" not in file]
+        if any(file.endswith(INDEX_SUFFIX) and "/" not in file for file in self.contents):
+            main = top
+        else:
+            main = [file for file in (SINGLE_FILE, ADAPTER_FILE) if file in top][:1] or top
+        return frozenset(n for n, place in self.places.items() if main and place.file not in main)
 
 
 def describes_shards(name: str) -> bool:

@@ -64,12 +64,16 @@ def bit_length(typing: Any, word: Any) -> Any:
 
 
 @_intrinsic
-def store(typing: Any, address: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
-        return args[0]
+def exchange(typing: Any, address: Any, value: Any) -> Any:
+    """Put `value` at `address`, and return what was there."""
 
-    return types.int64(types.int64, value), generate
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        place = builder.inttoptr(args[0], args[1].type.as_pointer())
+        found = builder.load(place, align=1)
+        builder.store(args[1], place, align=1)
+        return found
+
+    return value(types.int64, value), generate
 
 
 def _vector_at(context: Any, builder: Any, kind: Any, place: Sequence[Any], size: int) -> Any:

@@ -14,11 +14,11 @@ from pulsecast.codec.kernels.jit import (
     class_planes_64,
     common_bits_8,
     differing_64,
+    exchange,
     inlined,
     kernel,
     popcount,
     signed,
-    store,
     trailing_zeros,
     unsigned,
 )
@@ -231,14 +231,19 @@ def follow_steps(
 
 
 @kernel
-def scatter(lanes: Array, positions: Array, values: Array) -> None:
-    """`lanes[positions] = values`, without the GIL. Positions must be in range."""
+def scatter(lanes: Array, positions: Array, values: Array, expected: Array) -> bool:
+    """`lanes[positions] = values`. Returns whether they held `expected`. They must be in range."""
+    strayed = 0
     for index in range(len(positions)):
+        strayed |= signed(lanes[positions[index]] ^ expected[index])
         lanes[positions[index]] = values[index]
+    return not strayed
 
 
 @kernel
-def scatter_among(addresses: Array, sizes: Array, positions: Array, values: Array) -> None:
+def scatter_among(
+    addresses: Array, sizes: Array, positions: Array, values: Array, expected: Array
+) -> bool:
     """`scatter` into a block whose segments lie apart, each with an address and a size."""
     ends = np.cumsum(sizes)
     origins = addresses - (ends - sizes)
@@ -246,9 +251,12 @@ def scatter_among(addresses: Array, sizes: Array, positions: Array, values: Arra
     for segment in range(len(sizes) - 1, -1, -1):
         start = ends[segment] - sizes[segment]
         firsts[start // _GUIDE_BYTES : ends[segment] // _GUIDE_BYTES + 1] = segment
+    strayed = 0
     for index in range(len(positions)):
         offset = signed(positions[index]) * values.itemsize
         segment = firsts[unsigned(offset) // unsigned(_GUIDE_BYTES)]
         while ends[unsigned(segment)] <= offset:
             segment += 1
-        store(origins[unsigned(segment)] + offset, values[index])
+        found = exchange(origins[unsigned(segment)] + offset, values[index])
+        strayed |= signed(found ^ expected[index])
+    return not strayed

@@ -22,9 +22,12 @@ _NUMPY_DTYPES: dict[Any, str] = {}  # `numpy.dtype.name` is slow enough to matte
 
 
 class Tensor:
-    """One array of either library, as flat bytes on the host."""
+    """One array of either library, as flat bytes on the host.
 
-    __slots__ = ("_data", "address", "array", "is_direct", "is_torch", "spec")
+    Raises `CheckpointError` for anything that does not hold all of its own values.
+    """
+
+    __slots__ = ("_data", "address", "array", "is_direct", "is_opaque", "is_torch", "spec")
 
     def __init__(self, name: str, array: Any) -> None:
         if not isinstance(name, str):
@@ -34,9 +37,12 @@ class Tensor:
         self._data: Bytes | None = None
         self.address: int  # of the first element, on whatever device it is
         self.is_direct: bool  # whether `data` is the array's own memory
+        self.is_opaque = False  # a subclass that computes its values, as quantised tensors do
         if self.is_torch:
-            self.spec, self.address = self._torch_spec(name), array.data_ptr()
-            is_lazy = array.is_conj() or array.is_neg()
+            self.spec, self.is_opaque = self._torch_spec(name), _is_opaque(array)
+            _check_whole(name, array, self.is_opaque)
+            self.address = id(array) if self.is_opaque else array.data_ptr()
+            is_lazy = self.is_opaque or array.is_conj() or array.is_neg()
             self.is_direct = array.is_cpu and array.is_contiguous() and not is_lazy
         else:
             self.spec, self.address = self._numpy_spec(name), _address_of(self.array)
@@ -55,7 +61,26 @@ class Tensor:
         seen = (self.array.device, self.array.stride()) if self.is_torch else self.array.strides
         return self.address, seen, self.spec[1:]
 
+    def copy_to(self, target: Any) -> None:
+        """Copy a torch tensor's values into a plain one, casting them if the dtypes differ."""
+        if not self.is_opaque:
+            target.copy_(self.array.detach())
+            return
+        try:
+            with sys.modules["torch"].no_grad():
+                target.copy_(self.array)
+        except Exception as error:  # the subclass's own code, which may raise anything
+            raise CheckpointError(
+                f"tensor {self.spec.name!r} is a {type(self.array).__name__}, whose values cannot "
+                f"be read ({error}); pass a plain tensor, or save the model and pass its folder"
+            ) from error
+
     def check_writable(self) -> None:
+        if self.is_opaque:
+            raise CheckpointError(
+                f"tensor {self.spec.name!r} is a {type(self.array).__name__}, which cannot be "
+                "written bit for bit; use plain tensors, or load the version's folder"
+            )
         spread = not self.is_direct and self._repeats_elements()
         if spread or not (self.is_torch or self.array.flags.writeable):
             raise CheckpointError(f"tensor {self.spec.name!r} is read-only; pass a copy of it")
@@ -84,11 +109,16 @@ class Tensor:
         )
 
     def _torch_data(self) -> Bytes:
-        flat = self.array.detach()
-        if not self.is_direct:
-            flat = flat.resolve_conj().resolve_neg().contiguous().cpu()
-        flat = flat.as_strided((flat.numel(),), (1,))
-        return flat.view(sys.modules["torch"].uint8).numpy()  # type: ignore[no-any-return]
+        flat = self.array
+        if not flat.numel():
+            return np.empty(0, _BYTE)
+        if self.is_opaque:
+            self.copy_to(
+                flat := sys.modules["torch"].empty(flat.shape, dtype=flat.dtype, device="cpu")
+            )
+        elif not self.is_direct:
+            flat = flat.detach().resolve_conj().resolve_neg().contiguous().cpu()
+        return np.asarray(_Memory(flat))
 
     def _numpy_spec(self, name: str) -> TensorSpec:
         kind = self.array.dtype
@@ -103,10 +133,13 @@ class Tensor:
         if torch is None or not isinstance(array, torch.Tensor):
             kind = type(array).__name__
             raise CheckpointError(f"{name!r} is a {kind}, not a numpy array or a torch tensor")
+        if torch.nn.parameter.is_lazy(array):
+            raise CheckpointError(f"tensor {name!r} has no values yet; run the model once first")
         dtype = BY_ARRAY_NAME.get(str(array.dtype).removeprefix("torch."))
         if dtype is None:
             raise CheckpointError(f"tensor {name!r} has the unsupported dtype {array.dtype}")
-        if array.is_meta or array.layout != torch.strided or hasattr(array, "full_tensor"):
+        is_sharded = hasattr(array, "full_tensor") or hasattr(array, "local_shards")
+        if array.is_meta or array.layout != torch.strided or array.is_nested or is_sharded:
             raise CheckpointError(f"tensor {name!r} is meta, sparse or sharded; pass a plain one")
         shape = tuple(array.shape)
         if dtype.bits == 4:  # torch counts pairs where safetensors counts values
@@ -151,6 +184,52 @@ def find_ties(tensors: Collection[Tensor]) -> dict[str, str]:
         if 0 not in tensor.spec.shape and (owner := first.setdefault(tensor.place, name)) != name:
             ties[name] = owner
     return ties
+
+
+def _is_opaque(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _check_whole(name: str, tensor: Any, is_opaque: bool) -> None:
+    """Refuse what trainers leave in a tensor's place. Reading freed storage ends the process."""
+    if tuple(getattr(tensor, "ds_shape", tensor.shape)) != tensor.shape:
+        raise CheckpointError(
+            f"tensor {name!r} is a ZeRO-3 placeholder; hand it over inside "
+            "deepspeed.zero.GatheredParameters"
+        )
+    if getattr(tensor, "_is_flat_param", False) or "_fsdp_wrapped_module" in name:
+        raise CheckpointError(
+            f"tensor {name!r} is one rank's part of FSDP's flat parameters; pass the module itself"
+        )
+    if is_opaque and hasattr(tensor, "fake_mode"):
+        raise CheckpointError(f"tensor {name!r} is a fake tensor, with no values; pass a real one")
+    if is_opaque and hasattr(tensor, "__tensor_flatten__"):
+        for attribute in tensor.__tensor_flatten__()[0]:
+            if hasattr(inner := getattr(tensor, attribute), "untyped_storage"):
+                _check_whole(name, inner, _is_opaque(inner))
+    if is_opaque or not tensor.numel():
+        return
+    last = tensor.numel() - 1
+    if not tensor.is_contiguous():
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    if (tensor.storage_offset() + last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
+        raise CheckpointError(
+            f"the storage of tensor {name!r} has been freed, as offloading does; load it back first"
+        )
+
+
+class _Memory:
+    """A contiguous host tensor's bytes, for numpy. `Tensor.numpy` would forbid freeing them."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._storage = tensor.untyped_storage()
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (tensor.nbytes,),
+            "data": (tensor.data_ptr(), False),
+        }
 
 
 def _address_of(array: NDArray[Any]) -> int:

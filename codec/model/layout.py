@@ -6,12 +6,13 @@ The cut defines the version hash, so the constants and rules in this file can ne
 import math
 import zlib
 from collections.abc import Iterable, Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 import msgspec
 from blake3 import blake3
 
+from pulsecast.codec.caching import cached
 from pulsecast.codec.errors import MALFORMED, CheckpointError
 from pulsecast.codec.model.dtypes import DTYPES
 
@@ -20,6 +21,7 @@ SMALL_TENSOR_BYTES = 256 << 10
 MEAN_GROUP_BYTES = 1 << 20
 MAX_MODEL_BYTES = 8 << 40
 MAX_TENSORS = 1 << 21
+TENSOR_RECORD_BYTES = 400  # about what Python takes to describe one tensor, or one block
 
 
 class TensorSpec(NamedTuple):
@@ -64,13 +66,13 @@ class Layout:
         self.hash = blake3(self.encoded).digest()
 
     @staticmethod
-    @lru_cache(maxsize=4)
+    @cached(lambda layout: layout.memory_bytes)
     def of(tensors: tuple[TensorSpec, ...]) -> "Layout":
         """A model's layout seldom changes between versions, so it is cut into blocks once."""
         return Layout(tensors)
 
     @staticmethod
-    @lru_cache(maxsize=4)
+    @cached(lambda layout: layout.memory_bytes)
     def decode(encoded: bytes) -> "Layout":
         try:
             layout = Layout(msgspec.msgpack.decode(encoded, type=list[TensorSpec]))
@@ -79,6 +81,12 @@ class Layout:
         if layout.encoded != encoded:
             raise CheckpointError("the layout is not in canonical form")
         return layout
+
+    @property
+    def memory_bytes(self) -> int:
+        """About how much memory this object takes, once it has been cut into blocks."""
+        records = len(self.tensors) + self.size_bytes // BLOCK_BYTES
+        return 3 * len(self.encoded) + TENSOR_RECORD_BYTES * records
 
     @cached_property
     def blocks(self) -> list[Block]:

@@ -14,18 +14,20 @@ from pulsecast.codec.model.table import Bytes
 
 
 class Changes(NamedTuple):
-    """New lane values and where in the block they go, in no particular order."""
+    """Places in a block, in no particular order, with the lane values to put there and the old."""
 
     positions: NDArray[np.uint32]
     values: NDArray[Any]
+    old_values: NDArray[Any]
 
-    def write_to(self, block: Bytes) -> None:
-        scan.scatter(block.view(self.values.dtype), self.positions, self.values)
+    def write_to(self, block: Bytes) -> bool:
+        """Returns whether the block had the old values."""
+        return scan.scatter(block.view(self.values.dtype), *self)
 
-    def write_among(self, block: Block, addresses: Sequence[int]) -> None:
-        """Write to a block whose segments are at these addresses, which the caller keeps alive."""
+    def write_among(self, block: Block, addresses: Sequence[int]) -> bool:
+        """The same where the segments are at these addresses, which the caller keeps alive."""
         sizes = np.array([segment.size_bytes for segment in block.segments], np.int64)
-        scan.scatter_among(np.array(addresses, np.int64), sizes, self.positions, self.values)
+        return scan.scatter_among(np.array(addresses, np.int64), sizes, *self)
 
 
 class Payload(NamedTuple):
@@ -52,10 +54,10 @@ def decode(payload: memoryview, old: Bytes, dtype: DType) -> Changes:
     if not sound:
         raise PatchError("a sparse frame cannot be decoded")
     shift, mask = dtype.exponent_shift, (1 << dtype.exponent_bits) - 1
-    changes = Changes(*scan.follow_steps(lanes, shift, mask, payload[0], counts, gaps, codes))
-    if len(changes.positions) != len(gaps):
+    positions, values = scan.follow_steps(lanes, shift, mask, payload[0], counts, gaps, codes)
+    if len(positions) != len(gaps):
         raise WrongBaseError("a sparse frame does not fit the block that it was applied to")
-    return changes
+    return Changes(positions, values, lanes.take(positions))
 
 
 def _lanes(block: Bytes, dtype: DType) -> NDArray[Any]:

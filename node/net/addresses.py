@@ -3,15 +3,20 @@
 import contextlib
 import errno
 import ipaddress
+import logging
 import socket
+from pathlib import Path
 from typing import NamedTuple
 
 import ifaddr
 from multiaddr import Multiaddr
 
+from pulsecast.node import forks
 from pulsecast.node.errors import NodeError
+from pulsecast.protocol.messages import MAX_ADDRESSES
 
-MAX_ADDRESSES = 8
+# Bridges for containers and virtual machines, whose addresses other hosts seldom reach.
+_LOCAL_INTERFACES = ("docker", "br-", "veth", "virbr", "cni", "lxc", "lxd", "podman")
 _FAMILIES = {
     "ip4": socket.AF_INET,
     "dns4": socket.AF_INET,
@@ -19,6 +24,8 @@ _FAMILIES = {
     "dns6": socket.AF_INET6,
     "dns": socket.AF_UNSPEC,
 }
+
+log = logging.getLogger("pulsecast")
 
 
 class Address(NamedTuple):
@@ -29,9 +36,15 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> "Address":
         try:
-            parts = [(protocol.name, value) for protocol, value in Multiaddr(text.strip()).items()]
+            # Containers' names have underscores, which resolvers take and multiaddr does not.
+            plain = Multiaddr(text.strip().replace("_", "x"))
+            parts = [(protocol.name, value) for protocol, value in plain.items()]
         except Exception:  # multiaddr's codecs raise errors of many kinds
             parts = []
+        if parts and parts[0][0].startswith("dns") and "_" in text:
+            parts[0] = parts[0][0], text.strip().split("/")[2]
+        if len(parts) == 1 and parts[0][0] == "dnsaddr":
+            return cls("dnsaddr", str(parts[0][1]), 0)
         if len(parts) != 2 or parts[0][0] not in _FAMILIES or parts[1][0] != "tcp":
             raise NodeError(
                 f"bad address {text!r}: expected a multiaddr such as /ip4/192.0.2.7/tcp/4100, "
@@ -44,7 +57,7 @@ class Address(NamedTuple):
         return cls("ip6" if ":" in host else "ip4", host.partition("%")[0], port)
 
     def __str__(self) -> str:
-        return f"/{self.kind}/{self.host}/tcp/{self.port}"
+        return f"/{self.kind}/{self.host}" + f"/tcp/{self.port}" * (self.kind != "dnsaddr")
 
     @property
     def family(self) -> socket.AddressFamily:
@@ -89,26 +102,51 @@ def listen_on(address: Address, preferred_port: int = 0) -> socket.socket:
         cause = causes.get(error.errno or 0, error.strerror)
         raise NodeError(f"cannot listen on {address}: {cause}") from None
     listener.setblocking(False)
+    forks.withhold(listener.fileno())
     return listener
 
 
+def default_listen() -> list[str]:
+    """Every IPv4 interface, and every IPv6 one if the machine has any that others could reach."""
+    has_ip6 = any(a.kind == "ip6" and not a.is_loopback for a in _interfaces())
+    return ["/ip4/0.0.0.0/tcp/0", *["/ip6/::/tcp/0"] * has_ip6]
+
+
 def reachable_at(listeners: list[socket.socket]) -> list[Address]:
-    """Every address that the listeners answer on, those that other machines can use first."""
-    found = []
-    for listener in listeners:
-        bound = Address.of(*listener.getsockname()[:2])
-        if not bound.is_wildcard:
-            found.append(bound)
-            continue
-        for adapter in ifaddr.get_adapters():
-            for ip in adapter.ips:
-                address = Address.of(ip.ip if isinstance(ip.ip, str) else ip.ip[0], bound.port)
-                if (
-                    address.kind == bound.kind
-                    and not ipaddress.ip_address(address.host).is_link_local
-                ):
-                    found.append(address)
-    return sorted(dict.fromkeys(found), key=lambda address: address.is_loopback)[:MAX_ADDRESSES]
+    """The addresses that the listeners answer on, the likeliest to be reached first."""
+    bound = [Address.of(*listener.getsockname()[:2]) for listener in listeners]
+    found = [address for address in bound if not address.is_wildcard]
+    for interface in _interfaces():
+        wildcards = (a for a in bound if a.is_wildcard and a.kind == interface.kind)
+        found += [interface._replace(port=address.port) for address in wildcards]
+    found = sorted(dict.fromkeys(found), key=lambda address: address.is_loopback)
+    if left_out := [a.host for a in found[MAX_ADDRESSES:] if not a.is_loopback]:
+        log.warning(
+            "only %d addresses can be given out, so %s will not be; choose with --announce",
+            *(MAX_ADDRESSES, ", ".join(left_out[:8]) + " and others" * (len(left_out) > 8)),
+        )
+    return found[:MAX_ADDRESSES]
+
+
+def _interfaces() -> list[Address]:
+    """This machine's addresses: those on the way out first, and containers' bridges last."""
+    outward = _default_interfaces()
+    adapters = sorted(
+        ifaddr.get_adapters(),
+        key=lambda a: (a.name not in outward, str(a.name).startswith(_LOCAL_INTERFACES)),
+    )
+    hosts = [ip.ip if isinstance(ip.ip, str) else ip.ip[0] for a in adapters for ip in a.ips]
+    addresses = [Address.of(host, 0) for host in hosts]
+    return [a for a in addresses if not ipaddress.ip_address(a.host).is_link_local]
+
+
+def _default_interfaces() -> set[str]:
+    """Those with a default route, where Linux says."""
+    found = set()
+    for table, name_at, prefix_at in (("route", 0, 7), ("ipv6_route", -1, 1)):
+        with contextlib.suppress(OSError), Path("/proc/thread-self/net", table).open() as lines:
+            found |= {r[name_at] for r in map(str.split, lines) if not r[prefix_at].strip("0")}
+    return found
 
 
 def usable_from_here(claimed: tuple[str, ...], seen_at: Address | None) -> tuple[str, ...]:
@@ -146,6 +184,7 @@ def to_punch(named: tuple[str, ...], local: Address, told_by: Address) -> Addres
 
 def tune(connection: socket.socket) -> None:
     """Keep the kernel's unsent queue short, so that urgent messages are not stuck behind bulk."""
+    forks.withhold(connection.fileno())
     connection.setblocking(False)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_NOTSENT_LOWAT"):

@@ -7,13 +7,33 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from pulsecast.node.errors import JoinError
-from pulsecast.node.net.addresses import Address, tune
+from pulsecast.node.net import dnsaddr
+from pulsecast.node.net.addresses import Address, parse_all, tune
+from pulsecast.protocol.messages import MAX_ADDRESSES, Contact
 
 if TYPE_CHECKING:
     from pulsecast.node.net.p2p.host import Stream
 
 CONNECT_S = 5.0
 STAGGER_S = 0.25  # before the next address is tried as well
+
+
+async def addresses_of(contact: Contact) -> list[Address]:
+    """Those of a peer's addresses that can be dialled, with each `/dnsaddr` looked up."""
+    found, failure = [], None
+    for address in parse_all(contact.addresses):
+        if address.kind != "dnsaddr":
+            found.append(address)
+            continue
+        try:
+            records = await asyncio.to_thread(dnsaddr.look_up, address.host)
+            found += parse_all(tuple(place for place, peer in records if peer == contact.peer))
+        except JoinError as error:
+            failure = error
+    if not found:
+        listed = ", ".join(contact.addresses) or "none"
+        raise failure or JoinError("connect", f"no TCP address is known; its addresses: {listed}")
+    return found[:MAX_ADDRESSES]
 
 
 async def connect(address: Address) -> socket.socket:

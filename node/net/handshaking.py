@@ -16,10 +16,12 @@ import msgspec
 from pulsecast.node.errors import JoinError
 from pulsecast.node.net import dialling, punching
 from pulsecast.node.net.addresses import Address, publicity, to_punch, usable_from_here
+from pulsecast.node.net.instances import Instance
 from pulsecast.node.net.lane import PREAMBLE, TICKET_BYTES, Certificate, Lane
 from pulsecast.node.net.link import HandshakeChannel, Link, LinkContext
 from pulsecast.protocol.errors import PeerError, RefusedError
-from pulsecast.protocol.handshake import Credentials
+from pulsecast.protocol.handshake import Credentials, refused
+from pulsecast.protocol.identity import PeerId
 from pulsecast.protocol.messages import Hello, Ready, Refusal
 
 if TYPE_CHECKING:
@@ -56,7 +58,9 @@ class Handshaker:
         name: str,
         bulk_lane: bool,
         context: LinkContext,
+        is_copy: Callable[[PeerId, Instance], bool],
     ) -> None:
+        self._is_copy, self._token = is_copy, secrets.token_bytes(8)
         self._credentials, self._addresses, self._name = credentials, addresses, name
         self._bulk_lane, self._context = bulk_lane, context
         self._tickets: dict[bytes, _Ticket] = {}
@@ -89,6 +93,8 @@ class Handshaker:
         talk = HandshakeChannel(stream)
         try:
             hello = self._credentials.admit(stream.peer, await talk.receive(), dialling=False)
+            if self._is_copy(stream.peer, _instance(stream, hello)):
+                raise refused("duplicate")
         except RefusedError as error:
             await talk.send(Refusal(error.reason))
             await talk.receive()  # the dialler hangs up once it has read why
@@ -215,15 +221,24 @@ class Handshaker:
         der = certificate.der if certificate else None
         punch_to = str(outlet.seen_at) if outlet and certificate else None
         return msgspec.structs.replace(
-            hello, name=self._name, certificate=der, ticket=ticket, punch_to=punch_to
+            hello,
+            name=self._name,
+            certificate=der,
+            ticket=ticket,
+            punch_to=punch_to,
+            instance=self._token,
         )
 
     def _link(self, stream: "Stream", hello: Hello, dialled: bool) -> Link:
         stream.admit()
-        name = "".join(filter(str.isprintable, hello.name[:100])) or stream.peer[-8:]
-        link = Link(stream.peer, name, dialled, stream.via, self._context)
+        link = Link(stream.peer, _instance(stream, hello), dialled, stream.via, self._context)
         link.on_close.callback(stream.close)
         return link
+
+
+def _instance(stream: "Stream", hello: Hello) -> Instance:
+    name = "".join(filter(str.isprintable, hello.name[:100])) or stream.peer[-8:]
+    return Instance(hello.instance, name)
 
 
 async def _punch(outlet: Lane, hello: Hello, stream: "Stream") -> socket.socket:

@@ -9,9 +9,10 @@ import asyncio
 import contextlib
 import datetime
 import mmap
+import os
 import socket
 import ssl
-import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 from cryptography import x509
@@ -61,11 +62,21 @@ class Certificate:
         context.load_verify_locations(cadata=trusted)
         if is_server:
             context.num_tickets = 0
-        with tempfile.NamedTemporaryFile() as file:  # the ssl module takes keys only from files
-            file.write(self._pem)
-            file.flush()
-            context.load_cert_chain(file.name)
+        with _as_file(self._pem) as certificate, _as_file(self._pem) as key:
+            context.load_cert_chain(certificate, key)
         return context
+
+
+@contextlib.contextmanager
+def _as_file(data: bytes) -> Iterator[str]:
+    """The ssl module takes keys only from files. A pipe can be read once, and needs no disk."""
+    reader, writer = os.pipe()
+    try:
+        with open(writer, "wb") as file:  # noqa: PTH123
+            file.write(data)
+        yield f"/dev/fd/{reader}"
+    finally:
+        os.close(reader)
 
 
 class Lane:

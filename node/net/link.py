@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, Protocol
 
 from pulsecast.node.net.framing import Chunker, Data, Outbox, Reassembler, single_chunk
+from pulsecast.node.net.instances import Instance
 from pulsecast.node.net.traffic import Meter, RateLimiter
 from pulsecast.protocol import events, messages
 from pulsecast.protocol.errors import PeerError
@@ -65,9 +66,14 @@ class LinkContext(NamedTuple):
 
 class Link:
     def __init__(
-        self, peer: PeerId, name: str, dialled: bool, via: PeerId | None, context: LinkContext
+        self,
+        peer: PeerId,
+        instance: Instance,
+        dialled: bool,
+        via: PeerId | None,
+        context: LinkContext,
     ) -> None:
-        self.peer, self.name, self.dialled = peer, name, dialled
+        self.peer, self.instance, self.name, self.dialled = peer, instance, instance.name, dialled
         self.via = via  # the neighbour that relays it
         self.since = time.monotonic()
         self.sent, self.received = Meter(), Meter()

@@ -33,6 +33,8 @@ class RateLimiter(Meter):
     def __init__(self, limit: float | None) -> None:
         super().__init__()
         self.limit = limit
+        self.is_open = asyncio.Event()  # cleared to hold all traffic, as while the disk is behind
+        self.is_open.set()
         self._free_at = 0.0
         self._booking = threading.Lock()  # what is relayed is booked from libp2p's thread
 
@@ -53,3 +55,4 @@ class RateLimiter(Meter):
     async def spend(self, size: int) -> None:
         if wait_s := self.book(size):
             await asyncio.sleep(wait_s)
+        await self.is_open.wait()

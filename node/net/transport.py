@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import importlib
 import logging
 import socket
@@ -10,10 +11,12 @@ from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from pulsecast.node.errors import JoinError
+from pulsecast.node import tasks
+from pulsecast.node.errors import DuplicateError, JoinError
 from pulsecast.node.net import dialling
-from pulsecast.node.net.addresses import Address, parse_all, tune
+from pulsecast.node.net.addresses import Address, tune
 from pulsecast.node.net.handshaking import Established, Handshaker
+from pulsecast.node.net.instances import Instance, Instances
 from pulsecast.node.net.lane import PREAMBLE
 from pulsecast.node.net.link import Link, LinkContext
 from pulsecast.node.net.punching import Puncher
@@ -47,15 +50,17 @@ class Transport:
         options: Options,
         emit: Callable[[events.Event], None],
         on_dial_failed: Callable[[PeerId, JoinError], None],
+        on_alarm: Callable[[str], None],
     ) -> None:
         self.links: dict[PeerId, Link] = {}
         self.upload = RateLimiter(options.upload_limit)
         self.download = RateLimiter(options.download_limit)
         self._key, self._listeners = key, listeners
         self._emit, self._on_dial_failed = emit, on_dial_failed
+        self._credentials, self._on_alarm, self._instances = credentials, on_alarm, Instances()
         context = LinkContext(emit, self._closed, self.upload, self.download)
         self._handshaker = Handshaker(
-            credentials, addresses, options.name, options.bulk_lane, context
+            credentials, addresses, options.name, options.bulk_lane, context, self._is_copy
         )
         self._tasks: set[asyncio.Task[None]] = set()
         self._arrivals: dict[asyncio.Task[None], None] = {}
@@ -83,7 +88,9 @@ class Transport:
         async def open_at(address: Address) -> "Stream":
             return await self._open(await dialling.connect(address), address, contact.peer)
 
-        opening = partial(dialling.first_to_answer, parse_all(contact.addresses), open_at)
+        async def opening() -> "Stream":
+            return await dialling.first_to_answer(await dialling.addresses_of(contact), open_at)
+
         self._spawn(self._dial(contact.peer, opening, is_direct=True))
 
     def dial_through(self, action: DialThrough) -> None:
@@ -116,10 +123,14 @@ class Transport:
             await self._start_host()
 
     async def _listen(self, listener: socket.socket) -> None:
+        quiet_until = 0.0
         while True:
             try:
                 connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:  # out of descriptors, or the peer has already left
+            except OSError as error:  # or else the peer has already left
+                if error.errno in (errno.EMFILE, errno.ENFILE) and time.monotonic() > quiet_until:
+                    quiet_until = time.monotonic() + 60
+                    log.warning("cannot accept peers: %s; raise `ulimit -n`", error.strerror)
                 await asyncio.sleep(0.1)
                 continue
             self._arrive(self._sort(connection))
@@ -208,6 +219,8 @@ class Transport:
                 async with asyncio.timeout(HANDSHAKE_S):
                     established = await self._handshaker.as_dialler(stream, is_direct)
             except RefusedError as error:
+                if error.reason == "duplicate":
+                    raise DuplicateError(f"{stream.remote} refused: {error}") from None
                 stage = "version" if error.reason == "version" else "secret"
                 lasting = error.reason in LASTING_REASONS
                 raise JoinError(stage, f"{stream.remote} refused: {error}", lasting) from None
@@ -218,6 +231,13 @@ class Transport:
 
     def _keep(self, established: Established) -> None:
         link, existing = established.link, self.links.get(established.link.peer)
+        if link.peer != self._credentials.publisher and (  # whose rivals the core looks after
+            copy := self._instances.linked(link.peer, link.instance)
+        ):
+            self._on_alarm(
+                f"{link.name} and {copy.name} have the same identity, {link.peer}, so one state "
+                "folder is a copy of the other; delete the `key` file in one, and restart that node"
+            )
         if existing:
             crossed = (
                 existing.dialled != link.dialled and time.monotonic() - existing.since < CROSSING_S
@@ -233,6 +253,10 @@ class Transport:
         link.attach(established.channel)
         log.debug("linked to %s by %s", link.name, established.channel.carrier.lane)
         self._emit(events.Connected(link.peer, established.addresses, link.dialled, link.via))
+
+    def _is_copy(self, peer: PeerId, instance: Instance) -> bool:
+        link = self.links.get(peer)
+        return bool(link and link.instance != instance and self._instances.is_copy(peer, instance))
 
     def _closed(self, link: Link, reason: str) -> None:
         if self.links.get(link.peer) is link:
@@ -250,7 +274,7 @@ class Transport:
             oldest.cancel()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
+        task = tasks.spawn(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task

@@ -1,4 +1,4 @@
-"""From a trainer's hand-over to the origin: one version being encoded, and at most one waiting."""
+"""From a trainer's hand-over to the producer: one version is encoded, and at most one waits."""
 
 import asyncio
 import threading
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pulsecast.codec.errors import CodecError
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.table import Bytes, Weights
+from pulsecast.node import tasks
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.publish.producer import Producer, PublishedVersion
 from pulsecast.node.tensors.capture import HostCopy
@@ -23,16 +24,17 @@ class Publication:
     """Weights that were handed over, and are being encoded and sent in the background.
 
     If later weights arrive before these have been started on, only the later ones are published,
-    and this stands for that version.
+    and this stands for that version: its `step` and its `hash` are both the later one's.
+    Any thread may use it.
     """
 
-    def __init__(self, step: int | None) -> None:
-        self._step = step
+    def __init__(self) -> None:
+        self._step: Future[int | None] = Future()  # known once it can no longer be overtaken
         self._future: Future[PublishedVersion] = Future()
         self._future.set_running_or_notify_cancel()
 
     def result(self, timeout: float | None = None) -> PublishedVersion:
-        """Block until the version is signed and announced."""
+        """Block until the version is signed and announced. Raises whatever prevented that."""
         return self._future.result(timeout)
 
     async def announced(self) -> PublishedVersion:
@@ -41,7 +43,9 @@ class Publication:
 
     @property
     def step(self) -> int:
-        return self.result().step if self._step is None else self._step
+        """The version's step. Reading it blocks while an earlier version is being encoded."""
+        step = self._step.result()
+        return self.result().step if step is None else step
 
     @property
     def hash(self) -> str:
@@ -60,47 +64,53 @@ class Job:
 
 
 class Pipeline:
-    """The trainer's thread calls `make_way` and `submit`; `drain` runs on the node's loop."""
+    """The queue between trainer and producer. Its coroutines run on the node's loop.
 
-    def __init__(self) -> None:
+    Any thread may call the other methods.
+    """
+
+    def __init__(self, producer: Producer) -> None:
+        self._producer = producer
         self._lock = threading.Lock()
         self._waiting: Job | None = None
-        self._merged: list[Publication] = []
         self._spare: dict[str, Bytes] = {}
         self._failure: Exception | None = None
         self._turn = asyncio.Lock()
         self._submitted_at: float | None = None
         self._step_s = FIRST_STEP_S
-        self._paying: asyncio.Task[None] | None = None
+        self._is_closed = False
 
-    def make_way(self) -> dict[str, Bytes]:
-        """Give up the waiting version, which the next one replaces. Returns buffers to reuse."""
+    def take_spare(self) -> dict[str, Bytes]:
+        """The buffers of a version that is done with, for the next one to be copied into."""
         with self._lock:
-            if job := self._waiting:
-                self._waiting, self._merged = None, self._merged + job.publications
-                if isinstance(job.weights, HostCopy):
-                    return job.weights.buffers
             spare, self._spare = self._spare, {}
             return spare
 
     def submit(self, job: Job) -> Publication:
-        publication = Publication(job.step)
+        """Put `job` in the place of any that is waiting. Then have the loop run `drain`."""
+        publication = Publication()
         with self._lock:
-            overtaken = self._waiting.publications if self._waiting else []
-            job.publications = [*self._merged, *overtaken, publication]
-            self._waiting, self._merged = job, []
+            if self._is_closed:
+                raise ClosedError
+            if overtaken := self._waiting:
+                self._recycle(overtaken)
+            job.publications = [*(overtaken.publications if overtaken else ()), publication]
+            self._waiting = job
             now, before = time.monotonic(), self._submitted_at
             if before is not None:
                 self._step_s = min(max(now - before, STEP_RANGE_S[0]), STEP_RANGE_S[1])
             self._submitted_at = now
         return publication
 
-    def abandon(self, error: BaseException) -> None:
-        """Nothing is going to replace the versions that made way."""
+    def close(self) -> None:
+        """The node has stopped, so what is waiting will never be published."""
         with self._lock:
-            merged, self._merged = self._merged, []
-        for publication in merged:
-            publication._future.set_exception(NodeError(f"it was never published: {error}"))
+            job, self._waiting, self._spare, self._is_closed = self._waiting, None, {}, True
+        for publication in job.publications if job else ():
+            publication._step.set_result(job.step if job else None)
+            publication._future.set_exception(
+                NodeError("it was never published: the publisher was closed")
+            )
 
     def raise_failure(self) -> None:
         """An error in the background must not go unseen by a trainer that does not wait."""
@@ -108,40 +118,47 @@ class Pipeline:
         if failure:
             raise failure
 
-    async def finish(self, producer: Producer) -> None:
-        """Publish what is waiting, and all that a budget still owes."""
-        await self.drain(producer)
-        while self._waiting:
-            await producer.linger()
-            await self.drain(producer)
+    async def finish(self) -> None:
+        """Publish what is waiting and all that a budget still owes, and see it delivered."""
+        while True:
+            await self.drain()
+            await self._producer.linger()
+            if not self._waiting:
+                return
 
-    async def drain(self, producer: Producer, only: Job | None = None) -> None:
+    async def drain(self, only: Job | None = None) -> None:
         async with self._turn:
             with self._lock:
                 job = self._waiting
                 if job is None or (only and job is not only):
                     return
                 self._waiting = None
-            version = await self._publish(producer, job)
+            version = await self._publish(job)
             with self._lock:
                 if version and version.owed_weights and self._waiting is None:
                     # If the trainer has stopped, go on paying at the pace that it kept.
                     wait_s = self._step_s * (2 if job.publications else 1)
                     self._waiting = Job(job.weights, job.listing, version.step, job.is_intact)
-                    self._paying = asyncio.create_task(self._pay(producer, self._waiting, wait_s))
-                elif isinstance(job.weights, HostCopy):
-                    self._spare = job.weights.buffers
+                    tasks.spawn(self._pay(self._waiting, wait_s))
+                else:
+                    self._recycle(job)
 
-    async def _pay(self, producer: Producer, job: Job, wait_s: float) -> None:
+    def _recycle(self, job: Job) -> None:
+        if isinstance(job.weights, HostCopy):
+            self._spare = dict(job.weights.buffers)
+
+    async def _pay(self, job: Job, wait_s: float) -> None:
         owing = weakref.ref(job)  # a newer version frees it
         del job
         await asyncio.sleep(wait_s)
         if still_owed := owing():
-            await self.drain(producer, still_owed)
+            await self.drain(still_owed)
 
-    async def _publish(self, producer: Producer, job: Job) -> PublishedVersion | None:
+    async def _publish(self, job: Job) -> PublishedVersion | None:
+        for publication in job.publications:
+            publication._step.set_result(job.step)
         try:
-            version = await producer.publish(
+            version = await self._producer.publish(
                 job.weights, job.listing, job.step, job.is_intact, job.in_full
             )
         except BaseException as error:

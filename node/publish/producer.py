@@ -11,21 +11,25 @@ from dataclasses import dataclass
 
 from pulsecast.codec.errors import CodecError, IncompleteCheckpointError
 from pulsecast.codec.files.listing import Listing
+from pulsecast.codec.model.layout import Layout
 from pulsecast.codec.model.table import Weights
 from pulsecast.codec.patch.budget import Budget
 from pulsecast.codec.units import human_bytes
-from pulsecast.node import journal
+from pulsecast.node import journal, tasks
 from pulsecast.node.errors import NodeError
 from pulsecast.node.publish.encoder import Encoded, Encoder
 from pulsecast.node.runtime.service import Service
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.protocol import events
+from pulsecast.protocol.core import Core
 from pulsecast.protocol.records import Manifest, Version
+from pulsecast.protocol.signer import Signer
 
 FIND_SWARM_S = 10.0  # for workers to redial a publisher that has lost its weights
 ASK_SWARM_S = 3.0  # for known peers to say whether there is a later version than ours
 RECOVERY_STALL_S = 8.0
 LINGER_S = 10.0  # without progress
+LISTED_TENSORS = 20  # in a warning
 
 log = logging.getLogger("pulsecast")
 
@@ -42,17 +46,26 @@ class PublishedVersion:
 
 
 class Producer:
+    """Turns weights into signed, announced versions, one at a time. Use it on the node's loop."""
+
     def __init__(self, service: Service, budget: Budget | None) -> None:
-        assert service.core and service.core.signer
-        self._service, self._core, self._signer = service, service.core, service.core.signer
-        self._store = service.store
+        self._service, self._store = service, service.store
         self._encoder = Encoder(
             self._store, service.endpoint.state, service.options.threads, budget
         )
         self._turn = asyncio.Lock()
         self._has_looked = False
-        self._reasserting: asyncio.Task[None] | None = None  # the loop holds tasks only weakly
         service.on_outranked = self._outranked
+
+    @property
+    def _core(self) -> Core:
+        assert self._service.core
+        return self._service.core
+
+    @property
+    def _signer(self) -> Signer:
+        assert self._core.signer
+        return self._core.signer
 
     async def publish(
         self,
@@ -62,32 +75,47 @@ class Producer:
         is_intact: Callable[[], bool] = lambda: True,
         in_full: bool = False,
     ) -> PublishedVersion:
-        """Returns once the version is signed and announced. `weights` is not read after that."""
+        """Returns once the version is signed and announced.
+
+        After that `weights` may change, and is read only to heal a block that has rotted.
+        """
         if not weights.layout.tensors:
             raise NodeError("there are no tensors to publish")
         async with self._turn:
-            await self._catch_up()
-            base, history = self._store.applied, self._core.history
+            storage, history = self._service.storage, self._core.history
+            self._offer_for_repair(weights)
+            last, base = await self._catch_up()
             if step is None:
-                step = base.version.manifest.step + 1 if base else 0
-            try:
-                encoded = await self._service.storage.in_turn(
-                    self._encoder.encode, base, weights, listing, in_full
-                )
+                step = last.manifest.step + 1 if last else 0
+
+            def encode() -> Encoded | None:
+                encoded = self._encoder.encode(base, weights, listing, in_full)
                 if not is_intact():
                     self._encoder.abandon(encoded)
                     raise IncompleteCheckpointError(f"step {step} changed while it was being read")
-                is_newest = base is not None and base.version is history.newest
-                if base and is_newest and _repeats(base, encoded, listing, step):
+                if (
+                    base
+                    and base.version is history.newest
+                    and _repeats(base, encoded, listing, step)
+                ):
                     self._encoder.abandon(encoded)
+                    return None
+                return encoded
+
+            try:
+                if (encoded := await storage.in_turn(encode)) is None:
+                    assert base
                     log.info("step %d is already published", step)
                     return describe(base.version)
+                if self._store.applied:
+                    _warn_of_missing(self._store.applied.layout, weights.layout, step)
                 order, heartbeat = self._signer.next_order(), self._signer.next_heartbeat()
                 fields = (encoded, listing, step, order, heartbeat)
-                version = await self._service.storage.in_turn(self._encoder.sign, *fields)
+                version = await storage.in_turn(self._encoder.sign, *fields)
             except OSError as error:
                 raise NodeError(f"cannot store step {step}: {error.strerror or error}") from None
             self._service.emit(events.Published(version, applied=encoded.staging is not None))
+            self._service.emit(events.BlocksFound())  # the new patch may vouch for more of them
             self._service.reporter.save()
             self._service.storage.warm_up(block.dtype for block in weights.layout.blocks)
             _log(version.manifest)
@@ -112,15 +140,34 @@ class Producer:
             if await self._service.until(delivered, LINGER_S):
                 return
 
-    async def _catch_up(self) -> None:
-        """Patch against the swarm's newest version if it can be had, from disk or from peers."""
+    def _offer_for_repair(self, weights: Weights) -> None:
+        """The trainer's own copy may be the only sound one of a block."""
+        if not isinstance(weights, LocalVersion):
+            self._store.trainers_copy = weights
+            self._service.emit(events.BlocksFound())
+
+    async def _catch_up(self) -> tuple[Version | None, LocalVersion | None]:
+        """The last version, and the weights to patch against if there are any."""
+        if not await self._reach_newest():
+            if not self._core.follower.damaged:
+                raise NodeError(
+                    self._service.reporter.last_error or "the last version is not stored yet"
+                )
+            log.warning("no sound copy of the last version is left, so this one goes out whole")
+            return self._core.history.newest, None
+        applied = self._store.applied
+        return applied.version if applied else None, applied
+
+    async def _reach_newest(self) -> bool:
+        """Get the swarm's newest version, from disk or from peers. False if it is our own, and
+        cannot be had."""
         service, core, state = self._service, self._core, self._service.endpoint.state
         if not self._has_looked:
             self._has_looked = True
             lost = state.only_key_survives or (
                 state.facts.has_published and not self._store.applied
             )
-            known = state.contacts() or service.endpoint.bootstrap
+            known = core.address_book.entries
             wait_s = FIND_SWARM_S if lost else ASK_SWARM_S if known else 0.0
             if lost:
                 log.info("looking for the swarm, to go on from its last version")
@@ -129,15 +176,14 @@ class Producer:
                 await asyncio.sleep(0.1)
         if self._signer.has_signed and not self._signer.leads:
             await service.until(lambda: not core.follower.working)
-            return
+            return True
         received = -1 << 20
         while core.follower.working or service.transport.download.total - received > 16 << 10:
             received = service.transport.download.total
             alone = not core.context.neighbours and not core.follower.working
             if await service.until(self._is_settled, 0.1 if alone else RECOVERY_STALL_S):
-                return
-        if self._signer.leads and not self._is_settled():
-            raise NodeError(service.reporter.last_error or "the last version is not stored yet")
+                return True
+        return self._is_settled() or not self._signer.leads
 
     def _is_settled(self) -> bool:
         newest, follower = self._core.history.newest, self._core.follower
@@ -147,7 +193,7 @@ class Producer:
     def _outranked(self) -> None:
         """Publish our version again, in an epoch later than the one that an earlier run left."""
         if self._store.applied and not self._turn.locked():
-            self._reasserting = asyncio.create_task(self._reassert(self._store.applied))
+            tasks.spawn(self._reassert(self._store.applied))
 
     async def _reassert(self, local: LocalVersion) -> None:
         try:
@@ -165,6 +211,17 @@ def describe(version: Version) -> PublishedVersion:
 def _repeats(base: LocalVersion, encoded: Encoded, listing: Listing, step: int) -> bool:
     before = base.table.version, base.listing.entries, base.version.manifest.step
     return before == (encoded.table.version, listing.entries, step)
+
+
+def _warn_of_missing(before: Layout, after: Layout, step: int) -> None:
+    if missing := before.hash != after.hash and sorted(before.tensors.keys() - after.tensors):
+        listed = ", ".join(missing[:LISTED_TENSORS])
+        more = f" and {len(missing) - LISTED_TENSORS:,} more" * (len(missing) > LISTED_TENSORS)
+        log.warning(
+            "step %d lacks tensors that the last version had: %s%s. A version is the whole "
+            "model; to hand one over in parts, use `begin` and `add`",
+            *(step, listed, more),
+        )
 
 
 def _log(manifest: Manifest) -> None:

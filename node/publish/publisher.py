@@ -4,23 +4,23 @@ import asyncio
 import contextlib
 import logging
 import os
-import threading
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, Unpack
 
-from pulsecast.codec.errors import CodecError
-from pulsecast.codec.files.checkpoint import Checkpoint
-from pulsecast.codec.model.table import BlockTable
 from pulsecast.codec.patch.budget import Budget
-from pulsecast.node.errors import ClosedError, NodeError
+from pulsecast.node import tasks
+from pulsecast.node.errors import NodeError
 from pulsecast.node.options import Keywords, Options, PathLike, Strings
-from pulsecast.node.publish import fleet, requests, watcher
+from pulsecast.node.publish import fleet, requests
+from pulsecast.node.publish.folders import FolderPublisher, job_for
+from pulsecast.node.publish.handover import Handover
 from pulsecast.node.publish.pipeline import Job, Pipeline, Publication
 from pulsecast.node.publish.producer import Producer, PublishedVersion
-from pulsecast.node.publish.sources import SourceReader, Transform
+from pulsecast.node.publish.sources import SourceReader, TensorSource, Transform
+from pulsecast.node.publish.watcher import Watcher
 from pulsecast.node.runtime.endpoint import open_publisher_endpoint
 from pulsecast.node.runtime.handle import NodeHandle
 from pulsecast.node.runtime.service import Service
@@ -53,70 +53,56 @@ class _PublisherBase(NodeHandle):
         self._sources = SourceReader(
             dtype, keep_fp32, transform, merge_adapter, tokenizer, files or {}
         )
-        self._pipeline = Pipeline()
-        self._handing_over = threading.Lock()
-        self._producer: Producer | None = None
-        self._watched = ""  # the mark of the last checkpoint that `watch` found
+
+    def begin(self, step: int | None = None) -> Handover:
+        """Start a version that is handed over in several calls, such as one for each bucket.
+
+        Use the result in a `with` block, and call its `add`. `step` is as for `publish`.
+        """
+        step = _checked_step(step)
+
+        def start() -> TensorSource:
+            self._running()
+            self._pipeline.raise_failure()
+            return TensorSource(self._sources, self._pipeline.take_spare())
+
+        return Handover(start, lambda source: self._submit(Job(*source.finish(), step)))
 
     def _start(self) -> NodeThread:
         def prepare(service: Service) -> None:
+            self._pipeline = pipeline = Pipeline(Producer(service, self._budget))
+            self._folders = FolderPublisher(service, pipeline, self._sources)
+            service.ended.add_done_callback(lambda _: pipeline.close())
             if folder := service.endpoint.state.path:
-                service.chores.append(
+                service.background.append(
                     partial(requests.serve, folder, partial(self._carry_out, service))
                 )
 
-        self._pipeline = Pipeline()  # one that has been used belongs to another loop
         return NodeThread(self._open_endpoint(), self._options, prepare)
 
-    def _producer_of(self, service: Service) -> Producer:
-        self._producer = self._producer or Producer(service, self._budget)
-        return self._producer
-
     def _hand_over(self, source: Any, step: int | None) -> Publication:
-        if step is not None:
-            if isinstance(step, bool) or not hasattr(step, "__index__") or abs(step) >= 1 << 63:
-                raise NodeError(f"step must be an integer, not {step!r}")
-            step = int(step)
-        thread = self._running()
-        self._pipeline.raise_failure()
-        with self._handing_over:
-            try:
-                if isinstance(source, str | os.PathLike):
-                    is_intact = watcher.guard(Path(source))
-                    job = Job(*self._sources.of_checkpoint(Checkpoint(source)), step, is_intact)
-                else:
-                    job = Job(*self._sources.of_tensors(source, self._pipeline.make_way), step)
-            except BaseException as error:
-                self._pipeline.abandon(error)
-                raise
-            publication = self._pipeline.submit(job)
-        thread.call(lambda service: self._pipeline.drain(self._producer_of(service)))
-        return publication
+        if isinstance(source, str | os.PathLike):
+            self._running()
+            self._pipeline.raise_failure()
+            return self._submit(job_for(Path(source), _checked_step(step), self._sources))
+        with self.begin(step) as handover:
+            handover.add(source)
+        return handover.publication
 
-    async def _publish_folder(self, service: Service, job: Job) -> PublishedVersion:
+    def _submit(self, job: Job) -> Publication:
+        thread = self._running()
+        thread.check_running()
         publication = self._pipeline.submit(job)
-        # Stopping half way would leave a version stored that the core has not heard of.
-        await asyncio.shield(self._pipeline.drain(self._producer_of(service)))
-        self._pipeline.raise_failure()
-        return await publication.announced()
+        thread.soon(lambda _: tasks.spawn(self._pipeline.drain()))
+        return publication
 
     async def _carry_out(self, service: Service, request: requests.Request) -> str:
         if request.kind == "rotate":
-            service.endpoint.rotate()
+            await asyncio.to_thread(service.endpoint.rotate)
             service.transport.hang_up()
             log.info("the secret was rotated; workers need the new invite")
             return service.endpoint.invite
-        is_intact, checkpoint = watcher.guard(Path(request.path)), Checkpoint(request.path)
-        if request.hash:
-            table = await asyncio.to_thread(BlockTable.of, checkpoint)
-            if not table.version.hex().startswith(request.hash):
-                raise NodeError(f"{request.path} is damaged; roll back to the trainer's checkpoint")
-        job = Job(*self._sources.of_checkpoint(checkpoint), request.step, is_intact, in_full=True)
-        log.info("rolling back to %s", request.path)
-        state = service.endpoint.state
-        state.facts.withdrawn = self._watched or state.facts.withdrawn
-        state.save_facts()
-        version = await self._publish_folder(service, job)
+        version = await self._folders.roll_back(request)
         return f"published step {version.step}: {version.hash}"
 
     def _wait_for(
@@ -133,47 +119,26 @@ class _PublisherBase(NodeHandle):
         return self._running().call(wait)
 
     def _watch(self, run_dir: PathLike) -> Future[None]:
-        folder = watcher.Watcher(Path(run_dir))
-
-        async def watch(service: Service) -> None:
-            while not await service.until(lambda: False, watcher.POLL_S):
-                if found := await asyncio.to_thread(folder.poll):
-                    try:
-                        await self._publish_found(service, found)
-                    except ClosedError:
-                        raise
-                    except (CodecError, NodeError) as error:
-                        service.reporter.error(f"{found.checkpoint.path.name}: {error}")
-                        folder.retry(found)
-
-        return self._running().call(watch)
-
-    async def _publish_found(self, service: Service, found: watcher.Found) -> None:
-        self._watched, path = found.mark, found.checkpoint.path
-        if found.mark == service.endpoint.state.facts.withdrawn:
-            log.info("%s was rolled back, so it is not published again", path.name)
-            return
-        is_intact = watcher.guard(path, found.signature)
-        job = Job(*self._sources.of_checkpoint(found.checkpoint), found.step, is_intact)
-        await self._publish_folder(service, job)
+        folder = Watcher(Path(run_dir))
+        return self._running().call(lambda _: self._folders.watch(folder))
 
     def _finish(self, linger: bool) -> None:
         """Publish what is waiting, and see it to the neighbours, unless leaving in a hurry."""
-
-        async def finish(service: Service) -> None:
-            await self._pipeline.finish(self._producer_of(service))
-            await self._producer_of(service).linger()
-
         try:
-            if linger and self._thread:
+            if linger and self._thread and not self._thread.is_inherited:
                 with contextlib.suppress(NodeError):
-                    self._thread.call(finish).result()
+                    self._thread.call(lambda _: self._pipeline.finish()).result()
                 self._pipeline.raise_failure()
         finally:
             self._stop()
-            self._producer = None
-            self._pipeline.make_way()
-            self._pipeline.abandon(NodeError("the publisher was closed"))
+
+
+def _checked_step(step: Any) -> int | None:
+    if step is None:
+        return None
+    if isinstance(step, bool) or not hasattr(step, "__index__") or abs(step) >= 1 << 63:
+        raise NodeError(f"step must be an integer, not {step!r}")
+    return int(step)
 
 
 class Publisher(_PublisherBase):

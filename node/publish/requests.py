@@ -12,10 +12,12 @@ import msgspec
 
 from pulsecast.codec.errors import MALFORMED, CodecError
 from pulsecast.codec.files import durable
+from pulsecast.codec.files.reading import read_whole
 from pulsecast.node.errors import NodeError
 from pulsecast.node.runtime.state import PRIVATE, is_running
 
 POLL_S = 0.25
+MAX_REQUEST_BYTES = 1_000_000
 
 
 class Request(msgspec.Struct):
@@ -41,7 +43,7 @@ def ask(state_dir: Path, request: Request) -> str:
             if not is_running(state_dir):
                 raise NodeError(f"no publisher is running on {state_dir}; start it first")
             time.sleep(0.05)
-        answer = msgspec.json.decode(answered.read_bytes(), type=_Answer)
+        answer = msgspec.json.decode(read_whole(answered, MAX_REQUEST_BYTES), type=_Answer)
     finally:
         asked.unlink(missing_ok=True)
         answered.unlink(missing_ok=True)
@@ -54,19 +56,26 @@ async def _write_answer(path: Path, answer: _Answer) -> None:
     """The request has been carried out, so its answer must get through even a full disk."""
     while True:
         with contextlib.suppress(OSError):
-            return durable.replace_file(path, msgspec.json.encode(answer), PRIVATE, sync=False)
+            data = msgspec.json.encode(answer)
+            await asyncio.to_thread(path.parent.mkdir, exist_ok=True)
+            return await asyncio.to_thread(durable.replace_file, path, data, PRIVATE, sync=False)
         await asyncio.sleep(POLL_S)
+
+
+def _take(path: Path) -> Request:
+    try:
+        return msgspec.json.decode(read_whole(path, MAX_REQUEST_BYTES), type=Request)
+    finally:
+        path.unlink(missing_ok=True)
 
 
 async def serve(state_dir: Path, carry_out: Callable[[Request], Awaitable[str]]) -> None:
+    """Answer each request that appears, until cancelled."""
     while True:
         await asyncio.sleep(POLL_S)
-        for path in (state_dir / "requests").glob("*.request"):
+        for path in await asyncio.to_thread(lambda: [*(state_dir / "requests").glob("*.request")]):
             try:
-                request = msgspec.json.decode(path.read_bytes(), type=Request)
-                path.unlink()
-                answer = _Answer(True, await carry_out(request))
+                answer = _Answer(True, await carry_out(await asyncio.to_thread(_take, path)))
             except (NodeError, CodecError, OSError, *MALFORMED) as error:
-                path.unlink(missing_ok=True)
                 answer = _Answer(False, str(error))
             await _write_answer(path.with_suffix(".answer"), answer)

@@ -4,12 +4,13 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from pulsecast.codec.files import trainers
 from pulsecast.codec.files.checkpoint import Checkpoint
-from pulsecast.codec.files.listing import SINGLE_FILE, Listing
-from pulsecast.codec.model.arrays import ArrayWeights
+from pulsecast.codec.files.listing import SINGLE_FILE, SINGLE_INDEX, Listing, describes_shards
 from pulsecast.codec.model.table import Bytes, Weights
 from pulsecast.node.errors import NodeError
-from pulsecast.node.tensors import capture, modules
+from pulsecast.node.tensors import fp32_only, modules, saving
+from pulsecast.node.tensors.capture import Capture, Untier
 from pulsecast.node.tensors.casting import Cast, CastCheckpoint, bytes_in
 
 Transform: TypeAlias = Callable[[str, Any], Iterable[tuple[str, Any]]]
@@ -18,6 +19,11 @@ log = logging.getLogger("pulsecast")
 
 
 class SourceReader:
+    """A publisher's settings for reading its sources: the cast, the transform and extra files.
+
+    Its methods block, and may be called from any thread but the node's own.
+    """
+
     def __init__(
         self,
         dtype: object,
@@ -27,61 +33,111 @@ class SourceReader:
         tokenizer: Any,
         files: Mapping[str, bytes],
     ) -> None:
-        self._cast = None if dtype is None else Cast(dtype, keep_fp32)
-        self._transform, self._merge_adapter = transform, merge_adapter
-        self._files = Listing(
-            (modules.saved_files(tokenizer) if tokenizer else {}) | dict(files)
-        ).contents
-        self._model_files: tuple[int, dict[str, bytes]] = (0, {})
-        self._has_advised = self._has_pointed = False
+        self.cast = None if dtype is None else Cast(dtype, keep_fp32)
+        self.transform, self.merge_adapter = transform, merge_adapter
+        self._tokenizer, self._files = tokenizer, dict(files)
+        self._remembered: dict[str, tuple[object, Any]] = {}
+        self._has_advised = False
+        Listing(self.given_files())  # so that a bad name is refused at once
+
+    def given_files(self) -> dict[str, bytes]:
+        """The tokenizer as it is now, and the user's own files."""
+        if (tokenizer := self._tokenizer) is None:
+            return self._files
+        settings = saving.tokenizer_settings(tokenizer)
+        saved = self.recall(
+            "tokenizer", settings, lambda: saving.saved_files(tokenizer.save_pretrained)
+        )
+        return {**saved, **self._files}
+
+    def recall(self, what: str, key: object, work_out: Callable[[], Any]) -> Any:
+        """The last answer for `what`, unless its `key` has changed since."""
+        if what not in self._remembered or self._remembered[what][0] != key:
+            self._remembered[what] = key, work_out()
+        return self._remembered[what][1]
+
+    def cast_for(self, files: Mapping[str, bytes]) -> Cast | None:
+        """The cast, sparing what the class named in `config.json` keeps in fp32."""
+        cast, config = self.cast, files.get("config.json")
+        if cast is None or config is None or cast.target == "F32":
+            return cast
+        return cast.keeping(
+            self.recall("config", config, lambda: fp32_only.names_for_config(config, cast.target))
+        )
 
     def of_checkpoint(self, checkpoint: Checkpoint) -> tuple[Weights, Listing]:
-        if self._transform:
+        if self.transform:
             raise NodeError("a transform works on tensors; load the checkpoint and publish those")
-        weights = CastCheckpoint(checkpoint, self._cast) if self._cast else checkpoint
-        self._advise(weights)
-        if all("/" in name for name in weights.listing.headers) and not self._has_pointed:
-            self._has_pointed = True
-            folders = sorted({name.rpartition("/")[0] for name in weights.listing.headers})
-            log.warning("the weights are in %s, so workers load current/%s", folders, folders[0])
-        return weights, weights.listing
+        given = {n: data for n, data in self.given_files().items() if not describes_shards(n)}
+        weights: Checkpoint | CastCheckpoint = checkpoint
+        if cast := self.cast:
+            if cast.changes(checkpoint.layout) and bytes_in(checkpoint.layout, "F32"):
+                cast = self.cast_for(given | checkpoint.listing.contents) or cast
+            weights = CastCheckpoint(checkpoint, cast)
+        self.advise(weights)
+        listing = weights.listing
+        if trainers.lacks_index(listing):
+            given[SINGLE_INDEX] = trainers.index_for(listing)
+        if given := {n: data for n, data in given.items() if n not in listing.contents}:
+            listing = Listing(listing.contents | self.corrected(given))
+        return weights, listing
 
-    def of_tensors(
-        self, source: Any, spare: Callable[[], dict[str, Bytes]]
-    ) -> tuple[Weights, Listing]:
-        """`spare` is called only once the source has been checked as far as it can be."""
-        files, cast, file_name = self._files, self._cast, SINGLE_FILE
-        if modules.is_module(source):
-            model = modules.unwrap(source)
-            if self._model_files[0] != id(model):
-                self._model_files = id(model), modules.side_files(model, self._merge_adapter)
-            files = self._model_files[1] | files
-            cast = cast and Cast(
-                cast.target, [*cast.keep_fp32, *modules.fp32_patterns(model, cast.target)]
-            )
-            if modules.is_peft(model) and not self._merge_adapter:
-                file_name = modules.ADAPTER_FILE
-            source = modules.checkpoint_tensors(model, self._merge_adapter)
-        elif isinstance(source, Mapping):
-            arrays = ArrayWeights(source)
-            source = [(n, t.array) for n, t in arrays.tensors.items() if n not in arrays.ties]
-        pairs = capture.as_pairs(source)
-        if transform := self._transform:
-            pairs = (pair for name, tensor in pairs for pair in transform(name, tensor))
-        captured = capture.capture(pairs, cast, spare)
-        if not captured.layout.tensors:
-            raise NodeError("there are no tensors to publish")
-        if cast and "config.json" in files:
-            files = files | {"config.json": cast.config(files["config.json"])}
-        self._advise(captured)
-        return captured, Listing.for_layout(captured.layout, files, file_name)
+    def corrected(self, files: dict[str, bytes]) -> dict[str, bytes]:
+        """These files, with the config naming the dtype of the cast."""
+        if self.cast and "config.json" in files:
+            return files | {"config.json": self.cast.config(files["config.json"])}
+        return files
 
-    def _advise(self, weights: Weights) -> None:
+    def advise(self, weights: Weights) -> None:
         layout = weights.layout
         is_wide = 2 * bytes_in(layout, "F32") > layout.size_bytes > 1 << 20
-        if is_wide and not self._cast and not self._has_advised:
+        if is_wide and not self.cast and not self._has_advised:
             self._has_advised = True
             log.warning(
                 "these weights are fp32, most of which change at each step. If workers serve "
                 "bf16, --dtype bfloat16 halves snapshots and makes patches about 100x smaller"
             )
+
+
+class TensorSource:
+    """One version that is being read from modules and tensors, on the trainer's thread."""
+
+    def __init__(self, reader: SourceReader, spare: dict[str, Bytes]) -> None:
+        self._reader, self._capture, self._untier = reader, Capture(spare), Untier()
+        self._given_files = reader.given_files()
+        self._model_files: dict[str, bytes] = {}
+        self._file_name = SINGLE_FILE
+
+    def add(self, source: Any) -> None:
+        """Copy a module, a mapping or (name, tensor) pairs."""
+        reader, cast = self._reader, self._reader.cast
+        if modules.is_module(source):
+            saved = saving.SavedModule(source, reader.merge_adapter)
+            self._model_files = reader.recall("model", saved.settings(), saved.side_files)
+            self._file_name, pairs = saved.file_name, saved.tensors()
+            if cast:
+                key = (
+                    type(saved.model),
+                    fp32_only.pattern_of(saved.model, cast.target),
+                    [*saved.state],
+                )
+                target = cast.target
+                cast = cast.keeping(
+                    reader.recall(
+                        "fp32", key, lambda: fp32_only.names_in(saved.model, saved.state, target)
+                    )
+                )
+        else:
+            cast, pairs = reader.cast_for(self._given_files), self._untier.pairs(source)
+        for name, array in pairs:
+            for pair in reader.transform(name, array) if reader.transform else [(name, array)]:
+                self._capture.add(*pair, cast)
+
+    def finish(self) -> tuple[Weights, Listing]:
+        weights = self._capture.finish()
+        if not weights.layout.tensors:
+            raise NodeError("there are no tensors to publish")
+        trainers.check_placeholders(weights.layout)
+        self._reader.advise(weights)
+        files = self._reader.corrected(self._model_files | self._given_files)
+        return weights, Listing.for_layout(weights.layout, files, self._file_name)

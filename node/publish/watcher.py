@@ -3,43 +3,59 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from pulsecast.codec.errors import CheckpointError, IncompleteCheckpointError
+from pulsecast.codec.files import trainers, writing
 from pulsecast.codec.files.checkpoint import Checkpoint
-from pulsecast.codec.files.discover import STEP_FOLDER, candidate_files
-from pulsecast.codec.files.listing import WEIGHTS_SUFFIX
+from pulsecast.codec.files.discover import STEP_FOLDER
+from pulsecast.codec.files.listing import WEIGHTS_SUFFIX, describes_shards
+from pulsecast.codec.files.writing import Stamps, stamps_of, weights_among, written_at_ns
 from pulsecast.node.errors import NodeError
-
-Signature: TypeAlias = tuple[tuple[str, int, int, int], ...]  # name, size, mtime and inode
 
 POLL_S = 0.05
 SETTLE_S = 0.5  # a trainer writes its files one by one, with no sign that it is done
-SIBLING_WAIT_S = 10.0  # for side files that the last checkpoint had
-RECENT = 4  # folders looked at on every poll; the rest, once a second
+DOUBT_S = 10.0  # the quiet after which a checkpoint that may lack something is taken as it is
+HOLES_S = 60.0  # the same for a file with holes, which a copy of a whole one can have too
+RETRY_S = 2.0
+SWEEP_S = 1.0
+RECENT = 4  # folders looked at on every poll; the rest, on each sweep
+_CONFIGS = {"config.json", "adapter_config.json"}
 
 log = logging.getLogger("pulsecast")
 
 
 class Found(NamedTuple):
+    """A checkpoint that is whole. `checkpoint` may lie in a subfolder of `folder`."""
+
     step: int
+    folder: Path
     checkpoint: Checkpoint
-    signature: Signature
+    stamps: Stamps
 
     @property
     def mark(self) -> str:
-        """The same after a restart, unless the weights have been written again."""
-        return f"{self.checkpoint.path.name} {_written_at(self.signature)}"
+        return mark_of(self.folder, self.stamps)
 
 
-class _Seen(NamedTuple):
-    signature: Signature
-    since: float
-    done: bool = False
+@dataclass
+class _Folder:
+    stamps: Stamps
+    since: float  # when they last changed
+    is_from_before: bool  # unchanged since the watcher started
+    done: bool = False  # published or passed over, until it changes
+    look_at: float = 0.0  # it is not opened again before then
+    finished: Stamps = ()  # its weights, when it was last done and not known to be incomplete
+    lacks: str = ""  # why it is being waited for
+    overtaken_by: str = ""  # a later step that was whole first
+    has_warned: bool = False
 
 
 class Watcher:
+    """The checkpoints in a trainer's output folder. It blocks; use it from one thread at a time."""
+
     def __init__(self, run_dir: Path) -> None:
         check_run_dir(run_dir)
         if not run_dir.exists():
@@ -49,80 +65,149 @@ class Watcher:
                 "%s is itself a checkpoint; only step_N folders in it are published", run_dir
             )
         self._run_dir = run_dir
-        self._seen: dict[Path, _Seen] = {}
-        self._complaints: dict[Path, str] = {}
-        self._last_files: set[str] = set()
-        self._swept_at = 0.0
+        now = time.monotonic()
+        self._seen = {p: _Folder(stamps_of(p), now, True) for p in checkpoint_folders(run_dir)}
+        self._misnamed: set[Path] = set()
+        self._swept_at = now
         self._taken: Path | None = None
-        self._passed: dict[Path, Signature] = {}  # weights that were published or overtaken
+        self._last_files: set[str] | None = None
+        self._last_tensors: set[str] = set()
 
-    def poll(self) -> Found | None:
-        """The checkpoint completed last, if it is new. Any others that are new are passed over."""
+    def poll(self, objection: Callable[[Found], str | None] = lambda _: None) -> Found | None:
+        """The checkpoint completed last, if it is new. Any others that are new are passed over.
+
+        So is one to which `objection` gives a reason.
+        """
         self._look()
-        now, best = time.monotonic(), None
         waiting = [(path, seen) for path, seen in self._seen.items() if not seen.done]
-        waiting.sort(
-            key=lambda item: (_written_at(item[1].signature), step_of(item[0])), reverse=True
-        )
+        waiting.sort(key=lambda w: (written_at_ns(w[1].stamps), step_of(w[0])), reverse=True)
+        best = None
         for path, seen in waiting:
-            names = {entry[0] for entry in seen.signature if not entry[0].endswith(WEIGHTS_SUFFIX)}
-            if path != self._taken and _weights_of(seen.signature) == self._passed.get(path):
-                self._seen[path] = seen._replace(done=True)  # only its side files are new
+            if (
+                path != self._taken
+                and seen.finished
+                and weights_among(seen.stamps) == seen.finished
+            ):
+                seen.done = True  # only its side files are new
             elif best:
-                self._seen[path] = seen._replace(
-                    done=path == self._taken or seen.since <= self._seen[best.checkpoint.path].since
-                )
-            elif now - seen.since >= (SETTLE_S if names >= self._last_files else SIBLING_WAIT_S):
-                best = self._open(path, seen)
+                self._overtake(path, seen, best)
+            elif (found := self._open(path, seen)) is not None:
+                seen.done, seen.finished = True, weights_among(seen.stamps)
+                late = seen.overtaken_by and f"it was finished after {seen.overtaken_by}"
+                if reason := late or objection(found):
+                    log.warning("passing over %s: %s", path.name, reason)
+                else:
+                    best = found
+                seen.overtaken_by = ""
+            elif not seen.done and not seen.lacks:
+                break  # it is the newest and may be whole, so older ones wait to be overtaken
         if best:
-            self._taken = best.checkpoint.path
-            self._passed = {
-                path: _weights_of(seen.signature)
-                for path, seen in self._seen.items()
-                if seen.done and path not in self._complaints
-            }
-            self._last_files = {
-                n for n in best.checkpoint.listing.contents if "safetensors" not in n
-            }
+            listing = best.checkpoint.listing
+            self._taken, self._last_tensors = best.folder, set(listing.layout.tensors)
+            self._last_files = {name for name in listing.contents if not describes_shards(name)}
         return best
 
     def retry(self, found: Found) -> None:
-        path = found.checkpoint.path
-        self._seen[path] = _Seen(found.signature, time.monotonic() + 2.0)
+        """Offer it again in a while, unless a later one comes first."""
+        if seen := self._seen.get(found.folder):
+            seen.done, seen.look_at = False, time.monotonic() + RETRY_S
+            seen.lacks, seen.has_warned = "it could not be published", True
 
-    def _open(self, path: Path, seen: _Seen) -> Found | None:
-        try:
-            checkpoint = Checkpoint(path)
-        except (CheckpointError, OSError) as error:
-            waiting = isinstance(error, IncompleteCheckpointError | FileNotFoundError)
-            if self._complaints.get(path) != type(error).__name__:
-                self._complaints[path] = type(error).__name__
-                level = logging.INFO if waiting else logging.WARNING
-                log.log(
-                    level, "%s %s: %s", "waiting for" if waiting else "skipping", path.name, error
-                )
-            self._seen[path] = seen._replace(done=not isinstance(error, OSError))
+    def _overtake(self, path: Path, seen: _Folder, best: Found) -> None:
+        if path != self._taken and seen.since > self._seen[best.folder].since:
+            return  # it is still being written
+        is_later = step_of(path) > best.step
+        if is_later or not (seen.is_from_before or path == self._taken):
+            reason = seen.lacks or f"{best.folder.name} was written after it"
+            log.warning("passing over %s: %s", path.name, reason)
+        if seen.lacks and not (is_later or seen.is_from_before):
+            seen.overtaken_by = best.folder.name
+        seen.done = True
+        seen.finished = seen.finished if seen.lacks else weights_among(seen.stamps)
+
+    def _open(self, path: Path, seen: _Folder) -> Found | None:
+        now = time.monotonic()
+        quiet_s = now - seen.since
+        if quiet_s < SETTLE_S or now < seen.look_at:
             return None
-        self._seen[path] = seen._replace(done=True)
-        self._complaints.pop(path, None)
-        return Found(step_of(path), checkpoint, seen.signature)
+        try:
+            checkpoint = trainers.open_model(path)
+            self._check_whole(path, seen, checkpoint, quiet_s)
+        except (IncompleteCheckpointError, OSError) as error:
+            is_overdue = quiet_s >= DOUBT_S and not seen.has_warned
+            if is_overdue or not seen.lacks:
+                level = logging.WARNING if is_overdue else logging.INFO
+                log.log(level, "waiting for %s: %s", path.name, error)
+            seen.lacks, seen.look_at = str(error), now + min(quiet_s / 4, RETRY_S)
+            seen.has_warned |= is_overdue
+            return None
+        except CheckpointError as error:
+            log.warning("skipping %s: %s", path.name, error)
+            seen.done = True
+            return None
+        seen.lacks, seen.has_warned = "", False
+        return Found(step_of(path), path, checkpoint, seen.stamps)
+
+    def _check_whole(self, path: Path, seen: _Folder, model: Checkpoint, quiet_s: float) -> None:
+        """Raise if there is a sign, which the files' contents do not show, of more to come."""
+        listing, last_files = model.listing, self._last_files
+        for name in listing.contents:
+            if writing.is_open_for_writing(model.path / name):
+                raise IncompleteCheckpointError(f"{name} is still open for writing")
+        shards = {model.path / name for name in listing.headers if "/" not in name}
+        kept = sorted(s.name for s in seen.finished if s in seen.stamps and path / s.name in shards)
+        if 0 < len(kept) < len(shards):
+            raise IncompleteCheckpointError(
+                f"it is being saved again, and {kept[0]} is still the old one; touch it if it is "
+                "meant to stay"
+            )
+        has_config = not _CONFIGS.isdisjoint(listing.contents)
+        if not has_config and _CONFIGS & (last_files or set()):
+            raise IncompleteCheckpointError("it has no config.json, which the last one had")
+        for name in listing.headers if quiet_s < HOLES_S else ():
+            if writing.has_holes(model.path / name):
+                raise IncompleteCheckpointError(f"parts of {name} have not been written")
+        doubts = sorted((last_files or set()) - listing.contents.keys())
+        doubts += sorted(self._last_tensors - listing.layout.tensors.keys())[:1]
+        doubts += ["config.json"] * (last_files is None and not has_config)
+        doubts += ["its index"] * trainers.lacks_index(listing)
+        if doubts and quiet_s < DOUBT_S:
+            raise IncompleteCheckpointError(f"it lacks {doubts[0]}")
+        if doubts and last_files is not None:
+            log.warning("%s still lacks %s; publishing it as it is", path.name, doubts[0])
 
     def _look(self) -> None:
         now, folders = time.monotonic(), checkpoint_folders(self._run_dir)
         self._seen = {path: self._seen[path] for path in folders if path in self._seen}
         recent = sorted(self._seen, key=lambda path: self._seen[path].since)[-RECENT:]
-        sweep = now - self._swept_at > 1.0
-        self._swept_at = now if sweep else self._swept_at
+        if sweep := now - self._swept_at > SWEEP_S:
+            self._swept_at = now
+            self._point_out_misnamed(folders)
         for path in folders:
             seen = self._seen.get(path)
-            if sweep or seen is None or not seen.done or path in recent:
-                signature = _signature(path)
-                if seen is None or signature != seen.signature:
-                    # Files that vanish mean that an old checkpoint is being deleted.
-                    shrunk = seen is not None and set(signature) <= set(seen.signature)
-                    self._seen[path] = _Seen(
-                        signature, now, done=shrunk and bool(seen and seen.done)
-                    )
+            if seen is None:
+                self._seen[path] = _Folder(stamps_of(path), now, False)
+            elif (sweep or not seen.done or path in recent) and (
+                stamps := stamps_of(path)
+            ) != seen.stamps:
+                # Files that vanish mean that an old checkpoint is being deleted.
+                seen.done &= set(stamps) <= set(seen.stamps)
+                seen.stamps, seen.since, seen.look_at = stamps, now, 0.0
+                seen.is_from_before = seen.has_warned = False
+
+    def _point_out_misnamed(self, folders: list[Path]) -> None:
+        for path in set(self._run_dir.glob("*/")) - set(folders) - self._misnamed:
+            is_scratch = path.name.startswith((".", "tmp")) or path.suffix == ".tmp"
+            if is_scratch or path.is_symlink() or (path / "state.json").exists():
+                continue
+            if inner := [f for f in checkpoint_folders(path) if any(f.glob(f"*{WEIGHTS_SUFFIX}"))]:
+                advice = f"to publish {inner[-1].name} and the like, watch {path}"
+            elif any(path.glob(f"*{WEIGHTS_SUFFIX}")):
+                advice = "its name has no step, as step_12 or checkpoint-500 has"
+            else:
+                continue
+            self._misnamed.add(path)
+            log.warning("passing over %s: %s", path.name, advice)
 
 
 def check_run_dir(run_dir: Path) -> None:
@@ -131,6 +216,11 @@ def check_run_dir(run_dir: Path) -> None:
         raise NodeError(f"{run_dir} is a file; give the folder that checkpoints appear in")
     if not run_dir.exists() and not run_dir.absolute().parent.is_dir():
         raise NodeError(f"{run_dir} does not exist, and nor does the folder above it")
+
+
+def mark_of(folder: Path, stamps: Stamps) -> str:
+    """The same after a restart, unless the weights have been written again."""
+    return f"{folder.name} {written_at_ns(stamps)}"
 
 
 def step_in(name: str) -> int | None:
@@ -146,36 +236,6 @@ def checkpoint_folders(run_dir: Path) -> list[Path]:
     """In order of step."""
     try:
         folders = [p for p in run_dir.iterdir() if STEP_FOLDER.fullmatch(p.name) and p.is_dir()]
-    except FileNotFoundError:
+    except (FileNotFoundError, PermissionError):
         return []
     return sorted(folders, key=step_of)
-
-
-def guard(path: Path, before: Signature | None = None) -> Callable[[], bool]:
-    """Says whether nothing has been written to a checkpoint. Deletion does not spoil a read."""
-    then = _signature(path) if before is None else before
-
-    def is_intact() -> bool:
-        now = {(entry[0], entry[3]): entry for entry in _signature(path)}
-        return all(now.get((entry[0], entry[3]), entry) == entry for entry in then)
-
-    return is_intact
-
-
-def _weights_of(signature: Signature) -> Signature:
-    return tuple(entry for entry in signature if entry[0].endswith(WEIGHTS_SUFFIX))
-
-
-def _signature(folder: Path) -> Signature:
-    entries = []
-    for name in candidate_files(folder) if folder.is_dir() else [""]:
-        try:
-            found = (folder / name).stat()
-        except OSError:
-            continue
-        entries.append((name, found.st_size, found.st_mtime_ns, found.st_ino))
-    return tuple(entries)
-
-
-def _written_at(signature: Signature) -> int:
-    return max((entry[2] for entry in _weights_of(signature)), default=0)

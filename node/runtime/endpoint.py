@@ -1,5 +1,7 @@
 """Settling, before a node starts, which swarm it is in and where it can be reached."""
 
+import errno
+import logging
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -7,19 +9,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from pulsecast.codec.files.reading import read_whole
 from pulsecast.node.errors import NodeError
-from pulsecast.node.net.addresses import Address, listen_on, reachable_at
+from pulsecast.node.net import dnsaddr
+from pulsecast.node.net.addresses import Address, default_listen, listen_on, parse_all, reachable_at
 from pulsecast.node.options import Options, PathLike, Strings, as_list
 from pulsecast.node.runtime.state import PRIVATE, StateFolder, require_facts
 from pulsecast.protocol.errors import InviteError
 from pulsecast.protocol.handshake import Credentials
 from pulsecast.protocol.identity import public_key_of
 from pulsecast.protocol.invite import MAX_INVITE_CHARACTERS, Invite
-from pulsecast.protocol.messages import Contact
+from pulsecast.protocol.messages import MAX_ADDRESSES, Contact
 
 Parsed = TypeVar("Parsed")
 
-DEFAULT_LISTEN = "/ip4/0.0.0.0/tcp/0"
+MAX_INVITE_FILE_BYTES = 4 * MAX_INVITE_CHARACTERS
+
+log = logging.getLogger("pulsecast")
 
 
 @dataclass
@@ -113,7 +119,7 @@ def stored_invite(folder: PathLike) -> str:
     require_facts(path)
     if not (path / "invite").exists():
         raise NodeError(f"{path} has no invite, because its node has not joined a swarm yet")
-    return (path / "invite").read_text().strip()
+    return _read(str(path / "invite")).strip()
 
 
 def _has_followed(state: StateFolder) -> bool:
@@ -132,13 +138,14 @@ def _finish(
         else:
             facts.listen, facts.announce = as_list(options.listen), as_list(options.announce)
         facts.in_memory = options.store == "memory"
-        listeners = []
-        for text in facts.listen or [DEFAULT_LISTEN]:
+        listeners: list[socket.socket] = []
+        for text in facts.listen or default_listen():
             listeners.append(failure.enter_context(listen_on(Address.parse(text), facts.port)))
-        facts.port = listeners[0].getsockname()[1]
+            facts.port = listeners[0].getsockname()[1]
         announced = [Address.parse(text) for text in facts.announce]
         announced = [address._replace(port=address.port or facts.port) for address in announced]
         addresses = tuple(map(str, announced or reachable_at(listeners)))
+        _warn_of_unusable(announced, bootstrap)
         endpoint = Endpoint(state, credentials, bootstrap, listeners, addresses)
         try:
             endpoint.save()
@@ -151,12 +158,23 @@ def _finish(
 def _check_addresses(options: Options) -> None:
     for text in as_list(options.listen) + as_list(options.announce):
         Address.parse(text)
+    if len(as_list(options.announce)) > MAX_ADDRESSES:
+        raise NodeError(f"at most {MAX_ADDRESSES} addresses can be announced")
+
+
+def _warn_of_unusable(announced: list[Address], bootstrap: tuple[Contact, ...]) -> None:
+    for address in announced:
+        if address.is_wildcard:
+            log.warning("nobody can dial %s; announce an address that others can reach", address)
+    for text in (text for contact in bootstrap for text in contact.addresses):
+        if not parse_all((text,)):
+            log.warning("passing over the invite's address %r, which is not a TCP address", text)
 
 
 def _merge(bootstrap: Strings) -> Invite:
     """Several invites, addresses and files of either, as one invite."""
     texts = [part for text in as_list(bootstrap) for part in _read(str(text)).split(",")]
-    invites = [_as_node_error(Invite.decode, text) for text in texts]
+    invites = [_as_node_error(Invite.decode, named) for text in texts for named in _with_ids(text)]
     named = {(invite.publisher, invite.secret) for invite in invites if invite.publisher}
     if len(named) > 1:
         raise NodeError("the invites are for different swarms, or from before and after a rotation")
@@ -170,14 +188,25 @@ def _merge(bootstrap: Strings) -> Invite:
     return Invite(tuple(Contact(*item) for item in addresses.items()), publisher, secret)
 
 
+def _with_ids(text: str) -> list[str]:
+    """A bare `/dnsaddr/NAME` stands for each peer that its records name."""
+    if not text.strip().startswith("/dnsaddr/") or "/p2p/" in text:
+        return [text]
+    text = text.strip().rstrip("/")
+    peers = dict.fromkeys(peer for _, peer in dnsaddr.look_up(Address.parse(text).host))
+    return [f"{text}/p2p/{peer}" for peer in peers]
+
+
 def _read(text: str) -> str:
     """The text, or the contents of the file that it names."""
     try:
-        with Path(text).expanduser().open("rb") as file:
-            return file.read(4 * MAX_INVITE_CHARACTERS).decode("utf-8-sig", "replace")
+        data = read_whole(Path(text).expanduser(), MAX_INVITE_FILE_BYTES)
+        return data.decode("utf-8-sig", "replace")
     except PermissionError:
         raise NodeError(f"cannot read the invite file {text}: permission denied") from None
-    except (OSError, ValueError, RuntimeError):
+    except (OSError, ValueError, RuntimeError) as error:
+        if getattr(error, "errno", None) == errno.EFBIG:
+            raise NodeError(f"bad address: the file {text} is too large to be an invite") from None
         first = text.strip().lstrip("/").partition("/")[0]
         if (
             "/" in text

@@ -70,5 +70,5 @@ class NodeHandle:
 
     def _stop(self) -> None:
         thread, self._thread = self._thread, None
-        if thread:
+        if thread and not thread.is_inherited:
             thread.stop().result()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from pulsecast.node.errors import JoinError
+from pulsecast.node.errors import DuplicateError, JoinError
 from pulsecast.node.net.transport import Transport
 from pulsecast.node.runtime.endpoint import Endpoint
 from pulsecast.node.runtime.reporter import StatusReporter
@@ -36,6 +36,11 @@ class Joining:
 
     def failed(self, peer: PeerId, error: JoinError) -> None:
         log.debug("cannot reach %s: %s", peer, error)
+        if isinstance(error, DuplicateError):
+            # Any member could say so, and only those that we were told to trust may stop us.
+            if peer in self._bootstrap or peer == self._endpoint.credentials.publisher:
+                raise error
+            self._reporter.error(str(error))
         if peer not in self._bootstrap:
             return
         is_news = str(error) != str(self._errors.get(peer))
@@ -49,7 +54,8 @@ class Joining:
         """Returns once the node has a neighbour. Raises `JoinError` on giving up."""
         loop = asyncio.get_running_loop()
         started_at, next_dial_at = loop.time(), 0.0
-        patience_s = OTHER_PEERS_S if self._endpoint.state.contacts() else 0.0
+        knows_others = await asyncio.to_thread(self._endpoint.state.contacts)
+        patience_s = OTHER_PEERS_S if knows_others else 0.0
         while self._endpoint.state.facts.role == "worker" and not self._transport.links:
             waited_s, errors = loop.time() - started_at, list(self._errors.values())
             refused = len(errors) == len(self._bootstrap) and all(e.lasting for e in errors)

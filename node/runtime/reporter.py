@@ -6,23 +6,27 @@ import logging
 import time
 
 import msgspec
+from cachetools import TTLCache
 
 from pulsecast.codec.units import human_bytes
 from pulsecast.node import journal
 from pulsecast.node.net.transport import Transport
+from pulsecast.node.runtime.disk import DiskQueue
 from pulsecast.node.runtime.endpoint import Endpoint
 from pulsecast.node.runtime.status import (
-    STATUS_FILE,
+    EngineStatus,
     NeighbourStatus,
     Progress,
     Status,
     WorkerStatus,
+    write_status,
 )
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.store.store import Store
 from pulsecast.protocol.actions import Apply
 from pulsecast.protocol.context import NEVER
 from pulsecast.protocol.core import Core
+from pulsecast.protocol.messages import Contact
 from pulsecast.protocol.records import Version, versions_between
 
 REPORT_S = 0.5
@@ -36,23 +40,30 @@ class StatusReporter:
     def __init__(self, name: str, endpoint: Endpoint, store: Store, transport: Transport) -> None:
         self.core: Core | None = None  # once the publisher is known
         self.serving: Version | None = None
+        self.engines: list[EngineStatus] = []
         self.is_running = True
         self.last_error: str | None = None
         self._name, self._endpoint, self._store, self._transport = name, endpoint, store, transport
         self._alarm: str | None = None
-        self._logged_at = -NEVER
+        self._logged = TTLCache[str, None](64, REPEAT_S)
         self._patches = self._snapshots = self._full_sync_bytes = 0
         self._was_stale = False
+        self._writer = DiskQueue("pulsecast-status", endpoint.state.path is not None)
+        self._latest: Status | None = None
+        self._contacts: list[Contact] = []
 
     def error(self, text: str) -> None:
-        if text != self.last_error or time.monotonic() - self._logged_at > REPEAT_S:
-            self._logged_at = time.monotonic()
-            log.warning("%s", text)
+        self._log(logging.WARNING, text)
         self.last_error = text
 
     def alarm(self, text: str) -> None:
+        self._log(logging.ERROR, text)
         self._alarm = text
-        log.error("%s", text)
+
+    def _log(self, level: int, text: str) -> None:
+        if text not in self._logged:
+            self._logged[text] = None
+            log.log(level, "%s", text)
 
     def applied(self, local: LocalVersion, action: Apply) -> None:
         manifest, count = local.version.manifest, len(action.chain)
@@ -77,6 +88,7 @@ class StatusReporter:
                 list(transport.links),
                 self.last_error,
                 self._alarm,
+                core and core.history.newest,
                 core and core.reports.live(core.context.now),
             )
             busy = transport.download.rate + transport.upload.rate > 2000 or state != seen
@@ -92,11 +104,27 @@ class StatusReporter:
             await asyncio.sleep(REPORT_S)
 
     def save(self, with_peers: bool = True) -> None:
+        """Have the status written soon. If the disk is slow, only the latest is."""
         state, core = self._endpoint.state, self.core
-        with contextlib.suppress(OSError):  # a full disk is reported by the store
-            state.write(STATUS_FILE, msgspec.json.encode(self.status()), sync=False)
-            if with_peers and core and (contacts := core.address_book.remembered()):
-                state.write("peers.json", msgspec.json.encode(contacts), sync=False)
+        if (folder := state.path) is None:
+            return
+        if with_peers and core:
+            self._contacts = core.address_book.remembered()
+        latest = self._latest = self.status()
+        contacts = self._contacts
+
+        def write() -> None:
+            if latest is self._latest:
+                with contextlib.suppress(OSError):  # readers see that the file has grown old
+                    write_status(folder, latest)
+                    if contacts:
+                        state.write("peers.json", msgspec.json.encode(contacts), sync=False)
+
+        self._writer.submit(write)
+
+    async def stop(self) -> None:
+        self.save(with_peers=False)
+        await self._writer.stop()
 
     def status(self) -> Status:
         endpoint, transport, local = self._endpoint, self._transport, self._store.applied
@@ -115,6 +143,7 @@ class StatusReporter:
             snapshots_applied=self._snapshots,
             last_error=self.last_error,
             alarm=self._alarm,
+            engines=self.engines,
         )
         if local:
             manifest = local.version.manifest
@@ -140,6 +169,7 @@ class StatusReporter:
             status.fleet.sort(
                 key=lambda worker: (worker.lag is not None, -(worker.lag or 0), worker.name)
             )
+        status.abandoned = local is not None and history.is_abandoned(local.version)
         status.stale = core.stale and core.signer is None
         if history.signed_at > core.context.now - 1e8:
             status.heartbeat_age_s = round(asyncio.get_running_loop().time() - history.signed_at, 1)

@@ -5,9 +5,10 @@ import logging
 import random
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
+from pulsecast.node import tasks
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.net.link import Link
 from pulsecast.node.net.transport import Transport
@@ -15,11 +16,12 @@ from pulsecast.node.options import Options
 from pulsecast.node.runtime.endpoint import Endpoint
 from pulsecast.node.runtime.joining import Joining
 from pulsecast.node.runtime.reporter import StatusReporter
-from pulsecast.node.runtime.storage import StorageDriver
+from pulsecast.node.runtime.status import EngineStatus
+from pulsecast.node.runtime.storage import LOOK_S, StorageDriver
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.store.store import Store
 from pulsecast.protocol import actions, events, messages
-from pulsecast.protocol.core import Core
+from pulsecast.protocol.core import Core, Saved
 from pulsecast.protocol.identity import PeerId
 from pulsecast.protocol.settings import Settings
 
@@ -49,20 +51,28 @@ class Service:
             options,
             self.emit,
             lambda peer, error: self.joining.failed(peer, error),
+            lambda text: self.reporter.alarm(text),
         )
         self.reporter = StatusReporter(options.name, endpoint, self.store, self.transport)
         self.joining = Joining(endpoint, self.transport, self.reporter, join_timeout_s)
         self.storage = StorageDriver(
-            self.store, options.threads, self.emit, self._applied, self.reporter.error
+            self.store,
+            options.threads,
+            self.emit,
+            self._applied,
+            self.reporter.error,
+            self.transport.download.is_open,
         )
         self._events: deque[events.Event] = deque()
         self._busy = False
         self._timer: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
-        self.chores: list[Callable[[], Coroutine[Any, Any, None]]] = [
+        self.background: list[Callable[[], Coroutine[Any, Any, None]]] = [
             self.reporter.run,
             self.joining.run,
         ]
+        if endpoint.state.path:
+            self.background += [self.storage.look_after, self._guard_state]
         self._tasks: list[asyncio.Task[None]] = []
         self._perform: dict[type, Callable[[Any], None]] = {
             actions.Dial: lambda action: self.transport.dial(action.contact),
@@ -85,12 +95,12 @@ class Service:
 
     async def start(self) -> None:
         self._loop.set_exception_handler(self._crashed)
+        publisher = self.endpoint.credentials.publisher
+        saved = await asyncio.to_thread(self._load, publisher) if publisher else None
         await self.transport.start()
-        if publisher := self.endpoint.credentials.publisher:  # before any peer can be heard
-            self._make_core(publisher)
-        self._tasks = [asyncio.create_task(chore()) for chore in self.chores]
-        for task in self._tasks:
-            task.add_done_callback(lambda done: done.cancelled() or done.result())  # see _crashed
+        if publisher and saved:  # before any peer can be heard
+            self._make_core(publisher, saved)
+        self._tasks = [tasks.spawn(work()) for work in self.background]
         self.emit(events.Tick())
 
     async def stop(self) -> None:
@@ -100,7 +110,7 @@ class Service:
         self.reporter.save()
         await self.transport.stop()
         await self.storage.stop()
-        self.reporter.save(with_peers=False)
+        await self.reporter.stop()
         self.endpoint.close()
 
     def end(self, error: BaseException | None = None) -> None:
@@ -115,7 +125,8 @@ class Service:
                 self.ended.set_result(None)
         self._changed.set()
 
-    def serve(self, local: LocalVersion | None) -> None:
+    def serve(self, local: LocalVersion | None, engines: Sequence[EngineStatus] = ()) -> None:
+        self.reporter.engines = list(engines)
         self.reporter.serving = local.version if local else None
         self.emit(events.Serving(self.options.name, self.reporter.serving))
         self.reporter.save(with_peers=False)
@@ -135,9 +146,12 @@ class Service:
 
     def emit(self, event: events.Event) -> None:
         """Events that actions give rise to wait until all of those actions are done."""
-        if self.core is None and isinstance(event, events.Connected):
-            self._pin_publisher()
         core = self.core
+        if core is None and (self._events or isinstance(event, events.Connected)):
+            if not self._events:  # the first peer has named the publisher
+                self.transport.download.is_open.clear()
+                self._tasks.append(tasks.spawn(self._pin_publisher()))
+            self._events.append(event)
         if core is None or self.ended.done():
             return
         self._events.append(event)
@@ -164,10 +178,21 @@ class Service:
         self._timer = None
         self.emit(events.Tick())
 
-    def _make_core(self, publisher: PeerId) -> None:
+    async def _guard_state(self) -> None:
+        while True:
+            await asyncio.sleep(LOOK_S)
+            await asyncio.to_thread(self.endpoint.state.check)
+
+    def _load(self, publisher: PeerId) -> Saved:
+        try:
+            saved = self.store.load(publisher)
+        except OSError as error:
+            raise NodeError(f"cannot read {error.filename}: {error.strerror}") from None
+        saved.contacts = self.endpoint.state.contacts()
+        return saved
+
+    def _make_core(self, publisher: PeerId, saved: Saved) -> None:
         state = self.endpoint.state
-        saved = self.store.load(publisher)
-        saved.contacts = state.contacts()
         me, bootstrap = state.key.peer_id, self.endpoint.bootstrap
         now = self._loop.time()
         self.core = Core(me, publisher, bootstrap, self.settings, random.Random(), now, saved)
@@ -181,12 +206,14 @@ class Service:
             self._events.append(events.Damaged())
         self.storage.verify(self._announce)
 
-    def _pin_publisher(self) -> None:
+    async def _pin_publisher(self) -> None:
         publisher = self.endpoint.credentials.publisher
         assert publisher
         log.info("following publisher %s, as the bootstrap peer says; it is now pinned", publisher)
-        self.endpoint.save()
-        self._make_core(publisher)
+        await asyncio.to_thread(self.endpoint.save)
+        self._make_core(publisher, await asyncio.to_thread(self._load, publisher))
+        self.transport.download.is_open.set()
+        self.emit(events.Tick())
 
     def _applied(self, local: LocalVersion, action: actions.Apply) -> None:
         self.reporter.applied(local, action)
@@ -217,7 +244,9 @@ class Service:
     def _crashed(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """A fault of our own. Stopping loudly is better than limping on half dead."""
         error = context.get("exception")
-        if error and not isinstance(error, OSError) and not self.ended.done():
+        if isinstance(error, OSError) and not context.get(tasks.FATAL):
+            log.debug("%s: %r", context["message"], error)  # one connection's, which has ended
+        elif error and not self.ended.done():
             if not isinstance(error, NodeError):
                 log.error("internal error", exc_info=error)
             self.end(error)

@@ -1,5 +1,6 @@
 """A node's state folder: its lock, key, invite and the few facts that must survive a restart."""
 
+import contextlib
 import fcntl
 import os
 import secrets
@@ -11,6 +12,8 @@ import msgspec
 
 from pulsecast.codec.errors import MALFORMED
 from pulsecast.codec.files import durable
+from pulsecast.codec.files.reading import read_whole
+from pulsecast.node import forks
 from pulsecast.node.errors import NodeError
 from pulsecast.node.options import PathLike
 from pulsecast.protocol.identity import SEED_BYTES, Key
@@ -20,6 +23,8 @@ Role: TypeAlias = Literal["publisher", "worker"]
 
 FORMAT_VERSION = 1
 PRIVATE = 0o600
+MAX_FILE_BYTES = 1 << 20  # state.json and peers.json, which has at most 64 peers
+MAX_KEY_BYTES = 4096
 KEY_VARIABLE = "PULSECAST_KEY"
 
 
@@ -33,6 +38,7 @@ class Facts(msgspec.Struct):
     listen: list[str] = []
     announce: list[str] = []
     has_published: bool = False
+    watched: str = ""  # the mark of the last checkpoint that was found in the trainer's folder
     withdrawn: str = ""  # the mark of the checkpoint that a rollback replaced
     in_memory: bool = False
 
@@ -73,10 +79,20 @@ class StateFolder:
         except MALFORMED:
             return []
 
+    def check(self) -> None:
+        """Raises `NodeError` if the folder, or the lock that keeps others out, has been deleted."""
+        if self.path is None or self._lock is None:
+            return
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if os.path.samestat((self.path / "lock").stat(), os.fstat(self._lock)):
+                return
+        raise NodeError(f"{self.path} was deleted or moved while the node ran; start it again")
+
     def read(self, name: str) -> bytes | None:
-        return (
-            (self.path / name).read_bytes() if self.path and (self.path / name).exists() else None
-        )
+        """A small file that can be done without, or None."""
+        with contextlib.suppress(OSError):
+            return read_whole(self.path / name, MAX_FILE_BYTES) if self.path else None
+        return None
 
     def write(self, name: str, data: bytes, mode: int = 0o666, sync: bool = True) -> None:
         if self.path and self.read(name) != data:
@@ -84,12 +100,16 @@ class StateFolder:
 
     def _take_lock(self, path: Path) -> None:
         self._lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+        forks.withhold(self._lock)
         for _ in range(5):  # `is_running` holds it for an instant
             try:
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return
             except BlockingIOError:
                 time.sleep(0.02)
+            except OSError as error:
+                cause = f"cannot lock {path} ({error.strerror})"
+                raise NodeError(f"{cause}; put it on a file system that has flock") from None
         raise NodeError(f"{path} is in use by another pulsecast process; give each its own folder")
 
     def _load(self, path: Path, role: Role, given: Key | None) -> None:
@@ -98,11 +118,7 @@ class StateFolder:
             raise NodeError(f"{path} is a {facts.role}'s state folder; give this {role} its own")
         if (path / "current").exists() and not (path / "current").is_symlink():
             raise NodeError(f"{path / 'current'} is in the way; give pulsecast an empty folder")
-        stored = (
-            _parse_key((path / "key").read_bytes(), path / "key")
-            if (path / "key").exists()
-            else None
-        )
+        stored = _read_key(path / "key") if (path / "key").exists() else None
         if given and facts and facts.publisher not in (None, given.peer_id):
             raise NodeError(f"{path} belongs to another key than the one given")
         if facts and facts.publisher and role == "publisher" and not (given or stored):
@@ -121,12 +137,14 @@ def read_facts(path: Path) -> Facts | None:
     if not file.exists():
         return None
     try:
-        found = msgspec.json.decode(file.read_bytes(), type=dict[str, object])
+        found = msgspec.json.decode(read_whole(file, MAX_FILE_BYTES), type=dict[str, object])
         if found.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
             raise NodeError(
                 f"{path} has format version {found['format_version']}; upgrade pulsecast"
             )
         return msgspec.convert(found, Facts)
+    except OSError as error:
+        raise NodeError(f"cannot read {file}: {error.strerror}") from None
     except MALFORMED as error:
         raise NodeError(f"{file} is damaged ({error}); restore it or delete it") from None
 
@@ -161,12 +179,16 @@ def is_running(path: Path) -> bool:
 
 def _given_key(key_file: PathLike | None) -> Key | None:
     if key_file is not None:
-        try:
-            return _parse_key(Path(key_file).read_bytes(), key_file)
-        except OSError as error:
-            raise NodeError(f"cannot read the key file: {error.strerror}") from None
+        return _read_key(Path(key_file))
     text = os.environ.get(KEY_VARIABLE)
     return _parse_key(text.encode(), KEY_VARIABLE) if text else None
+
+
+def _read_key(path: Path) -> Key:
+    try:
+        return _parse_key(read_whole(path, MAX_KEY_BYTES), path)
+    except OSError as error:  # the name is left out, since it may be a key given by mistake
+        raise NodeError(f"cannot read the key file: {error.strerror}") from None
 
 
 def _parse_key(text: bytes, source: object) -> Key:

@@ -1,14 +1,21 @@
 """What a node says of itself. It holds no secret."""
 
+import os
+import time
 from pathlib import Path
 
 import msgspec
 
 from pulsecast.codec.errors import MALFORMED
+from pulsecast.codec.files import durable
+from pulsecast.codec.files.reading import read_whole
 from pulsecast.node.options import PathLike
 from pulsecast.node.runtime.state import is_running, require_facts
 
 STATUS_FILE = "status.json"
+MAX_STATUS_BYTES = 64 << 20  # the fleet view of 100,000 workers takes a third of that
+SPARE_BYTES = 8192  # of padding, so that the file can be rewritten in place on a full disk
+OUTDATED_S = 10.0  # a running node writes it five times as often
 
 
 class NeighbourStatus(msgspec.Struct, kw_only=True):
@@ -26,6 +33,17 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     name: str
     step: int | None  # that it serves
     lag: int | None
+
+
+class EngineStatus(msgspec.Struct, kw_only=True):
+    """One engine that a node drives."""
+
+    name: str
+    state: str  # "starting", "loading", "serving" or "failed"
+    since: float  # when it came into that state, in seconds of Unix time
+    step: int | None = None  # that it serves, or served before this load
+    hash: str | None = None
+    error: str | None = None
 
 
 class Progress(msgspec.Struct, kw_only=True):
@@ -46,6 +64,8 @@ class Status(msgspec.Struct, kw_only=True):
     hash: str | None = None
     served_step: int | None = None  # what the engine runs, which may be behind `step`
     served_hash: str | None = None
+    engines: list[EngineStatus] = []
+    abandoned: bool = False  # the run has since gone back, or has made this step again
     newest_step: int | None = None
     lag: int = 0  # versions between the applied one and the newest known
     stale: bool = False
@@ -64,17 +84,45 @@ class Status(msgspec.Struct, kw_only=True):
     owed_weights: int = 0
     last_error: str | None = None
     alarm: str | None = None
+    outdated_s: float | None = None  # the age of all this, if the node has stopped updating it
 
 
 def read_status(folder: PathLike) -> Status:
     """The status of the node whose state is in `folder`, or its last if it has stopped."""
     path = Path(folder).expanduser()
     facts = require_facts(path)
-    try:
-        status = msgspec.json.decode((path / STATUS_FILE).read_bytes(), type=Status)
-    except (FileNotFoundError, *MALFORMED):
-        status = Status(role=facts.role, publisher=facts.publisher)
-    status.running = is_running(path)
+    status, age_s = _read(path / STATUS_FILE) or (Status(role=facts.role), 0.0)
+    status.publisher = status.publisher or facts.publisher
+    status.running, was_running = is_running(path), status.running
+    if status.running and was_running and age_s > OUTDATED_S:
+        status.outdated_s, status.stale = round(age_s, 1), True
     if not status.running:
         status.peers, status.neighbours, status.fleet, status.download = 0, [], [], None
+        status.engines = []
     return status
+
+
+def write_status(folder: Path, status: Status) -> None:
+    """On a full disk, as much of it as fits in the old file. Raises `OSError` if that fails too."""
+    path, text = folder / STATUS_FILE, msgspec.json.encode(status)
+    try:
+        durable.replace_file(path, text + b" " * SPARE_BYTES, sync=False)
+    except OSError:
+        with path.open("r+b", buffering=0) as file:
+            room = os.fstat(file.fileno()).st_size
+            if len(text) > room:
+                text = msgspec.json.encode(msgspec.structs.replace(status, neighbours=[], fleet=[]))
+            file.write(text.ljust(room))
+
+
+def _read(path: Path) -> tuple[Status, float] | None:
+    """The status and its age. One that is being rewritten in place may take a second try."""
+    for _ in range(3):
+        try:
+            status = msgspec.json.decode(read_whole(path, MAX_STATUS_BYTES), type=Status)
+            return status, time.time() - path.stat().st_mtime
+        except FileNotFoundError:
+            break
+        except MALFORMED:
+            time.sleep(0.01)
+    return None

@@ -1,20 +1,23 @@
 """Carrying out the core's storage actions, the slow ones in threads, and reporting back."""
 
 import asyncio
-import contextlib
 import errno
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 
 from pulsecast.codec.errors import DamagedBlockError
 from pulsecast.codec.model.layout import BLOCK_BYTES
 from pulsecast.codec.patch import frames
+from pulsecast.node import tasks
 from pulsecast.node.errors import ClosedError
 from pulsecast.node.net.link import Link
+from pulsecast.node.runtime.disk import DiskQueue
 from pulsecast.node.store.content import BadVersionError, LostError
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.store.store import Store
@@ -26,7 +29,17 @@ from pulsecast.protocol.records import Version
 Result = TypeVar("Result")
 
 
+LOOK_S = 2.0
+RECENT_PIECE_BYTES = 32 << 20  # a piece is mostly asked for within moments of its arrival
+
+
 class StorageDriver:
+    """Carries out the core's storage actions. Use it on the node's loop, which it never blocks.
+
+    Pieces and blobs go through one queue, in order. Versions are applied on a second thread, and
+    blocks checked and served by a pool; both first wait for what the queue then holds.
+    """
+
     def __init__(
         self,
         store: Store,
@@ -34,9 +47,12 @@ class StorageDriver:
         emit: Callable[[events.Event], None],
         on_applied: Callable[[LocalVersion, actions.Apply], None],
         on_error: Callable[[str], None],
+        has_room: asyncio.Event,
     ) -> None:
         self.store = store
         self._emit, self._on_applied, self._on_error = emit, on_applied, on_error
+        self._content = DiskQueue("pulsecast-content", store.is_on_disk, has_room)
+        self._recent = LRUCache[tuple[bytes, int], bytes](RECENT_PIECE_BYTES, len)
         self._serial = ThreadPoolExecutor(1, "pulsecast-apply")
         self._pool = ThreadPoolExecutor(max(threads, 2), "pulsecast-blocks")
         self._loop = asyncio.get_running_loop()
@@ -47,12 +63,25 @@ class StorageDriver:
 
     async def in_turn(self, job: Callable[..., Result], *args: Any) -> Result:
         """Run a job when no version is being applied."""
-        return await self._loop.run_in_executor(self._serial, job, *args)
+        return await self._run(self._serial, job, *args)
 
     async def stop(self) -> None:
         self.store.stopping.set()
         for pool in (self._serial, self._pool):
             await asyncio.to_thread(pool.shutdown, cancel_futures=True)
+        await self._content.stop()
+
+    async def look_after(self) -> None:
+        """Repair the applied version if someone deletes its folder, until cancelled."""
+
+        def find_missing() -> LocalVersion | None:
+            local = self.store.applied
+            return local if local and not self.store.is_in_place(local) else None
+
+        while True:
+            await asyncio.sleep(LOOK_S)
+            if (local := await self.in_turn(find_missing)) and local is self.store.applied:
+                self.rotted(local)
 
     def warm_up(self, dtypes: Iterable[str]) -> None:
         if cold := set(dtypes) - self._warm:
@@ -72,26 +101,23 @@ class StorageDriver:
             self._submit(self._serial, local.version, job, local)
 
     def store_version(self, action: actions.StoreVersion) -> None:
-        with contextlib.suppress(OSError):  # it is written again, and checked, before a commit
-            self.store.content.put_version(action.version)
+        """A failure can pass, since it is written again, and checked, before a commit."""
+        self._write(partial(self.store.content.put_version, action.version), None)
 
     def store_piece(self, action: actions.StorePiece) -> None:
-        try:
-            self.store.content.put_piece(action.version, action.index, action.data)
-        except OSError as error:
-            self._cannot_write(error)
-            self._emit(events.Lost(action.version.id))
+        version, index, data = action.version, action.index, action.data
+        if self.store.is_on_disk:
+            self._recent[version.id, index] = data
+        self._write(
+            partial(self.store.content.put_piece, version, index, data), version.id, len(data)
+        )
 
     def store_blob(self, action: actions.StoreBlob) -> None:
-        try:
-            self.store.content.put_blob(action.name, action.data)
-        except OSError as error:
-            self._cannot_write(error)
-            self._emit(events.Lost(action.name))
+        put = partial(self.store.content.put_blob, action.name, action.data)
+        self._write(put, action.name, len(action.data))
 
     def forget(self, action: actions.Forget) -> None:
-        with contextlib.suppress(OSError):
-            self.store.content.forget(action.versions, action.blobs)
+        self._write(partial(self.store.content.forget, action.versions, action.blobs), None)
 
     def open_snapshot(self, action: actions.OpenSnapshot) -> None:
         self._submit(
@@ -118,17 +144,22 @@ class StorageDriver:
         target = action.chain[-1] if action.chain else action.anchor
         assert target
         self._submit(self._serial, target, job)
-        self._serial.submit(self.store.tidy)
+        tasks.supervise(self._run(self._serial, self.store.tidy))
 
     def serve_piece(self, action: actions.ServePiece, link: Link) -> None:
         name, index = action.version.id, action.index
-        try:
-            link.send(
-                Piece(name, index, self.store.content.piece(action.version, index)), Priority.PIECE
-            )
-        except (LostError, OSError):
-            link.send(Missing(name, index, False), Priority.PIECE)
-            self._emit(events.Lost(name))
+
+        def send(done: Future[bytes]) -> None:
+            try:
+                link.send(Piece(name, index, done.result()), Priority.PIECE)
+            except (LostError, OSError):
+                link.send(Missing(name, index, False), Priority.PIECE)
+                self._emit(events.Lost(name))
+
+        if data := self._recent.get((name, index)):
+            link.send(Piece(name, index, data), Priority.PIECE)
+        else:
+            self._content.submit(partial(self.store.content.piece, action.version, index), send)
 
     def serve_blob(self, action: actions.ServeBlob, link: Link) -> None:
         request = action.request
@@ -159,7 +190,7 @@ class StorageDriver:
             elif error and not isinstance(error, LostError | OSError | DamagedBlockError):
                 raise error
 
-        self._loop.run_in_executor(self._pool, job).add_done_callback(done)
+        self._run(self._pool, job).add_done_callback(done)
 
     def rotted(self, local: LocalVersion) -> None:
         self._on_error(
@@ -186,7 +217,31 @@ class StorageDriver:
                 self._failure(error, version)
                 self._emit(events.Lost(version.id))
 
-        self._loop.run_in_executor(pool, job, *args).add_done_callback(done)
+        self._run(pool, job, *args).add_done_callback(done)
+
+    def _run(
+        self, pool: ThreadPoolExecutor, job: Callable[..., Result], *args: Any
+    ) -> asyncio.Future[Result]:
+        wait_for_writes = self._content.barrier()
+
+        def run() -> Result:
+            wait_for_writes()
+            return job(*args)
+
+        return self._loop.run_in_executor(pool, run)
+
+    def _write(self, job: Callable[[], None], name: bytes | None, size_bytes: int = 0) -> None:
+        """If the job fails, the core is told that the thing with this `name` is lost."""
+
+        def then(done: Future[None]) -> None:
+            try:
+                done.result()
+            except OSError as error:
+                if name:
+                    self._cannot_write(error)
+                    self._emit(events.Lost(name))
+
+        self._content.submit(job, then, size_bytes)
 
     def _failure(self, error: BaseException, version: Version) -> events.Failed:
         if isinstance(error, BadVersionError):
@@ -206,6 +261,7 @@ class StorageDriver:
     def _cannot_write(self, error: OSError) -> None:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             self._on_error("the disk is full; keeping the current version, and trying again")
-            self._serial.submit(self.store.make_room)
+            if not self.store.stopping.is_set():
+                tasks.supervise(self._run(self._serial, self.store.make_room))
         else:
             self._on_error(f"cannot write to the store: {error}; trying again")

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from pulsecast.node.errors import ClosedError
+from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.options import Options
 from pulsecast.node.runtime.endpoint import Endpoint
 from pulsecast.node.runtime.service import Service
@@ -31,24 +32,36 @@ class NodeThread:
         self.stopped: Future[None] = Future()
         for future in (self.started, self.stopped):
             future.set_running_or_notify_cancel()
-        self._stopping = False
+        self._stopping, self._process = False, os.getpid()
         self._loop: asyncio.AbstractEventLoop | None = None
         main = self._main(options, prepare, join_timeout_s)
         threading.Thread(target=self._run, args=[main], name="pulsecast", daemon=True).start()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child, in which the node's threads do not run."""
+        return os.getpid() != self._process
+
+    def check_running(self) -> None:
+        """Raises whatever has stopped the node, if anything has."""
+        if self.is_inherited:
+            raise NodeError("this node belongs to the parent process; open another in the child")
+        if self._loop is None or self.service.ended.done():
+            ended = self.service.ended.exception() if self._loop else None
+            raise ended or ClosedError()
 
     def call(self, work: Callable[[Service], Awaitable[Result]]) -> Future[Result]:
         async def run() -> Result:
             return await work(self.service)
 
-        if self._loop is None or self.service.ended.done():
-            ended = self.service.ended.exception() if self._loop else None
-            raise ended or ClosedError()
+        self.check_running()
+        assert self._loop
         return asyncio.run_coroutine_threadsafe(run(), self._loop)
 
-    def soon(self, work: Callable[[Service], None]) -> None:
+    def soon(self, work: Callable[[Service], object]) -> None:
         """Without waiting for it, and not at all if the node has stopped."""
         with contextlib.suppress(RuntimeError):
-            if self._loop and not self.service.ended.done():
+            if self._loop and not (self.service.ended.done() or self.is_inherited):
                 self._loop.call_soon_threadsafe(work, self.service)
 
     def stop(self) -> Future[None]:

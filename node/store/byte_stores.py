@@ -6,15 +6,17 @@ from pathlib import Path
 from typing import Protocol
 
 from pulsecast.codec.files import durable
+from pulsecast.codec.files.listing import MAX_BLOB_BYTES
 
+MAX_READ_BYTES = MAX_BLOB_BYTES  # no manifest or blob is larger, so a larger file is damaged
 _NAME = re.compile("[0-9a-f]{64}")
 
 
 class ByteStore(Protocol):
     def names(self) -> list[bytes]: ...
     def write(self, name: bytes, offset: int, data: bytes) -> None: ...
-    def read(self, name: bytes, offset: int = 0, size: int | None = None) -> bytes:
-        """As much of it as there is, which may be nothing."""
+    def read(self, name: bytes, offset: int = 0, size: int = MAX_READ_BYTES) -> bytes:
+        """As much of that as there is, which may be nothing."""
 
     def sync(self, name: bytes) -> None: ...
     def rename(self, name: bytes, to: bytes) -> None: ...
@@ -33,21 +35,25 @@ class DiskByteStore:
 
     def write(self, name: bytes, offset: int, data: bytes) -> None:
         self._unsynced.add(name)
-        descriptor = os.open(f"{self._folder}/{name.hex()}", os.O_WRONLY | os.O_CREAT, 0o666)
+        path, flags = f"{self._folder}/{name.hex()}", os.O_WRONLY | os.O_CREAT
+        try:
+            descriptor = os.open(path, flags, 0o666)
+        except FileNotFoundError:  # someone has deleted the folder, perhaps to make room
+            self._folder.mkdir(exist_ok=True)
+            descriptor = os.open(path, flags, 0o666)
         try:
             durable.write_at(descriptor, data, offset)
         finally:
             os.close(descriptor)
 
-    def read(self, name: bytes, offset: int = 0, size: int | None = None) -> bytes:
+    def read(self, name: bytes, offset: int = 0, size: int = MAX_READ_BYTES) -> bytes:
         try:
             descriptor = os.open(f"{self._folder}/{name.hex()}", os.O_RDONLY)
         except FileNotFoundError:
             return b""
         try:
-            return os.pread(
-                descriptor, os.fstat(descriptor).st_size if size is None else size, offset
-            )
+            size = min(size, max(os.fstat(descriptor).st_size - offset, 0))
+            return os.pread(descriptor, size, offset)
         finally:
             os.close(descriptor)
 
@@ -80,8 +86,8 @@ class MemoryByteStore:
         item.extend(bytes(max(offset - len(item), 0)))
         item[offset : offset + len(data)] = data
 
-    def read(self, name: bytes, offset: int = 0, size: int | None = None) -> bytes:
-        return bytes(self._items.get(name, b"")[offset : None if size is None else offset + size])
+    def read(self, name: bytes, offset: int = 0, size: int = MAX_READ_BYTES) -> bytes:
+        return bytes(self._items.get(name, b"")[offset : offset + size])
 
     def sync(self, name: bytes) -> None:
         """Memory has nothing to sync."""

@@ -1,5 +1,6 @@
 """Manifests, patches and blobs. Whatever a crash or a bad disk has spoilt counts as absent."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
@@ -40,6 +41,7 @@ class ContentStore:
         self.manifests, self.patches, self.blobs = map(
             byte_store, ("manifests", "patches", "blobs")
         )
+        self.spare_blobs: Mapping[bytes, bytes] = {}  # in memory anyway, to replace lost ones
 
     def load(self, publisher: PeerId) -> Saved:
         saved = Saved()
@@ -86,9 +88,12 @@ class ContentStore:
         return data
 
     def blob(self, name: bytes) -> bytes:
-        if digest(data := self.blobs.read(name)) != name:
+        if digest(data := self.blobs.read(name)) == name:
+            return data
+        if (spare := self.spare_blobs.get(name)) is None:
             raise LostError(name)
-        return data
+        self.put_blob(name, spare)
+        return spare
 
     def blob_part(self, request: WantBlob) -> bytes:
         """A fetch begins with part 0, so only that one pays for checking the whole blob."""

@@ -1,5 +1,6 @@
 """A version's weights as a node holds them."""
 
+import errno
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,7 +28,7 @@ class Difference(NamedTuple):
     @property
     def size_bytes(self) -> int:
         steps = (step for changes in self.blocks.values() for step in changes or ())
-        return sum(step.positions.nbytes + step.values.nbytes for step in steps)
+        return sum(step.positions.nbytes + 2 * step.values.nbytes for step in steps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,5 +92,9 @@ def read_checked(weights: Weights, block: Block, expected: bytes) -> Bytes:
 def read_or_none(weights: Weights, block: Block) -> Bytes | None:
     try:
         return weights.read(block)
-    except (CheckpointError, OSError):
+    except CheckpointError:
+        return None
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):  # no fault of the block's
+            raise
         return None

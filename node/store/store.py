@@ -47,11 +47,13 @@ class _Snapshot:
 
 class Store:
     def __init__(self, folder: Path | None, options: Options) -> None:
+        self.is_on_disk = folder is not None
         self.content = ContentStore(folder)
         self.weights: WeightStore = (
             DiskWeightStore(folder, options.keep) if folder else MemoryWeightStore()
         )
         self.applied: LocalVersion | None = None
+        self.trainers_copy: Weights | None = None  # on a publisher: a last source of blocks
         self.keep_differences = False
         self.stopping = threading.Event()
         self._threads = options.threads
@@ -100,8 +102,9 @@ class Store:
         donors = self.weights.donors(listing)
         if isinstance(self.weights, MemoryWeightStore):
             donors += [earlier.staging] if earlier else []
-            donors += [self.applied.weights] if self.applied else []
-        donors += [self._seed] if self._seed else []
+        donors += filter(None, (self.applied and self.applied.weights, self._seed))
+        trainers_copy = self.trainers_copy
+        donors += [trainers_copy] if trainers_copy else []
         snapshot = _Snapshot(anchor, table, self.weights.stage(listing, anchor))
         self.content.sync(anchor)
 
@@ -113,6 +116,8 @@ class Store:
             }
             for donor in donors:
                 data = read_or_none(donor, block) if block in donor.layout.block_index else None
+                if data is not None and donor is trainers_copy:
+                    data = data.copy()  # the trainer may be refilling it
                 if data is not None and (name := digest(data)) in fits:
                     snapshot.staging.write(block, data)
                     snapshot.blocks[index] = name, fits[name]
@@ -260,7 +265,22 @@ class Store:
         folder = self.weights.commit(staging, version)
         self.applied = LocalVersion(version, table, staging.listing, staging, folder, difference)
         self._floor, self._snapshot, self._seed = version.order, None, None
+        self.content.spare_blobs = staging.listing.blobs | {table.version: table.encoded}
         return self.applied
+
+    def is_in_place(self, local: LocalVersion) -> bool:
+        """Whether a version's folder is still there. What describes it is restored if need be."""
+        if local.folder is None or not isinstance(self.weights, DiskWeightStore):
+            return True
+        with contextlib.suppress(OSError):
+            if not self.content.manifests.read(local.version.id, size=1):
+                self.content.sync(local.version)
+            for name, blob in self.content.spare_blobs.items():
+                if blob and not self.content.blobs.read(name, size=1):
+                    self.content.put_blob(name, blob)
+        current = self.weights.current
+        is_current = current is not None and current.path == local.folder
+        return is_current and all((local.folder / n).exists() for n in local.listing.contents)
 
     def tidy(self) -> None:
         with contextlib.suppress(OSError):
@@ -269,7 +289,8 @@ class Store:
     def make_room(self) -> None:
         """The disk is full, and a new version matters more than the old ones."""
         if isinstance(self.weights, DiskWeightStore):
-            self.weights.prune(keep=1)
+            with contextlib.suppress(OSError):
+                self.weights.prune(keep=1)
 
     def _reopen(self, version: Version, folder: Path) -> None:
         with contextlib.suppress(LostError, BadVersionError, CodecError, OSError):
@@ -278,6 +299,7 @@ class Store:
             self.applied = LocalVersion(
                 version, table, listing, Checkpoint(folder, listing), folder
             )
+            self.content.spare_blobs = listing.blobs | {table.version: table.encoded}
 
     def _chain(self, base: BlockTable, versions: Sequence[Version]) -> chains.Chain:
         chain = chains.Chain(base)

@@ -1,12 +1,13 @@
 """Where weights live. A *draft* is filled block by block, and one commit then exposes it."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -16,6 +17,8 @@ from pulsecast.codec.files.checkpoint import Checkpoint, CheckpointWriter
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Block, Layout
 from pulsecast.codec.model.table import Bytes, Weights
+from pulsecast.node.errors import NodeError
+from pulsecast.node.store import leases
 from pulsecast.protocol.records import Order, Version
 
 _FOLDER = re.compile(r"step_(-?\d+)-(\d+)\.(\d+)-([0-9a-f]{16})(\+\w+)?")
@@ -96,8 +99,8 @@ class DiskWeightStore:
     def __init__(self, root: Path, keep: int) -> None:
         self._root, self._keep = root, keep
         self._versions, self._drafts = root / "versions", root / "drafts"
-        self._versions.mkdir(exist_ok=True)
-        self._drafts.mkdir(exist_ok=True)
+        self._make_folders()
+        self._check_links()
 
     @property
     def current(self) -> VersionFolder | None:
@@ -109,6 +112,7 @@ class DiskWeightStore:
 
     def stage(self, listing: Listing, anchor: Version | None = None) -> Staging:
         name = f"snapshot-{anchor.id.hex()}" if anchor else f"next-{secrets.token_hex(4)}"
+        self._make_folders()
         try:
             return CheckpointWriter(self._drafts / name, listing)
         except OSError:
@@ -134,6 +138,7 @@ class DiskWeightStore:
         if (self._versions / name).exists():  # a repair, or a commit that was cut short
             name += f"+{secrets.token_hex(2)}"
         staging.sync()
+        self._make_folders()
         durable.rename(staging.folder, self._versions / name)
         link = self._root / ".current"
         link.unlink(missing_ok=True)
@@ -151,18 +156,38 @@ class DiskWeightStore:
             wanted = isinstance(keep, CheckpointWriter) and keep.folder == path
             if _DRAFT.fullmatch(path.name) and not wanted:
                 shutil.rmtree(path, ignore_errors=True)
-        self.prune(self._keep)
+        self.prune(self._keep, leases.live(self._root))
 
-    def prune(self, keep: int) -> None:
+    def prune(self, keep: int, spared: Container[str] = ()) -> None:
         current = self.current
         others = [folder for folder in version_folders(self._root) if folder != current]
         earlier = [folder for folder in others if current and folder.order < current.order]
-        for folder in set(others) - set(earlier[::-1][: keep - 1]):
+        kept = {*earlier[::-1][: keep - 1], *(f for f in others if f.path.name in spared)}
+        self._make_folders()
+        for folder in set(others) - kept:
             with contextlib.suppress(OSError), locked(folder.path, fcntl.LOCK_EX | fcntl.LOCK_NB):
                 # Renamed first, so that a folder under `versions/` is always whole.
                 doomed = self._drafts / f"next-{secrets.token_hex(4)}"
                 folder.path.rename(doomed)
                 shutil.rmtree(doomed)
+
+    def _make_folders(self) -> None:
+        """Also while running, since someone may delete them."""
+        self._versions.mkdir(exist_ok=True)
+        self._drafts.mkdir(exist_ok=True)
+
+    def _check_links(self) -> None:
+        link = self._root / ".current"
+        link.unlink(missing_ok=True)
+        try:
+            link.symlink_to("versions")
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise NodeError(
+                    f"cannot make a symbolic link in {self._root} ({error.strerror}); put the "
+                    "state folder on a file system that has them, or use --store memory"
+                ) from None
+        link.unlink(missing_ok=True)
 
 
 def current_folder(root: Path) -> VersionFolder | None:

@@ -1,7 +1,9 @@
 """The worker's side: `Subscriber` for asyncio, and `BlockingSubscriber` for everything else."""
 
 import asyncio
+import contextlib
 import threading
+from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import Self, Unpack
@@ -11,13 +13,16 @@ from pulsecast.node.options import Keywords, Options, PathLike, Strings
 from pulsecast.node.runtime.endpoint import open_worker_endpoint
 from pulsecast.node.runtime.handle import NodeHandle
 from pulsecast.node.runtime.service import Service
+from pulsecast.node.runtime.status import EngineStatus
 from pulsecast.node.runtime.thread import NodeThread
 from pulsecast.node.store.local import Difference, LocalVersion
 from pulsecast.node.subscribe.update import Update
+from pulsecast.node.subscribe.wanted import Wanted
 from pulsecast.protocol.history import NO_ORDER
-from pulsecast.protocol.records import Version, versions_between
+from pulsecast.protocol.records import Version
 
 MAX_TRAIL = 32
+MISSED_S = 10.0  # a run that has resumed may be about to publish the same weights again
 
 
 class _SubscriberBase(NodeHandle):
@@ -52,9 +57,7 @@ class _SubscriberBase(NodeHandle):
 
     def poll(self) -> Update | None:
         """The newest version, if it has not been handed out yet. It never blocks."""
-        ended = self._running().service.ended
-        if ended.done() and (error := ended.exception()):
-            raise error
+        self._running().check_running()
         news = self._news()
         return news and self._take(news)
 
@@ -88,18 +91,18 @@ class _SubscriberBase(NodeHandle):
         if thread := self._thread:
             thread.soon(repair)
 
-    def _served(self, local: LocalVersion | None) -> None:
+    def _served(self, local: LocalVersion | None, engines: Sequence[EngineStatus] = ()) -> None:
         if thread := self._thread:
-            thread.soon(lambda service: service.serve(local))
+            thread.soon(lambda service: service.serve(local, engines))
 
     def _news(self) -> Update | None:
         latest = self._latest
         return latest if latest and latest._local.version.order != self._taken else None
 
-    def _take(self, found: Update) -> Update | None:
-        """The newest, which may have come after `found`. None rather than going backwards."""
+    def _take(self, found: Update, is_exact: bool = False) -> Update | None:
+        """Hand out `found`, or unless it `is_exact` a newer one. None rather than go backwards."""
         with self._taking:
-            update = self._latest or found
+            update = found if is_exact else self._latest or found
             order = update._local.version.order
             if order < self._furthest:
                 return None
@@ -109,24 +112,38 @@ class _SubscriberBase(NodeHandle):
             self._taken_hash = update._local.table.version
             return update
 
-    def _wait(
-        self, step: int | None, max_lag: int | None, timeout_s: float | None
-    ) -> Future[Update]:
+    def _wait(self, wanted: Wanted, timeout_s: float | None) -> Future[Update]:
         def ready(service: Service) -> Update | None:
-            latest, head = self._latest, service.core.history.head if service.core else None
-            if step is None and max_lag is None:
+            latest = self._latest
+            if wanted.is_any_news:
                 return self._news()
-            if latest is None or head is None or (step is not None and latest.step < step):
-                return None
-            lag = versions_between(latest._local.version.order, head.order)
-            return latest if max_lag is None or lag <= max_lag else None
+            if (
+                latest
+                and service.core
+                and wanted.accepts(latest._local.version, service.core.history)
+            ):
+                return latest
+            return None
+
+        def is_missed(service: Service) -> bool:
+            return service.core is not None and wanted.is_missed(service.core.history)
 
         async def wait(service: Service) -> Update:
-            await service.until(partial(ready, service), timeout_s)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    while not ready(service):
+                        await service.until(lambda: ready(service) or is_missed(service))
+                        if not await service.until(lambda: not is_missed(service), MISSED_S):
+                            raise NodeError(
+                                f"there is {wanted}, because a later one has replaced it; to take "
+                                "later versions too, wait for a step"
+                            )
             if (update := ready(service)) is None:
                 status = service.reporter.status()
-                wanted = "no new version" if step is None else f"no step {step}"
                 cause = status.last_error or f"it has {status.peers} peers and step {status.step}"
+                cause += ", which the run has abandoned" * (
+                    status.abandoned and not status.last_error
+                )
                 raise TimeoutError(f"{wanted} within {timeout_s} s: {cause}")
             return update
 
@@ -156,16 +173,24 @@ class Subscriber(_SubscriberBase):
             raise StopAsyncIteration from None
 
     async def wait(
-        self, step: int | None = None, timeout: float | None = None, max_lag: int | None = None
+        self,
+        step: int | None = None,
+        timeout: float | None = None,
+        max_lag: int | None = None,
+        *,
+        hash: str | None = None,
     ) -> Update:
         """The next new version.
 
         With `step` or `max_lag`, instead the newest that is here, as soon as it is at least that
         step, and at most that many versions behind the newest that this node has heard of.
+        A `step` is never met by a version that the run is known to have abandoned. With `hash`,
+        exactly that version; `NodeError` if a later one has replaced it. Raises `TimeoutError`.
         """
+        wanted = Wanted(step, max_lag, hash)
         while True:
-            found = await asyncio.wrap_future(self._wait(step, max_lag, timeout))
-            if update := self._take(found):
+            found = await asyncio.wrap_future(self._wait(wanted, timeout))
+            if update := self._take(found, not wanted.is_any_news):
                 return update
 
 
@@ -195,8 +220,15 @@ class BlockingSubscriber(_SubscriberBase):
             raise StopIteration from None
 
     def wait(
-        self, step: int | None = None, timeout: float | None = None, max_lag: int | None = None
+        self,
+        step: int | None = None,
+        timeout: float | None = None,
+        max_lag: int | None = None,
+        *,
+        hash: str | None = None,
     ) -> Update:
+        """As `Subscriber.wait`."""
+        wanted = Wanted(step, max_lag, hash)
         while True:
-            if update := self._take(self._wait(step, max_lag, timeout).result()):
+            if update := self._take(self._wait(wanted, timeout).result(), not wanted.is_any_news):
                 return update

@@ -1,6 +1,7 @@
 """A version that has arrived, and ways to get it into an engine."""
 
 import contextlib
+import logging
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,7 @@ Delta: TypeAlias = "dict[Block, list[Changes] | None]"  # None stands for the wh
 
 SCATTER_UP_TO = 1 / 25  # of a block's weights; past that, copying all of it is faster
 
+log = logging.getLogger("pulsecast")
 _bindings: "weakref.WeakKeyDictionary[Any, Binding]" = weakref.WeakKeyDictionary()
 
 
@@ -51,28 +53,43 @@ class Update:
     def apply_to(self, model: Any) -> None:
         """Make a torch module, or a mapping of tensors, this version, in place.
 
-        A module that an earlier update was applied to gets only what has changed since.
+        A module that an earlier update was applied to gets only what has changed since, unless
+        something else has written to it. Raises `CheckpointError`, before writing, if a name,
+        shape or dtype does not match.
         """
         local, is_module = self._local, modules.is_module(model)
         model = modules.unwrap(model) if is_module else model
         binding = _bindings.get(model) if is_module else None
         if binding is None or not binding.is_current(local.layout):
-            binding = Binding(model, local.layout)
+            binding = Binding(model, local.listing)
         binding.check_ties(local.tensors)
         if is_module:
             _bindings[model] = binding
-        if delta := self._since(binding.holds):
-            binding.begin()
         torch = sys.modules.get("torch")
-        with torch.inference_mode() if torch else contextlib.nullcontext():
-            for block, changes in delta.items():
-                if changes is None or not _is_worth_scattering(block, changes):
-                    binding.write_block(block, local.fetch(block))
-                    continue
-                for step in changes:
-                    binding.write_changes(block, step)
-            binding.finish(local.table.version)
+        try:
+            with torch.inference_mode() if torch else contextlib.nullcontext():
+                if binding.has_drifted() or not self._write(binding, self._since(binding.holds)):
+                    log.warning(
+                        "something else has written to the model; loading step %d in full",
+                        self.step,
+                    )
+                    self._write(binding, self._since(None))
+                binding.finish(local.table.version)
+        except BaseException:
+            self._on_served(None)
+            raise
         self.mark_served()
+
+    def _write(self, binding: Binding, delta: Delta) -> bool:
+        """Returns False, part of the way through, if the model is not what `delta` starts from."""
+        if delta:
+            binding.begin()
+        for block, changes in delta.items():
+            if changes is None or not _is_worth_scattering(block, changes):
+                binding.write_block(block, self._local.fetch(block))
+            elif not all(binding.write_changes(block, step) for step in changes):
+                return False
+        return True
 
     def changes(
         self, since: str | None = None

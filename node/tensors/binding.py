@@ -1,58 +1,45 @@
 """Matching a version's tensors to a live model's, and writing blocks and changes into them."""
 
-import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pulsecast.codec.errors import CheckpointError
+from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.arrays import Tensor
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Block, Layout, Segment, TensorSpec
 from pulsecast.codec.model.table import Bytes
 from pulsecast.node.tensors import modules
+from pulsecast.node.tensors.matching import Match
+from pulsecast.node.tensors.sampling import Sample
 
 if TYPE_CHECKING:
     from pulsecast.codec.patch.steps import Changes
 
 
 class Binding:
-    """Raises, before anything is written, unless every tensor on each side is accounted for."""
+    """A model's tensors, ready to be written block by block, and the version that they hold.
 
-    def __init__(self, target: Any, layout: Layout) -> None:
-        self.layout = layout
+    Making one raises `CheckpointError` unless model and layout match. Use it from one thread.
+    """
+
+    def __init__(self, target: Any, listing: Listing) -> None:
+        self.layout = layout = listing.layout
         self.holds: bytes | None = None  # the version hash that was last written
-        is_module = modules.is_module(target)
-        if not is_module and not isinstance(target, Mapping):
-            raise CheckpointError(
-                f"expected a torch module or a mapping, not a {type(target).__name__}"
-            )
-        live = modules.live_tensors(target) if is_module else dict(target)
-        self._slots = _slots(target) if is_module else []
-        views = {name: live[name] for name in layout.tensors if name in live}
-        used = set(layout.tensors)
-        if len(views) < len(layout.tensors) and is_module:
-            for name in [name for name in live if name not in views]:
-                converted = _converted_views(target, name, live[name])
-                if converted and converted.keys() <= layout.tensors.keys():
-                    views |= converted
-                    used.add(name)
-        self.tensors = {name: _matched(layout, name, views.get(name)) for name in layout.tensors}
-        self._copies = self._leftovers(target, {n: t for n, t in live.items() if n not in used})
-        owners: dict[object, str] = {}
-        shared = [
-            (owners.setdefault(t.place, n), n) for n, t in self.tensors.items() if layout.sizes[n]
-        ]
-        self._shared = [pair for pair in shared if pair[0] != pair[1]]
+        match = Match(target, layout, listing.side_tensors)
+        self.tensors, self._copies, self._shared = match.tensors, match.copies, match.ties
+        self._slots = _slots(target) if modules.is_module(target) else []
         self._marks = self._fingerprint()
+        self._sample, self._sampled = Sample(self.tensors.values()), b""
         self._plans: dict[Block, tuple[list[Bytes], list[int]] | None] = {}
         for block in layout.blocks:
-            tensors = [self.tensors[segment.name] for segment in block.segments]
+            tensors = [self.tensors[s.name] for s in block.segments if s.name in self.tensors]
             self._plans[block] = None
-            if all(tensor.is_direct for tensor in tensors):
+            if sum(tensor.is_direct for tensor in tensors) == len(block.segments):
                 parts = [
                     t.data[at : at + size]
                     for t, (_, at, size) in zip(tensors, block.segments, strict=True)
@@ -62,6 +49,10 @@ class Binding:
     def is_current(self, layout: Layout) -> bool:
         """Whether the model has the same tensors, and torch has seen no other write to them."""
         return layout.hash == self.layout.hash and self._fingerprint() == self._marks
+
+    def has_drifted(self) -> bool:
+        """Whether a sample of the weights shows writes that torch has not seen."""
+        return self.holds is not None and self._sample.read() != self._sampled
 
     def check_ties(
         self, read: Callable[[Iterable[str]], Iterable[tuple[TensorSpec, Bytes]]]
@@ -81,8 +72,10 @@ class Binding:
     def write_block(self, block: Block, data: Bytes) -> None:
         offset = 0
         for name, start, size in block.segments:
-            tensor, part = self.tensors[name], data[offset : offset + size]
+            tensor, part = self.tensors.get(name), data[offset : offset + size]
             offset += size
+            if tensor is None:
+                continue
             if tensor.is_direct:
                 tensor.data[start : start + size] = part
             elif tensor.is_torch and tensor.array.is_contiguous():
@@ -93,17 +86,19 @@ class Binding:
                 indices = np.arange(start // width, (start + size) // width)
                 _put(tensor, indices, part.view(f"i{width}"))
 
-    def write_changes(self, block: Block, changes: "Changes") -> None:
+    def write_changes(self, block: Block, changes: "Changes") -> bool:
+        """Returns whether the model had the old values at those places."""
         if plan := self._plans[block]:
             parts, addresses = plan
             if len(parts) == 1:
-                changes.write_to(parts[0])
-            else:
-                changes.write_among(block, addresses)
-            return
-        width = changes.values.itemsize
+                return changes.write_to(parts[0])
+            return changes.write_among(block, addresses)
+        width, had_old = changes.values.itemsize, True
         for segment, inside, indices in split(block, changes.positions, width):
-            _put(self.tensors[segment.name], indices, changes.values[inside].view(f"i{width}"))
+            if tensor := self.tensors.get(segment.name):
+                found = _put(tensor, indices, changes.values[inside].view(f"i{width}"))
+                had_old &= found.tobytes() == changes.old_values[inside].tobytes()
+        return had_old
 
     def finish(self, version_hash: bytes) -> None:
         for copy, owner in self._copies:
@@ -112,21 +107,7 @@ class Binding:
             else:
                 copy.detach().copy_(owner.detach())
         self.holds, self._marks = version_hash, self._fingerprint()
-
-    def _leftovers(self, target: Any, unmatched: dict[str, Any]) -> list[tuple[Any, Any]]:
-        """A live tensor that the version lacks must be tied to one that it has, or be a buffer."""
-        places = {tensor.place for tensor in self.tensors.values()}
-        declared = modules.tied_names(target)
-        parameters = {id(p) for p in target.parameters()} if modules.is_module(target) else None
-        copies = []
-        for name, array in unmatched.items():
-            if Tensor(name, array).place in places:
-                continue
-            if declared.get(name) in self.tensors:  # moving or casting a model can untie them
-                copies.append((array, self.tensors[declared[name]].array))
-            elif parameters is None or id(array) in parameters:
-                raise CheckpointError(f"the model has {name!r}, which this version lacks")
-        return copies
+        self._sampled = self._sample.read() if self._slots else b""
 
     def _fingerprint(self) -> list[tuple[int, int]]:
         tensors = (store.get(key) for store, key in self._slots)
@@ -149,61 +130,24 @@ def split(
         first += segment.size_bytes // width
 
 
-def _put(tensor: Tensor, indices: NDArray[Any], bits: NDArray[Any]) -> None:
-    """Write bit patterns at flat indices, whatever the tensor's device and strides."""
+def _put(tensor: Tensor, indices: NDArray[Any], bits: NDArray[Any]) -> NDArray[Any]:
+    """Write bit patterns at flat indices, whatever the device and strides, and return the old."""
     if not tensor.is_torch:
-        tensor.array.view(bits.dtype).flat[indices] = bits
-        return
+        flat = tensor.array.view(bits.dtype).flat
+        found, flat[indices] = flat[indices], bits
+        return found  # type: ignore[no-any-return]
     torch = sys.modules["torch"]
     values = torch.from_numpy(bits.copy()).to(tensor.array.device)
-    tensor.array.detach().view(values.dtype).put_(
-        torch.from_numpy(indices).to(values.device), values
+    target, at = (
+        tensor.array.detach().view(values.dtype),
+        torch.from_numpy(indices).to(values.device),
     )
+    found = target.take(at)
+    target.put_(at, values)
+    return found.cpu().numpy()  # type: ignore[no-any-return]
 
 
 def _slots(module: Any) -> list[tuple[dict[str, Any], str]]:
     stores = [(m._parameters, ()) for m in module.modules()]
     stores += [(m._buffers, m._non_persistent_buffers_set) for m in module.modules()]
     return [(store, key) for store, skipped in stores for key in store if key not in skipped]
-
-
-def _matched(layout: Layout, name: str, array: Any) -> Tensor:
-    if array is None:
-        raise CheckpointError(f"this version has {name!r}, which the model lacks")
-    tensor, spec = Tensor(name, array), layout.tensors[name]
-    if tensor.spec != spec:
-        raise CheckpointError(
-            f"{name!r} is {spec.dtype} {list(spec.shape)} in this version, but "
-            f"{tensor.spec.dtype} {list(tensor.spec.shape)} in the model"
-        )
-    tensor.check_writable()
-    return tensor
-
-
-def _converted_views(model: Any, name: str, live: Any) -> dict[str, Any]:
-    """The checkpoint tensors that make up a fused or renamed one, as views of its memory.
-
-    Converting a tensor of element numbers shows where each checkpoint element lives.
-    """
-    torch = sys.modules["torch"]
-    if not modules.is_pretrained(model) or not live.is_contiguous():
-        return {}
-    numbers = torch.arange(live.numel(), dtype=torch.int32 if live.numel() < 2**31 else torch.int64)
-    views = {}
-    for saved, part in modules.as_saved(model, {name: numbers.view(live.shape)}).items():
-        flat, shape = part.reshape(-1), tuple(part.shape)
-        first, strides = int(flat[0]), _strides(flat, shape)
-        last = first + sum(stride * (size - 1) for stride, size in zip(strides, shape, strict=True))
-        fits = min(strides, default=1) >= 0 and last < len(numbers)
-        if not fits or not torch.equal(numbers.as_strided(shape, strides, first), part):
-            raise CheckpointError(f"the model rearranges {saved!r}; load update.folder instead")
-        views[saved] = live.detach().as_strided(shape, strides, live.storage_offset() + first)
-    return views
-
-
-def _strides(flat: Any, shape: Sequence[int]) -> list[int]:
-    steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return [
-        int(flat[step] - flat[0]) if size > 1 else 1
-        for step, size in zip(steps, shape, strict=True)
-    ]

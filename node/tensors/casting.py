@@ -1,11 +1,14 @@
 """Publishing in the dtype that workers serve in. fp32 weights change densely; bf16 ones do not."""
 
+import copy
 import fnmatch
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Container, Iterable, Sequence
 
 import numpy as np
 
+from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.files import header
 from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.codec.files.listing import INDEX_SUFFIX, Listing
@@ -16,9 +19,12 @@ from pulsecast.codec.model.table import Bytes
 from pulsecast.node.errors import NodeError
 
 WIDE_FLOATS = ("F64", "F32", "F16", "BF16")
-# A folder does not say which tensors a model keeps in fp32. These are the routers of DeepSeek-V3
-# and GLM4-MoE, and the scales of quantised weights.
+# Kept in fp32 whatever the model: the routers of DeepSeek-V3 and GLM4-MoE, and the usual scales.
 KNOWN_FP32 = ("*e_score_correction_bias", "*_scale", "*_scale_inv")
+# What quantisers call the numbers that turn their codes into weights. Other models use the same
+# words for ordinary parameters, so these count only in a model that has quantised tensors.
+_SCALE = re.compile(r"(scale|absmax|amax|zero|offset|quant_map|scb)[^.]*$", re.I)
+_PACKED = re.compile(r"(qweight|packed|_blocks)[^.]*$")
 _TARGETS = {
     **dict.fromkeys(("bfloat16", "bf16"), "BF16"),
     **dict.fromkeys(("float16", "fp16", "f16", "half"), "F16"),
@@ -27,6 +33,8 @@ _TARGETS = {
 
 
 class Cast:
+    """Which dtype each tensor is published in. Raises `NodeError` for a dtype it cannot give."""
+
     def __init__(self, dtype: object, keep_fp32: Sequence[str] = ()) -> None:
         name = str(getattr(dtype, "__name__", dtype)).lower().removeprefix("torch.")
         if "8" in name:
@@ -38,25 +46,54 @@ class Cast:
             raise NodeError(f"cannot cast to {name!r}; use bfloat16, float16 or float32")
         self.target = _TARGETS[name]
         self.keep_fp32 = (*KNOWN_FP32, *([keep_fp32] if isinstance(keep_fp32, str) else keep_fp32))
+        self._fp32_only: Container[str] = ()
 
-    def spec(self, spec: TensorSpec) -> TensorSpec:
+    def keeping(self, names: Container[str]) -> "Cast":
+        """This cast, for a model that keeps these tensors in fp32."""
+        cast = copy.copy(self)
+        cast._fp32_only = names
+        return cast
+
+    @staticmethod
+    def may_be_scale(spec: TensorSpec) -> bool:
+        return bool(_SCALE.search(spec.name))
+
+    @staticmethod
+    def has_quantised(specs: Iterable[TensorSpec]) -> bool:
+        return any(
+            (DTYPES[dtype].bits <= 8 and dtype != "BOOL") or _PACKED.search(name)
+            for name, dtype, _ in specs
+        )
+
+    def spec(self, spec: TensorSpec, is_quantised: bool) -> TensorSpec:
+        """The tensor as it is published. `is_quantised` is `has_quantised` of its model."""
         if spec.dtype not in WIDE_FLOATS or spec.dtype == self.target:
             return spec
+        if is_quantised and self.may_be_scale(spec):
+            return spec
         kept = any(fnmatch.fnmatchcase(spec.name, pattern) for pattern in self.keep_fp32)
+        kept |= spec.name in self._fp32_only
         return spec if kept and spec.dtype == "F32" else spec._replace(dtype=self.target)
 
     def config(self, text: bytes) -> bytes:
         """A config that still said float32 would make these files load as fp32."""
 
-        def correct(fields: dict[str, object]) -> dict[str, object]:
+        def correct(fields: object) -> object:
+            if not isinstance(fields, dict):
+                return fields
             stale = [key for key in ("dtype", "torch_dtype") if key in fields]
-            return fields | dict.fromkeys(stale, DTYPES[self.target].array_name)
+            parts = {k: v if "quant" in k else correct(v) for k, v in fields.items()}
+            return parts | dict.fromkeys(stale, DTYPES[self.target].array_name)
 
         try:
-            corrected = json.loads(text, object_hook=correct)
+            fields = json.loads(text)
+            return text if correct(fields) == fields else _as_json(correct(fields))
         except (ValueError, RecursionError):
             return text
-        return text if corrected == json.loads(text) else _as_json(corrected)
+
+    def changes(self, layout: Layout) -> bool:
+        """Mixed precision in a checkpoint that is mostly in the serving dtype is deliberate."""
+        return 2 * bytes_in(layout, self.target) <= layout.size_bytes
 
 
 class CastCheckpoint:
@@ -65,10 +102,11 @@ class CastCheckpoint:
     def __init__(self, source: Checkpoint, cast: Cast) -> None:
         self._source = source
         contents = dict(source.listing.contents)
-        # Mixed precision in a checkpoint that is mostly in the serving dtype is deliberate.
-        if 2 * bytes_in(source.layout, cast.target) <= source.layout.size_bytes:
+        if cast.changes(source.layout):
+            is_quantised = cast.has_quantised(source.layout.tensors.values())
             for name, found in source.listing.headers.items():
-                contents[name] = header.build(Layout(cast.spec(spec) for spec, _ in found.tensors))
+                specs = [cast.spec(spec, is_quantised) for spec, _ in found.tensors]
+                contents[name] = header.build(Layout(specs))
         size_bytes = Listing(contents).layout.size_bytes
         for name, text in contents.items():
             if name == "config.json":
@@ -90,12 +128,32 @@ class CastCheckpoint:
             data = self._source.read(Block(dtype, segment.size_bytes, (segment,)))
             if dtype != block.dtype:
                 result = np.empty(size, np.uint8)
-                with np.errstate(over="ignore", invalid="ignore"):
-                    values = to_numpy(TensorSpec(name, dtype, (-1,)), data)
-                    to_numpy(TensorSpec(name, block.dtype, (-1,)), result)[:] = values
+                cast_into(result, block.dtype, TensorSpec(name, dtype, (-1,)), data)
                 data = result
             parts.append(data)
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def cast_into(result: Bytes, dtype: str, spec: TensorSpec, data: Bytes) -> None:
+    """Fill `result` with the values in `data`, which are of `spec`'s dtype, as `dtype`."""
+    flat = spec._replace(shape=(-1,))
+    with np.errstate(over="ignore", invalid="ignore"):
+        to_numpy(flat._replace(dtype=dtype), result)[:] = to_numpy(flat, data)
+    check_range(result, dtype, spec, lambda: data)
+
+
+def check_range(result: Bytes, dtype: str, spec: TensorSpec, read: Callable[[], Bytes]) -> None:
+    """Refuse a cast that has turned finite weights into infinities, as float16 can."""
+    if dtype != "F16" or spec.dtype == dtype:
+        return
+    is_infinite = result.view("u2") & 0x7FFF == 0x7C00
+    if is_infinite.any():
+        given = to_numpy(spec._replace(shape=(-1,)), read())[is_infinite]
+        if np.isfinite(given).any():
+            raise CheckpointError(
+                f"tensor {spec.name!r} has values too large for float16; cast to bfloat16, or "
+                "name it in keep_fp32"
+            )
 
 
 def bytes_in(layout: Layout, dtype: str) -> int:

@@ -45,7 +45,8 @@ def test_a_publisher_and_workers_behind_nats_meet_through_one_reachable_node(lan
     fleet.train(2, rate=0.01)
     for home in homes:
         fleet.holds(home, 2)
-    assert sum(home.status.bytes_sent for home in homes) - sent > homes[0].status.patch_bytes / 2
+    half = homes[0].status.patch_bytes / 2
+    homes[0].until(lambda: sum(home.status.bytes_sent for home in homes) - sent > half, 10)
 
 
 def test_a_neighbour_on_the_same_lan_can_be_the_relay(lan, fleet):

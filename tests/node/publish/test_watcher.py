@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from pulsecast.codec.files import writing
 from pulsecast.node.publish import watcher
 from tests.fleet import until
 from tests.models import Trainee, save
@@ -42,10 +43,10 @@ def test_a_failed_checkpoint_is_not_retried_after_a_later_one(watching):
 @pytest.mark.parametrize("name", ["", "model.safetensors"])
 def test_rewriting_spoils_a_read_but_deleting_does_not(watching, name):
     path = watching[1]("step_1")
-    is_intact = watcher.guard(path / name)
+    is_intact = writing.guard(path / name)
     with (path / "model.safetensors").open("ab") as file:
         file.write(b"more")
     assert not is_intact()
-    is_intact = watcher.guard(path / name)
+    is_intact = writing.guard(path / name)
     shutil.rmtree(path)
     assert is_intact()

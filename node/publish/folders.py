@@ -1,0 +1,110 @@
+"""Publishing checkpoint folders: those that a trainer writes, and those to roll back to."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from pulsecast.codec.errors import CodecError
+from pulsecast.codec.files import trainers, writing
+from pulsecast.codec.files.checkpoint import Checkpoint
+from pulsecast.codec.model.table import BlockTable
+from pulsecast.node.errors import ClosedError, NodeError
+from pulsecast.node.publish import requests, watcher
+from pulsecast.node.publish.pipeline import Job, Pipeline
+from pulsecast.node.publish.producer import PublishedVersion
+from pulsecast.node.publish.sources import SourceReader
+from pulsecast.node.runtime.service import Service
+from pulsecast.protocol.records import Manifest
+
+log = logging.getLogger("pulsecast")
+
+
+def job_for(path: Path, step: int | None, sources: SourceReader) -> Job:
+    """Open the checkpoint at `path` for publishing. It blocks."""
+    is_intact = writing.guard(path)
+    return Job(*sources.of_checkpoint(trainers.open_model(path)), step, is_intact)
+
+
+class FolderPublisher:
+    """The part of a publisher that takes its versions from disk. Use it on the node's loop."""
+
+    def __init__(self, service: Service, pipeline: Pipeline, sources: SourceReader) -> None:
+        self._service, self._pipeline, self._sources = service, pipeline, sources
+        self._state = service.endpoint.state
+
+    async def watch(self, folder: watcher.Watcher) -> None:
+        """Publish what `folder` finds, until the node is closed."""
+        service, facts = self._service, self._state.facts
+        assert service.core
+        while not await service.until(lambda: False, watcher.POLL_S):
+            versions = sorted(service.core.history.versions.values(), key=lambda v: v.order)
+            objection = partial(self._objection, [version.manifest for version in versions])
+            found = await asyncio.to_thread(folder.poll, objection)
+            if found is None:
+                continue
+            facts.watched = found.mark  # which is stored with the version
+            if found.mark == facts.withdrawn:
+                log.info("%s was rolled back, so it is not published again", found.folder.name)
+                continue
+            try:
+                weights = await asyncio.to_thread(self._sources.of_checkpoint, found.checkpoint)
+                is_intact = writing.guard(found.folder, found.stamps)
+                await self._publish(Job(*weights, found.step, is_intact))
+            except ClosedError:
+                raise
+            except (CodecError, NodeError, OSError) as error:
+                service.reporter.error(f"{found.folder.name}: {error}")
+                folder.retry(found)
+
+    async def roll_back(self, request: requests.Request) -> PublishedVersion:
+        job = await asyncio.to_thread(self._job_to_roll_back, request)
+        log.info("rolling back to %s", request.path)
+        self._state.facts.withdrawn = self._state.facts.watched or self._state.facts.withdrawn
+        await asyncio.to_thread(self._state.save_facts)
+        job.in_full = True
+        return await self._publish(job)
+
+    def _job_to_roll_back(self, request: requests.Request) -> Job:
+        path = Path(request.path)
+        if request.hash and not BlockTable.of(Checkpoint(path)).version.hex().startswith(
+            request.hash
+        ):
+            raise NodeError(f"{path} is damaged; roll back to the trainer's checkpoint")
+        return job_for(path, request.step, self._sources)
+
+    async def _publish(self, job: Job) -> PublishedVersion:
+        publication = self._pipeline.submit(job)
+        # Stopping half way would leave a version stored that the core has not heard of.
+        await asyncio.shield(self._pipeline.drain())
+        self._pipeline.raise_failure()
+        return await publication.announced()
+
+    def _objection(self, published: Sequence[Manifest], found: watcher.Found) -> str | None:
+        """Why a checkpoint is an old one with a new time, if it is. This runs in a thread."""
+        facts = self._state.facts
+        if not published or found.mark in (facts.watched, facts.withdrawn):
+            return None
+        newest = published[-1]
+        advice = f"the fleet stays at step {newest.step}. To go back, use `pulsecast rollback`"
+        last = found.folder.with_name(facts.watched.rpartition(" ")[0] or found.folder.name)
+        is_behind_last = found.step < newest.step and last != found.folder and last.exists()
+        if is_behind_last and watcher.mark_of(last, writing.stamps_of(last)) != facts.watched:
+            return f"{last.name} has a new time too, as in a restored folder, so {advice}"
+        earlier = {m.result for m in published if m.step == found.step} - {newest.result}
+        if earlier and self._hash_of(found) in earlier:
+            return f"these weights were published before and then replaced, so {advice}"
+        if found.step < newest.step:
+            log.warning(
+                "going back from step %d to step %d, since %s was written last",
+                *(newest.step, found.step, found.folder.name),
+            )
+        return None
+
+    def _hash_of(self, found: watcher.Found) -> bytes | None:
+        try:
+            weights = self._sources.of_checkpoint(found.checkpoint)[0]
+            return BlockTable.of(weights, self._service.options.threads).version
+        except (CodecError, NodeError, OSError):
+            return None  # publishing it will say what is wrong

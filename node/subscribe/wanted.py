@@ -1,0 +1,54 @@
+"""Which version a call to `wait` is for."""
+
+import re
+from dataclasses import dataclass
+
+from pulsecast.node.errors import NodeError
+from pulsecast.protocol.history import History
+from pulsecast.protocol.records import Version, versions_between
+
+
+@dataclass
+class Wanted:
+    """The arguments of `wait`. A version must meet all that are given."""
+
+    step: int | None
+    max_lag: int | None
+    hash: str | None
+
+    def __post_init__(self) -> None:
+        if self.hash is not None:
+            if not isinstance(self.hash, str) or not re.fullmatch(
+                r"\s*[0-9a-fA-F]{8,64}\s*", self.hash
+            ):
+                raise NodeError(
+                    f"{self.hash!r} is not a version hash: give 8 to 64 of its hex digits"
+                )
+            self.hash = self.hash.strip().lower()
+
+    def __str__(self) -> str:
+        if self.hash is not None:
+            return f"no version {self.hash[:12]}"
+        return "no new version" if self.step is None else f"no step {self.step}"
+
+    @property
+    def is_any_news(self) -> bool:
+        return self.step is None and self.max_lag is None and self.hash is None
+
+    def accepts(self, version: Version, history: History) -> bool:
+        if self.step is not None and (
+            version.manifest.step < self.step or history.is_abandoned(version)
+        ):
+            return False
+        lag = versions_between(version.order, history.head.order) if history.head else 0
+        return self._has_hash(version) and (self.max_lag is None or lag <= self.max_lag)
+
+    def is_missed(self, history: History) -> bool:
+        """Whether the version with this hash has been, and is not known to be coming again."""
+        if self.hash is None:
+            return False
+        orders = [v.order for v in history.versions.values() if self._has_hash(v)]
+        return bool(orders) and max(orders) < history.applied_order
+
+    def _has_hash(self, version: Version) -> bool:
+        return version.manifest.result.hex().startswith(self.hash or "")

@@ -1,0 +1,171 @@
+"""Finding where each of a version's tensors lives in a model, as `from_pretrained` would."""
+
+import math
+import re
+import sys
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+from pulsecast.codec.errors import CheckpointError
+from pulsecast.codec.model.arrays import Tensor
+from pulsecast.codec.model.dtypes import DTYPES
+from pulsecast.codec.model.layout import Layout, TensorSpec
+from pulsecast.node.tensors import adapters, fp32_only, modules
+
+# Older checkpoints have these buffers, which models now work out for themselves.
+_OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
+
+
+class Match:
+    """A live tensor for each tensor of a layout that the model has a use for.
+
+    Raises `CheckpointError`, naming the tensor, unless all on each side are accounted for.
+    """
+
+    def __init__(self, target: Any, layout: Layout, optional: Container[str]) -> None:
+        """`optional` names those of the layout that the model need not have."""
+        self.tensors: dict[str, Tensor] = {}
+        self.copies: list[tuple[Any, Any]] = []  # each to be filled from the other, at the end
+        self.ties: list[tuple[str, str]] = []  # apart in the version, and one in the model
+        self._layout = layout
+        self._model = modules.innermost(target) if modules.is_module(target) else None
+        live = self._live_tensors(target)
+        views, unused = self._find(live)
+        ignored = _patterns(self._model, "_keys_to_ignore_on_load_unexpected", _OBSOLETE)
+        owners: dict[object, str] = {}
+        for name, spec in layout.tensors.items():
+            if name in views:
+                tensor = self._checked(spec, views[name])
+                owner = owners.setdefault(tensor.place if spec.size_bytes else name, name)
+                if owner == name:
+                    self.tensors[name] = tensor
+                else:
+                    self.ties.append((owner, name))
+            elif name not in optional and not (self._model and re.search(ignored, name)):
+                raise CheckpointError(f"this version has {name!r}, which the model lacks")
+        self._account_for({name: live[name] for name in unused}, views)
+
+    def _live_tensors(self, target: Any) -> dict[str, Any]:
+        if self._model is None:
+            if not isinstance(target, Mapping):
+                kind = type(target).__name__
+                raise CheckpointError(f"expected a torch module or a mapping, not a {kind}")
+            if self._layout.tensors.keys() <= target.keys():
+                return dict(target)
+            return {modules.plain_name(str(name)): array for name, array in target.items()}
+        if any("_fsdp_wrapped_module" in module._modules for module in target.modules()):
+            raise CheckpointError(
+                "FSDP holds this model's weights in parts; apply the update before wrapping it"
+            )
+        live = modules.live_tensors(target)
+        _check_not_copies(target, live)
+        is_whole = 2 * len(live.keys() & self._layout.tensors.keys()) > len(live)
+        if adapters.saves_as_adapter(self._model) and not is_whole:
+            return adapters.adapter_tensors(self._model, live)
+        return live
+
+    def _find(self, live: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """The memory for each name of the layout, and the live names that nothing has claimed."""
+        wanted = self._layout.tensors.keys()
+        views, unused = {name: live[name] for name in wanted & live.keys()}, []
+        prefix = getattr(self._model, "base_model_prefix", "")
+        for name in [name for name in live if name not in views]:
+            found: dict[str, Any] = {}
+            if len(views) < len(wanted) and modules.is_pretrained(self._model):
+                found = _converted_views(self._model, name, live[name])
+                if not found.keys() <= wanted:  # it may have been saved with or without its head
+                    found = {_toggled(prefix, saved): view for saved, view in found.items()}
+            if found and found.keys() <= wanted - views.keys():
+                views |= found
+            else:
+                unused.append(name)
+        return views, unused
+
+    def _checked(self, spec: TensorSpec, array: Any) -> Tensor:
+        tensor = Tensor(spec.name, array)
+        tensor.check_writable()
+        if tensor.spec == spec._replace(dtype="F32") and self._is_widened(spec):
+            torch = sys.modules["torch"]
+            dtype = getattr(torch, DTYPES[spec.dtype].array_name)
+            tensor = Tensor(spec.name, torch.empty(spec.shape, dtype=dtype, device="cpu"))
+            self.copies.append((array, tensor.array))
+        if tensor.spec != spec:
+            raise CheckpointError(
+                f"{spec.name!r} is {spec.dtype} {list(spec.shape)} in this version, but "
+                f"{tensor.spec.dtype} {list(tensor.spec.shape)} in the model"
+            )
+        return tensor
+
+    def _is_widened(self, spec: TensorSpec) -> bool:
+        """Whether the model keeps in fp32 a tensor that was saved in half precision."""
+        pattern = fp32_only.pattern_of(self._model, "F16")
+        return spec.dtype in ("BF16", "F16") and bool(pattern and re.search(pattern, spec.name))
+
+    def _account_for(self, unused: dict[str, Any], views: dict[str, Any]) -> None:
+        """A live tensor that the version lacks must be tied to one that it has, or be a buffer."""
+        model, places = self._model, {Tensor(name, array).place for name, array in views.items()}
+        declared, prefix = modules.tied_names(model), getattr(model, "base_model_prefix", "")
+        buffers = {id(buffer) for buffer in model.buffers()} if model else ()
+        ignored = _patterns(model, "_keys_to_ignore_on_load_missing", ())
+        for name, array in unused.items():
+            if Tensor(name, array).place in places:
+                continue
+            owner = declared.get(name, "")
+            if owner := next((n for n in (owner, _toggled(prefix, owner)) if n in views), ""):
+                self.copies.append((array, views[owner]))  # moving or casting can untie them
+            elif id(array) not in buffers and not re.search(ignored, name):
+                raise CheckpointError(f"the model has {name!r}, which this version lacks")
+
+
+def _patterns(model: Any, attribute: str, more: Sequence[str]) -> str:
+    return "|".join([*(getattr(model, attribute, None) or ()), *more]) or "(?!)"
+
+
+def _toggled(prefix: str, name: str) -> str:
+    return name.removeprefix(f"{prefix}.") if name.startswith(f"{prefix}.") else f"{prefix}.{name}"
+
+
+def _check_not_copies(module: Any, live: dict[str, Any]) -> None:
+    """A `state_dict` hook may hand out copies, and writing to those would change nothing."""
+    own = [*module.parameters(), *module.buffers()]
+    known = set(map(id, own))
+    if strangers := {name: tensor for name, tensor in live.items() if id(tensor) not in known}:
+        storages = {t.untyped_storage().data_ptr() for t in own if not Tensor("", t).is_opaque}
+        for name, tensor in strangers.items():
+            Tensor(name, tensor).check_writable()
+            if tensor.numel() and tensor.untyped_storage().data_ptr() not in storages:
+                raise CheckpointError(
+                    f"the model's state_dict has only a copy of {name!r}; pass update.weights() "
+                    "to its load_state_dict instead"
+                )
+
+
+def _converted_views(model: Any, name: str, live: Any) -> dict[str, Any]:
+    """The checkpoint tensors that make up a fused or renamed one, as views of its memory.
+
+    Converting a tensor of element numbers shows where each checkpoint element lives.
+    """
+    torch = sys.modules["torch"]
+    if renamed := modules.saved_shapes(model, {name: live})[1]:  # and no more than that
+        return dict.fromkeys(renamed, live)
+    if not live.is_contiguous():
+        return {}
+    numbers = torch.arange(live.numel(), dtype=torch.int32 if live.numel() < 2**31 else torch.int64)
+    views = {}
+    for saved, part in modules.as_saved(model, {name: numbers.view(live.shape)}).items():
+        flat, shape = part.reshape(-1), tuple(part.shape)
+        first, strides = int(flat[0]), _strides(flat, shape)
+        last = first + sum(stride * (size - 1) for stride, size in zip(strides, shape, strict=True))
+        fits = min(strides, default=1) >= 0 and last < len(numbers)
+        if not fits or not torch.equal(numbers.as_strided(shape, strides, first), part):
+            raise CheckpointError(f"the model rearranges {saved!r}; load update.folder instead")
+        views[saved] = live.detach().as_strided(shape, strides, live.storage_offset() + first)
+    return views
+
+
+def _strides(flat: Any, shape: Sequence[int]) -> list[int]:
+    steps = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return [
+        int(flat[step] - flat[0]) if size > 1 else 1
+        for step, size in zip(steps, shape, strict=True)
+    ]

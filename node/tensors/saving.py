@@ -1,0 +1,142 @@
+"""A module as `save_pretrained` would write it: its tensors, and the files beside them."""
+
+import copy
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pulsecast.codec.files.listing import ADAPTER_FILE, MAX_BLOB_BYTES, SINGLE_FILE
+from pulsecast.codec.files.reading import read_whole
+from pulsecast.codec.model.arrays import Tensor
+from pulsecast.node.errors import NodeError
+from pulsecast.node.tensors import adapters, modules
+
+
+class SavedModule:
+    """What a module's checkpoint would hold. Making one checks its tensors, and copies none."""
+
+    def __init__(self, module: Any, merge_adapter: bool) -> None:
+        module = modules.unwrap(module)
+        self.model = modules.innermost(module)  # whose class and config count
+        self.is_adapter = adapters.saves_as_adapter(self.model) and not merge_adapter
+        self.file_name = ADAPTER_FILE if self.is_adapter else SINGLE_FILE
+        self._read: Callable[[Any], Any] = modules.gathered
+        if merge_adapter:
+            merger = adapters.Merger(module)
+            self.model, state, self._read = adapters.base_model(module), merger.tensors, merger.read
+        else:
+            state = modules.live_tensors(module)
+        if self.is_adapter:
+            self.state = adapters.adapter_tensors(self.model, state)
+        else:
+            _check_quantiser(self.model)
+            self.state = _untied(self.model, state)
+        self._is_merged = merge_adapter
+
+    def tensors(self) -> Iterator[tuple[str, Any]]:
+        """Each saved tensor. Sharded ones are gathered, so every rank must go through them."""
+        state, model = self.state, None if self.is_adapter else self.model
+        renamed = modules.saved_shapes(model, state)[1]
+        for saved, name in renamed.items():
+            yield saved, self._read(state[name])
+        # The rest are converted a layer at a time, so that no more than that is gathered at once.
+        groups: dict[str, list[str]] = {}
+        for name in sorted(state.keys() - renamed.values()):
+            layer = re.match(r".*?\.\d+\.", name)
+            groups.setdefault(layer[0] if layer else "", []).append(name)
+        for names in groups.values():
+            yield from modules.as_saved(model, {n: self._read(state[n]) for n in names}).items()
+
+    def settings(self) -> object:
+        """Something that compares equal for as long as `side_files` would give the same."""
+        configs = [config.to_dict() for config in self._configs()]
+        return type(self.model), getattr(self.model, "dtype", None), self._has_own_head(), configs
+
+    def side_files(self) -> dict[str, bytes]:
+        """The configs, and the model's own code if it has any."""
+
+        def save(folder: str) -> None:
+            model, configs = self.model, copy.deepcopy(self._configs())
+            if self.is_adapter:
+                configs[0].inference_mode = True
+            elif configs:
+                configs[0].architectures = [type(model).__name__.removeprefix("FSDP")]
+                configs[0].dtype = str(model.dtype).removeprefix("torch.")
+                if self._has_own_head():
+                    configs[0].tie_word_embeddings = False
+                if model._auto_class is not None:
+                    _save_code(model, folder, configs[0])
+            for config in configs:
+                config.save_pretrained(folder)
+
+        return saved_files(save)
+
+    def _configs(self) -> list[Any]:
+        model = self.model
+        if self.is_adapter:
+            return [adapters.active_config(model)[1]]
+        if not modules.is_pretrained(model):
+            return []
+        return [model.config, model.generation_config] if model.can_generate() else [model.config]
+
+    def _has_own_head(self) -> bool:
+        """Whether a merge has untied the embeddings, which an engine would otherwise tie again."""
+        ties = modules.tied_names(self.model).items() if self._is_merged else ()
+        return any(a in self.state and b in self.state and "head" in a for a, b in ties)
+
+
+def contribute(model: Any, merge_adapter: bool = False) -> None:
+    """Under FSDP, call this on every other rank whenever one rank publishes `model`.
+
+    Give `merge_adapter` as the publisher has it. Raises what `publish` would for that model.
+    """
+    for _ in SavedModule(model, merge_adapter).tensors():
+        pass
+
+
+def tokenizer_settings(tokenizer: Any) -> object:
+    """What trainers change in a tokenizer, or in a processor's, as they go."""
+    parts = (tokenizer, getattr(tokenizer, "tokenizer", None))
+    names = ("added_tokens_decoder", "special_tokens_map", "chat_template", "model_max_length")
+    return [copy.copy(getattr(part, name, None)) for part in parts for name in names]
+
+
+def saved_files(save: Callable[[str], object]) -> dict[str, bytes]:
+    """What `save` writes into an empty folder."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            save(folder)
+            paths = [path for path in Path(folder).rglob("*") if path.is_file()]
+            return {p.relative_to(folder).as_posix(): read_whole(p, MAX_BLOB_BYTES) for p in paths}
+    except (OSError, ValueError) as error:
+        raise NodeError(f"cannot save the model's config or tokenizer: {error}") from error
+
+
+def _save_code(model: Any, folder: str, config: Any) -> None:
+    from transformers.dynamic_module_utils import custom_object_save
+
+    # FSDP2 gives the model a class of its own making, which lies in torch's files.
+    kind = next(k for k in type(model).__mro__ if not k.__module__.startswith("torch."))
+    custom_object_save(object.__new__(kind), folder, config=config)
+
+
+def _check_quantiser(model: Any) -> None:
+    quantiser = getattr(model, "hf_quantizer", None)
+    if quantiser is not None and any(quantiser.get_state_dict_and_metadata(model)):
+        raise NodeError(
+            f"{type(quantiser).__name__} saves other tensors than the model holds; call "
+            "save_pretrained, and publish that folder"
+        )
+
+
+def _untied(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Ties are found before casting or gathering, both of which would hide them."""
+    aliases, first = modules.tied_names(model), dict[object, str]()
+    for name in sorted(state, key=lambda name: name in aliases):
+        tensor = state[name]
+        place = id(tensor) if hasattr(tensor, "full_tensor") else Tensor(name, tensor).place
+        first.setdefault(place if tensor.numel() else name, name)
+    kept = set(first.values())
+    return {name: tensor for name, tensor in state.items() if name in kept}
