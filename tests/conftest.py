@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.fleet")
 
+from benchmarks import hosts  # noqa: E402
 from pulsecast.codec.patch.frames import warm_up  # noqa: E402
 from pulsecast.node import BlockingPublisher, BlockingSubscriber  # noqa: E402
 from tests.fleet import LOOPBACK, Fleet  # noqa: E402
@@ -39,3 +41,11 @@ def pair(tmp_path):
         BlockingSubscriber(publisher.invite, listen=LOOPBACK) as subscriber,
     ):
         yield publisher, subscriber
+
+
+@pytest.fixture
+def lan():
+    if os.geteuid() or not (shutil.which("ip") and shutil.which("nft")):
+        pytest.skip("needs root, iproute2 and nftables")
+    with hosts.Lan() as lan:
+        yield lan

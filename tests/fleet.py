@@ -8,7 +8,7 @@ import sys
 import time
 
 from benchmarks import hosts
-from pulsecast.node import read_status
+from pulsecast.node import BlockingPublisher, read_status
 from pulsecast.node.store.weights import current_folder
 from tests.models import Trainee, files_of, save
 
@@ -22,6 +22,18 @@ def until(condition, timeout_s=60, explain=lambda: ""):
         assert time.monotonic() < deadline, f"still not so after {timeout_s} s\n{explain()}"
         time.sleep(0.01)
     return result
+
+
+def sent(pair, source, step=None):
+    """The update that a publisher's worker gets of `source`."""
+    return pair[1].wait(pair[0].publish(source, step).step, timeout=30)
+
+
+def published(folder, source, **options):
+    """The `current` folder that a worker would get."""
+    with BlockingPublisher(folder, listen=LOOPBACK, **options) as publisher:
+        publisher.publish(source).result()
+    return folder / "current"
 
 
 def free_port():
@@ -97,10 +109,10 @@ class Fleet:
         self.processes = []
 
     def publisher(self, *args, name="publisher", listen=LOOPBACK, prefix=()):
-        return self._start(name, ["publish", self.run_dir, "--listen", listen, *args], prefix)
+        return self._start(name, ["publish", self.run_dir, *args], listen, prefix)
 
     def worker(self, name, invite, *args, listen=LOOPBACK, prefix=()):
-        return self._start(name, ["node", "--bootstrap", invite, "--listen", listen, *args], prefix)
+        return self._start(name, ["node", "--bootstrap", invite, *args], listen, prefix)
 
     def train(self, step, rate=1e-6, **keywords):
         """Write a checkpoint elsewhere, and move it into the watched folder."""
@@ -118,7 +130,7 @@ class Fleet:
         for process in self.processes:
             assert "Traceback" not in process.log, process.log
 
-    def _start(self, name, args, prefix):
-        state = self.root / name
+    def _start(self, name, args, listen, prefix):
+        state, args = self.root / name, [*args, *["--listen", listen] * bool(listen)]
         self.processes.append(Process(state, [*args, "--dir", state, "--name", name], prefix))
         return self.processes[-1]

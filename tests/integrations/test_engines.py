@@ -1,5 +1,6 @@
 """A node drives inference servers. The server here is a stand-in that speaks their routes."""
 
+import contextlib
 import json
 import threading
 import urllib.error
@@ -10,13 +11,16 @@ import pytest
 
 from pulsecast.codec import hash_checkpoint, version_hash
 from pulsecast.integrations.vllm import WorkerExtension
-from tests.fleet import free_port
+from tests.fleet import free_port, run
+from tests.models import save
 
 
 class Engine(WorkerExtension):
     def __init__(self):
         self.restart()
-        self.refusals, self.routes = 0, []
+        self.refusals, self.routes, self.answered_with = 0, [], set()
+        self.awake = threading.Event()
+        self.awake.set()
 
     def restart(self):
         self.weights = self.cached = self.label = "base"
@@ -28,9 +32,11 @@ class Engine(WorkerExtension):
         )
 
     def answer(self, route, body):
+        self.awake.wait(60)
         self.routes.append(route)
         if route in ("/collective_rpc", "/update_weights_from_disk") and self.refusals:
             self.refusals -= 1
+            self.weights = "half loaded"
             return {"success": False}
         if route == "/collective_rpc":
             assert self.paused
@@ -45,22 +51,23 @@ class Engine(WorkerExtension):
             self.label = body["new_version"]
         elif route.startswith("/reset_prefix_cache"):
             self.cached = False
-        elif route in ("/pause?mode=abort", "/resume"):
-            self.paused = route != "/resume"
+        elif route.startswith(("/pause", "/resume", "/continue_generation")):
+            self.paused = route.startswith("/pause")
+        if not self.paused:
+            self.answered_with.add(self.weights)
         return {"weight_version": self.label}
 
 
-@pytest.fixture
-def engine():
-    engine = Engine()
-
+@contextlib.contextmanager
+def running(engine):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
             answer = json.dumps(engine.answer(self.path, body)).encode()
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(answer)
+            with contextlib.suppress(ConnectionError):
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write(answer)
 
         do_GET = do_POST
 
@@ -68,7 +75,14 @@ def engine():
         threading.Thread(target=server.serve_forever, daemon=True).start()
         engine.url = f"http://127.0.0.1:{server.server_port}"
         yield engine
+        engine.awake.set()
         server.shutdown()
+
+
+@pytest.fixture
+def engine():
+    with running(Engine()) as engine:
+        yield engine
 
 
 def get(port, route):
@@ -100,9 +114,13 @@ def test_an_engine_that_fails_or_restarts_ends_on_the_newest_version(fleet, engi
     second = fleet.train(2)
     node.until(lambda: (node.status.step, node.status.served_step) == (2, None))
     assert (get(port, "/healthz")[0], get(port, "/readyz")[0]) == (200, 503)
-    node.until(lambda: not engine.paused and "failed" in (node.status.last_error or ""))
+    node.until(lambda: "failed" in (node.status.last_error or ""))
+    node.stop()
+    assert engine.paused
     engine.refusals = 0
+    node.start()
     serves(second)
+    assert "half loaded" not in engine.answered_with
     engine.restart()
     serves(second)
     assert "pulsecast_served_step 2.0" in get(port, "/metrics")[1]
@@ -119,3 +137,54 @@ def test_a_command_gets_each_version_in_its_environment_and_is_retried(fleet):
     node.until(lambda: node.status.served_step == 7)
     current = (node.state / "current").resolve()
     assert out.read_text().split() == ["7", hash_checkpoint(folder), str(current)]
+
+
+def test_a_hung_engine_fails_readyz_and_holds_back_no_other(fleet, engine):
+    port = free_port()
+    with running(Engine()) as hung:
+        engines = ["--vllm", hung.url, "--vllm", engine.url, "--http", port]
+        node = fleet.worker("node", fleet.publisher().invite, *engines)
+        fleet.train(1)
+        node.until(lambda: node.status.served_step == 1)
+        hung.awake.clear()
+        node.until(lambda: get(port, "/readyz")[0] == 503, timeout_s=15)
+        fleet.train(2)
+        wanted = [("failed", None), ("serving", 2)]
+        node.until(lambda: [(e.state, e.step) for e in node.status.engines] == wanted)
+        assert [get(port, f"/readyz/{number}")[0] for number in (0, 1)] == [503, 200]
+        assert "failed" in run("status", "--dir", node.state).stdout
+        hung.awake.set()
+        node.until(lambda: node.status.served_step == 2)
+
+
+def test_a_version_that_would_kill_an_engine_is_kept_from_it(fleet, engine):
+    node = fleet.worker("node", fleet.publisher().invite, "--vllm", engine.url)
+    first, weights = hash_checkpoint(fleet.train(1)), fleet.trainee.weights()
+    node.until(lambda: node.status.served_step == 1)
+    bad = {
+        "has an adapter": {"layers.0.lora_A.weight": weights["norm.weight"]},
+        "'norm.weight' was [384] and is now absent": {
+            n: w for n, w in weights.items() if n != "norm.weight"
+        },
+        "is now [9, 384]": weights | {"embed.weight": weights["embed.weight"][:9]},
+    }
+    for step, (cause, tensors) in enumerate(bad.items(), 2):
+        last = save(tensors, fleet.root / "staged").rename(fleet.run_dir / f"step_{step}")
+        node.until(lambda cause=cause: cause in (node.status.engines[0].error or ""), 90)
+        assert (engine.weights, engine.paused, node.status.served_step) == (first, False, 1)
+    engine.restart()  # as the message advises
+    node.until(lambda: engine.weights == hash_checkpoint(last))
+
+
+def test_a_command_gets_no_key_and_the_folder_that_wait_printed_stays(fleet, monkeypatch):
+    for name in ("PULSECAST_ENGINE_KEY", "VLLM_API_KEY"):
+        monkeypatch.setenv(name, "made-up-key")
+    node = fleet.worker("node", fleet.publisher().invite, "--on-update", "env | grep 'KEY\\|STEP'")
+    first = hash_checkpoint(fleet.train(1))
+    printed = run("wait", "--dir", node.state).stdout.strip()
+    for step in (2, 3, 4):
+        fleet.train(step)
+        node.until(lambda step=step: f"PULSECAST_STEP={step}" in node.log)
+    node.until(lambda: len(list(node.state.glob("versions/*"))) == 3)
+    assert hash_checkpoint(printed) == first
+    assert "made-up-key" not in node.log

@@ -17,15 +17,8 @@ from pulsecast.codec import hash_checkpoint, version_hash
 from pulsecast.integrations.fp8 import scaled_fp8
 from pulsecast.integrations.trainer import PulsecastCallback
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
-from tests.fleet import LOOPBACK, run
+from tests.fleet import LOOPBACK, published, run
 from tests.integrations.tiny import model_of, same
-
-
-def published(folder, source, **options):
-    """The `current` folder that a worker would get."""
-    with BlockingPublisher(folder, listen=LOOPBACK, **options) as publisher:
-        publisher.publish(source).result()
-    return folder / "current"
 
 
 @pytest.mark.parametrize("kind", ["tied", "moe"])

@@ -7,13 +7,9 @@ import torch
 from pulsecast.codec import CheckpointError, apply, diff
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, StragglersError
 from pulsecast.node.tensors.binding import Binding
-from tests.fleet import LOOPBACK, until
+from tests.fleet import LOOPBACK, sent, until
 from tests.integrations.tiny import model_of, nudge, same
 from tests.models import Trainee, bits, save
-
-
-def sent(pair, source):
-    return pair[1].wait(pair[0].publish(source).step, timeout=30)
 
 
 @pytest.mark.parametrize("kind", ["tied", "moe"])

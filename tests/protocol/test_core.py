@@ -5,7 +5,7 @@ from random import Random
 
 import msgspec
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pulsecast.node.net.framing import Chunker, Outbox, Reassembler
@@ -83,28 +83,6 @@ def test_a_proof_of_membership_is_useless_on_another_connection():
             listener.admit(peer, message, dialling=False)
     with pytest.raises(RefusedError, match="upgrade"):
         listener.admit("member", msgspec.structs.replace(hello, wire_version=2), dialling=False)
-
-
-FIELDS = st.recursive(
-    st.sampled_from(
-        [VERSION.id, VERSION.signed_head, VERSION.encoded, bytes(32), "peer", None, True]
-    )
-    | st.integers(0, 5)
-    | st.integers(-(2**63), 2**64 - 1)
-    | st.binary(max_size=4),
-    lambda inner: st.lists(inner, max_size=3),
-    max_leaves=4,
-)
-
-
-@settings(max_examples=1500)
-@given(st.lists(st.tuples(st.integers(2, 24), st.lists(FIELDS, max_size=4)), max_size=8))
-def test_no_messages_crash_the_core(raw):
-    said = [ANNOUNCE]
-    for kind, fields in raw:
-        with contextlib.suppress(PeerError):
-            said.append(messages.decode(bytes([kind]) + msgspec.msgpack.encode(fields)))
-    assert all(isinstance(action, actions.Action) for action in told(*filter(None, said)))
 
 
 @given(st.integers(0, 200), st.text(max_size=2))

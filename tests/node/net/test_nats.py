@@ -1,10 +1,6 @@
 """NATs and partitions, in network namespaces. These need root, iproute2 and nftables."""
 
-import os
-import shutil
 import subprocess
-
-import pytest
 
 from benchmarks import hosts
 from tests.fleet import LOOPBACK, run
@@ -16,14 +12,6 @@ table ip strict {
   chain up { type filter hook output priority 0; ip daddr != %(ip)s @th,256,32 0x0050434c drop; }
   chain down { type filter hook input priority 0; ip saddr != %(ip)s @th,256,32 0x0050434c drop; }
 }"""
-
-
-@pytest.fixture
-def lan():
-    if os.geteuid() or not (shutil.which("ip") and shutil.which("nft")):
-        pytest.skip("needs root, iproute2 and nftables")
-    with hosts.Lan() as lan:
-        yield lan
 
 
 def test_a_publisher_and_workers_behind_nats_meet_through_one_reachable_node(lan, fleet):

@@ -1,0 +1,153 @@
+"""Checkpoints as trainers write them: slowly, in any order, and in layouts of their own."""
+
+import json
+import os
+import shutil
+import time
+
+import pytest
+from safetensors.numpy import save_file
+
+from pulsecast.codec import CheckpointError, IncompleteCheckpointError, version_hash
+from pulsecast.codec.files import trainers
+from pulsecast.codec.model.table import BlockTable
+from pulsecast.node.publish import watcher
+from tests.fleet import until
+from tests.models import Trainee, save
+
+WEIGHTS = Trainee(rows=8).weights()
+OTHER = Trainee(rows=8, seed=1).weights()
+
+
+@pytest.fixture
+def watching(tmp_path, monkeypatch):
+    monkeypatch.setattr(watcher, "SETTLE_S", 0.0)
+    monkeypatch.setattr(watcher, "RETRY_S", 0.0)
+    (tmp_path / "run").mkdir()
+    return watcher.Watcher(tmp_path / "run")
+
+
+def hash_of(found):
+    return BlockTable.of(found.checkpoint).version.hex()
+
+
+@pytest.mark.parametrize(
+    ("folder", "inside", "others"),
+    [
+        ("checkpoint-7", "", ["optimizer.pt", "global_step7/mp_rank_00_model_states.pt"]),
+        (
+            "global_step_7",
+            "actor/huggingface",
+            ["actor/model_world_size_2_rank_0.pt", "critic/huggingface/model.safetensors"],
+        ),
+        ("weight_v000007", "", []),
+        ("global_step7_hf", "", []),
+        ("step_7", "", ["STABLE"]),
+        (
+            "epoch_0_step_7",
+            "model/consolidated",
+            ["model/shard-00001-model-00001-of-00001.safetensors", "optim/__0_0.distcp"],
+        ),
+    ],
+    ids=["TRL", "verl", "slime", "OpenRLHF", "prime-rl", "NeMo"],
+)
+def test_each_trainers_layout_gives_the_policy_at_the_top(
+    watching, tmp_path, folder, inside, others
+):
+    root = tmp_path / "run" / folder
+    save(WEIGHTS, root / inside, shards=2)
+    for name in others:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        save_file(OTHER, root / name)
+    found = until(watching.poll)
+    assert (found.step, hash_of(found)) == (7, version_hash(WEIGHTS))
+    assert "config.json" in found.checkpoint.listing.contents
+
+
+@pytest.mark.parametrize("order", [sorted, lambda files: sorted(files, reverse=True)])
+@pytest.mark.parametrize("counted", [True, False])
+def test_nothing_is_taken_until_the_last_byte_in_whatever_order(watching, tmp_path, order, counted):
+    whole, target = save(WEIGHTS, tmp_path / "whole", shards=3), tmp_path / "run/step_1"
+    files = {path.name: path.read_bytes() for path in whole.iterdir()}
+    if not counted:
+        files = {n.replace("-of-00003", ""): d.replace(b"-of-00003", b"") for n, d in files.items()}
+    target.mkdir()
+    for name in order(files):
+        for part in (b"", files[name][:20], files[name][:-1], files[name]):
+            assert watching.poll() is None
+            (target / name).write_bytes(part)
+    assert hash_of(until(watching.poll)) == version_hash(WEIGHTS)
+
+
+def test_a_file_that_is_given_its_size_first_is_waited_for(watching, tmp_path):
+    weights = Trainee().weights()
+    path = save(weights, tmp_path / "run/step_1") / "model.safetensors"
+    data = path.read_bytes()
+    with path.open("wb", buffering=0) as file:
+        file.write(data[:4096])
+        file.truncate(len(data))
+    assert [watching.poll() for _ in range(3)] == [None] * 3
+    with path.open("r+b", buffering=0) as file:
+        file.write(data[:-8])
+        assert [watching.poll() for _ in range(3)] == [None] * 3
+        file.write(data[-8:])
+    assert hash_of(until(watching.poll)) == version_hash(weights)
+
+
+def test_a_checkpoint_that_is_saved_again_is_never_half_old(watching, tmp_path):
+    target = save(WEIGHTS, tmp_path / "run/step_1", shards=2)
+    until(watching.poll)
+    for shard in sorted(save(OTHER, tmp_path / "new", shards=2).glob("*.safetensors")):
+        assert [watching.poll() for _ in range(3)] == [None] * 3
+        shard.replace(target / shard.name)
+    assert hash_of(until(watching.poll)) == version_hash(OTHER)
+
+
+@pytest.mark.parametrize(
+    ("name", "metadata"),
+    [
+        ("shard-00001-model-00001-of-00001.safetensors", None),
+        ("model-rank-0.safetensors", None),
+        ("model.safetensors", {"DCP_SHARDING_INFO": '{"w": {"saved_offsets": [4, 0]}}'}),
+    ],
+)
+def test_one_ranks_slices_are_not_a_model(tmp_path, name, metadata):
+    save_file(WEIGHTS, tmp_path / name, metadata)
+    with pytest.raises(IncompleteCheckpointError, match="one rank"):
+        trainers.open_model(tmp_path)
+
+
+def test_deltas_are_not_a_model(tmp_path):
+    index = save(WEIGHTS, tmp_path, shards=2) / "model.safetensors.index.json"
+    index.write_text(
+        json.dumps(json.loads(index.read_text()) | {"metadata": {"delta_encoding": "xor"}})
+    )
+    with pytest.raises(CheckpointError, match="deltas"):
+        trainers.open_model(tmp_path)
+
+
+def test_a_whole_file_wins_over_stale_shards_as_in_from_pretrained(watching, tmp_path):
+    save(WEIGHTS, save(OTHER, tmp_path / "run/step_1", shards=2))
+    assert hash_of(until(watching.poll)) == version_hash(WEIGHTS)
+
+
+def test_each_checkpoint_that_is_passed_over_gets_a_warning(watching, tmp_path, caplog):
+    for when, name in enumerate(("final", "step_1", "step_2")):
+        os.utime(save(WEIGHTS, tmp_path / "run" / name) / "model.safetensors", (when + 1, when + 1))
+    assert until(watching.poll).step == 2
+    until(lambda: watching.poll() or "passing over final" in caplog.text)
+    assert "passing over step_1" in caplog.text
+
+
+def test_a_restored_run_folder_does_not_take_the_fleet_back(fleet):
+    publisher = fleet.publisher()
+    for step in (1, 2):
+        fleet.train(step)
+        publisher.reaches(step)
+    publisher.stop()
+    backup = fleet.run_dir.rename(fleet.root / "backup")
+    for later_s, name in enumerate(("step_0002", "step_0001")):
+        shutil.copytree(backup / name, fleet.run_dir / name, copy_function=shutil.copyfile)
+        os.utime(fleet.run_dir / name / "model.safetensors", (time.time() + later_s,) * 2)
+    publisher.start().until(lambda: "passing over step_0001" in publisher.log)
+    assert publisher.step == 2
