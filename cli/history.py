@@ -26,7 +26,7 @@ def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
 
     \b
     Example:
-      vllm serve "$(pulsecast wait --dir state --timeout 600)"
+      pulsecast wait --dir state --timeout 600
     """
     from pulsecast.node import read_status
     from pulsecast.node.runtime.state import is_running, read_facts, require_folders

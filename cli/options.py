@@ -84,7 +84,7 @@ reachability = several(
         "--listen",
         multiple=True,
         metavar="MULTIADDR",
-        help="Where to listen; repeatable.  [default: /ip4/0.0.0.0/tcp/0, a free port, then kept]",
+        help="Where to listen; repeatable.  [default: every interface, on a free port, then kept]",
     ),
     option(
         "--announce",

@@ -31,7 +31,7 @@ class Keywords(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    listen: Strings = ()  # by default every IPv4 interface, on a free port that is then kept
+    listen: Strings = ()  # by default every interface, on a free port that is then kept
     announce: Strings = ()  # addresses to give out instead of those listened on
     name: str = field(default_factory=socket.gethostname)
     store: Literal["disk", "memory"] = "disk"

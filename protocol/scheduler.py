@@ -15,6 +15,7 @@ from pulsecast.protocol.records import Version
 NEAR_S = 0.025
 NEAR_BACKLOG_PIECES = 16  # in simulation, 8 to 32 do about as well
 ENDGAME_PIECES = 6
+STALL_PIECES = 32  # a download has stalled if none came in the time that this many took
 MIN_PIECES_ASKED = 4  # of all neighbours together
 BLOCK_QUEUE_S = 0.5
 MAX_BLOCK_WINDOW = 8
@@ -42,6 +43,7 @@ class Download:
     may_ask_origin: bool = False
     started_at: float = NEVER  # when it was first looked for
     overdue_at: float = NEVER  # when the swarm has had as long again as the origin took to seed it
+    is_stalled: bool = False  # overdue, and what is left has slowed to a trickle
     on_hold: bool = False  # the store is behind, so nothing more is asked for
 
     def __post_init__(self) -> None:
@@ -137,8 +139,10 @@ class Scheduler:
             if room <= 0 or download.on_hold:
                 continue
             wanted = download.offers.get(neighbour, 0) & ~download.taken
-            if wanted and neighbour.is_origin and not kind:
-                wanted = self._spare_origin(download, wanted)
+            if neighbour.is_origin and not kind:
+                if download.is_stalled:
+                    wanted = download.offers.get(neighbour, 0) & ~download.held
+                wanted = wanted and self._spare_origin(download, wanted)
             elif neighbour.rtt_s >= NEAR_S and not kind:
                 # A near copy comes sooner and costs less, unless near neighbours cannot keep up.
                 if (download.nearby & ~download.taken).bit_count() < NEAR_BACKLOG_PIECES:
@@ -173,6 +177,13 @@ class Scheduler:
             download.may_ask_origin |= idle_s > max(settings.origin_wait_s, lateness_s / 2)
             if download.requests:
                 self.deadline = min(self.deadline, context.now + lateness_s / 3)
+            if download.overdue_at > context.now:
+                self.deadline = min(self.deadline, download.overdue_at)
+            else:
+                pace_s = (download.active_at - download.started_at) / (
+                    download.held.bit_count() + 1
+                )
+                download.is_stalled |= idle_s > max(STALL_PIECES * pace_s, MIN_LATENESS_S[0])
         self.fill_all()
 
     def _worth_racing(self, download: Download, neighbour: Neighbour) -> int:
@@ -191,7 +202,7 @@ class Scheduler:
         wait_s = max(self.context.settings.origin_wait_s, self._lateness_s(False))
         if download.may_ask_origin and now - download.active_at > 2 * wait_s:
             return wanted
-        if now > download.overdue_at:  # what is still rare went to a worker that is slow to upload
+        if download.is_stalled:  # what is still rare went to a worker that is slow to upload
             return wanted & ~tally.more_than_once()
         return wanted & ~tally.anywhere() if download.may_ask_origin else 0
 

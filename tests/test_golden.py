@@ -56,13 +56,19 @@ def test_an_invite():
     assert Invite.decode(FACTS["invite"]) == Invite((contact,), KEY.peer_id, KEY.secret(0))
 
 
+def begins_with(now, then):
+    """Structures are arrays, to which later releases may only add."""
+    if not isinstance(then, list):
+        return now == then
+    return len(now) >= len(then) and all(map(begins_with, now, then))
+
+
 def test_wire_messages_and_what_later_releases_may_add():
     decoded = {name: messages.decode(bytes.fromhex(text)) for name, text in FACTS["wire"].items()}
     for name, message in decoded.items():
-        assert (type(message).__name__, messages.encode(message).hex()) == (
-            name,
-            FACTS["wire"][name],
-        )
+        then, now = bytes.fromhex(FACTS["wire"][name]), messages.encode(message)
+        assert (type(message).__name__, now[0]) == (name, then[0])
+        assert begins_with(msgspec.msgpack.decode(now[1:]), msgspec.msgpack.decode(then[1:]))
     announce = decoded["Announce"]
     assert Version.verify(announce.head, announce.manifest, KEY.peer_id).manifest.step == 2
     assert messages.decode(b"\x02\x92\x07\xa3new") == messages.Ping(7)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future
 from functools import partial
@@ -19,9 +20,10 @@ from pulsecast.node.store.local import Difference, LocalVersion
 from pulsecast.node.subscribe.update import Update
 from pulsecast.node.subscribe.wanted import Wanted
 from pulsecast.protocol.history import NO_ORDER
-from pulsecast.protocol.records import Version
+from pulsecast.protocol.records import Order, Version
 
 MAX_TRAIL = 32
+REMEMBERED_VERSIONS = 256  # so that a wait for one of them fails, and does not hang
 MISSED_S = 10.0  # a run that has resumed may be about to publish the same weights again
 
 
@@ -49,6 +51,7 @@ class _SubscriberBase(NodeHandle):
         self._furthest = NO_ORDER
         self._taking = threading.Lock()
         self._trail: list[Difference] = []
+        self._seen: deque[tuple[Order, str]] = deque(maxlen=REMEMBERED_VERSIONS)
 
     @property
     def latest(self) -> Update | None:
@@ -80,6 +83,7 @@ class _SubscriberBase(NodeHandle):
         self._trail = [difference for difference in trail if difference]
         local.on_damage.append(partial(self._damaged, local.version))
         self._latest = Update(local, self._trail, self._served)
+        self._seen.append((local.version.order, self._latest.hash))
 
     def _damaged(self, version: Version) -> None:
         def repair(service: Service) -> None:
@@ -126,7 +130,7 @@ class _SubscriberBase(NodeHandle):
             return None
 
         def is_missed(service: Service) -> bool:
-            return service.core is not None and wanted.is_missed(service.core.history)
+            return service.core is not None and wanted.is_missed(service.core.history, self._seen)
 
         async def wait(service: Service) -> Update:
             with contextlib.suppress(TimeoutError):

@@ -1,11 +1,12 @@
 """Which version a call to `wait` is for."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pulsecast.node.errors import NodeError
 from pulsecast.protocol.history import History
-from pulsecast.protocol.records import Version, versions_between
+from pulsecast.protocol.records import Order, Version, versions_between
 
 
 @dataclass
@@ -43,11 +44,15 @@ class Wanted:
         lag = versions_between(version.order, history.head.order) if history.head else 0
         return self._has_hash(version) and (self.max_lag is None or lag <= self.max_lag)
 
-    def is_missed(self, history: History) -> bool:
-        """Whether the version with this hash has been, and is not known to be coming again."""
+    def is_missed(self, history: History, seen: Iterable[tuple[Order, str]]) -> bool:
+        """Whether the version with this hash has been, and is not known to be coming again.
+
+        `seen` has versions that were applied here, which `history` may have forgotten.
+        """
         if self.hash is None:
             return False
         orders = [v.order for v in history.versions.values() if self._has_hash(v)]
+        orders += [order for order, name in seen if name.startswith(self.hash)]
         return bool(orders) and max(orders) < history.applied_order
 
     def _has_hash(self, version: Version) -> bool:

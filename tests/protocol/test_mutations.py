@@ -1,4 +1,4 @@
-"""Fuzzing the core: a swarm runs for real, and one member alters fields of its valid messages.
+"""Fuzzing the core: a swarm runs for real, and two members alter fields of their valid messages.
 
 The simulator checks that each worker exposes only signed weights, and that all converge.
 """
@@ -14,11 +14,19 @@ from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.snapshot import Snapshot
 from pulsecast.sim import host, load_scenario, simulate
 
-SEEDS = range(60)
+SEEDS = range(90)
+HOSTILE = (1, 4)  # a worker from the start, and a joiner
 HOSTILE_S = 12.0
 NEVER_SENT = ("Hello", "Refusal", "Ready")  # these are the transport's
 SCENARIO = {
-    **{"real_bytes": True, "model_mb": 1.0, "patch_mb": 0.04, "workers": 3, "settle_s": 5},
+    **{
+        "real_bytes": True,
+        "model_mb": 1.0,
+        "patch_mb": 0.04,
+        "workers": 3,
+        "workers.up_mbit": 10,
+        "settle_s": 5,
+    },
     **{"versions": 4, "step_s": 1.5, "keep_patches": 2, "origin.up_mbit": 5},
     "faults": [{"kind": "joiners", "count": 2, "at_s": at_s} for at_s in (0.5, 3.0)],
 }
@@ -47,12 +55,13 @@ def mutated(value, rng, seen):
 def fuzz(monkeypatch, seed):
     """Returns how many altered messages of each kind reached a core."""
     rng, seen, reached = Random(seed), [], Counter()
-    victim = rng.choice([kind for kind in messages.KINDS if kind.__name__ not in NEVER_SENT])
+    victims = [kind for kind in messages.KINDS if kind.__name__ not in NEVER_SENT]
+    victim = victims[seed % len(victims)]
     deliver = host.End.deliver
 
     def alter(end, message):
         deliver_too = [message]
-        if end.peer.number == 1 and end.host.clock.now < HOSTILE_S:
+        if end.peer.number in HOSTILE and end.host.clock.now < HOSTILE_S:
             end.peer.honest = False  # it may be banned, so it need not converge
             encoded = messages.encode(message)
             fields = msgspec.msgpack.decode(encoded[1:])
