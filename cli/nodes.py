@@ -31,6 +31,13 @@ log = logging.getLogger("pulsecast")
 @option("--bootstrap", multiple=True, metavar="INVITE", help="A member to dial, if behind NAT.")
 @option("--key-file", type=PATH, help="The signing key, if it is not STATE/key or $PULSECAST_KEY.")
 @option(
+    "--codec",
+    type=click.Choice(["auto", "small", "fast"]),
+    default="auto",
+    show_default=True,
+    help="Smaller patches, or quicker to make and apply; auto goes by the workers' links.",
+)
+@option(
     "--budget",
     type=options.Amount(),
     help="Send only the largest differences, up to a share (0.5%) or size (20MB) per version.",
@@ -123,8 +130,10 @@ def node(
         from pulsecast.node import BlockingSubscriber
 
         engines, http = _engines(given), given.pop("http")
+        subscriber = BlockingSubscriber(bootstrap, state_dir, **_chosen(given))
+        subscriber._keeps_changes = False  # its engines load whole versions
         with (
-            BlockingSubscriber(bootstrap, state_dir, **_chosen(given)) as subscriber,
+            subscriber,
             serving(http, subscriber.status),
             Driver(subscriber, engines) as driver,
         ):

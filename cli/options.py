@@ -1,6 +1,5 @@
 """Options that several commands take. Each can also be set as PULSECAST_<NAME>."""
 
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +16,12 @@ _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi"
 def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
     variable = "PULSECAST_" + flag.partition("/")[0].lstrip("-").replace("-", "_").upper()
     return click.option(flag, *names, envvar=variable, **settings)
+
+
+def _cores() -> int:
+    from pulsecast.codec.parallel import usable_cores  # which `--help` should not have to import
+
+    return usable_cores()
 
 
 def several(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -69,10 +74,10 @@ state_dir = option("--dir", "state_dir", type=PATH, required=True, help="The nod
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 threads = option(
     "--threads",
-    type=click.IntRange(1, 256),
-    default=min(os.cpu_count() or 1, 8),
+    type=click.IntRange(1, 4096),
+    default=_cores,
     metavar="N",
-    help="Threads for hashing and coding.  [default: the cores, up to 8]",
+    help="Threads for hashing and coding.  [default: every core]",
 )
 public = option(
     "--public/--private",

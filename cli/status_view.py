@@ -47,9 +47,12 @@ def describe(status: Status) -> str:
         rows = [("serving", "workers")]
         for step, group in groupby(status.fleet, key=lambda worker: worker.step):
             names = [worker.name for worker in group]
-            listed = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
-            rows.append(("nothing" if step is None else f"step {step}", f"{len(names)}: {listed}"))
+            rows.append(("nothing" if step is None else f"step {step}", _some(names)))
         parts.append(table(rows))
+        releases = sorted({worker.release for worker in status.fleet})
+        if releases != [status.release]:
+            rows = [(r, _some([w.name for w in status.fleet if w.release == r])) for r in releases]
+            parts.append(table([("release", "workers"), *rows]))
     if status.neighbours:
         peers = [
             (
@@ -64,6 +67,10 @@ def describe(status: Status) -> str:
         ]
         parts.append(table([("peer", "step", "lane", "round trip", "in", "out"), *peers]))
     return "\n\n".join(parts)
+
+
+def _some(names: list[str]) -> str:
+    return f"{len(names)}: {', '.join(names[:8])}" + (", ..." if len(names) > 8 else "")
 
 
 def _lag(status: Status) -> str:

@@ -23,6 +23,10 @@ class PatchError(CodecError):
     """The patch is damaged, or is not a patch."""
 
 
+class UnknownMethodError(PatchError):
+    """A frame is of a kind that a later release added."""
+
+
 class WrongBaseError(CodecError):
     """The patch is sound, but was made for other weights."""
 

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, TypedDict
 
+from pulsecast.codec.parallel import usable_cores
 from pulsecast.node.errors import NodeError
 
 Strings: TypeAlias = str | Sequence[str]
 PathLike: TypeAlias = str | os.PathLike[str]
-MAX_KEEP_PATCHES = 1024
+KEEP_PATCHES = 64  # at 1% changed, a third of a model: half of what a snapshot costs
+MAX_KEEP_PATCHES = 1024  # as many as one `Holdings` message lists
 
 
 class Keywords(TypedDict, total=False):
@@ -31,14 +33,16 @@ class Keywords(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """What every node can be told. Making one raises `NodeError` for a value out of range."""
+
     listen: Strings = ()  # by default every interface, on a free port that is then kept
     announce: Strings = ()  # addresses to give out instead of those listened on
     name: str = field(default_factory=socket.gethostname)
     store: Literal["disk", "memory"] = "disk"
     seed: PathLike | None = None  # a checkpoint whose blocks need not be downloaded
-    keep: int = 2  # version folders
-    keep_patches: int = 64
-    threads: int = field(default_factory=lambda: min(os.cpu_count() or 1, 8))
+    keep: int = 2  # version folders: the one that engines load, and the one that they still map
+    keep_patches: int = KEEP_PATCHES
+    threads: int = field(default_factory=usable_cores)
     bulk_lane: bool = True
     upload_limit: float | None = None  # bytes per second
     download_limit: float | None = None

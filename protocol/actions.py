@@ -1,5 +1,7 @@
 """What the core tells a driver to do. Actions take effect in the order given."""
 
+from typing import NamedTuple
+
 import msgspec
 
 from pulsecast.protocol.identity import PeerId
@@ -8,7 +10,7 @@ from pulsecast.protocol.records import Version
 
 
 class Action(msgspec.Struct, frozen=True, gc=False):
-    pass
+    """Something for the driver to do."""
 
 
 class Dial(Action, frozen=True):
@@ -89,6 +91,24 @@ class StoreBlock(Action, frozen=True):
     frame: memoryview
 
 
+class FramePlace(NamedTuple):
+    """Where in a patch one block's frame lies."""
+
+    block: int
+    offset: int
+    size_bytes: int
+
+
+class DecodeAhead(Action, frozen=True):
+    """These frames of a patch are stored. Decoding them now spares `Apply` the work.
+
+    It must not change what the node exposes, and has no answer.
+    """
+
+    version: Version  # which may be provisional
+    frames: list[FramePlace]
+
+
 class Apply(Action, frozen=True):
     """Roll the open snapshot, or else the applied version, through `chain`, and commit it.
 
@@ -100,7 +120,7 @@ class Apply(Action, frozen=True):
 
 
 class Forget(Action, frozen=True):
-    """Delete these versions' manifests and patches, and these blobs."""
+    """Delete the manifests and patches that go by these names, and these blobs."""
 
     versions: list[bytes]
     blobs: list[bytes]
@@ -110,6 +130,12 @@ class Alarm(Action, frozen=True):
     """Something that a person should look at."""
 
     text: str
+
+
+class Upgrade(Action, frozen=True):
+    """Something has come that only a later release can read. Tell the user so."""
+
+    cause: str
 
 
 class Outranked(Action, frozen=True):

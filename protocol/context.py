@@ -7,6 +7,7 @@ from random import Random
 from pulsecast.protocol.actions import Action, Send
 from pulsecast.protocol.identity import PeerId
 from pulsecast.protocol.messages import Message
+from pulsecast.protocol.records import Version
 from pulsecast.protocol.settings import Settings
 
 NEVER = float("inf")
@@ -23,6 +24,7 @@ class Neighbour:
     since: float
     heard_at: float
     via: PeerId | None = None  # the neighbour that relays the link
+    features: frozenset[str] = frozenset()
     rtt_s: float = NEVER  # the least seen
     ping: tuple[int, float] | None = None
     is_random: bool = False
@@ -49,6 +51,10 @@ class Neighbour:
     sending: list[int] = field(default_factory=lambda: [0, 0])
     allowance: float = 0.0  # of requests that are cheap to make and dear to answer
     allowance_at: float = -NEVER
+
+    def can_read(self, version: Version) -> bool:
+        """Whether it may be offered that version's patch."""
+        return self.features.issuperset(version.manifest.needs)
 
     def note_pieces(self, version: bytes, mask: int) -> None:
         self.pieces[version] = self.pieces.get(version, 0) | mask

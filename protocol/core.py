@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any
 
+import msgspec
+
 from pulsecast.protocol import events, messages
-from pulsecast.protocol.actions import Action, Drop, ServeBlob, ServeBlock
+from pulsecast.protocol.actions import Action, Drop, ServeBlob, ServeBlock, Upgrade
 from pulsecast.protocol.address_book import AddressBook
 from pulsecast.protocol.blobs import Blobs
 from pulsecast.protocol.context import ALL, Context, Neighbour
-from pulsecast.protocol.errors import PeerError
+from pulsecast.protocol.errors import PeerError, TooNewError
 from pulsecast.protocol.follower import Follower
 from pulsecast.protocol.history import History
 from pulsecast.protocol.identity import Key, PeerId
@@ -28,9 +30,14 @@ from pulsecast.protocol.scheduler import Scheduler
 from pulsecast.protocol.seeding import Seeding
 from pulsecast.protocol.settings import Settings
 from pulsecast.protocol.signer import Signer
+from pulsecast.protocol.streams import Streams
 from pulsecast.protocol.uploads import Uploads
 
-CHORES_S = 1.0
+UPKEEP_S = 1.0  # between checks of whatever has no deadline of its own
+_NAMING_FIELDS: dict[type, str] = {
+    **dict.fromkeys((messages.Have, messages.Want, messages.Piece, messages.Cancel), "version"),
+    messages.Missing: "name",
+}
 
 
 @dataclass
@@ -46,6 +53,8 @@ class Saved:
 
 
 class Core:
+    """One node's decisions. It is not thread-safe: its driver calls `handle` from one thread."""
+
     def __init__(
         self,
         me: PeerId,
@@ -63,16 +72,21 @@ class Core:
         self.membership = Membership(context, self.address_book, history, self._drop)
         self.scheduler = scheduler = Scheduler(context)
         self.uploads = Uploads(context)
-        self.patches = Patches(context, history, scheduler, self.uploads, saved.pieces)
+        self.reports = FleetReports(context, history)
+        self.patches = patches = Patches(
+            context, history, scheduler, self.uploads, saved.pieces, self.reports.downloaded
+        )
+        self.streams = Streams(context, history, patches)
         self.blobs = Blobs(context, saved.blobs)
         resume = history.versions.get(saved.anchor or b"")
         resume = resume if resume and resume.order >= history.applied_order else None
-        self.follower = Follower(context, history, self.patches, self.blobs, scheduler, resume)
-        self.seeding = Seeding(context, self.uploads, self._holdings)
-        self.reports = FleetReports(context, history)
+        self.follower = Follower(
+            context, history, patches, self.blobs, scheduler, self.streams, resume
+        )
+        self.seeding = Seeding(context, self.uploads, self._offer)
         self._meter = meter = Meter(context)
         self.signer: Signer | None = None
-        self.deadline = self._chores_at = self._started_at = now
+        self.deadline = self._upkeep_at = self._started_at = now
         self._parts: list[Any] = [
             self.patches,
             self.scheduler,
@@ -89,6 +103,8 @@ class Core:
             events.Misbehaved: self._misbehaved,
             events.Receiving: self._receiving,
             events.Drained: self._drained,
+            events.Encoded: self._encoded,
+            events.Abandoned: self._abandoned,
             events.Published: self._published,
             events.SnapshotOpened: self._snapshot_opened,
             events.BlockChecked: self._block_checked,
@@ -111,7 +127,8 @@ class Core:
             messages.Have: self._on_have,
             messages.HaveBlocks: self._on_have_blocks,
             messages.Want: self.patches.on_want,
-            messages.Piece: self.patches.on_piece,
+            messages.Piece: self._on_piece,
+            messages.NextSegment: meter.lenient(self._on_segment, 1),
             messages.WantBlock: lambda n, m: self.uploads.add(n, ServeBlock(n.id, m)),
             messages.Block: self._on_block,
             messages.Reports: meter.lenient(self.reports.on_reports, 1),
@@ -135,7 +152,7 @@ class Core:
         if self._replan:
             self._replan = False
             self.follower.plan()
-        deadline = min(self._chores_at, self.follower.deadline)
+        deadline = min(self._upkeep_at, self.follower.deadline)
         for part in self._parts:
             if part.deadline < deadline:
                 deadline = part.deadline
@@ -155,14 +172,15 @@ class Core:
             if part.deadline <= context.now:
                 part.tick()
         self._replan = self.follower.deadline <= context.now
-        if self._chores_at <= context.now:
-            self._chores_at = context.now + CHORES_S * (0.5 + context.rng.random() / 2)
+        if self._upkeep_at <= context.now:
+            self._upkeep_at = context.now + UPKEEP_S * (0.5 + context.rng.random() / 2)
             fetching = any(not download.is_blocks for download in self.scheduler.downloads)
             busy = fetching or bool(self.seeding.waiting) or self.uploads.busy
             self.membership.tick(self.stale, busy, bool(self.follower.working))
             self.scheduler.tick()
             history = self.history
             self._replan |= history.applied is not history.newest or self.follower.damaged
+            self._replan |= self.streams.expire()
             if len(history.versions) > context.settings.keep_patches:
                 self._prune()
 
@@ -179,12 +197,14 @@ class Core:
         neighbour = Neighbour(
             peer, event.addresses, event.dialled, is_origin, context.now, context.now
         )
-        neighbour.via = event.via
+        neighbour.via, neighbour.features = event.via, event.features
         context.neighbours[peer] = neighbour
         self.membership.joined(neighbour)
         self.history.greet(neighbour)
         unseeded = {version.id for version in self.seeding.waiting}
-        whole = [name for name in self.patches.whole() if name not in unseeded]
+        whole = [
+            v.id for v in self.patches.whole() if v.id not in unseeded and neighbour.can_read(v)
+        ]
         context.send(neighbour, self._holdings(whole[-MAX_LISTED_PATCHES:]))
         self.patches.greet(neighbour)
         if self.follower.snapshot:
@@ -219,10 +239,18 @@ class Core:
         if neighbour and handler:
             neighbour.heard_at = self.context.now
             try:
-                if handler(neighbour, event.message):
+                if handler(neighbour, self._renamed(event.message)):
                     self._replan = True
+            except TooNewError as error:
+                self.context.actions.append(Upgrade(str(error)))
             except PeerError as error:
                 self._drop(neighbour, str(error), blamed=True)
+
+    def _renamed(self, message: Any) -> Any:
+        """A neighbour that has not had the manifest yet still names a patch by its stream."""
+        field = _NAMING_FIELDS.get(type(message))
+        real = field and self.streams.real_names.get(getattr(message, field))
+        return msgspec.structs.replace(message, **{field: real}) if field and real else message
 
     def _misbehaved(self, event: events.Misbehaved) -> None:
         if neighbour := self.context.neighbours.get(event.peer):
@@ -239,8 +267,19 @@ class Core:
             if self.seeding.waiting:
                 self.seeding.push()
 
+    def _encoded(self, event: events.Encoded) -> None:
+        if version := self.streams.add(event.segment, None):
+            self.patches.hold(version, ALL)
+            self.uploads.expect_patch()
+            self.seeding.add(version)
+
+    def _abandoned(self, _: events.Abandoned) -> None:
+        self.streams.drop()
+        self.seeding.drop_stream()
+
     def _published(self, event: events.Published) -> None:
         version = event.version
+        self.streams.finish(version)
         self.history.add(version)
         self.history.own = version
         self.blobs.held.update(file.blob for file in version.manifest.files)
@@ -263,7 +302,15 @@ class Core:
         snapshot = self.follower.snapshot
         if snapshot and snapshot.anchor.id == event.anchor:
             sender = snapshot.checked(event.index, event.sound)
-            if sender and not event.sound:
+            download = snapshot.download
+            if download and download.complete:
+                self.reports.downloaded(
+                    download.timed_bytes, download.active_at - download.known_at
+                )
+            if sender and event.is_too_new:
+                self.context.actions.append(Upgrade("a block is coded by an unknown method"))
+                self.scheduler.rest(sender)
+            elif sender and not event.sound:
                 self._drop(sender, "sent a block that is not the signed version's", blamed=True)
             self._replan = snapshot.needs_planning or not event.sound
 
@@ -287,7 +334,9 @@ class Core:
 
     def _lost(self, event: events.Lost) -> None:
         self.blobs.held.discard(event.name)
-        self.patches.downloads.pop(event.name, None)
+        if (coming := self.streams.provisional) and coming.id == event.name:
+            self._abandoned(events.Abandoned())
+        self.patches.downloads.pop(self.streams.real_names.get(event.name, event.name), None)
         snapshot = self.follower.snapshot
         if snapshot and event.name == snapshot.anchor.id:
             self.follower.lost_snapshot()
@@ -304,10 +353,46 @@ class Core:
         return Holdings(self.history.applied.id if self.history.applied else None, patches)
 
     def _on_announce(self, neighbour: Neighbour, message: messages.Announce) -> bool:
-        is_new = self.history.on_announce(neighbour, message)
-        if is_new and self.history.newest and self.history.newest.manifest.pieces > 64:
+        version = self.history.on_announce(neighbour, message)
+        if version is None:
+            return False
+        if self.signer is None:
+            self.streams.finish(version)
+            self._take_early_pieces()
+        if lacking := set(version.manifest.needs) - self.context.settings.features:
+            cause = f"patches need {', '.join(sorted(lacking))}, so whole blocks are fetched"
+            self.context.actions.append(Upgrade(cause))
+        if version is self.history.newest and version.manifest.pieces > 64:
             self.uploads.expect_patch()
-        return is_new
+        return True
+
+    def _on_segment(self, neighbour: Neighbour, message: messages.NextSegment) -> bool:
+        before = self.streams.provisional
+        version = None if self.signer else self.streams.add(message.signed, neighbour)
+        if version:
+            self.uploads.expect_patch()
+            self._take_early_pieces()
+            self.follower.decode_ahead()
+        return version is not None and not (before and before.id == version.id)
+
+    def _on_piece(self, neighbour: Neighbour, message: messages.Piece) -> bool:
+        version = self.patches.version(message.version)
+        if version is None or (version.is_provisional and message.index >= version.manifest.pieces):
+            if neighbour.is_origin:  # nobody else sends what was not asked for
+                self.streams.early.append((neighbour, message))
+            return False
+        is_whole = self.patches.on_piece(neighbour, message)
+        self.follower.decode_ahead()
+        return is_whole
+
+    def _take_early_pieces(self) -> None:
+        for _ in range(len(self.streams.early)):
+            neighbour, piece = self.streams.early.popleft()
+            self._received(events.Received(neighbour.id, piece))
+
+    def _offer(self, version: Version) -> None:
+        for neighbour in self.context.neighbours.values():
+            self.context.send(neighbour, self._holdings([version.id] * neighbour.can_read(version)))
 
     def _on_holdings(self, neighbour: Neighbour, message: Holdings) -> bool:
         if message.applied != neighbour.applied:
@@ -318,7 +403,7 @@ class Core:
         return self.history.applied is not self.history.newest or self.follower.damaged
 
     def _on_have(self, neighbour: Neighbour, message: messages.Have) -> None:
-        version = self.history.versions.get(message.version)
+        version = self.patches.version(message.version)
         # A mask for a version that is not known yet is kept only if it is of the usual size.
         if len(message.mask) <= (version.manifest.pieces // 8 + 1 if version else 64):
             self.patches.offered(neighbour, message.version, int.from_bytes(message.mask, "little"))

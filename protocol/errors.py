@@ -7,6 +7,10 @@ class PeerError(Exception):
     """A peer sent something that no honest node would."""
 
 
+class TooNewError(PeerError):
+    """The publisher did sign this, but in a form that is unknown here. No peer is to blame."""
+
+
 class InviteError(ValueError):
     """An invite, address or peer id that the user gave cannot be used."""
 

@@ -10,7 +10,7 @@ from pulsecast.protocol.records import Version
 
 
 class Event(msgspec.Struct, frozen=True, gc=False):
-    pass
+    """Something that has happened."""
 
 
 class Tick(Event, frozen=True):
@@ -24,6 +24,7 @@ class Connected(Event, frozen=True):
     addresses: tuple[str, ...]
     dialled: bool
     via: PeerId | None = None  # the neighbour that relays the link
+    features: frozenset[str] = frozenset()
 
 
 class Disconnected(Event, frozen=True):
@@ -57,6 +58,16 @@ class Drained(Event, frozen=True):
     priority: Priority
 
 
+class Encoded(Event, frozen=True):
+    """This node has signed a segment, and stored the pieces that it vouches for."""
+
+    segment: bytes
+
+
+class Abandoned(Event, frozen=True):
+    """No manifest will follow the segments that this node has signed."""
+
+
 class Published(Event, frozen=True):
     """This node has signed a version, and stored its manifest, patch and blobs."""
 
@@ -77,6 +88,7 @@ class BlockChecked(Event, frozen=True):
     anchor: bytes
     index: int
     sound: bool  # and if so, stored
+    is_too_new: bool = False  # its frame is of an unknown kind, so it could not be checked
 
 
 class Applied(Event, frozen=True):

@@ -15,12 +15,15 @@ from pulsecast.protocol.patches import Patches
 from pulsecast.protocol.records import Version
 from pulsecast.protocol.scheduler import Download, Scheduler
 from pulsecast.protocol.snapshot import Snapshot
+from pulsecast.protocol.streams import Streams
 
 MAX_ACTIVE_PATCHES = 8
 GATHER_S = 0.3  # how long a whole patch waits for later ones, so that the model is written once
 
 
 class Follower:
+    """The part of the core that decides what to fetch, and when the store applies it."""
+
     def __init__(
         self,
         context: Context,
@@ -28,6 +31,7 @@ class Follower:
         patches: Patches,
         blobs: Blobs,
         scheduler: Scheduler,
+        streams: Streams,
         resume: Version | None,
     ) -> None:
         self.context = context
@@ -38,7 +42,7 @@ class Follower:
         self.may_find_blocks = False  # by opening the snapshot again
         self.deadline = NEVER
         self._history, self._patches = history, patches
-        self._blobs, self._scheduler = blobs, scheduler
+        self._blobs, self._scheduler, self._streams = blobs, scheduler, streams
         self.unusable: set[bytes] = set()
         self._paused_until, self._pause_s = -NEVER, 0.0
         self._stuck_since = self._ready_since = NEVER
@@ -75,6 +79,12 @@ class Follower:
         self._fetch(stored)
         if not self.working:
             self._start_work(stored)
+        self.decode_ahead()
+
+    def decode_ahead(self) -> None:
+        is_idle = not (self.working or self.snapshot or self.damaged)
+        if is_idle and self._paused_until <= self.context.now and not self._history.own:
+            self._streams.decode_ahead()
 
     def opened(self, event: SnapshotOpened) -> None:
         self.working = ()
@@ -135,7 +145,7 @@ class Follower:
             history.ask_for(unknown, start.order, holders or neighbours)
             path = [version for version in self.path if version.order > start.order]
             path = path if path and path[0].manifest.previous == start.id else []
-        self.path = list(takewhile(lambda version: version.id not in self.unusable, path))
+        self.path = list(takewhile(self._can_patch_to, path))
 
         neighbours = list(self.context.neighbours.values())
         for version in self.path:
@@ -152,6 +162,10 @@ class Follower:
             return not self.working and not self._blobs.is_moving()
         reached = self.path[-1] if self.path else start
         return reached.order < history.goal.order
+
+    def _can_patch_to(self, version: Version) -> bool:
+        is_readable = self.context.settings.features.issuperset(version.manifest.needs)
+        return is_readable and version.id not in self.unusable
 
     def _is_hopeless(self, download: Download) -> bool:
         """Offers alone cannot hold a node back for ever, since they may be lies."""
@@ -197,9 +211,13 @@ class Follower:
         downloads = [self._patches.of(version) for version in self.path[len(stored) :]]
         downloads = [download for download in downloads if not download.complete]
         del downloads[MAX_ACTIVE_PATCHES:]
+        coming, last = self._streams.provisional, [self._history.applied, *self.path][-1]
+        if coming and last and coming.manifest.previous == last.id and not snapshot:
+            downloads.append(self._patches.of(coming))
         for download in downloads:
             if download not in scheduler.downloads:
                 download.active_at = self.context.now
+            if download not in scheduler.downloads or download.version.manifest.stream:
                 for neighbour in neighbours:
                     scheduler.offer(
                         download, neighbour, neighbour.pieces.get(download.version.id, 0)

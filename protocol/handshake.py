@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from blake3 import blake3
 
 from pulsecast.protocol.errors import InviteError, RefusedError
+from pulsecast.protocol.features import FEATURES
 from pulsecast.protocol.identity import PeerId, public_key_of
 from pulsecast.protocol.messages import Hello, Message, Refusal
 
@@ -42,7 +43,8 @@ class Credentials:
     secret: bytes | None = field(repr=False)  # None in a public swarm
 
     def hello(self, peer: PeerId, addresses: tuple[str, ...], dialling: bool) -> Hello:
-        return Hello(WIRE_VERSION, self.publisher, self._proof(self.me, peer, dialling), addresses)
+        proof, features = self._proof(self.me, peer, dialling), tuple(sorted(FEATURES))
+        return Hello(WIRE_VERSION, self.publisher, proof, addresses, features=features)
 
     def admit(self, peer: PeerId, message: Message | None, dialling: bool) -> Hello:
         """Check the other side's first message. `dialling` says that we dialled it."""

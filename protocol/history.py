@@ -8,12 +8,15 @@ from pulsecast.protocol.messages import Announce, Missing, WantManifests
 from pulsecast.protocol.records import Head, Order, Version, verify_head
 
 NO_ORDER: Order = (0, 0)
-MANIFESTS_PER_ANSWER = 64
+FREE_BYTES = 16 << 20  # of patches, which are too few to be worth saving
+MANIFESTS_PER_ANSWER = 64  # as many as a node keeps by default
 MAX_VERSIONS_AHEAD = 4096
 ASK_AGAIN_S = 1.0
 
 
 class History:
+    """The part of the core that holds the known versions and the newest head."""
+
     def __init__(
         self, context: Context, versions: Iterable[Version], applied: bytes | None
     ) -> None:
@@ -86,18 +89,18 @@ class History:
                 self._tell(neighbour)
         return True
 
-    def on_announce(self, neighbour: Neighbour, message: Announce) -> bool:
-        """Returns whether it brought a version that was not known."""
+    def on_announce(self, neighbour: Neighbour, message: Announce) -> Version | None:
+        """Returns the version that it brought, unless that was known."""
         context = self.context
         head = verify_head(message.head, context.publisher)
         neighbour.head = max(neighbour.head, _rank(head))
         is_new = head.manifest not in self.versions
         if is_new:
             if head.order <= self.applied_order and head.manifest not in self._asked:
-                return False
+                return None
             if message.manifest is None:
                 self.ask_for(head.manifest, head.order, [neighbour])
-                return False
+                return None
             version = Version.verify(message.head, message.manifest, context.publisher)
             self.add(version)
             context.actions.append(StoreVersion(version))
@@ -107,7 +110,7 @@ class History:
         elif head == self.head:
             # Ages leave out time on the wire, so only a much fresher one is news.
             self.signed_at = signed_at if signed_at > self.signed_at + 60 else self.signed_at
-        return is_new
+        return self.versions[head.manifest] if is_new else None
 
     def on_want_manifests(self, neighbour: Neighbour, message: WantManifests) -> int:
         """Returns how many were sent."""
@@ -142,7 +145,7 @@ class History:
         size_bytes, version = 0, self.applied
         while version and len(kept) < self.context.settings.keep_patches:
             size_bytes += version.manifest.patch_bytes
-            if kept and size_bytes > version.manifest.model_bytes:
+            if kept and size_bytes > self._patch_room_bytes(version.manifest.model_bytes):
                 break
             kept.add(version.id)
             version = self.versions.get(version.manifest.previous or b"")
@@ -150,6 +153,7 @@ class History:
         kept.update(v.id for v in sorted(ahead, key=lambda v: v.order)[-MAX_VERSIONS_AHEAD:])
         kept.update(version.id for version in (self.applied, self.newest, self.own) if version)
         gone = [name for name in self.versions if name not in kept and name not in in_use]
+        streams = [self.versions[name].manifest.stream for name in gone]
         for name in gone:
             del self.versions[name]
             for neighbour in self.context.neighbours.values():
@@ -158,8 +162,11 @@ class History:
             named = {file.blob for v in self.versions.values() for file in v.manifest.files}
             unused = sorted(blobs - named - {v.manifest.result for v in self.versions.values()})
             blobs.difference_update(unused)
-            self.context.actions.append(Forget(gone, unused))
+            self.context.actions.append(Forget([*gone, *filter(None, streams)], unused))
         return gone
+
+    def _patch_room_bytes(self, model_bytes: int) -> float:
+        return max(self.context.settings.patch_share * model_bytes, min(model_bytes, FREE_BYTES))
 
     def _tell(self, neighbour: Neighbour) -> None:
         assert self.head and self.newest

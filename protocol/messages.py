@@ -11,7 +11,9 @@ import msgspec
 from msgspec import Meta
 
 from pulsecast.protocol.errors import MALFORMED, PeerError
-from pulsecast.protocol.records import MAX_PIECE_BYTES, MAX_UNITS, Count, Hash
+from pulsecast.protocol.features import FIRST_RELEASE
+from pulsecast.protocol.records import MAX_PIECE_BYTES, MAX_UNITS, Count, Features, Hash
+from pulsecast.protocol.segments import MAX_SEGMENT_BYTES
 
 MAX_ADDRESSES = 16  # of one node
 
@@ -63,6 +65,7 @@ class Hello(Message, frozen=True):
     ticket: Annotated[bytes, Meta(max_length=16)] | None = None  # the listener's, to enter it
     punch_to: Text | None = None  # on a punched link, where the sender will dial the lane from
     instance: Annotated[bytes, Meta(max_length=16)] = b""  # new at each start of the process
+    features: Features = ()
 
 
 class Ready(Message, frozen=True):
@@ -100,6 +103,12 @@ class Announce(Message, frozen=True):
     head: SignedHead
     manifest: bytes | None
     age_ms: Count  # since the publisher signed it, as far as the sender knows
+
+
+class NextSegment(Message, frozen=True):
+    """A signed segment. Each node passes them on in order, to neighbours that can read them."""
+
+    signed: Annotated[bytes, Meta(max_length=MAX_SEGMENT_BYTES)]
 
 
 class WantManifests(Message, frozen=True):
@@ -188,11 +197,19 @@ class BlobPart(Message, frozen=True):
 
 
 class Report(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    worker: Text  # the end of its peer id
+    """What one worker serves. A relay of the first release drops the fields after `step`."""
+
+    worker: Text  # the end of its peer id; then a space and its release, which so get past those
     number: Count  # grows with each change
     name: Text
     serving: tuple[Count, Count] | None  # epoch and sequence
     step: int | None
+    features: Features = ()
+    link_rate: Count = 0  # bytes a second that it has lately downloaded at; 0 if it cannot tell
+
+    @property
+    def release(self) -> str:
+        return "".join(filter(str.isprintable, self.worker.partition(" ")[2][:32])) or FIRST_RELEASE
 
 
 class Reports(Message, frozen=True):
@@ -204,7 +221,7 @@ class Reports(Message, frozen=True):
 KINDS: tuple[type[Message], ...] = (
     *(Hello, Refusal, Ping, Pong, WantPeers, Peers, Announce, WantManifests, Holdings, Have),
     *(HaveBlocks, Want, Piece, WantBlock, Block, Cancel, Missing, WantBlob, BlobPart),
-    *(Ready, Reports),
+    *(Ready, Reports, NextSegment),
 )
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 _DECODERS: list[msgspec.msgpack.Decoder[Any]] = [msgspec.msgpack.Decoder(kind) for kind in KINDS]

@@ -13,6 +13,8 @@ REQUEST_BURST = 5000.0
 
 
 class Meter:
+    """A token bucket for each neighbour, which handlers are wrapped in."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
 

@@ -1,11 +1,12 @@
 """The patches that a node holds or is fetching, and telling neighbours about them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from pulsecast.protocol import masks
 from pulsecast.protocol.actions import ServePiece, StorePiece
 from pulsecast.protocol.context import ALL, NEVER, Context, Neighbour
 from pulsecast.protocol.errors import PeerError
+from pulsecast.protocol.features import SEGMENTS
 from pulsecast.protocol.history import History
 from pulsecast.protocol.messages import Have, Missing, Piece, Want
 from pulsecast.protocol.records import Version
@@ -14,6 +15,8 @@ from pulsecast.protocol.uploads import Uploads
 
 
 class Patches:
+    """The part of the core that checks and counts pieces."""
+
     def __init__(
         self,
         context: Context,
@@ -21,11 +24,13 @@ class Patches:
         scheduler: Scheduler,
         uploads: Uploads,
         held: Mapping[bytes, int],
+        on_downloaded: Callable[[int, float], None],
     ) -> None:
         self.context = context
         self.downloads: dict[bytes, Download] = {}
         self.deadline = NEVER
         self._history, self._scheduler, self._uploads = history, scheduler, uploads
+        self._on_downloaded = on_downloaded
         self._unannounced: dict[bytes, Download] = {}
         self._announced_at = -NEVER
         for name, mask in held.items():
@@ -41,13 +46,36 @@ class Patches:
         held = mask & (1 << count) - 1
         self.downloads[version.id] = Download(version, count, self.context.now, held)
 
-    def whole(self) -> list[bytes]:
-        return [name for name, patch in self.downloads.items() if patch.held and patch.complete]
+    def extend(self, name: bytes, version: Version) -> None:
+        """The patch that went by `name` is now that of `version`, and has its pieces."""
+        download = self.downloads.pop(name, None) or self.of(version)
+        self.downloads[version.id] = download
+        download.extend(version)
+        if not version.is_provisional:
+            download.known_at = self.context.now
+            if self._unannounced.pop(name, None):
+                self._unannounced[version.id] = download
+            for neighbour in self.context.neighbours.values():
+                if download.held and SEGMENTS not in neighbour.features:
+                    self._tell(neighbour, download)
+
+    def version(self, name: bytes) -> Version | None:
+        """The version of that name, even a provisional one."""
+        download = self.downloads.get(name)
+        return download.version if download else self._history.versions.get(name)
+
+    def whole(self) -> list[Version]:
+        complete = (d.version for d in self.downloads.values() if d.held and d.complete)
+        return [version for version in complete if not version.is_provisional]
 
     def greet(self, neighbour: Neighbour) -> None:
-        for name, download in self.downloads.items():
+        for download in self.downloads.values():
             if download.held and not download.complete:
-                self.context.send(neighbour, Have(name, masks.to_bytes(download.held)))
+                self._tell(neighbour, download)
+
+    def _tell(self, neighbour: Neighbour, download: Download) -> None:
+        if neighbour.can_read(download.version):
+            self.context.send(neighbour, Have(download.version.id, masks.to_bytes(download.held)))
 
     def offered(self, neighbour: Neighbour, name: bytes, mask: int) -> None:
         neighbour.note_pieces(name, mask)
@@ -60,7 +88,7 @@ class Patches:
     def on_want(self, neighbour: Neighbour, message: Want) -> None:
         download = self.downloads.get(message.version)
         for index in message.indices:
-            if download and download.held >> index & 1:
+            if download and download.held >> index & 1 and neighbour.can_read(download.version):
                 self._uploads.add(neighbour, ServePiece(neighbour.id, download.version, index))
             else:
                 self.context.send(neighbour, Missing(message.version, index, False))
@@ -69,7 +97,7 @@ class Patches:
     def on_piece(self, neighbour: Neighbour, message: Piece) -> bool:
         """Returns whether that completed a patch."""
         context, index = self.context, message.index
-        version = self._history.versions.get(message.version)
+        version = self.version(message.version)
         if version is None:
             return False
         if not version.manifest.has_piece(index, message.data):
@@ -83,10 +111,13 @@ class Patches:
             context.actions.append(StorePiece(version, index, message.data))
             self._unannounced[version.id] = download
             self.deadline = self._announced_at + context.settings.have_s
-            if self.deadline <= context.now or download.complete or neighbour.is_origin:
+            if self.deadline <= context.now or download.is_finished or neighbour.is_origin:
                 self.tick()
+            download.timed_bytes += len(message.data) * (not version.is_provisional)
+            if download.is_finished:
+                self._on_downloaded(download.timed_bytes, context.now - download.known_at)
         self._scheduler.fill(neighbour)
-        return is_new and download.complete
+        return is_new and download.is_finished
 
     def tick(self) -> None:
         """Send the haves that have collected, to those who can use them."""
@@ -95,7 +126,8 @@ class Patches:
             news = Have(name, masks.to_bytes(download.held))
             for neighbour in context.neighbours.values():
                 lacking = download.unannounced & ~neighbour.pieces.get(name, 0)
-                if lacking or download.complete or neighbour.is_origin:
+                is_of_use = lacking or download.is_finished or neighbour.is_origin
+                if is_of_use and neighbour.can_read(download.version):
                     context.send(neighbour, news)
             download.unannounced = 0
         self._unannounced = {}

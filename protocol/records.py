@@ -7,22 +7,25 @@ from typing import Annotated, TypeAlias
 import msgspec
 from blake3 import blake3
 
-from pulsecast.protocol.errors import MALFORMED, PeerError
+from pulsecast.protocol.errors import MALFORMED, PeerError, TooNewError
 from pulsecast.protocol.identity import Key, PeerId, is_signed_by
 
 Hash: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+Features: TypeAlias = Annotated[
+    tuple[Annotated[str, msgspec.Meta(max_length=32)], ...], msgspec.Meta(max_length=64)
+]
 Order: TypeAlias = tuple[int, int]  # (epoch, sequence)
 
-PIECES_PER_PATCH = (256, 512)
-GOOD_PIECE_BYTES = 128 << 10
-MIN_PIECE_BYTES = 16 << 10
-MAX_PIECE_BYTES = 4 << 20
+PIECES_PER_PATCH = (256, 512)  # with fewer, a hop waits longer; with more, haves grow
+GOOD_PIECE_BYTES = 128 << 10  # 5 ms at 200 Mbit/s
+MIN_PIECE_BYTES = 16 << 10  # below this, a message's own cost outweighs its bytes
+MAX_PIECE_BYTES = 4 << 20  # as large as a block
 PIECE_HASH_BYTES = 16  # a forger needs a second preimage, not a collision
 MAX_UNITS = 1 << 22  # pieces in a patch, or blocks in a model
 MAX_BLOB_BYTES = 256 << 20
 _HEAD_DOMAIN = b"pulsecast head 1\0"
-_SIGNATURE_BYTES = 64
+SIGNATURE_BYTES = 64
 _CACHED_MANIFEST_BYTES = 64 << 10
 
 
@@ -35,6 +38,8 @@ class File(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
+    """All that is needed to fetch and check one version."""
+
     epoch: Count
     sequence: Count
     step: int
@@ -50,6 +55,8 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     piece_bytes: Count = 0
     piece_hashes: bytes = b""
     owed: Count = 0  # weights that a budget held back, by which this version lags the trainer
+    needs: Features = ()  # to read the patch; a node that lacks one takes blocks instead
+    stream: Hash | None = None  # the name under which pieces went out ahead of this
 
     @property
     def pieces(self) -> int:
@@ -64,6 +71,8 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Head(msgspec.Struct, frozen=True):
+    """The publisher's word that a manifest is the newest, renewed with each heartbeat."""
+
     epoch: Count
     sequence: Count
     step: int
@@ -84,6 +93,16 @@ class Version:
     manifest: Manifest
     encoded: bytes
     signed_head: bytes
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether it only stands for a stream of segments, and has no manifest or head yet."""
+        return not self.signed_head
+
+    @property
+    def patch_name(self) -> bytes:
+        """What a store keeps the patch under, which is the same before and after the manifest."""
+        return self.manifest.stream or self.id
 
     @classmethod
     def sign(cls, manifest: Manifest, key: Key, heartbeat: int) -> "Version":
@@ -109,7 +128,7 @@ class Version:
         try:
             manifest = msgspec.msgpack.decode(encoded, type=Manifest)
         except MALFORMED as error:
-            raise PeerError(f"sent a malformed manifest: {error}") from None
+            raise TooNewError(f"a manifest cannot be read ({error})") from None
         if (manifest.epoch, manifest.sequence) != head.order or not _is_consistent(manifest):
             raise PeerError("sent a manifest that contradicts itself or its head")
         return Version(head.manifest, head.order, manifest, encoded, signed_head)
@@ -137,13 +156,13 @@ def sign_head(head: Head, key: Key) -> bytes:
 
 @lru_cache(maxsize=256)  # each head arrives from every neighbour
 def verify_head(signed: bytes, publisher: PeerId) -> Head:
-    signature, body = signed[:_SIGNATURE_BYTES], signed[_SIGNATURE_BYTES:]
+    signature, body = signed[:SIGNATURE_BYTES], signed[SIGNATURE_BYTES:]
     if not is_signed_by(publisher, _HEAD_DOMAIN + body, signature):
         raise PeerError("sent a head that the publisher did not sign")
     try:
         return msgspec.msgpack.decode(body, type=Head)
     except MALFORMED as error:
-        raise PeerError(f"sent a malformed head: {error}") from None
+        raise TooNewError(f"a head cannot be read ({error})") from None
 
 
 def _is_consistent(manifest: Manifest) -> bool:

@@ -5,19 +5,27 @@ sends to one neighbour however large the swarm is, and no route has to be set up
 report that is lost is made again, and one that is not renewed expires.
 """
 
+from collections import deque
+
+import msgspec
+
 from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.features import RELEASE
 from pulsecast.protocol.history import History
 from pulsecast.protocol.messages import MAX_REPORTS, Report, Reports
 from pulsecast.protocol.records import Version
 
-RENEW_S = 5.0
-EXPIRY_S = 15.0
-GATHER_S = 0.02
+MIN_TIMED_BYTES = 512 << 10  # less could fit in a shaper's burst, or a socket's buffer
+RENEW_S = 5.0  # 1,000 workers then send the publisher about 15 kB a second
+EXPIRY_S = 15.0  # three renewals, as for heartbeats
+GATHER_S = 0.02  # at each hop, for others to arrive and share the message
 MAX_GATHERED = 2 * MAX_REPORTS  # so a relay stays within what its next hop allows
 MAX_WORKERS = 100_000
 
 
 class FleetReports:
+    """The part of the core that makes, relays and, on the publisher, keeps workers' reports."""
+
     def __init__(self, context: Context, history: History) -> None:
         self.context = context
         self.deadline = NEVER
@@ -25,14 +33,27 @@ class FleetReports:
         self._heard: dict[str, tuple[Report, float]] = {}  # on the publisher
         self._outgoing: dict[str, Report] = {}
         self._own: Report | None = None
+        self._rates: deque[int] = deque(maxlen=3)  # a download is often slower than its link
         self._renew_at, self._renew_s = NEVER, RENEW_S
 
     def serving(self, name: str, version: Version | None) -> None:
         order, step = (version.order, version.manifest.step) if version else (None, None)
         count = self._own.number + 1 if self._own else 0
-        self._own = Report(self.context.me[-12:], count, name, order, step)
+        worker, features = f"{self.context.me[-12:]} {RELEASE}", self.context.settings.features
+        self._own = Report(worker, count, name, order, step, tuple(sorted(features)))
         self._renew_at, self._renew_s = self.context.now, 0.25
         self.tick()
+
+    def downloaded(self, size_bytes: int, seconds: float) -> None:
+        """Note how fast something came, from the moment that all of it could be asked for."""
+        if size_bytes >= MIN_TIMED_BYTES and seconds > 0:
+            self._rates.append(round(size_bytes / seconds))
+
+    def all_have(self, feature: str) -> bool:
+        """On the publisher: whether every neighbour and every live worker has this feature."""
+        return all(feature in n.features for n in self.context.neighbours.values()) and all(
+            feature in report.features for report in self.live(self.context.now)
+        )
 
     def live(self, now: float) -> list[Report]:
         return [report for report, heard_at in self._heard.values() if now - heard_at < EXPIRY_S]
@@ -48,18 +69,20 @@ class FleetReports:
             self.deadline = min(self.deadline, context.now + GATHER_S)
             return
         for report in message.reports:
-            known, heard_at = self._heard.get(report.worker, (report, -NEVER))
+            worker = report.worker.partition(" ")[0]
+            known, heard_at = self._heard.get(worker, (report, -NEVER))
             # A lower number is an overtaken report, or after a while a worker that has restarted.
             is_news = report.number >= known.number or context.now - heard_at > RENEW_S
             if is_news and len(self._heard) < MAX_WORKERS:
-                self._heard[report.worker] = report, context.now
+                self._heard[worker] = report, context.now
         self.deadline = min(self.deadline, context.now + EXPIRY_S)
 
     def tick(self) -> None:
         context = self.context
         self._heard = {w: h for w, h in self._heard.items() if context.now - h[1] < EXPIRY_S}
         if self._own and self._renew_at <= context.now:
-            self._outgoing[self._own.worker] = self._own
+            rate = max(self._rates, default=0)
+            self._outgoing[self._own.worker] = msgspec.structs.replace(self._own, link_rate=rate)
             self._renew_s = min(2 * self._renew_s, RENEW_S)
             self._renew_at = context.now + self._renew_s
         neighbours, reports = context.neighbours, list(self._outgoing.values())

@@ -43,16 +43,28 @@ class Download:
     may_ask_origin: bool = False
     started_at: float = NEVER  # when it was first looked for
     overdue_at: float = NEVER  # when the swarm has had as long again as the origin took to seed it
+    known_at: float = 0.0  # when its manifest came
+    timed_bytes: int = 0  # that have arrived since
     is_stalled: bool = False  # overdue, and what is left has slowed to a trickle
     on_hold: bool = False  # the store is behind, so nothing more is asked for
 
     def __post_init__(self) -> None:
         self.full, self.taken = (1 << self.count) - 1, self.held
-        self.is_blocks = self.hashes is not None
+        self.is_blocks, self.known_at = self.hashes is not None, self.active_at
+
+    def extend(self, version: Version) -> None:
+        """A stream's patch has more pieces, or at last its manifest."""
+        self.version, self.count = version, version.manifest.pieces
+        self.full = (1 << self.count) - 1
 
     @property
     def complete(self) -> bool:
         return self.held == self.full
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it is complete, and cannot grow."""
+        return self.held == self.full and not self.version.is_provisional
 
     @property
     def obtainable(self) -> bool:
@@ -61,6 +73,8 @@ class Download:
 
 
 class Scheduler:
+    """The part of the core that has requests outstanding, and knows who has what."""
+
     def __init__(self, context: Context) -> None:
         self.context = context
         self.downloads: list[Download] = []  # the most urgent first
@@ -121,7 +135,7 @@ class Scheduler:
         # A patch is pruned whole; a block may be the only one that a peer has lost.
         kept = download.offers.get(neighbour, 0) & ~(1 << index) if download.is_blocks else 0
         self.offer(download, neighbour, kept)
-        self._strike(neighbour)
+        self.rest(neighbour)
         self.fill_all()
 
     def fill_all(self) -> None:
@@ -170,9 +184,11 @@ class Scheduler:
                             neighbour, Cancel(download.version.id, index, download.is_blocks)
                         )
                         self._release(download, index, neighbour)
-                        self._strike(neighbour)
+                        self.rest(neighbour)
                 if askers and context.now - max(askers.values()) > lateness_s * len(askers):
                     download.taken &= ~(1 << index)
+            if download.version.is_provisional:  # a lull may only be the encoder's
+                download.active_at = context.now
             idle_s = context.now - download.active_at
             download.may_ask_origin |= idle_s > max(settings.origin_wait_s, lateness_s / 2)
             if download.requests:
@@ -192,7 +208,8 @@ class Scheduler:
         for index, askers in download.requests.items():
             if offered >> index & 1 and all(asker.rtt_s >= NEAR_S for asker in askers):
                 mask |= 1 << index
-        return mask if download.count > 8 * ENDGAME_PIECES else 0
+        is_large = download.count > 8 * ENDGAME_PIECES
+        return mask if is_large and not download.version.is_provisional else 0
 
     def _spare_origin(self, download: Download, wanted: int) -> int:
         """The origin's uplink is the scarcest, and it has already sent every piece to someone."""
@@ -267,7 +284,7 @@ class Scheduler:
             if neighbour.delivered_at < asked_at and waited_s > self._lateness_s(
                 download.is_blocks
             ):
-                self._strike(neighbour)
+                self.rest(neighbour)
         return list(askers)
 
     def _release(self, download: Download, index: int, neighbour: Neighbour) -> None:
@@ -277,7 +294,7 @@ class Scheduler:
             del download.requests[index]
             download.taken &= ~(1 << index)
 
-    def _strike(self, neighbour: Neighbour) -> None:
+    def rest(self, neighbour: Neighbour) -> None:
         """Rest a neighbour that did not deliver. It may just be slow, so it is never banned."""
         if neighbour.resting_until <= self.context.now:
             neighbour.strikes += 1

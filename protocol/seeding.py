@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 
 from pulsecast.protocol.actions import ServePiece
 from pulsecast.protocol.context import NEVER, Context, Neighbour
-from pulsecast.protocol.messages import Holdings
 from pulsecast.protocol.records import Version
 from pulsecast.protocol.uploads import Uploads
 
@@ -21,6 +20,8 @@ RACE_AFTER_S = 0.1  # besides round trips; longer than a busy worker's loop may 
 
 @dataclass(slots=True)
 class _Target:
+    """A neighbour that is being sent pieces."""
+
     sent_at: float  # when it was last given a piece, or else when the version began
     unconfirmed: dict[int, float] = field(default_factory=dict)  # piece -> when it was sent
     window: float = 2.0
@@ -28,13 +29,15 @@ class _Target:
 
 
 class Seeding:
+    """The part of a publisher's core that pushes pieces. `offer` is told of each finished patch."""
+
     def __init__(
-        self, context: Context, uploads: Uploads, holdings: Callable[[list[bytes]], Holdings]
+        self, context: Context, uploads: Uploads, offer: Callable[[Version], None]
     ) -> None:
         self.context = context
         self.waiting: deque[Version] = deque()  # the first is being sent
         self.deadline = NEVER
-        self._uploads, self._holdings = uploads, holdings
+        self._uploads, self._offer = uploads, offer
         self._unsent: deque[int] = deque()
         self._targets: dict[Neighbour, _Target] = {}
         self._never_sent = 0
@@ -43,9 +46,24 @@ class Seeding:
         self._raced: set[int] = set()  # pieces that were sent twice
 
     def add(self, version: Version) -> None:
-        self.waiting.append(version)
+        """Queue a version, or go on with one whose stream has more pieces or has ended."""
+        if not self.waiting or self.waiting[-1].id != version.patch_name:
+            self.drop_stream()
+            self.waiting.append(version)
+            if len(self.waiting) == 1:
+                self._begin()
+            return
+        before, self.waiting[-1] = self.waiting[-1].manifest.pieces, version
         if len(self.waiting) == 1:
-            self._begin()
+            self._unsent.extend(range(before, version.manifest.pieces))
+            self._never_sent |= (1 << version.manifest.pieces) - (1 << before)
+            self.push()
+
+    def drop_stream(self) -> None:
+        if self.waiting and self.waiting[-1].is_provisional:
+            self.waiting.pop()
+            if not self.waiting:
+                self._begin()
 
     def confirmed(self, neighbour: Neighbour) -> None:
         """The neighbour has told us of more pieces."""
@@ -97,16 +115,19 @@ class Seeding:
             ]
             if not ready:
                 break
+            if self.waiting[0].is_provisional:  # pieces come a few at a time, so take turns
+                ready.sort(key=lambda pair: pair[1].sent_at)
             for neighbour, target in ready[: len(self._unsent)]:
                 self._send(neighbour, target, self._unsent.popleft())
         if not self._unsent:
             self._race(willing)
-        if willing and (self._unsent or any(target.unconfirmed for _, target in willing)):
+        is_open = self.waiting[0].is_provisional
+        if is_open or (willing and (self._unsent or any(t.unconfirmed for _, t in willing))):
             self.deadline = (
                 self.deadline if now < self.deadline < NEVER else now + MIN_PATIENCE_S / 4
             )
             return
-        self.context.broadcast(self._holdings([self.waiting.popleft().id]))
+        self._offer(self.waiting.popleft())
         self._begin()
 
     def _send(self, neighbour: Neighbour, target: _Target, index: int) -> None:
@@ -141,7 +162,7 @@ class Seeding:
             version = self.waiting[0]
             self._unsent = deque(range(version.manifest.pieces))
             # A joiner's links are full of blocks, and a node with no version needs no patch yet.
-            neighbours = self.context.neighbours.values()
+            neighbours = [n for n in self.context.neighbours.values() if n.can_read(version)]
             established = [n for n in neighbours if n.applied and not n.anchor]
             chosen = established or [n for n in neighbours if n.anchor]
             chosen.sort(key=lambda n: self._delay_s.get(n, 0.0))

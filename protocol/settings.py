@@ -2,10 +2,16 @@
 
 from dataclasses import dataclass
 
+from pulsecast.protocol.features import FEATURES
+
 
 @dataclass(frozen=True)
 class Settings:
-    keep_patches: int = 64
+    """What a core may be tuned by. Unless a reason is given, a value did best in `sim/`."""
+
+    keep_patches: int = 64  # a worker further behind than this takes a snapshot
+    patch_share: float = 1.0  # of the model's size, that those may take; past 1 a snapshot is less
+    features: frozenset[str] = FEATURES
 
     # Links that a node dials; it accepts about as many again. Random ones keep the swarm
     # connected and its diameter small, and near ones carry most of the bytes.
@@ -13,25 +19,25 @@ class Settings:
     near_links: int = 2
     least_links: int = 12  # in all; more near ones are dialled to make it up
     crowded_links: int = 24  # past this, neighbours that have others are asked to leave
-    max_links: int = 256
-    max_contacts: int = 512
+    max_links: int = 256  # a quarter of the usual limit on open files
+    max_contacts: int = 512  # enough to find near members among thousands
     explore: bool = True  # False dials the bootstrap peers only, to force a topology
     rotate_s: float = 120.0  # one random link is replaced this often
-    ban_s: float = 600.0
+    ban_s: float = 600.0  # identities are free, so a longer ban would stop nobody
     relayed_links: int = 3  # dialled only by a node that is behind, once nothing has arrived
     starved_s: float = 10.0  # for this long
 
-    heartbeat_s: float = 3.0
+    heartbeat_s: float = 3.0  # each is one small message on every link
     stale_s: float = 15.0  # five missed heartbeats
-    ping_s: float = 4.0
+    ping_s: float = 4.0  # above `heartbeat_s`, so that a healthy link needs no pings
     silence_s: float = 12.0  # with the 1 s check, a frozen peer is gone within 15 s
 
     have_s: float = 0.04  # how long haves are collected before they are sent
     queue_s: float = 0.015  # the wait at a peer, beyond the round trip, that a window aims for
-    max_window: int = 64
+    max_window: int = 64  # 8 MiB of pieces, which fills 200 Mbit/s at a round trip of 300 ms
     max_queued: int = 256  # requests from one peer; honest ones stay under `max_window` a kind
     request_timeout_s: float = 10.0  # without a byte of any answer
     origin_wait_s: float = 1.0  # with nothing arriving, before the publisher itself is asked
     chain_wait_s: float = 3.0  # for a missing patch to turn up, before a snapshot is taken
     retry_s: float = 2.0  # after the store has failed; it doubles until a version is applied
-    last_retry_s: float = 30.0
+    last_retry_s: float = 30.0  # so that freed space is noticed within an RL step

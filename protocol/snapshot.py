@@ -17,6 +17,8 @@ MAX_UNCHECKED = 16  # blocks in memory; past this, asking pauses
 
 
 class Snapshot:
+    """Which blocks of an anchor are here, on their way or being checked."""
+
     def __init__(self, context: Context, scheduler: Scheduler, anchor: Version) -> None:
         self.context = context
         self.anchor = anchor
@@ -83,6 +85,7 @@ class Snapshot:
             return
         self._scheduler.arrived(download, index, neighbour)
         self.senders[index] = neighbour
+        download.timed_bytes += len(message.frame)
         download.on_hold = self.paused
         self._check(message)
 

@@ -77,11 +77,14 @@ class End:
 
 
 class Host:
+    """One simulated machine, which stands where `Service` does in a real node."""
+
     def __init__(
         self, world: Environment, number: int, name: str, place: Place, store: SimulatedStore
     ) -> None:
         self.world, self.clock, self.run_log = world, world.clock, world.run_log
         self.number, self.id, self.place, self.store = number, name, place, store
+        self.settings = world.settings
         self.bootstrap: list[Contact] = []
         self.core: Core | None = None
         self.ends: dict[str, End] = {}
@@ -90,6 +93,8 @@ class Host:
         self.lying = self.frozen = False
         self.slowdown = 1.0
         self._timer_at = NEVER
+        self._ahead_s: dict[bytes, float] = {}  # work on a patch that was begun before `Apply`
+        self._busy_until = 0.0
         self._perform: dict[type, Callable[[Any], None]] = {
             actions.Dial: self._dial,
             actions.DialThrough: self._dial_through,
@@ -103,7 +108,9 @@ class Host:
             actions.StoreBlob: lambda action: store.content.put_blob(action.name, action.data),
             actions.OpenSnapshot: self._open_snapshot,
             actions.StoreBlock: self._store_block,
+            actions.DecodeAhead: self._decode_ahead,
             actions.Apply: self._apply,
+            actions.Upgrade: lambda _: None,
             actions.Forget: lambda action: store.content.forget(action.versions, action.blobs),
             actions.Alarm: world.alarm,
             actions.Outranked: world.alarm,
@@ -112,9 +119,7 @@ class Host:
     def start(self, saved: Saved | None = None) -> None:
         world, now = self.world, self.clock.now
         rng = Random(world.rng.random())
-        self.core = Core(
-            self.id, world.key.peer_id, self.bootstrap, world.settings, rng, now, saved
-        )
+        self.core = Core(self.id, world.key.peer_id, self.bootstrap, self.settings, rng, now, saved)
         if self.number == 0:
             self.core.sign_with(world.key, now)
         self.started_at, self._timer_at, self.frozen = now, NEVER, False
@@ -204,7 +209,11 @@ class Host:
             end.flow = Flow(self.world.network, *places, other.deliver, end.drained, other.progress)
             end.host.ends[other.host.id] = end
         for end in pair:
-            end.host.handle(events.Connected(end.peer.id, (end.peer.id,), end.dialled))
+            end.host.handle(
+                events.Connected(
+                    end.peer.id, (end.peer.id,), end.dialled, None, end.peer.settings.features
+                )
+            )
 
     def _hang_up(self, peer: str) -> None:
         if end := self.ends.pop(peer, None):
@@ -230,7 +239,7 @@ class Host:
         version, index = action.version, action.index
         size = version.manifest.piece_size(index)
         if self.number == 0:
-            self.run_log.propagations[version.id].origin_bytes += size
+            self.run_log.streams[version.patch_name].origin_bytes += size
         data = b"a lie" if self.lying else self.store.piece(version, index)
         self._answer(action.peer, messages.Piece(version.id, index, data), size, False)
 
@@ -279,6 +288,16 @@ class Host:
 
         self.later(self.world.apply_s([]) / manifest.blocks, store)
 
+    def _decode_ahead(self, action: actions.DecodeAhead) -> None:
+        name, now = action.version.patch_name, self.clock.now
+        self.store.decode_ahead(action.version, action.frames)
+        size = self.run_log.streams[name].version.manifest.patch_bytes
+        work_s = (
+            self.world.apply_s([size]) * sum(frame.size_bytes for frame in action.frames) / size
+        )
+        self._ahead_s = {name: self._ahead_s.get(name, 0.0) + work_s}
+        self._busy_until = max(self._busy_until, now) + work_s * self.slowdown
+
     def _apply(self, action: actions.Apply) -> None:
         version = action.chain[-1] if action.chain else action.anchor
         assert version
@@ -291,7 +310,9 @@ class Host:
             return events.Applied(version.id)
 
         sizes = [link.manifest.patch_bytes for link in action.chain]
-        self.later(self.world.apply_s(sizes) if sizes else 0.0, apply)
+        done_s = sum(self._ahead_s.pop(link.patch_name, 0.0) for link in action.chain)
+        wait_s = max(self._busy_until - self.clock.now, 0.0) / self.slowdown
+        self.later(wait_s + max(self.world.apply_s(sizes) - done_s, 0.0) if sizes else 0.0, apply)
 
     def _count_payload(self, size: int) -> None:
         self.run_log.payload_bytes += size

@@ -31,7 +31,11 @@ _TABLES: dict[str, type[msgspec.Struct]] = {
     "machine": schema.Machine,
     "faults": schema.Fault,
 }
-_CHOICES = {"topology": get_args(schema.Topology), "kind": get_args(schema.FaultKind)}
+_CHOICES = {
+    "codec": get_args(schema.Codec),
+    "topology": get_args(schema.Topology),
+    "kind": get_args(schema.FaultKind),
+}
 
 
 def built_in_names() -> list[str]:

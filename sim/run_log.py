@@ -15,7 +15,7 @@ class Propagation:
 
     version: Version
     handed_over_at: float
-    signed_at: float
+    signed_at: float  # or when its first piece could have left, if that was earlier
     established: set[int]  # workers that held a version when this one was signed
     pieces: dict[int, int] = field(default_factory=dict)
     delivered_at: dict[int, float] = field(default_factory=dict)
@@ -26,6 +26,7 @@ class Propagation:
 @dataclass
 class RunLog:
     propagations: dict[bytes, Propagation] = field(default_factory=dict)
+    streams: dict[bytes, Propagation] = field(default_factory=dict)  # the same, by patch name
     exposed: dict[int, Order] = field(default_factory=dict)
     first_usable_at: dict[int, float] = field(default_factory=dict)
     payload_bytes: int = 0
@@ -39,9 +40,9 @@ class RunLog:
         self.control_bytes = self.cross_region_bytes = 0
 
     def stored_piece(self, node: int, version: Version, index: int, now: float) -> None:
-        spread = self.propagations[version.id]
+        spread = self.streams[version.patch_name]
         spread.pieces[node] = mask = spread.pieces.get(node, 0) | 1 << index
-        if mask.bit_count() == version.manifest.pieces:
+        if mask.bit_count() == spread.version.manifest.pieces:
             spread.delivered_at.setdefault(node, now)
 
     def expose(self, node: int, version: Version, weights_hash: bytes, now: float) -> None:

@@ -12,6 +12,7 @@ NotNegative: TypeAlias = Annotated[float, Meta(ge=0, le=1e9)]
 Share: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 Count: TypeAlias = Annotated[int, Meta(ge=1, le=20_000)]
 Topology: TypeAlias = Literal["auto", "star", "chain", "tree", "random", "edges"]
+Codec: TypeAlias = Literal["small", "fast"]
 FaultKind: TypeAlias = Literal[
     "churn", "partition", "stragglers", "silent", "liars", "publisher-restart", "joiners"
 ]
@@ -54,9 +55,11 @@ class Machine(_Table):
     """Rates in MB per second. Defaults are for two cores, from docs/benchmarks.md."""
 
     receive_mb_s: Positive = 250  # of the wire
+    hand_over_mb_s: Positive = 9000  # of the model, while the trainer stands still
     encode_mb_s: Positive = 1800  # of the model, however little of it has changed
     apply_mb_s: Positive = 2800
     code_mb_s: Positive = 40  # of the patch, on top of each of those
+    fast_code_mb_s: Positive = 130  # the same with `codec = "fast"`
     write_mb_s: NotNegative = 0  # 0 for a store in memory
     message_ms: NotNegative = 0.1
 
@@ -83,6 +86,8 @@ class Scenario(_Table, kw_only=True):
     versions: Annotated[int, Meta(ge=1, le=1000)] = 1
     settle_s: Annotated[float, Meta(ge=5, le=3600)] = 30  # for the swarm to form, beforehand
     keep_patches: Annotated[int, Meta(ge=1, le=1024)] = 64
+    codec: Codec = "small"
+    overlap: bool = False  # send and decode while encoding; delivery then includes the encoding
     real_bytes: bool = False
     topology: Topology = "auto"
     degree: Annotated[int, Meta(ge=1, le=64)] = 4  # tree and random
@@ -96,6 +101,10 @@ class Scenario(_Table, kw_only=True):
     @property
     def worker_count(self) -> int:
         return sum(group.count for group in self.workers)
+
+    @property
+    def code_mb_s(self) -> float:
+        return self.machine.fast_code_mb_s if self.codec == "fast" else self.machine.code_mb_s
 
     @property
     def model_bytes(self) -> int:

@@ -15,15 +15,19 @@ from pulsecast.codec.model.arrays import ArrayWeights
 from pulsecast.codec.model.layout import BLOCK_BYTES
 from pulsecast.codec.model.table import BlockTable, digest
 from pulsecast.node.options import Options
-from pulsecast.node.publish.encoder import Encoder
+from pulsecast.node.publish.encoder import Encoder, Stream
+from pulsecast.node.publish.segmenter import SEGMENTS_PER_PATCH
 from pulsecast.node.runtime.state import StateFolder
 from pulsecast.node.store.content import ContentStore, LostError
 from pulsecast.node.store.store import Store
 from pulsecast.protocol import records
+from pulsecast.protocol.actions import FramePlace
 from pulsecast.protocol.events import SnapshotOpened
+from pulsecast.protocol.features import GAPS
 from pulsecast.protocol.identity import Key
 from pulsecast.protocol.messages import Block, WantBlock
 from pulsecast.protocol.records import Manifest, Order, Version
+from pulsecast.protocol.segments import Segment, StreamHeader
 from pulsecast.sim.scenario import Scenario
 
 SNAPSHOT_SHARE = 0.67  # of raw bf16, as whole-block frames
@@ -46,11 +50,19 @@ class SimulatedStore(Protocol):
     def apply(self, anchor: Version | None, chain: Sequence[Version]) -> bytes:
         """The version hash of what the node would now expose, worked out from what it holds."""
 
-    def publish(self, key: Key, step: int, order: Order, heartbeat: int) -> Version: ...
+    def decode_ahead(self, version: Version, places: Sequence[FramePlace]) -> None: ...
+
+    def publish(
+        self, key: Key, step: int, order: Order, heartbeat: int, segments: list[bytes] | None
+    ) -> Version:
+        """Make and sign the next version. Its segments, if they are wanted, go into the list."""
+
     def copy_from(self, origin: "SimulatedStore", version: Version) -> None: ...
 
 
 class TokenStore:
+    """A store of short tokens, each of which stands for a piece or a block."""
+
     def __init__(self, scenario: Scenario) -> None:
         self.content = ContentStore(None)
         self._scenario = scenario
@@ -62,10 +74,10 @@ class TokenStore:
 
     def put_piece(self, version: Version, index: int, data: bytes) -> None:
         if data == _piece(version.order, index):
-            self._pieces[version.id] = self._pieces.get(version.id, 0) | 1 << index
+            self._pieces[version.patch_name] = self._pieces.get(version.patch_name, 0) | 1 << index
 
     def piece(self, version: Version, index: int) -> bytes:
-        is_sound = self._pieces.get(version.id, 0) >> index & 1
+        is_sound = self._pieces.get(version.patch_name, 0) >> index & 1
         return _piece(version.order, index) if is_sound else b"garbage"
 
     def open_snapshot(self, anchor: Version, chain: Sequence[Version]) -> SnapshotOpened:
@@ -94,12 +106,15 @@ class TokenStore:
             return None
         return Block(request.anchor, request.index, at.id, memoryview(at.id)), size
 
+    def decode_ahead(self, version: Version, places: Sequence[FramePlace]) -> None:
+        """Tokens need no decoding, and the host counts the time."""
+
     def apply(self, anchor: Version | None, chain: Sequence[Version]) -> bytes:
         at = anchor or self._applied
         known = {version.id for version in (anchor, *chain) if version}
         sound = not anchor or sum(v.id in known for v in self._blocks.values()) == self._count
         for version in chain:
-            whole = self._pieces.get(version.id, 0).bit_count() == version.manifest.pieces
+            whole = self._pieces.get(version.patch_name, 0).bit_count() == version.manifest.pieces
             sound = sound and whole and at is not None and version.manifest.previous == at.id
             at = version
         assert at
@@ -108,11 +123,23 @@ class TokenStore:
             self.content.put_blob(version.manifest.result, _table(version.order, self._count))
         return at.manifest.result if sound else b"garbage"
 
-    def publish(self, key: Key, step: int, order: Order, heartbeat: int) -> Version:
+    def publish(
+        self, key: Key, step: int, order: Order, heartbeat: int, segments: list[bytes] | None
+    ) -> Version:
         table, base = _table(order, self._count), self._applied
         size = self._scenario.patch_bytes(step - 1) if base else 0
         piece_bytes = records.piece_bytes_for(size) if base else 0
         pieces = range(-(-size // piece_bytes) if base else 0)
+        hashes = [records.piece_hash(_piece(order, index)) for index in pieces]
+        needs, stream = (GAPS,) * (self._scenario.codec == "fast" and size > 0), None
+        if base and segments is not None and size > piece_bytes:
+            header = StreamHeader(*order, heartbeat, base.id, piece_bytes, needs)
+            whole, stream = hashes[: size // piece_bytes], header.name
+            batch = max(len(whole) // SEGMENTS_PER_PATCH, 1)
+            for number, first in enumerate(range(0, len(whole), batch)):
+                run = whole[first : first + batch]  # with one frame in each piece
+                fields = b"".join(run), first * piece_bytes, [piece_bytes] * len(run)
+                segments.append(Segment(header, number, *fields).sign(key))
         manifest = Manifest(
             *order,
             step=step,
@@ -126,10 +153,12 @@ class TokenStore:
             base=base.manifest.result if base else None,
             patch_bytes=size,
             piece_bytes=piece_bytes,
-            piece_hashes=b"".join(records.piece_hash(_piece(order, index)) for index in pieces),
+            piece_hashes=b"".join(hashes),
+            needs=needs,
+            stream=stream,
         )
         version = Version.sign(manifest, key, heartbeat)
-        self._pieces[version.id] = (1 << len(pieces)) - 1
+        self._pieces[version.patch_name] = (1 << len(pieces)) - 1
         if base is None:
             self.copy_from(self, version)
         return version
@@ -147,6 +176,7 @@ class RealStore:
         self.content = self.store.content
         self.put_piece, self.piece = self.content.put_piece, self.content.piece
         self.open_snapshot, self.store_block = self.store.open_snapshot, self.store.store_block
+        self.decode_ahead = self.store.decode_ahead
         self._scenario = scenario
 
     def serve_block(self, request: WantBlock) -> tuple[Block, int] | None:
@@ -156,7 +186,9 @@ class RealStore:
     def apply(self, anchor: Version | None, chain: Sequence[Version]) -> bytes:
         return BlockTable.of(self.store.apply(anchor, chain).weights).version
 
-    def publish(self, key: Key, step: int, order: Order, heartbeat: int) -> Version:
+    def publish(
+        self, key: Key, step: int, order: Order, heartbeat: int, segments: list[bytes] | None
+    ) -> Version:
         rng, local = np.random.default_rng([abs(self._scenario.seed), step]), self.store.applied
         if local is None:
             flat = rng.normal(0, 0.02, max(self._scenario.model_bytes // 2, 8)).astype(np.float16)
@@ -170,15 +202,21 @@ class RealStore:
         state = StateFolder(None, "worker")
         state.key = key
         encoder = Encoder(self.store, state, 1, None)
-        return encoder.sign(
-            encoder.encode(local, weights, listing), listing, step, order, heartbeat
-        )
+        collected, is_fast = [] if segments is None else segments, self._scenario.codec == "fast"
+        stream = Stream(order, heartbeat, lambda news: collected.extend(news[:1] if news else ()))
+        how = is_fast, None if segments is None else stream
+        encoded = encoder.encode(local, weights, listing, False, *how)
+        return encoder.sign(encoded, listing, step, order, heartbeat)
 
     def copy_from(self, origin: SimulatedStore, version: Version) -> None:
         assert isinstance(origin, RealStore)
-        self.store.applied = origin.store.applied
-        for name in origin.content.blobs.names():
-            self.content.put_blob(name, origin.content.blob(name))
+        if origin is not self and (local := origin.store.applied):
+            for name in origin.content.blobs.names():
+                self.content.put_blob(name, origin.content.blob(name))
+            staging = self.store.weights.stage(local.listing)
+            for index, block in enumerate(local.layout.blocks):
+                staging.write(index, local.read(block), local.table.hashes[index])
+            self.store.adopt(version, local.table, local.listing, staging)
 
 
 def _piece(order: Order, index: int) -> bytes:

@@ -5,6 +5,7 @@ from random import Random
 
 from pulsecast.protocol import events
 from pulsecast.protocol.core import Saved
+from pulsecast.protocol.features import SEGMENTS
 from pulsecast.protocol.identity import Key
 from pulsecast.protocol.messages import Contact
 from pulsecast.protocol.records import Version
@@ -22,6 +23,8 @@ PATIENCE_S = 120.0  # with no payload moving, after which a swarm is not going t
 
 
 class World:
+    """The clock, network and hosts of one run."""
+
     def __init__(self, scenario: Scenario) -> None:
         self.scenario, self.rng = scenario, Random(scenario.seed)
         self.clock, self.run_log, self.key = Clock(), RunLog(), Key(self.rng.randbytes(32))
@@ -52,14 +55,17 @@ class World:
 
     def encode_s(self, patch_bytes: int) -> float:
         machine = self.scenario.machine
-        return self.scenario.model_mb / machine.encode_mb_s + patch_bytes / 1e6 / machine.code_mb_s
+        return (
+            self.scenario.model_mb / machine.encode_mb_s
+            + patch_bytes / 1e6 / self.scenario.code_mb_s
+        )
 
     def apply_s(self, patch_sizes: Sequence[int]) -> float:
         """Each patch of a chain is a pass over the model, which is written once."""
         machine, size_mb = self.scenario.machine, self.scenario.model_mb
         passes_s = max(len(patch_sizes), 1) * size_mb / machine.apply_mb_s
         write_s = machine.write_mb_s and size_mb / machine.write_mb_s
-        return passes_s + sum(patch_sizes) / 1e6 / machine.code_mb_s + write_s
+        return passes_s + sum(patch_sizes) / 1e6 / self.scenario.code_mb_s + write_s
 
     def add_worker(self, group: Workers, region: str) -> Host:
         site = None
@@ -121,7 +127,7 @@ class World:
                 host.bootstrap = []
             for edge in self._edges():
                 self.hosts[max(edge)].bootstrap.append(_contact(self.hosts[min(edge)]))
-        base = origin.store.publish(self.key, 0, (1, 1), 0)
+        base = origin.store.publish(self.key, 0, (1, 1), 0, None)
         self._record(base, 0.0)
         for host in self.hosts:
             host.store.copy_from(origin.store, base)
@@ -155,19 +161,41 @@ class World:
             return
         self.published += 1
         order, heartbeat = core.signer.next_order(), core.signer.next_heartbeat()
-        version = origin.store.publish(self.key, self.published, order, heartbeat)
-        self._record(version, due_at - self.encode_s(version.manifest.patch_bytes))
-        origin.handle(events.Published(version, applied=False))
-        if self.published < self.scenario.versions:
-            encode_s = self.encode_s(self.scenario.patch_bytes(self.published))
-            next_at = max(due_at + self.scenario.step_s, clock.now + encode_s)
-            clock.at(next_at, self._publish, next_at)
+        scenario, segments = self.scenario, list[bytes]()
+        can_stream = scenario.overlap and core.reports.all_have(SEGMENTS)
+        version = origin.store.publish(
+            self.key, self.published, order, heartbeat, segments if can_stream else None
+        )
+        encode_s = self.encode_s(version.manifest.patch_bytes)
+        ahead_s = encode_s * can_stream  # or else the encoding has been done by now
+        hand_over_s = scenario.model_mb / scenario.machine.hand_over_mb_s
+        self._record(version, due_at - hand_over_s - encode_s + ahead_s)
+        for number, segment in enumerate(segments, 1):
+            at = clock.now + ahead_s * number / (len(segments) + 0.01)
+            clock.at(at, origin.handle, events.Encoded(segment))
+
+        def finish(_: None) -> None:
+            if origin.core is None:
+                clock.at(clock.now + SLICE_S, finish)
+                return
+            is_applied = scenario.real_bytes  # a real store has changed its host copy already
+            if is_applied:
+                self.run_log.expose(0, version, version.manifest.result, clock.now)
+            origin.handle(events.Published(version, is_applied))
+            if self.published < scenario.versions:
+                next_s = self.encode_s(scenario.patch_bytes(self.published)) * (not can_stream)
+                next_at = max(due_at + scenario.step_s, clock.now + next_s)
+                clock.at(next_at, self._publish, next_at)
+
+        if can_stream:
+            clock.at(clock.now + ahead_s, finish)
+        else:
+            finish(None)
 
     def _record(self, version: Version, handed_over_at: float) -> None:
         established = {host.number for host in self.workers if host.number in self.run_log.exposed}
-        self.run_log.propagations[version.id] = Propagation(
-            version, handed_over_at, self.clock.now, established
-        )
+        spread = Propagation(version, handed_over_at, self.clock.now, established)
+        self.run_log.propagations[version.id] = self.run_log.streams[version.patch_name] = spread
         self._newest = version
 
 

@@ -182,3 +182,18 @@ def _class_planes_64(typing: Any, lanes: Any, start: Any, shift: Any, mask: Any,
 
 
 class_planes_64 = cast(Callable[..., tuple[int, int, int, int]], intrinsic(_class_planes_64))
+
+
+@_intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Start bringing `array[index]` into the cache. The index may be out of range."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, args[0]).data
+        place = builder.bitcast(builder.gep(data, [args[1]]), ir.IntType(8).as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [place.type, _INDEX, _INDEX, _INDEX])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [place, _INDEX(0), _INDEX(2), _INDEX(1)])  # read, second level, data
+        return args[1]
+
+    return types.int64(array, types.int64), generate

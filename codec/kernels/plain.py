@@ -1,6 +1,6 @@
-"""The sparse payload in plain numpy and Python integers: slow, and the format's definition.
+"""The sparse payloads in plain numpy and Python integers: slow, and the format's definition.
 
-Tests hold the kernels in `scan.py` and `entropy.py` to these twins, bit for bit.
+Tests hold the kernels in `scan.py`, `entropy.py` and `sparse.py` to these twins, bit for bit.
 """
 
 from bisect import bisect_right
@@ -102,3 +102,17 @@ def _numbers(counts: Array, gaps: Array, codes: Array) -> Iterator[tuple[int, in
     for index, gap, code in zip(places, gaps.tolist(), codes.tolist(), strict=True):
         yield GAPS, index, gap
         yield CODES, index, code
+
+
+def gaps_and_steps(old: Array, new: Array, is_float: bool) -> tuple[bytes, bytes]:
+    """The two streams of a frame of gaps."""
+    positions, width = np.flatnonzero(old != new), old.itemsize
+    gaps = (np.diff(positions, prepend=-1) - 1).tolist()
+    up = (rank_of(new, is_float, width) - rank_of(old, is_float, width))[positions] % (
+        1 << 8 * width
+    )
+    codes = np.minimum(2 * up - 2, 2 * ((1 << 8 * width) - up) - 1)
+    steps = (
+        np.minimum(codes, 255).astype(np.uint8).tobytes() + new[positions[codes >= 255]].tobytes()
+    )
+    return b"".join(b"\xff" * (gap // 255) + bytes([gap % 255]) for gap in gaps), steps

@@ -14,10 +14,10 @@ from pulsecast.codec.kernels.jit import (
     class_planes_64,
     common_bits_8,
     differing_64,
-    exchange,
     inlined,
     kernel,
     popcount,
+    prefetch,
     signed,
     trailing_zeros,
     unsigned,
@@ -27,14 +27,14 @@ Array: TypeAlias = NDArray[Any]
 
 CLASSES = 16
 TILE_WORDS = 512  # a tile's planes stay in the first-level cache for all 16 passes
-_GUIDE_BYTES = 512  # of a block, for each entry of a table of where its segments begin
+AHEAD_BYTES = 4096  # measured: 1 to 16 KiB do about as well
 _EACH_BYTE = 0x0101010101010101
 _BITS = np.arange(256)[:, None] >> np.arange(8) & 1
 _NTH_BIT = np.argsort(-_BITS, axis=1, kind="stable").astype(np.uint8).ravel()
 
 
 @inlined
-def _rank(lane: int, sign: int) -> int:
+def rank_of(lane: int, sign: int) -> int:
     """Number floats in order of value. It is its own inverse; `sign` is 0 for integers."""
     return lane ^ max((lane & sign) - 1, 0)
 
@@ -78,11 +78,15 @@ def _fill_planes(lanes: Array, start: int, shift: int, mask: int, low: int, plan
 
 
 @inlined
-def _list_changes(old: Array, new: Array, start: int, words: int, changed: Array) -> int:
+def list_changes(old: Array, new: Array, start: int, words: int, changed: Array) -> int:
     """Put the places in the tile at which lanes differ into `changed`, and return how many."""
     count = 0
     for word in range(words):
         at, todo = start + 64 * word, 0
+        for line in range(old.itemsize):  # spread among the work, these cost a third less
+            ahead = at + (AHEAD_BYTES + 64 * line) // old.itemsize
+            prefetch(old, ahead)
+            prefetch(new, ahead)
         if at + 64 <= len(old):
             todo = differing_64(old, new, at)
         else:
@@ -123,7 +127,7 @@ def find_steps(
                 before[number, run] = seen[number] + passed
                 passed += common_bits_8(planes, lows + 8 * run, highs + 8 * run, 8)
             seen[number] += passed
-        for index in range(_list_changes(old, new, start, words, changed)):
+        for index in range(list_changes(old, new, start, words, changed)):
             word, bit = signed(changed[index]) >> 6, signed(changed[index]) & 63
             at = unsigned(start + signed(changed[index]))
             number = _class_of(signed(old[at]), shift, mask, low)
@@ -138,7 +142,7 @@ def find_steps(
             place += common_bits_8(
                 planes, TILE_WORDS * lows + first, TILE_WORDS * highs + first, word & 7
             )
-            step = _rank(signed(new[at]), sign) - _rank(signed(old[at]), sign) & modulus - 1
+            step = rank_of(signed(new[at]), sign) - rank_of(signed(old[at]), sign) & modulus - 1
             found[unsigned(total), 0], classes[unsigned(total)] = place, number
             found[unsigned(total), 1] = min(2 * step - 2, 2 * (modulus - step) - 1)
             counts[unsigned(number)] += 1
@@ -225,38 +229,6 @@ def follow_steps(
         for index in range(first, total):
             code = signed(values[index])
             step = ((code >> 1) + 1) * (1 - 2 * (code & 1))
-            rank = _rank(signed(old[positions[index]]), sign) + step
-            values[index] = _rank(rank & modulus - 1, sign)
+            rank = rank_of(signed(old[positions[index]]), sign) + step
+            values[index] = rank_of(rank & modulus - 1, sign)
     return positions[:total], values[:total]
-
-
-@kernel
-def scatter(lanes: Array, positions: Array, values: Array, expected: Array) -> bool:
-    """`lanes[positions] = values`. Returns whether they held `expected`. They must be in range."""
-    strayed = 0
-    for index in range(len(positions)):
-        strayed |= signed(lanes[positions[index]] ^ expected[index])
-        lanes[positions[index]] = values[index]
-    return not strayed
-
-
-@kernel
-def scatter_among(
-    addresses: Array, sizes: Array, positions: Array, values: Array, expected: Array
-) -> bool:
-    """`scatter` into a block whose segments lie apart, each with an address and a size."""
-    ends = np.cumsum(sizes)
-    origins = addresses - (ends - sizes)
-    firsts = np.empty(ends[-1] // _GUIDE_BYTES + 1, np.int64)
-    for segment in range(len(sizes) - 1, -1, -1):
-        start = ends[segment] - sizes[segment]
-        firsts[start // _GUIDE_BYTES : ends[segment] // _GUIDE_BYTES + 1] = segment
-    strayed = 0
-    for index in range(len(positions)):
-        offset = signed(positions[index]) * values.itemsize
-        segment = firsts[unsigned(offset) // unsigned(_GUIDE_BYTES)]
-        while ends[unsigned(segment)] <= offset:
-            segment += 1
-        found = exchange(origins[unsigned(segment)] + offset, values[index])
-        strayed |= signed(found ^ expected[index])
-    return not strayed

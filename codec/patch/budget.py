@@ -60,7 +60,7 @@ class Trimmed:
 
     def __init__(self, old: Weights, new: Weights, budget: Budget, threads: int = 1) -> None:
         self.layout = new.layout
-        self._old, self._new, self._budget = old, new, budget
+        self._old, self.new, self._budget = old, new, budget
         blocks = self.layout.blocks
 
         def census(block: Block) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -93,7 +93,7 @@ class Trimmed:
             left -= self._quotas[block]
 
     def read(self, block: Block) -> Bytes:
-        new = self._new.read(block)
+        new = self.new.read(block)
         if not self.owed:
             return new
         old, positions, levels = self._compare(block, new)

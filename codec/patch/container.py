@@ -23,7 +23,7 @@ MAGIC = b"PCPATCH"
 FORMAT_VERSION = 1
 MAX_INDEX_BYTES = 128 << 20
 MAX_FRAME_BYTES = HEADER_BYTES + BLOCK_BYTES
-_START_BYTES = len(MAGIC) + 1
+START_BYTES = len(MAGIC) + 1
 _END_BYTES = 8 + HASH_BYTES
 
 Hash: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=HASH_BYTES, max_length=HASH_BYTES)]
@@ -51,8 +51,12 @@ class Index(msgspec.Struct, omit_defaults=True):
 
 
 class PatchWriter:
-    def __init__(self, write: Callable[[bytes], object]) -> None:
-        self._write = write
+    """Writes a patch in one pass. `on_frame` hears how many bytes each block has added."""
+
+    def __init__(
+        self, write: Callable[[bytes], object], on_frame: Callable[[int], None] | None = None
+    ) -> None:
+        self._write, self._on_frame = write, on_frame
         self._checksum = blake3()
         self._first_use: dict[bytes, int] = {}
         self.frames: list[int] = []
@@ -60,15 +64,16 @@ class PatchWriter:
 
     def add_frame(self, frame: bytes | None) -> None:
         """Call for each result block. A frame that repeats, as for tied copies, is sent once."""
+        count = len(self.frames)
         if frame is None:
             self.frames.append(0)
-            return
-        first = self._first_use.setdefault(digest(frame), len(self.frames))
-        if first < len(self.frames):
+        elif (first := self._first_use.setdefault(digest(frame), count)) < count:
             self.frames.append(-1 - first)
         else:
             self.frames.append(len(frame))
             self._put(frame)
+        if self._on_frame:
+            self._on_frame(max(self.frames[-1], 0))
 
     def finish(self, index: Index, blobs: Mapping[bytes, bytes]) -> None:
         for name, blob in blobs.items():
@@ -144,10 +149,10 @@ class Patch:
         return layout
 
     def _check_envelope(self) -> None:
-        start = self._read_at(0, _START_BYTES)
+        start = self._read_at(0, START_BYTES)
         if not start or not MAGIC.startswith(start[: len(MAGIC)]):
             raise PatchError("this is not a pulsecast patch")
-        if self.size_bytes < _START_BYTES + _END_BYTES:
+        if self.size_bytes < START_BYTES + _END_BYTES:
             raise PatchError("the patch is damaged: it is truncated")
         checksum, end = blake3(), self.size_bytes - HASH_BYTES
         for offset in range(0, end, BLOCK_BYTES):
@@ -163,7 +168,7 @@ class Patch:
         sizes = self._read_at(self.size_bytes - _END_BYTES, 8)
         packed, plain = (int.from_bytes(half, "little") for half in (sizes[:4], sizes[4:]))
         start = self.size_bytes - _END_BYTES - packed
-        if start < _START_BYTES or plain > min(MAX_INDEX_BYTES, (1 << 24) + 64 * packed):
+        if start < START_BYTES or plain > min(MAX_INDEX_BYTES, (1 << 24) + 64 * packed):
             raise PatchError("the patch is malformed: its index has an impossible size")
         encoded = dense.decompress(memoryview(self._read_at(start, packed)), plain)
         try:
@@ -176,7 +181,7 @@ class Patch:
     def _locate(self, body_end: int) -> None:
         self.spans: list[Span | None] = []
         self.blob_spans: dict[bytes, Span] = {}
-        offset = _START_BYTES
+        offset = START_BYTES
         for number in self.index.frames:
             if number == 0:
                 self.spans.append(None)

@@ -21,12 +21,25 @@ def compress(data: Bytes) -> bytes:
     return _compressor("plain", _PLAIN).compress(data.data)
 
 
+def compress_skewed(data: Bytes) -> bytes:
+    """For bytes that are unevenly spread but seldom repeat, so that zstd is a Huffman coder."""
+    return _compressor("plane", _PLANE).compress(data.data)
+
+
 def decompress(payload: memoryview, size_bytes: int) -> Bytes:
     """Exactly `size_bytes`, or an error before any more than that is allocated."""
+    if len(data := decompress_up_to(payload, size_bytes)) != size_bytes:
+        raise PatchError("compressed data has the wrong size")
+    return data
+
+
+def decompress_up_to(payload: memoryview, most_bytes: int) -> Bytes:
+    if not hasattr(_per_thread, "decompressor"):
+        _per_thread.decompressor = zstandard.ZstdDecompressor()
     try:
-        if zstandard.frame_content_size(payload) != size_bytes:
+        if not 0 <= zstandard.frame_content_size(payload) <= most_bytes:
             raise PatchError("compressed data has the wrong size")
-        data = zstandard.ZstdDecompressor().decompress(payload, allow_extra_data=False)
+        data = _per_thread.decompressor.decompress(payload, allow_extra_data=False)
     except zstandard.ZstdError as error:
         raise PatchError(f"compressed data cannot be read: {error}") from None
     return np.frombuffer(data, np.uint8)
@@ -43,7 +56,7 @@ def compress_planes(data: Bytes, dtype: DType) -> bytes:
         for number, plane in enumerate(planes):
             plane[part] = turned >> 8 * number
     for plane in planes:
-        packed = _compressor("plane", _PLANE).compress(plane.data)
+        packed = compress_skewed(plane)
         parts += [len(packed).to_bytes(4, "little"), packed]
     return b"".join(parts)
 

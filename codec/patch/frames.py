@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from pulsecast.codec.errors import PatchError, WrongBaseError
+from pulsecast.codec.errors import PatchError, UnknownMethodError, WrongBaseError
 from pulsecast.codec.model.dtypes import DTYPES, DType
-from pulsecast.codec.model.layout import Block
+from pulsecast.codec.model.layout import Block, Segment
 from pulsecast.codec.model.table import HASH_BYTES, Bytes, digest
 from pulsecast.codec.patch import dense
 
 if TYPE_CHECKING:
-    from pulsecast.codec.patch.steps import Changes
+    from pulsecast.codec.patch.changes import Changes
 
 HEADER_BYTES = 1 + HASH_BYTES
 PROBE_WINDOWS = 4
@@ -29,19 +29,27 @@ DENSE = 8  # one over 1/8 is tried against every other method
 
 
 class Method(IntEnum):
+    """How a frame's payload is coded; docs/formats.md defines each."""
+
     RAW = 0
     ZSTD = 1
     PLANES = 2
     XOR = 3
     XOR_PLANES = 4
     STEPS = 5
+    GAPS = 6
 
     @property
     def needs_base(self) -> bool:
         return self >= Method.XOR
 
 
+_METHODS = tuple(Method)
+
+
 class Decoded(NamedTuple):
+    """The block that a frame gave."""
+
     data: Bytes
     changes: "Changes | None"  # for a sparse frame, the same result as a list of changes
 
@@ -49,9 +57,9 @@ class Decoded(NamedTuple):
 def method_of(frame: bytes | memoryview) -> Method:
     if len(frame) < HEADER_BYTES:
         raise PatchError("a frame is cut short")
-    if frame[0] >= len(Method):
-        raise PatchError(f"a frame uses the unknown method {frame[0]}; upgrade pulsecast")
-    return Method(frame[0])
+    if frame[0] >= len(_METHODS):
+        raise UnknownMethodError(f"a frame uses the unknown method {frame[0]}; upgrade pulsecast")
+    return _METHODS[frame[0]]
 
 
 def result_hash(frame: bytes | memoryview) -> bytes:
@@ -80,18 +88,41 @@ def encode_change(block: Block, old: Bytes, new: Bytes, result: bytes) -> bytes:
     return b"".join([bytes([method]), result, payload])
 
 
-def decode(frame: bytes | memoryview, block: Block, old: Bytes | None = None) -> Decoded:
-    """The block that a frame makes, checked against the frame's hash. `old` is not changed."""
+def encode_fast(block: Block, old: Bytes, new: Bytes, result: bytes) -> bytes:
+    """As `encode_change`, by the quickest method that suits, at about half as many bytes again."""
+    from pulsecast.codec.patch import changes
+
+    dtype = DTYPES[block.dtype]
+    if found := changes.between(old, new, dtype):
+        return encode_listed(block, found, result)
+    return b"".join([bytes([Method.XOR_PLANES]), result, dense.compress_planes(old ^ new, dtype)])
+
+
+def encode_listed(block: Block, changes: "Changes", result: bytes) -> bytes:
+    """`encode_fast` for changes that are already known, in ascending order."""
+    from pulsecast.codec.patch import gaps
+
+    return b"".join([bytes([Method.GAPS]), result, gaps.encode(changes, DTYPES[block.dtype])])
+
+
+def decode(
+    frame: bytes | memoryview, block: Block, old: Bytes | None = None, in_place: bool = False
+) -> Decoded:
+    """The block that a frame makes, checked against the frame's hash.
+
+    With `in_place`, a sparse frame changes `old` itself, and puts it back if the check fails.
+    """
     method, dtype = method_of(frame), DTYPES[block.dtype]
     payload = memoryview(frame)[HEADER_BYTES:]
     changes = None
     if method.needs_base and old is None:
         raise PatchError("a frame changes a block that the base does not have")
-    if method == Method.STEPS and old is not None:
-        from pulsecast.codec.patch import steps
+    if method >= Method.STEPS and old is not None:
+        from pulsecast.codec.patch import gaps, steps
 
-        data = old.copy()  # first, because copying pulls it into the cache faster than the scan
-        changes = steps.decode(payload, data, dtype)
+        # Copying comes first, because it pulls the block into the cache faster than a scan does.
+        data = old if in_place and old.flags.writeable else old.copy()
+        changes = (steps.decode if method == Method.STEPS else gaps.decode)(payload, data, dtype)
         changes.write_to(data)
     elif method in (Method.PLANES, Method.XOR_PLANES):
         data = dense.decompress_planes(payload, block.size_bytes, dtype)
@@ -102,19 +133,30 @@ def decode(frame: bytes | memoryview, block: Block, old: Bytes | None = None) ->
     if method in (Method.XOR, Method.XOR_PLANES) and old is not None:
         data = data ^ old
     if len(data) != block.size_bytes or digest(data) != result_hash(frame):
+        if changes:
+            changes.reverse().write_to(data)
         blame = WrongBaseError if method.needs_base else PatchError
         raise blame(f"a frame for {block.segments[0].name!r} does not give the block it names")
     return Decoded(data, changes)
 
 
 def warm_up(dtypes: Iterable[str]) -> None:
-    """Load or compile the kernels for these dtypes now, so that the first patch does not wait."""
-    from pulsecast.codec.patch import steps
+    """Load or compile the kernels for these dtypes now, so that the first patch does not wait.
 
-    for name in dtypes:
-        old, new = np.zeros(8, np.uint8), np.ones(8, np.uint8)
-        sparse = steps.encode(old, new, DTYPES[name])
-        steps.decode(memoryview(sparse.data), old, DTYPES[name]).write_to(new)
+    Those that a trainer or an engine would stand still for come first.
+    """
+    from pulsecast.codec.patch import changes, steps
+
+    old, new, kinds = np.zeros(8, np.uint8), np.ones(8, np.uint8), [DTYPES[n] for n in dtypes]
+    for dtype in kinds:
+        block, target = Block(dtype.name, 8, (Segment("", 0, 8),)), old.copy()
+        found = changes.between(old, new, dtype)
+        assert found
+        found.write_to(target)
+        found.write_among(block, [target.ctypes.data])
+        decode(encode_listed(block, found, digest(new)), block, old)
+    for dtype in kinds:
+        steps.decode(memoryview(steps.encode(old, new, dtype).data), old, dtype)
 
 
 def _raw(data: Bytes) -> tuple[Method, memoryview]:

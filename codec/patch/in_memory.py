@@ -18,7 +18,7 @@ from pulsecast.codec.patch.container import Patch
 from pulsecast.codec.patch.differ import Side, write_patch
 
 if TYPE_CHECKING:
-    from pulsecast.codec.patch.steps import Changes
+    from pulsecast.codec.patch.changes import Changes
 
 
 def version_hash(weights: Mapping[str, Any], threads: int = 1) -> str:

@@ -1,6 +1,5 @@
-"""The sparse payload: which weights of a block moved, and by how many representable steps."""
+"""The small sparse payload: which weights of a block moved, and by how many representable steps."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,25 +8,9 @@ from numpy.typing import NDArray
 from pulsecast.codec.errors import PatchError, WrongBaseError
 from pulsecast.codec.kernels import entropy, scan
 from pulsecast.codec.model.dtypes import DType
-from pulsecast.codec.model.layout import Block
 from pulsecast.codec.model.table import Bytes
-
-
-class Changes(NamedTuple):
-    """Places in a block, in no particular order, with the lane values to put there and the old."""
-
-    positions: NDArray[np.uint32]
-    values: NDArray[Any]
-    old_values: NDArray[Any]
-
-    def write_to(self, block: Bytes) -> bool:
-        """Returns whether the block had the old values."""
-        return scan.scatter(block.view(self.values.dtype), *self)
-
-    def write_among(self, block: Block, addresses: Sequence[int]) -> bool:
-        """The same where the segments are at these addresses, which the caller keeps alive."""
-        sizes = np.array([segment.size_bytes for segment in block.segments], np.int64)
-        return scan.scatter_among(np.array(addresses, np.int64), sizes, *self)
+from pulsecast.codec.patch import changes
+from pulsecast.codec.patch.changes import Changes
 
 
 class Payload(NamedTuple):
@@ -36,7 +19,7 @@ class Payload(NamedTuple):
 
 
 def encode(old: Bytes, new: Bytes, dtype: DType) -> Payload:
-    before, after = _lanes(old, dtype), _lanes(new, dtype)
+    before, after = changes.lanes(old, dtype), changes.lanes(new, dtype)
     shift, mask = dtype.exponent_shift, (1 << dtype.exponent_bits) - 1
     low = _lowest_exponent(before, shift, mask)
     counts, gaps, codes = scan.find_steps(before, after, shift, mask, low)
@@ -46,7 +29,7 @@ def encode(old: Bytes, new: Bytes, dtype: DType) -> Payload:
 
 
 def decode(payload: memoryview, old: Bytes, dtype: DType) -> Changes:
-    lanes = _lanes(old, dtype)
+    lanes = changes.lanes(old, dtype)
     if len(payload) % 4 != 1:
         raise PatchError("a sparse frame has an impossible length")
     words = np.frombuffer(payload, np.uint32, offset=1).copy()
@@ -58,15 +41,6 @@ def decode(payload: memoryview, old: Bytes, dtype: DType) -> Changes:
     if len(positions) != len(gaps):
         raise WrongBaseError("a sparse frame does not fit the block that it was applied to")
     return Changes(positions, values, lanes.take(positions))
-
-
-def _lanes(block: Bytes, dtype: DType) -> NDArray[Any]:
-    """Read-only and aligned whatever came in, so that each kernel is compiled once per width."""
-    lanes = block.view(f"u{dtype.lane_bytes}")
-    if not lanes.flags.aligned:
-        lanes = lanes.copy()
-    lanes.flags.writeable = False
-    return lanes
 
 
 def _lowest_exponent(lanes: NDArray[Any], shift: int, mask: int) -> int:

@@ -40,6 +40,7 @@ class Established(NamedTuple):
     link: Link
     channel: HandshakeChannel  # to attach once the link is accepted
     addresses: tuple[str, ...]
+    features: frozenset[str]
 
 
 @dataclass
@@ -87,7 +88,8 @@ class Handshaker:
             link.close("the handshake failed")
             raise
         claimed = (str(stream.remote), *hello.addresses) if is_direct else hello.addresses
-        return Established(link, HandshakeChannel(lane) if lane else talk, _usable(claimed, stream))
+        talk = HandshakeChannel(lane) if lane else talk
+        return Established(link, talk, _usable(claimed, stream), frozenset(hello.features))
 
     async def as_listener(self, stream: "Stream") -> Established:
         talk = HandshakeChannel(stream)
@@ -114,7 +116,7 @@ class Handshaker:
         except BaseException:
             link.close("the handshake failed")
             raise
-        return Established(link, talk, _usable(hello.addresses, stream))
+        return Established(link, talk, _usable(hello.addresses, stream), frozenset(hello.features))
 
     async def admit_to_lane(
         self, connection: socket.socket, seen_at: Address | None = None

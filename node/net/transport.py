@@ -252,7 +252,8 @@ class Transport:
         self.links[link.peer] = link
         link.attach(established.channel)
         log.debug("linked to %s by %s", link.name, established.channel.carrier.lane)
-        self._emit(events.Connected(link.peer, established.addresses, link.dialled, link.via))
+        addresses, features = established.addresses, established.features
+        self._emit(events.Connected(link.peer, addresses, link.dialled, link.via, features))
 
     def _is_copy(self, peer: PeerId, instance: Instance) -> bool:
         link = self.links.get(peer)

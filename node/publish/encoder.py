@@ -3,113 +3,225 @@
 import fnmatch
 import logging
 import secrets
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from pulsecast.codec.files.listing import Listing
-from pulsecast.codec.model.table import BlockTable, Weights
+from pulsecast.codec.model.table import BlockTable, Weights, digest
+from pulsecast.codec.parallel import ordered_map
+from pulsecast.codec.patch import differ
 from pulsecast.codec.patch.budget import Budget, Trimmed
-from pulsecast.codec.patch.differ import Side, write_patch
+from pulsecast.codec.patch.container import PatchWriter
+from pulsecast.codec.patch.differ import Coded, Side
+from pulsecast.codec.patch.host_copy import HostCopy, View
+from pulsecast.node.publish.segmenter import Announce, Segmenter
 from pulsecast.node.runtime.state import StateFolder
 from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.store.staging import MemoryStaging, Staging
 from pulsecast.node.store.store import Store
-from pulsecast.node.store.weights import Staging
 from pulsecast.protocol import records
+from pulsecast.protocol.features import GAPS
 from pulsecast.protocol.records import File, Manifest, Order, Version
+from pulsecast.protocol.segments import StreamHeader
 
 BUDGET_AIM = 0.97  # so that the first try usually fits
 BUDGET_SLACK = 0.85  # a patch smaller than this is tried once more, with more in it
+USUAL_PATCH_SHARE = 0.005  # of the model, until a patch has been made: 1% of it at a byte a change
+UNWRITTEN_VERSIONS = 2  # kept in memory for a slow disk; one further behind decodes their patches
 
 log = logging.getLogger("pulsecast")
 
 
+class Stream(NamedTuple):
+    """What is needed to send a patch while it is being made."""
+
+    order: Order
+    attempt: int
+    announce: Announce
+
+
 class Encoded(NamedTuple):
+    """A version that is ready to be signed."""
+
     base: LocalVersion | None
     table: BlockTable
-    staging: Staging | None = None  # for a version with no patch
-    scratch: bytes = bytes(32)  # the patch's name on the shelf, until it has a manifest
+    weights: Weights
+    host: HostCopy | None = None  # that now holds it
+    staging: Staging | None = None  # that it can be committed from
+    scratch: bytes = bytes(32)  # the name that its patch is stored under, so far
     patch_bytes: int = 0
+    is_fast: bool = False
+    segmenter: Segmenter | None = None
     owed: int = 0
 
 
 class Encoder:
-    """These methods block."""
+    """Makes a publisher's patches, and keeps its host copy. Its methods block, one at a time."""
 
     def __init__(
         self, store: Store, state: StateFolder, threads: int, budget: Budget | None
     ) -> None:
+        self.in_memory: LocalVersion | None = None  # the last signed, if a host copy holds it
         self._store, self._state, self._threads, self._budget = store, state, threads, budget
         self._bytes_per_change = 1.0
         self._unchecked_patterns = [*budget.exempt, *budget.weights] if budget else []
 
     def encode(
-        self, base: LocalVersion | None, weights: Weights, listing: Listing, in_full: bool = False
+        self,
+        base: LocalVersion | None,
+        weights: Weights,
+        listing: Listing,
+        in_full: bool = False,
+        is_fast: bool = False,
+        stream: Stream | None = None,
     ) -> Encoded:
+        """Follow it with `sign` or `abandon`. `base` stays what it was, whatever happens."""
         for pattern in self._unchecked_patterns:
             if not fnmatch.filter(weights.layout.tensors, pattern):
                 log.warning("the budget's pattern %r matches no tensor", pattern)
         self._unchecked_patterns = []
         if base is None:
-            staging, table = self._store.copy_in(weights, listing)
-            return Encoded(None, table, staging)
+            return self._whole(weights, listing)
         if self._budget is None or in_full:
-            return self._diff(base, weights)
+            return self._diff(base, weights, is_fast, stream)
         return self._fit(base, Trimmed(base, weights, self._budget, self._threads), self._budget)
 
     def sign(
         self, encoded: Encoded, listing: Listing, step: int, order: Order, heartbeat: int
     ) -> Version:
         """When this returns, a restart would find all that is needed to serve the version."""
-        content, table, state = self._store.content, encoded.table, self._state
-        manifest = Manifest(
-            *order,
-            step=step,
-            result=table.version,
-            table_bytes=len(table.encoded),
-            layout=table.layout.hash,
-            blocks=len(table.hashes),
-            model_bytes=table.layout.size_bytes,
-            files=tuple(File(e.name, e.blob, e.blob_bytes) for e in listing.entries),
-            **self._patch_fields(encoded),
-        )
-        version = Version.sign(manifest, state.key, heartbeat)
+        store, table, state = self._store, encoded.table, self._state
+        content, version = store.content, None
         try:
+            manifest = Manifest(
+                *order,
+                step=step,
+                result=table.version,
+                table_bytes=len(table.encoded),
+                layout=table.layout.hash,
+                blocks=len(table.hashes),
+                model_bytes=table.layout.size_bytes,
+                files=tuple(File(e.name, e.blob, e.blob_bytes) for e in listing.entries),
+                **self._patch_fields(encoded),
+            )
+            version = Version.sign(manifest, state.key, heartbeat)
             for name, blob in {**listing.blobs, table.version: table.encoded}.items():
                 content.put_blob(name, blob)
             state.facts.has_published = True
             state.save_facts()
+            if encoded.base:
+                if encoded.scratch != version.patch_name:
+                    content.patches.rename(encoded.scratch, version.patch_name)
+                content.patches.sync(version.patch_name)
             if encoded.staging:
-                self._store.adopt(version, table, encoded.staging)
+                store.adopt(version, table, listing, encoded.staging)
             else:
-                content.patches.rename(encoded.scratch, version.id)
-                content.patches.sync(version.id)
                 content.sync(version)
         except BaseException:
             self.abandon(encoded)
-            if not encoded.staging:  # whereas a commit that failed late may have gone through
+            if version and not encoded.staging:  # a commit that failed late may have gone through
                 content.forget([version.id], [])
             raise
+        weights = encoded.host.view() if encoded.host else encoded.weights
+        self.in_memory = (
+            LocalVersion(version, table, listing, weights, None) if encoded.host else None
+        )
+        if not encoded.staging:
+            unwritten = [*dict(store.unwritten).items(), (version.id, weights)]
+            store.unwritten = dict(unwritten[-UNWRITTEN_VERSIONS:])
         return version
 
     def abandon(self, encoded: Encoded) -> None:
+        if encoded.segmenter:
+            encoded.segmenter.abandon()
         self._store.content.patches.delete(encoded.scratch)
         if encoded.staging:
             self._store.weights.discard(encoded.staging)
 
-    def _diff(self, base: LocalVersion, weights: Weights) -> Encoded:
-        patches, scratch, size = self._store.content.patches, secrets.token_bytes(32), 0
+    def _whole(self, weights: Weights, listing: Listing) -> Encoded:
+        """A version with no patch, which has to be stored before it is announced."""
+        store, blocks, host = self._store, weights.layout.blocks, self._host_for(weights)
+        staging = MemoryStaging(host) if host and not store.is_on_disk else None
+
+        def keep(index: int) -> bytes:
+            store.check_running()
+            if host:
+                host.take(index, weights)
+            data = host.blocks[index] if host else weights.read(blocks[index])
+            name = digest(data)
+            if host:
+                host.hashes[index] = name
+            if target is not staging:
+                target.write(index, data, name)
+            return name
+
+        target = staging or store.weights.stage(listing)
+        try:
+            hashes = list(ordered_map(keep, range(len(blocks)), self._threads))
+        except BaseException:
+            store.weights.discard(target)
+            raise
+        return Encoded(None, BlockTable(weights.layout, hashes), weights, host, target)
+
+    def _diff(
+        self, base: LocalVersion, weights: Weights, is_fast: bool, stream: Stream | None
+    ) -> Encoded:
+        store, size = self._store, 0
+        is_alike = base.layout.hash == weights.layout.hash
+        segmenter = self._segmenter(base, is_fast, stream) if stream and is_alike else None
+        scratch = segmenter.header.name if segmenter else secrets.token_bytes(32)
+        encoded = Encoded(base, base.table, weights, scratch=scratch, segmenter=segmenter)
 
         def write(data: bytes) -> None:
             nonlocal size
-            self._store.check_running()
-            patches.write(scratch, size, data)
+            store.check_running()
+            store.content.patches.write(scratch, size, data)
             size += len(data)
+            if segmenter:
+                segmenter.wrote(data)
 
+        host, coded = self._code(base, weights, is_fast)
         try:
-            table = write_patch(Side(base, base.table), Side(weights), write, self._threads)
+            writer = PatchWriter(write, segmenter.framed if segmenter else None)
+            table = differ.assemble(Side(base, base.table), Side(weights), coded, writer)
         except BaseException:
-            patches.delete(scratch)
+            self.abandon(encoded)
             raise
-        return Encoded(base, table, None, scratch, size)
+        finally:
+            coded.close()  # type: ignore[attr-defined]
+        staging = MemoryStaging(host) if host and not store.is_on_disk else None
+        return encoded._replace(
+            table=table, host=host, staging=staging, patch_bytes=size, is_fast=is_fast
+        )
+
+    def _code(
+        self, base: LocalVersion, weights: Weights, is_fast: bool
+    ) -> tuple[HostCopy | None, Iterator[Coded]]:
+        """Each block's frame, and the host copy that holds the version once all are taken."""
+        old, hashes, threads = base.weights, base.table.hashes, self._threads
+        if isinstance(old, View) and old.layout.hash == weights.layout.hash:
+
+            def code(index: int) -> Coded:
+                return differ.encode_in_place(old, hashes, weights, index, is_fast)
+
+            return old.host, ordered_map(code, range(len(hashes)), threads)
+        host = self._host_for(weights)
+        coded = differ.encode_blocks(Side(base, base.table), weights, threads, is_fast)
+        return host, _keeping(coded, host, weights) if host else coded
+
+    def _host_for(self, weights: Weights) -> HostCopy | None:
+        """A publisher that reads files, and has a disk, keeps none, and so needs little memory."""
+        if isinstance(weights, View):
+            return weights.host
+        is_from_memory = isinstance(weights, Trimmed) and isinstance(weights.new, View)
+        return HostCopy(weights.layout) if is_from_memory or not self._store.is_on_disk else None
+
+    def _segmenter(self, base: LocalVersion, is_fast: bool, stream: Stream) -> Segmenter:
+        last = base.version.manifest
+        expected = last.patch_bytes or round(USUAL_PATCH_SHARE * last.model_bytes)
+        size, needs = _piece_bytes(expected, is_fast), (GAPS,) * is_fast
+        header = StreamHeader(*stream.order, stream.attempt, base.version.id, size, needs)
+        return Segmenter(header, expected, self._state.key, stream.announce)
 
     def _fit(self, base: LocalVersion, trimmed: Trimmed, budget: Budget) -> Encoded:
         """Guess the count from the last patch's cost per change, and measure what it gives."""
@@ -119,7 +231,7 @@ class Encoder:
         while True:
             count = min(max(count, 1), most)
             trimmed.allow(count)
-            encoded = self._diff(base, trimmed)._replace(owed=trimmed.owed)
+            encoded = self._diff(base, trimmed, False, None)._replace(owed=trimmed.owed)
             size = encoded.patch_bytes
             if limit is None:
                 return encoded
@@ -140,14 +252,35 @@ class Encoder:
     def _patch_fields(self, encoded: Encoded) -> dict[str, Any]:
         if encoded.base is None:
             return {}
-        patches, size = self._store.content.patches, records.piece_bytes_for(encoded.patch_bytes)
-        starts = range(0, encoded.patch_bytes, size)
-        hashes = [records.piece_hash(patches.read(encoded.scratch, at, size)) for at in starts]
+        segmenter, patches = encoded.segmenter, self._store.content.patches
+        if segmenter and (hashes := segmenter.finish()):
+            size, stream = segmenter.header.piece_bytes, segmenter.header.name
+        else:
+            size, stream = _piece_bytes(encoded.patch_bytes, encoded.is_fast), None
+            pieces = (
+                patches.read(encoded.scratch, at, size)
+                for at in range(0, encoded.patch_bytes, size)
+            )
+            hashes = b"".join(map(records.piece_hash, pieces))
         return {
             "previous": encoded.base.version.id,
             "base": encoded.base.table.version,
             "patch_bytes": encoded.patch_bytes,
             "piece_bytes": size,
-            "piece_hashes": b"".join(hashes),
+            "piece_hashes": hashes,
             "owed": encoded.owed,
+            "needs": (GAPS,) * encoded.is_fast,
+            "stream": stream,
         }
+
+
+def _piece_bytes(patch_bytes: int, is_fast: bool) -> int:
+    """On fast links a piece costs more to handle than to send, so small ones do not pay."""
+    return max(records.piece_bytes_for(patch_bytes), records.GOOD_PIECE_BYTES * is_fast)
+
+
+def _keeping(coded: Iterable[Coded], host: HostCopy, weights: Weights) -> Iterator[Coded]:
+    for index, block in enumerate(coded):
+        host.take(index, weights)
+        host.hashes[index] = block.result
+        yield block

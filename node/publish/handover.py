@@ -30,7 +30,7 @@ class Handover:
         self._state = _State.NEW
 
     def add(self, tensors: Any) -> None:
-        """Copy (name, tensor) pairs, a mapping or a module. It is done with them when it returns.
+        """Read (name, tensor) pairs, a mapping or a module. It is done with them when it returns.
 
         Raises `CheckpointError`, naming the tensor, for one that is not whole or has come before.
         """

@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 
 from pulsecast.codec.errors import CodecError
 from pulsecast.codec.files.listing import Listing
-from pulsecast.codec.model.table import Bytes, Weights
+from pulsecast.codec.model.table import Weights
 from pulsecast.node import tasks
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.publish.producer import Producer, PublishedVersion
-from pulsecast.node.tensors.capture import HostCopy
 
 FIRST_STEP_S = 5.0  # the time between versions, until it has been seen
 STEP_RANGE_S = (0.2, 600.0)
@@ -55,6 +54,8 @@ class Publication:
 
 @dataclass
 class Job:
+    """A version that has been handed over."""
+
     weights: Weights
     listing: Listing
     step: int | None
@@ -73,18 +74,11 @@ class Pipeline:
         self._producer = producer
         self._lock = threading.Lock()
         self._waiting: Job | None = None
-        self._spare: dict[str, Bytes] = {}
         self._failure: Exception | None = None
         self._turn = asyncio.Lock()
         self._submitted_at: float | None = None
         self._step_s = FIRST_STEP_S
         self._is_closed = False
-
-    def take_spare(self) -> dict[str, Bytes]:
-        """The buffers of a version that is done with, for the next one to be copied into."""
-        with self._lock:
-            spare, self._spare = self._spare, {}
-            return spare
 
     def submit(self, job: Job) -> Publication:
         """Put `job` in the place of any that is waiting. Then have the loop run `drain`."""
@@ -92,8 +86,7 @@ class Pipeline:
         with self._lock:
             if self._is_closed:
                 raise ClosedError
-            if overtaken := self._waiting:
-                self._recycle(overtaken)
+            overtaken = self._waiting
             job.publications = [*(overtaken.publications if overtaken else ()), publication]
             self._waiting = job
             now, before = time.monotonic(), self._submitted_at
@@ -105,7 +98,7 @@ class Pipeline:
     def close(self) -> None:
         """The node has stopped, so what is waiting will never be published."""
         with self._lock:
-            job, self._waiting, self._spare, self._is_closed = self._waiting, None, {}, True
+            job, self._waiting, self._is_closed = self._waiting, None, True
         for publication in job.publications if job else ():
             publication._step.set_result(job.step if job else None)
             publication._future.set_exception(
@@ -140,12 +133,6 @@ class Pipeline:
                     wait_s = self._step_s * (2 if job.publications else 1)
                     self._waiting = Job(job.weights, job.listing, version.step, job.is_intact)
                     tasks.spawn(self._pay(self._waiting, wait_s))
-                else:
-                    self._recycle(job)
-
-    def _recycle(self, job: Job) -> None:
-        if isinstance(job.weights, HostCopy):
-            self._spare = dict(job.weights.buffers)
 
     async def _pay(self, job: Job, wait_s: float) -> None:
         owing = weakref.ref(job)  # a newer version frees it

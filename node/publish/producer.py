@@ -1,7 +1,7 @@
 """Making and signing versions on a publisher's node.
 
-A version is stored before it is announced. The publisher then applies its own patch as any worker
-does, so the next patch is always against what was really published.
+A version's patch and manifest are stored before it is announced. Its folder is written afterwards,
+from the weights that it was made of. Each patch is against what was really published.
 """
 
 import asyncio
@@ -14,10 +14,12 @@ from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Layout
 from pulsecast.codec.model.table import Weights
 from pulsecast.codec.patch.budget import Budget
+from pulsecast.codec.patch.host_copy import HostCopy, View
 from pulsecast.codec.units import human_bytes
 from pulsecast.node import journal, tasks
 from pulsecast.node.errors import NodeError
-from pulsecast.node.publish.encoder import Encoded, Encoder
+from pulsecast.node.publish.choice import Codec, choose
+from pulsecast.node.publish.encoder import Encoded, Encoder, Stream
 from pulsecast.node.runtime.service import Service
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.protocol import events
@@ -36,6 +38,8 @@ log = logging.getLogger("pulsecast")
 
 @dataclass(frozen=True)
 class PublishedVersion:
+    """A version that has been signed and announced."""
+
     step: int
     hash: str
     epoch: int  # grows with each start of the publisher
@@ -48,14 +52,20 @@ class PublishedVersion:
 class Producer:
     """Turns weights into signed, announced versions, one at a time. Use it on the node's loop."""
 
-    def __init__(self, service: Service, budget: Budget | None) -> None:
-        self._service, self._store = service, service.store
+    def __init__(self, service: Service, budget: Budget | None, codec: Codec) -> None:
+        self._service, self._store, self._codec = service, service.store, codec
         self._encoder = Encoder(
             self._store, service.endpoint.state, service.options.threads, budget
         )
         self._turn = asyncio.Lock()
         self._has_looked = False
         service.on_outranked = self._outranked
+
+    @property
+    def host_copy(self) -> HostCopy | None:
+        """What the next version is best compared with. Any thread may ask."""
+        local = self._encoder.in_memory or self._store.applied
+        return local.weights.host if local and isinstance(local.weights, View) else None
 
     @property
     def _core(self) -> Core:
@@ -82,44 +92,64 @@ class Producer:
         if not weights.layout.tensors:
             raise NodeError("there are no tensors to publish")
         async with self._turn:
-            storage, history = self._service.storage, self._core.history
+            service, history = self._service, self._core.history
             self._offer_for_repair(weights)
             last, base = await self._catch_up()
             if step is None:
                 step = last.manifest.step + 1 if last else 0
+            is_fast, stream = self._plan()
+            # With a host copy to patch against, nothing needs the disk to have caught up.
+            is_apart = self._store.is_on_disk and base is not None and base.folder is None
+            run = service.storage.apart if is_apart else service.storage.in_turn
 
             def encode() -> Encoded | None:
-                encoded = self._encoder.encode(base, weights, listing, in_full)
+                encoded = self._encoder.encode(base, weights, listing, in_full, is_fast, stream)
                 if not is_intact():
                     self._encoder.abandon(encoded)
                     raise IncompleteCheckpointError(f"step {step} changed while it was being read")
-                if (
-                    base
-                    and base.version is history.newest
-                    and _repeats(base, encoded, listing, step)
-                ):
+                is_last = base and base.version is history.newest
+                if base and is_last and _repeats(base, encoded, listing, step):
                     self._encoder.abandon(encoded)
                     return None
                 return encoded
 
             try:
-                if (encoded := await storage.in_turn(encode)) is None:
+                if (encoded := await run(encode)) is None:
                     assert base
                     log.info("step %d is already published", step)
                     return describe(base.version)
-                if self._store.applied:
-                    _warn_of_missing(self._store.applied.layout, weights.layout, step)
+                if before := base or self._store.applied:
+                    _warn_of_missing(before.layout, weights.layout, step)
                 order, heartbeat = self._signer.next_order(), self._signer.next_heartbeat()
-                fields = (encoded, listing, step, order, heartbeat)
-                version = await storage.in_turn(self._encoder.sign, *fields)
+                version = await run(self._encoder.sign, encoded, listing, step, order, heartbeat)
             except OSError as error:
                 raise NodeError(f"cannot store step {step}: {error.strerror or error}") from None
-            self._service.emit(events.Published(version, applied=encoded.staging is not None))
-            self._service.emit(events.BlocksFound())  # the new patch may vouch for more of them
-            self._service.reporter.save()
-            self._service.storage.warm_up(block.dtype for block in weights.layout.blocks)
+            service.emit(events.Published(version, applied=encoded.staging is not None))
+            self._offer_for_repair(weights)  # the new patch may vouch for more of its blocks
+            service.reporter.save()
+            service.storage.warm_up(block.dtype for block in weights.layout.blocks)
             _log(version.manifest)
             return describe(version)
+
+    def _plan(self) -> tuple[bool, Stream | None]:
+        """Whether to use the fast method, and how to send pieces early if that is to be done."""
+        service, options, order = self._service, self._service.options, self._signer.next_order()
+        limits = options.threads, options.upload_limit
+        choice, loop = (
+            choose(self._codec, self._core.reports, *limits, order[1]),
+            asyncio.get_running_loop(),
+        )
+
+        def announce(news: tuple[bytes, bytes, dict[int, bytes]] | None) -> None:
+            if news:
+                service.storage.remember(*news[1:])
+            service.emit(events.Encoded(news[0]) if news else events.Abandoned())
+
+        def from_thread(news: tuple[bytes, bytes, dict[int, bytes]] | None) -> None:
+            loop.call_soon_threadsafe(announce, news)
+
+        stream = Stream(order, self._signer.next_heartbeat(), from_thread)
+        return choice.is_fast, stream if choice.is_streamed else None
 
     async def linger(self) -> None:
         """Stay until the neighbours have the last version, for as long as they are getting it."""
@@ -148,6 +178,9 @@ class Producer:
 
     async def _catch_up(self) -> tuple[Version | None, LocalVersion | None]:
         """The last version, and the weights to patch against if there are any."""
+        own, newest = self._encoder.in_memory, self._core.history.newest
+        if own and own.version is newest and self._store.is_on_disk:
+            return newest, own
         if not await self._reach_newest():
             if not self._core.follower.damaged:
                 raise NodeError(

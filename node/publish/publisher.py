@@ -8,13 +8,14 @@ from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, get_args
 
 from pulsecast.codec.patch.budget import Budget
 from pulsecast.node import tasks
 from pulsecast.node.errors import NodeError
 from pulsecast.node.options import Keywords, Options, PathLike, Strings
 from pulsecast.node.publish import fleet, requests
+from pulsecast.node.publish.choice import Codec
 from pulsecast.node.publish.folders import FolderPublisher, job_for
 from pulsecast.node.publish.handover import Handover
 from pulsecast.node.publish.pipeline import Job, Pipeline, Publication
@@ -30,6 +31,8 @@ log = logging.getLogger("pulsecast")
 
 
 class _PublisherBase(NodeHandle):
+    """What both publishers do. The caller's thread only reads tensors; the rest is the node's."""
+
     def __init__(
         self,
         state_dir: PathLike,
@@ -44,9 +47,12 @@ class _PublisherBase(NodeHandle):
         tokenizer: Any = None,
         files: Mapping[str, bytes] | None = None,
         budget: Budget | None = None,
+        codec: Codec = "auto",
         **options: Unpack[Keywords],
     ) -> None:
-        self._options, self._budget = Options(**options), budget
+        if codec not in get_args(Codec):
+            raise NodeError(f"codec must be 'auto', 'small' or 'fast', not {codec!r}")
+        self._options, self._budget, self._codec = Options(**options), budget, codec
         self._open_endpoint = partial(
             open_publisher_endpoint, state_dir, self._options, public, bootstrap, key_file
         )
@@ -64,13 +70,14 @@ class _PublisherBase(NodeHandle):
         def start() -> TensorSource:
             self._running()
             self._pipeline.raise_failure()
-            return TensorSource(self._sources, self._pipeline.take_spare())
+            return TensorSource(self._sources, self._producer.host_copy, self._options.threads)
 
         return Handover(start, lambda source: self._submit(Job(*source.finish(), step)))
 
     def _start(self) -> NodeThread:
         def prepare(service: Service) -> None:
-            self._pipeline = pipeline = Pipeline(Producer(service, self._budget))
+            self._producer = Producer(service, self._budget, self._codec)
+            self._pipeline = pipeline = Pipeline(self._producer)
             self._folders = FolderPublisher(service, pipeline, self._sources)
             service.ended.add_done_callback(lambda _: pipeline.close())
             if folder := service.endpoint.state.path:
@@ -152,11 +159,13 @@ class Publisher(_PublisherBase):
         await asyncio.to_thread(self._finish, kind is None)
 
     async def publish(self, weights: Any, step: int | None = None) -> Publication:
-        """Copy `weights` and return; encoding and sending go on in the background.
+        """Read `weights` and return; encoding and sending go on in the background.
 
         `weights` is a torch module, a mapping of name to tensor, (name, tensor) pairs, or the
         path of a checkpoint. Files are not copied: if they are rewritten before they have been
         encoded, the publication fails. `step` is a label, by default one more than the last.
+        Raises `CheckpointError` for weights that are not whole, and whatever an earlier version
+        failed with in the background.
         """
         return self._hand_over(weights, step)
 

@@ -7,10 +7,12 @@ from typing import Any, TypeAlias
 from pulsecast.codec.files import trainers
 from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.codec.files.listing import SINGLE_FILE, SINGLE_INDEX, Listing, describes_shards
-from pulsecast.codec.model.table import Bytes, Weights
+from pulsecast.codec.model.arrays import Tensor
+from pulsecast.codec.model.table import Weights
+from pulsecast.codec.patch.host_copy import HostCopy
 from pulsecast.node.errors import NodeError
 from pulsecast.node.tensors import fp32_only, modules, saving
-from pulsecast.node.tensors.capture import Capture, Untier
+from pulsecast.node.tensors.capture import Capture, Untier, holds_all
 from pulsecast.node.tensors.casting import Cast, CastCheckpoint, bytes_in
 
 Transform: TypeAlias = Callable[[str, Any], Iterable[tuple[str, Any]]]
@@ -102,14 +104,14 @@ class SourceReader:
 class TensorSource:
     """One version that is being read from modules and tensors, on the trainer's thread."""
 
-    def __init__(self, reader: SourceReader, spare: dict[str, Bytes]) -> None:
-        self._reader, self._capture, self._untier = reader, Capture(spare), Untier()
+    def __init__(self, reader: SourceReader, host: HostCopy | None, threads: int) -> None:
+        self._reader, self._capture, self._untier = reader, Capture(host, threads), Untier()
         self._given_files = reader.given_files()
         self._model_files: dict[str, bytes] = {}
         self._file_name = SINGLE_FILE
 
     def add(self, source: Any) -> None:
-        """Copy a module, a mapping or (name, tensor) pairs."""
+        """Take a module, a mapping or (name, tensor) pairs."""
         reader, cast = self._reader, self._reader.cast
         if modules.is_module(source):
             saved = saving.SavedModule(source, reader.merge_adapter)
@@ -129,9 +131,10 @@ class TensorSource:
                 )
         else:
             cast, pairs = reader.cast_for(self._given_files), self._untier.pairs(source)
-        for name, array in pairs:
-            for pair in reader.transform(name, array) if reader.transform else [(name, array)]:
-                self._capture.add(*pair, cast)
+        if transform := reader.transform:  # which may refill a buffer of its own
+            pairs = (pair for name, array in pairs for pair in transform(name, array))
+        are_lasting = not transform and (modules.is_module(source) or holds_all(source))
+        self._capture.add(((Tensor(*pair), cast) for pair in pairs), are_lasting)
 
     def finish(self) -> tuple[Weights, Listing]:
         weights = self._capture.finish()

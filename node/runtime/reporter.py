@@ -26,6 +26,7 @@ from pulsecast.node.store.store import Store
 from pulsecast.protocol.actions import Apply
 from pulsecast.protocol.context import NEVER
 from pulsecast.protocol.core import Core
+from pulsecast.protocol.features import RELEASE
 from pulsecast.protocol.messages import Contact
 from pulsecast.protocol.records import Version, versions_between
 
@@ -131,6 +132,7 @@ class StatusReporter:
         status = Status(
             role=endpoint.state.facts.role,
             running=self.is_running,
+            release=RELEASE,
             name=self._name,
             peer_id=endpoint.credentials.me,
             publisher=endpoint.credentials.publisher,
@@ -165,7 +167,11 @@ class StatusReporter:
             status.lag = versions_between(local.version.order, newest) if local else 1
             for report in core.reports.live(core.context.now):
                 lag = versions_between(report.serving, newest) if report.serving else None
-                status.fleet.append(WorkerStatus(name=report.name, step=report.step, lag=lag))
+                status.fleet.append(
+                    WorkerStatus(
+                        name=report.name, step=report.step, lag=lag, release=report.release
+                    )
+                )
             status.fleet.sort(
                 key=lambda worker: (worker.lag is not None, -(worker.lag or 0), worker.name)
             )

@@ -12,7 +12,7 @@ from pulsecast.node import tasks
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.net.link import Link
 from pulsecast.node.net.transport import Transport
-from pulsecast.node.options import Options
+from pulsecast.node.options import KEEP_PATCHES, Options
 from pulsecast.node.runtime.endpoint import Endpoint
 from pulsecast.node.runtime.joining import Joining
 from pulsecast.node.runtime.reporter import StatusReporter
@@ -28,15 +28,20 @@ from pulsecast.protocol.settings import Settings
 # These come by the hundred, and change nothing that anyone waits for.
 _ROUTINE = (events.Drained, events.Receiving, messages.Have, messages.Want, messages.Piece)
 
+MEMORY_PATCH_SHARE = 0.06  # of a model: about ten patches, unless more are asked for
+
 log = logging.getLogger("pulsecast")
 
 
 class Service:
-    """Make it, and use it, on the loop that it is to run on."""
+    """One node: it feeds events to the core, and carries out its actions.
+
+    Make it, and use it, on the loop that it is to run on.
+    """
 
     def __init__(self, endpoint: Endpoint, options: Options, join_timeout_s: float | None) -> None:
         self.endpoint, self.options = endpoint, options
-        self.settings = Settings(keep_patches=options.keep_patches)
+        self.settings = _settings(options)
         self.core: Core | None = None  # once the publisher is known
         self.on_applied: list[Callable[[LocalVersion], None]] = []
         self.on_outranked: Callable[[], None] = lambda: None
@@ -87,6 +92,10 @@ class Service:
             actions.StoreBlob: self.storage.store_blob,
             actions.OpenSnapshot: self.storage.open_snapshot,
             actions.StoreBlock: self.storage.store_block,
+            actions.DecodeAhead: self.storage.decode_ahead,
+            actions.Upgrade: lambda action: self.reporter.error(
+                f"upgrade pulsecast: {action.cause}"
+            ),
             actions.Apply: self.storage.apply,
             actions.Forget: self.storage.forget,
             actions.Alarm: lambda action: self.reporter.alarm(action.text),
@@ -95,6 +104,7 @@ class Service:
 
     async def start(self) -> None:
         self._loop.set_exception_handler(self._crashed)
+        self.storage.warm_up(["BF16"])  # by far the likeliest, so have it ready while joining
         publisher = self.endpoint.credentials.publisher
         saved = await asyncio.to_thread(self._load, publisher) if publisher else None
         await self.transport.start()
@@ -250,3 +260,8 @@ class Service:
             if not isinstance(error, NodeError):
                 log.error("internal error", exc_info=error)
             self.end(error)
+
+
+def _settings(options: Options) -> Settings:
+    is_spare = options.store == "memory" and options.keep_patches == KEEP_PATCHES
+    return Settings(options.keep_patches, patch_share=MEMORY_PATCH_SHARE if is_spare else 1.0)

@@ -11,6 +11,7 @@ from pulsecast.codec.files import durable
 from pulsecast.codec.files.reading import read_whole
 from pulsecast.node.options import PathLike
 from pulsecast.node.runtime.state import is_running, require_facts
+from pulsecast.protocol.features import FIRST_RELEASE
 
 STATUS_FILE = "status.json"
 MAX_STATUS_BYTES = 64 << 20  # the fleet view of 100,000 workers takes a third of that
@@ -33,6 +34,7 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     name: str
     step: int | None  # that it serves
     lag: int | None
+    release: str = FIRST_RELEASE
 
 
 class EngineStatus(msgspec.Struct, kw_only=True):
@@ -56,6 +58,7 @@ class Progress(msgspec.Struct, kw_only=True):
 class Status(msgspec.Struct, kw_only=True):
     role: str
     running: bool = False
+    release: str = FIRST_RELEASE
     name: str = ""
     peer_id: str = ""
     publisher: str | None = None

@@ -3,15 +3,17 @@
 import asyncio
 import errno
 import threading
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import groupby
 from typing import Any, TypeVar
 
 import numpy as np
 from cachetools import LRUCache
 
-from pulsecast.codec.errors import DamagedBlockError
+from pulsecast.codec.errors import DamagedBlockError, UnknownMethodError
 from pulsecast.codec.model.layout import BLOCK_BYTES
 from pulsecast.codec.patch import frames
 from pulsecast.node import tasks
@@ -29,7 +31,7 @@ from pulsecast.protocol.records import Version
 Result = TypeVar("Result")
 
 
-LOOK_S = 2.0
+LOOK_S = 2.0  # a few `stat` calls each time, which an idle node does not feel
 RECENT_PIECE_BYTES = 32 << 20  # a piece is mostly asked for within moments of its arrival
 
 
@@ -50,10 +52,13 @@ class StorageDriver:
         has_room: asyncio.Event,
     ) -> None:
         self.store = store
+        self.before_announcing: Callable[[LocalVersion], None] = lambda _: None  # not on the loop
         self._emit, self._on_applied, self._on_error = emit, on_applied, on_error
         self._content = DiskQueue("pulsecast-content", store.is_on_disk, has_room)
         self._recent = LRUCache[tuple[bytes, int], bytes](RECENT_PIECE_BYTES, len)
         self._serial = ThreadPoolExecutor(1, "pulsecast-apply")
+        self._encoding = ThreadPoolExecutor(1, "pulsecast-encode")
+        self._ahead: deque[tuple[actions.DecodeAhead, Callable[[], object]]] = deque()
         self._pool = ThreadPoolExecutor(max(threads, 2), "pulsecast-blocks")
         self._loop = asyncio.get_running_loop()
         self._warm: set[str] = set()
@@ -65,9 +70,13 @@ class StorageDriver:
         """Run a job when no version is being applied."""
         return await self._run(self._serial, job, *args)
 
+    async def apart(self, job: Callable[..., Result], *args: Any) -> Result:
+        """Run a job that touches no version folder, whatever else is going on."""
+        return await self._loop.run_in_executor(self._encoding, job, *args)
+
     async def stop(self) -> None:
         self.store.stopping.set()
-        for pool in (self._serial, self._pool):
+        for pool in (self._encoding, self._serial, self._pool):
             await asyncio.to_thread(pool.shutdown, cancel_futures=True)
         await self._content.stop()
 
@@ -106,11 +115,15 @@ class StorageDriver:
 
     def store_piece(self, action: actions.StorePiece) -> None:
         version, index, data = action.version, action.index, action.data
-        if self.store.is_on_disk:
-            self._recent[version.id, index] = data
+        self.remember(version.patch_name, {index: data})
         self._write(
             partial(self.store.content.put_piece, version, index, data), version.id, len(data)
         )
+
+    def remember(self, patch_name: bytes, pieces: Mapping[int, bytes]) -> None:
+        """Keep pieces at hand that are about to be asked for."""
+        for index, data in pieces.items() if self.store.is_on_disk else ():
+            self._recent[patch_name, index] = data
 
     def store_blob(self, action: actions.StoreBlob) -> None:
         put = partial(self.store.content.put_blob, action.name, action.data)
@@ -127,10 +140,27 @@ class StorageDriver:
     def store_block(self, action: actions.StoreBlock) -> None:
         def job() -> events.Event:
             anchor = action.anchor
-            sound = self.store.store_block(anchor, action.chain, action.index, action.frame)
+            try:
+                sound = self.store.store_block(anchor, action.chain, action.index, action.frame)
+            except UnknownMethodError:
+                return events.BlockChecked(anchor.id, action.index, False, is_too_new=True)
             return events.BlockChecked(anchor.id, action.index, sound)
 
         self._submit(self._pool, action.anchor, job)
+
+    def decode_ahead(self, action: actions.DecodeAhead) -> None:
+        """A job takes all the frames that have gathered, so that it can use every core."""
+
+        def job() -> None:
+            batch = [self._ahead.popleft() for _ in range(len(self._ahead))]
+            for _, group in groupby(batch, lambda entry: entry[0].version.patch_name):
+                entries = list(group)
+                entries[-1][1]()
+                places = [place for entry, _ in entries for place in entry.frames]
+                self.store.decode_ahead(entries[-1][0].version, places)
+
+        self._ahead.append((action, self._content.barrier()))
+        self._submit(self._serial, action.version, job)
 
     def apply(self, action: actions.Apply) -> None:
         def finish(local: LocalVersion) -> None:
@@ -139,7 +169,9 @@ class StorageDriver:
             self._emit(events.Applied(local.version.id))
 
         def job() -> None:
-            self._loop.call_soon_threadsafe(finish, self.store.apply(action.anchor, action.chain))
+            local = self.store.apply(action.anchor, action.chain)
+            self.before_announcing(local)
+            self._loop.call_soon_threadsafe(finish, local)
 
         target = action.chain[-1] if action.chain else action.anchor
         assert target
@@ -156,7 +188,7 @@ class StorageDriver:
                 link.send(Missing(name, index, False), Priority.PIECE)
                 self._emit(events.Lost(name))
 
-        if data := self._recent.get((name, index)):
+        if data := self._recent.get((action.version.patch_name, index)):
             link.send(Piece(name, index, data), Priority.PIECE)
         else:
             self._content.submit(partial(self.store.content.piece, action.version, index), send)

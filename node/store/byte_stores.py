@@ -13,6 +13,8 @@ _NAME = re.compile("[0-9a-f]{64}")
 
 
 class ByteStore(Protocol):
+    """Byte strings that can be written and read in parts."""
+
     def names(self) -> list[bytes]: ...
     def write(self, name: bytes, offset: int, data: bytes) -> None: ...
     def read(self, name: bytes, offset: int = 0, size: int = MAX_READ_BYTES) -> bytes:
@@ -24,6 +26,8 @@ class ByteStore(Protocol):
 
 
 class DiskByteStore:
+    """A file for each. Threads may work on different parts at once."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._unsynced: set[bytes] = set()
@@ -75,6 +79,8 @@ class DiskByteStore:
 
 
 class MemoryByteStore:
+    """A `bytearray` for each."""
+
     def __init__(self) -> None:
         self._items: dict[bytes, bytearray] = {}
 

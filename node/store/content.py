@@ -1,6 +1,7 @@
 """Manifests, patches and blobs. Whatever a crash or a bad disk has spoilt counts as absent."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -34,6 +35,8 @@ class BadVersionError(Exception):
 
 
 class ContentStore:
+    """All that a node stores besides weights. Its methods block, and any thread may call them."""
+
     def __init__(self, folder: Path | None) -> None:
         def byte_store(name: str) -> ByteStore:
             return DiskByteStore(folder / name) if folder else MemoryByteStore()
@@ -51,10 +54,10 @@ class ContentStore:
                 saved.versions.append(Version.verify(*pair, publisher))
             except (PeerError, *MALFORMED):
                 self.manifests.delete(name)
-        versions = {version.id: version for version in saved.versions}
+        versions = {version.patch_name: version for version in saved.versions}
         for name in self.patches.names():
             if name in versions:
-                saved.pieces[name] = self._sound_pieces(versions[name])
+                saved.pieces[versions[name].id] = self._sound_pieces(versions[name])
             else:
                 self.patches.delete(name)
         for name in self.blobs.names():
@@ -71,7 +74,7 @@ class ContentStore:
             self.manifests.write(version.id, 0, record)
 
     def put_piece(self, version: Version, index: int, data: bytes) -> None:
-        self.patches.write(version.id, index * version.manifest.piece_bytes, data)
+        self.patches.write(version.patch_name, index * version.manifest.piece_bytes, data)
 
     def put_blob(self, name: bytes, data: bytes) -> None:
         if self.blobs.read(name) != data:
@@ -81,7 +84,7 @@ class ContentStore:
     def piece(self, version: Version, index: int) -> bytes:
         manifest = version.manifest
         data = self.patches.read(
-            version.id, index * manifest.piece_bytes, manifest.piece_size(index)
+            version.patch_name, index * manifest.piece_bytes, manifest.piece_size(index)
         )
         if not manifest.has_piece(index, data):
             raise LostError(version.id)
@@ -106,7 +109,7 @@ class ContentStore:
     def patch(self, version: Version) -> Patch:
         manifest = version.manifest
         try:
-            patch = Patch(lambda *span: self.patches.read(version.id, *span), manifest.patch_bytes)
+            patch = Patch(partial(self.patches.read, version.patch_name), manifest.patch_bytes)
         except PatchError as error:
             if self._sound_pieces(version).bit_count() < manifest.pieces:
                 raise LostError(version.id) from None

@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,10 +14,11 @@ from pulsecast.codec.errors import CheckpointError, DamagedBlockError
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Block, Layout, TensorSpec
 from pulsecast.codec.model.table import BlockTable, Bytes, Weights, digest
+from pulsecast.codec.patch.host_copy import View
 from pulsecast.protocol.records import Version
 
 if TYPE_CHECKING:
-    from pulsecast.codec.patch.steps import Changes
+    from pulsecast.codec.patch.changes import Changes
 
 
 class Difference(NamedTuple):
@@ -28,12 +30,15 @@ class Difference(NamedTuple):
     @property
     def size_bytes(self) -> int:
         steps = (step for changes in self.blocks.values() for step in changes or ())
-        return sum(step.positions.nbytes + 2 * step.values.nbytes for step in steps)
+        return sum(step.size_bytes for step in steps)
 
 
 @dataclass(frozen=True, eq=False)
 class LocalVersion:
-    """It stays readable after a newer version has replaced it, and after its folder is pruned."""
+    """An applied version. Any thread may read it.
+
+    It stays readable after a newer version has replaced it, and after its folder is pruned.
+    """
 
     version: Version
     table: BlockTable
@@ -64,20 +69,30 @@ class LocalVersion:
                 report()
             raise
 
+    def borrow(self, block: Block) -> AbstractContextManager[Bytes]:
+        """`fetch`, without a copy where there need be none. Read no other block meanwhile."""
+        weights = self.weights
+        return (
+            weights.borrow(block) if isinstance(weights, View) else nullcontext(self.fetch(block))
+        )
+
     def tensors(self, names: Iterable[str]) -> Iterator[tuple[TensorSpec, Bytes]]:
         """A copy of each of these tensors' bytes, reading each block once."""
         wanted, partial = set(names), dict[str, Bytes]()
         for block in self.layout.blocks:
             if wanted.isdisjoint(segment.name for segment in block.segments):
                 continue
-            data, offset = self.fetch(block), 0
-            for name, start, size in block.segments:
-                if name in wanted:
-                    whole = partial.setdefault(name, np.empty(self.layout.sizes[name], np.uint8))
-                    whole[start : start + size] = data[offset : offset + size]
-                    if start + size == len(whole):
-                        yield self.layout.tensors[name], partial.pop(name)
-                offset += size
+            offset, finished = 0, []
+            with self.borrow(block) as data:
+                for name, start, size in block.segments:
+                    if name in wanted:
+                        if not start:
+                            partial[name] = np.empty(self.layout.sizes[name], np.uint8)
+                        partial[name][start : start + size] = data[offset : offset + size]
+                        finished += [name] * (start + size == len(partial[name]))
+                    offset += size
+            for name in finished:
+                yield self.layout.tensors[name], partial.pop(name)
         for name in sorted(name for name in wanted if not self.layout.sizes[name]):
             yield self.layout.tensors[name], np.empty(0, np.uint8)
 

@@ -1,51 +1,42 @@
-"""Turning patches and blocks into committed versions, and serving blocks back.
-
-These methods block, and run in threads. `apply`, `open_snapshot` and `adopt` run one at a time;
-`store_block` and `serve_block` may run beside them.
-"""
+"""Turning patches and blocks into committed versions, and serving blocks back."""
 
 import contextlib
 import logging
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from pulsecast.codec.errors import CodecError, DamagedBlockError
+from pulsecast.codec.errors import CodecError, DamagedBlockError, UnknownMethodError
 from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.codec.files.listing import WEIGHTS_SUFFIX, Listing
-from pulsecast.codec.model.layout import Block
-from pulsecast.codec.model.table import BlockTable, Bytes, Weights, digest
-from pulsecast.codec.parallel import ordered_map
-from pulsecast.codec.patch import chain as chains
+from pulsecast.codec.model.table import BlockTable, Weights, digest
+from pulsecast.codec.parallel import for_each
 from pulsecast.codec.patch import frames
+from pulsecast.codec.patch.chain import Chain
 from pulsecast.node.errors import ClosedError
 from pulsecast.node.options import Options
 from pulsecast.node.store.content import BadVersionError, ContentStore, LostError
-from pulsecast.node.store.local import Difference, LocalVersion, read_checked, read_or_none
-from pulsecast.node.store.weights import DiskWeightStore, MemoryWeightStore, Staging, WeightStore
+from pulsecast.node.store.local import Difference, LocalVersion, read_or_none
+from pulsecast.node.store.snapshots import OpenSnapshot, serve_block
+from pulsecast.node.store.staging import BadFrameError, Staging
+from pulsecast.node.store.weights import DiskWeightStore, MemoryWeightStore, WeightStore
 from pulsecast.protocol import events, messages
+from pulsecast.protocol.actions import FramePlace
 from pulsecast.protocol.core import Saved
 from pulsecast.protocol.history import NO_ORDER
 from pulsecast.protocol.identity import PeerId
 from pulsecast.protocol.records import Version
 
-if TYPE_CHECKING:
-    from pulsecast.codec.patch.steps import Changes
-
 log = logging.getLogger("pulsecast")
 
 
-@dataclass
-class _Snapshot:
-    anchor: Version
-    table: BlockTable
-    staging: Staging
-    blocks: dict[int, tuple[bytes, Version]] = field(default_factory=dict)  # hash, and of what
-
-
 class Store:
+    """All that one node holds, and the steps from one applied version to the next.
+
+    Its methods block. `store_block` and `serve_block` may run on any thread at any time; the others
+    run one at a time.
+    """
+
     def __init__(self, folder: Path | None, options: Options) -> None:
         self.is_on_disk = folder is not None
         self.content = ContentStore(folder)
@@ -54,21 +45,23 @@ class Store:
         )
         self.applied: LocalVersion | None = None
         self.trainers_copy: Weights | None = None  # on a publisher: a last source of blocks
+        self.unwritten: dict[bytes, Weights] = {}  # on a publisher: its own versions, by id
         self.keep_differences = False
         self.stopping = threading.Event()
         self._threads = options.threads
         self._seed = Checkpoint(options.seed) if options.seed else None
-        self._snapshot: _Snapshot | None = None
+        self._snapshot: OpenSnapshot | None = None
+        self._next: Staging | None = None  # what has been decoded ahead, on the applied version
         self._floor = NO_ORDER  # of `current`, known even if its manifest is damaged
 
     def load(self, publisher: PeerId) -> Saved:
-        """What earlier runs left. An applied version with no `held` needs repair."""
+        """What earlier runs left. If `saved.applied` is set and `applied` is not, it needs repair."""
         saved = self.content.load(publisher)
         if isinstance(self.weights, DiskWeightStore):
             known = {version.id: version for version in saved.versions}
             saved.anchor = next(filter(known.get, self.weights.unfinished_anchors()), None)
             if saved.anchor is None and self.weights.current:
-                self.weights.tidy(None)
+                self.weights.tidy()
             if current := self.weights.current:
                 self._floor = current.order
                 for version in saved.versions:
@@ -98,101 +91,80 @@ class Store:
         table = self.content.table(anchor)
         listing = self.content.listing(anchor, table)
         versions = list(zip((anchor, *chain), self._chain(table, chain).tables, strict=True))
-        earlier, self._snapshot = self._snapshot, None
+        earlier, self._snapshot, self._next = self._snapshot, None, None
+        if earlier:
+            earlier.close()
         donors = self.weights.donors(listing)
-        if isinstance(self.weights, MemoryWeightStore):
-            donors += [earlier.staging] if earlier else []
-        donors += filter(None, (self.applied and self.applied.weights, self._seed))
-        trainers_copy = self.trainers_copy
-        donors += [trainers_copy] if trainers_copy else []
-        snapshot = _Snapshot(anchor, table, self.weights.stage(listing, anchor))
+        donors += [earlier.staging] if earlier and not self.is_on_disk else []
+        local = self.applied and self.applied.weights
+        donors += filter(None, (local, self._seed, self.trainers_copy))
+        staging = self.weights.stage_snapshot(listing, anchor, earlier.staging if earlier else None)
+        snapshot = OpenSnapshot(anchor, table, staging)
         self.content.sync(anchor)
 
         def reuse(index: int) -> None:
             self.check_running()
-            block = table.layout.blocks[index]
-            fits = {
-                t.hashes[index]: v for v, t in versions[::-1] if t.layout.hash == table.layout.hash
-            }
-            for donor in donors:
-                data = read_or_none(donor, block) if block in donor.layout.block_index else None
-                if data is not None and donor is trainers_copy:
-                    data = data.copy()  # the trainer may be refilling it
-                if data is not None and (name := digest(data)) in fits:
-                    snapshot.staging.write(block, data)
-                    snapshot.blocks[index] = name, fits[name]
-                    return
+            snapshot.take_from(donors, index, versions)
 
-        list(ordered_map(reuse, range(len(table.hashes)), self._threads))
-        self.weights.tidy(snapshot.staging)
+        for_each(reuse, range(len(table.hashes)), self._threads)
+        self.weights.tidy(staging)
         self._snapshot = snapshot
         is_retry = earlier and earlier.anchor.id == anchor.id  # as while the disk is full
         if (self._seed or snapshot.blocks) and not is_retry:
             counts = len(snapshot.blocks), len(table.hashes)
             log.info("%d of the snapshot's %d blocks are already on this machine", *counts)
-        latest = max(
-            (v for _, v in snapshot.blocks.values()), key=lambda v: v.order, default=anchor
-        )
-        mask = sum(1 << index for index in snapshot.blocks)
-        return events.SnapshotOpened(anchor.id, table.hashes, mask, latest.id)
+        return snapshot.opened()
 
     def store_block(
         self, anchor: Version, chain: Sequence[Version], index: int, frame: memoryview
     ) -> bool:
-        """Returns whether the frame is that block of the last version of `chain`."""
+        """Returns whether the frame is that block of the last version of `chain`.
+
+        Raises `UnknownMethodError` if only a later release could tell.
+        """
         snapshot = self._snapshot
         if snapshot is None or snapshot.anchor.id != anchor.id:
             raise LostError(anchor.id)
-        at, table = (
-            (chain[-1], self._table_after(snapshot, chain)) if chain else (anchor, snapshot.table)
-        )
-        block = table.layout.blocks[index]
+        table = self._table_after(snapshot, chain) if chain else snapshot.table
         try:
             if frames.result_hash(frame) != table.hashes[index]:
                 return False
-            data = frames.decode(frame, block).data
+            data = frames.decode(frame, table.layout.blocks[index]).data
+        except UnknownMethodError:
+            raise
         except CodecError:
             return False
-        if (
-            isinstance(self.weights, MemoryWeightStore)
-            and frames.method_of(frame) is frames.Method.RAW
-        ):
-            data = data.copy()  # or it would keep the whole of a receive buffer alive
-        snapshot.staging.write(block, data)
-        snapshot.blocks[index] = table.hashes[index], at
+        snapshot.put(index, data, table.hashes[index], chain[-1] if chain else anchor)
         return True
 
     def serve_block(self, request: messages.WantBlock, compress: bool) -> messages.Block | None:
-        """Raises DamagedBlockError if the applied version has rotted."""
-        local, snapshot, index = self.applied, self._snapshot, request.index
-        if local and request.hash in local.index_by_hash:
-            block = local.layout.blocks[local.index_by_hash[request.hash]]
-            data, name, at = local.read(block), request.hash, request.anchor
-            # Equal bytes may be of another dtype where they are wanted, and planes depend on it.
-            same_layout = local.layout.hash == request.layout and index < len(local.table.hashes)
-            block = local.layout.blocks[index] if same_layout else block
-            compress &= same_layout and block.size_bytes == len(data)
-        elif snapshot and snapshot.table.layout.hash == request.layout and index in snapshot.blocks:
-            block, (name, version) = snapshot.table.layout.blocks[index], snapshot.blocks[index]
-            at = request.anchor if name == request.hash else version.id
-            try:
-                data = read_checked(snapshot.staging, block, name)
-            except DamagedBlockError:  # it is being rolled forward just now
-                return None
-        elif local and local.layout.hash == request.layout and index < len(local.table.hashes):
-            block = local.layout.blocks[index]
-            data, name, at = local.read(block), local.table.hashes[index], local.version.id
-        else:
-            return None
-        frame = frames.encode_whole(block, data, name, compress)
-        return messages.Block(request.anchor, index, at, memoryview(frame))
+        """Raises `DamagedBlockError` if the applied version has rotted."""
+        return serve_block(request, self.applied, self._snapshot, compress)
+
+    def decode_ahead(self, version: Version, places: Sequence[FramePlace]) -> None:
+        """Decode some frames of the next patch. Whatever goes wrong, `apply` will find again."""
+        local = self.applied
+        if local is None or self._snapshot or version.manifest.previous != local.version.id:
+            return
+
+        def decode(place: FramePlace) -> None:
+            self.check_running()
+            frame = self.content.patches.read(version.patch_name, place.offset, place.size_bytes)
+            if place.block < len(staging.hashes) and len(frame) == place.size_bytes:
+                start = local.table.hashes[place.block]
+                source = staging if staging.hashes[place.block] == start else local.weights
+                staging.roll(place.block, source, start, [frame])
+
+        with contextlib.suppress(OSError, CodecError, BadFrameError):
+            staging = self._stage_next(local, local.listing)
+            for_each(decode, places, self._threads)
 
     def apply(self, anchor: Version | None, versions: Sequence[Version]) -> LocalVersion:
         """Roll the snapshot at `anchor`, or the applied version, through `versions`, and commit."""
         snapshot, local = self._snapshot if anchor else None, self.applied
         if snapshot:
             source: Weights = snapshot.staging
-            base, hashes = snapshot.table, [snapshot.blocks[i][0] for i in sorted(snapshot.blocks)]
+            base, hashes = snapshot.table, snapshot.close()
         elif local and anchor is None:
             source, base, hashes = local.weights, local.table, local.table.hashes
         else:
@@ -203,69 +175,64 @@ class Store:
             raise BadVersionError(target, "it is older than the version that is already here")
         chain = self._chain(base, versions)
         listing = self.content.listing(target, chain.table)
-        in_place = snapshot is not None and snapshot.staging.listing.entries == listing.entries
-        staging = snapshot.staging if snapshot and in_place else self.weights.stage(listing)
+        if snapshot:
+            fits = snapshot.staging.fits(listing)
+            staging = snapshot.staging if fits else self.weights.stage(listing)
+        else:
+            staging = self._stage_next(local, listing)
         starts = dict(zip(base.layout.blocks, hashes, strict=True))
+        own = self.unwritten.get(target.id)
 
-        def roll(block: Block) -> "list[Changes] | None":
+        def roll(index: int) -> None:
             self.check_running()
-            links = chain.remaining(block, starts.get(block))
+            block, wanted = staging.layout.blocks[index], chain.table.hashes[index]
+            if staging.hashes[index] == wanted:
+                return
+            if own and (data := read_or_none(own, block)) is not None and digest(data) == wanted:
+                staging.write(index, data, wanted)
+                return
+            origin: Weights = staging
+            start = staging.hashes[index]
+            if start is None or (links := chain.remaining(block, start)) is None:
+                origin, start = source, starts.get(block)
+                links = chain.remaining(block, start)
             if links is None:
                 raise DamagedBlockError("a stored block is of a version that was abandoned")
-            if not links:
-                if not in_place:
-                    staging.write(block, read_checked(source, block, starts[block]))
-                return []
-            data, changes = self._roll(source, block, starts.get(block), links, versions)
-            staging.write(block, data)
-            is_light = (
-                changes and sum(len(step.positions) for step in changes) < block.size_bytes / 50
-            )
-            return changes if self.keep_differences and is_light else None
+            try:
+                staging.roll(index, origin, start, [link.frame() for link in links])
+            except BadFrameError as error:
+                version = versions[links[error.position].position]
+                self.content.patch(version)  # which raises if only our copy of it is at fault
+                raise BadVersionError(version, error) from None
 
         try:
-            blocks = chain.table.layout.blocks
-            changes = dict(zip(blocks, ordered_map(roll, blocks, self._threads), strict=True))
+            for_each(roll, range(len(staging.hashes)), self._threads)
             for table in chain.tables[1:]:
                 self.content.put_blob(table.version, table.encoded)
-            difference = None
-            if self.keep_differences and not snapshot and base.layout.hash == listing.layout.hash:
-                difference = Difference(base.version, {b: c for b, c in changes.items() if c != []})
-            return self.adopt(target, chain.table, staging, difference)
+            is_patched = self.keep_differences and not snapshot
+            difference = _difference(base, chain.table, staging) if is_patched else None
+            return self.adopt(target, chain.table, listing, staging, difference)
         except BaseException:
-            if not in_place:
+            if staging is not source:
                 self.weights.discard(staging)
+                self._next = None
             raise
-
-    def copy_in(self, weights: Weights, listing: Listing) -> tuple[Staging, BlockTable]:
-        """Write a version that has no patch."""
-        staging = self.weights.stage(listing)
-
-        def copy(block: Block) -> bytes:
-            self.check_running()
-            data = weights.read(block)
-            staging.write(block, data if data.flags.owndata else data.copy())
-            return digest(data)
-
-        try:
-            hashes = list(ordered_map(copy, weights.layout.blocks, self._threads))
-        except BaseException:
-            self.weights.discard(staging)
-            raise
-        return staging, BlockTable(weights.layout, hashes)
 
     def adopt(
         self,
         version: Version,
         table: BlockTable,
+        listing: Listing,
         staging: Staging,
         difference: Difference | None = None,
     ) -> LocalVersion:
+        """Commit `staging`, all of whose blocks are those of `table`."""
         self.content.sync(version)
-        folder = self.weights.commit(staging, version)
-        self.applied = LocalVersion(version, table, staging.listing, staging, folder, difference)
-        self._floor, self._snapshot, self._seed = version.order, None, None
-        self.content.spare_blobs = staging.listing.blobs | {table.version: table.encoded}
+        weights, folder = self.weights.commit(staging, version)
+        self.applied = LocalVersion(version, table, listing, weights, folder, difference)
+        self._floor, self._snapshot, self._next, self._seed = version.order, None, None, None
+        self.unwritten.pop(version.id, None)
+        self.content.spare_blobs = listing.blobs | {table.version: table.encoded}
         return self.applied
 
     def is_in_place(self, local: LocalVersion) -> bool:
@@ -284,7 +251,7 @@ class Store:
 
     def tidy(self) -> None:
         with contextlib.suppress(OSError):
-            self.weights.tidy(self._snapshot.staging if self._snapshot else None)
+            self.weights.tidy(self._snapshot.staging if self._snapshot else None, self._next)
 
     def make_room(self) -> None:
         """The disk is full, and a new version matters more than the old ones."""
@@ -301,8 +268,8 @@ class Store:
             )
             self.content.spare_blobs = listing.blobs | {table.version: table.encoded}
 
-    def _chain(self, base: BlockTable, versions: Sequence[Version]) -> chains.Chain:
-        chain = chains.Chain(base)
+    def _chain(self, base: BlockTable, versions: Sequence[Version]) -> Chain:
+        chain = Chain(base)
         for version in versions:
             try:
                 chain.extend(self.content.patch(version))
@@ -310,7 +277,7 @@ class Store:
                 raise BadVersionError(version, error) from None
         return chain
 
-    def _table_after(self, snapshot: _Snapshot, chain: Sequence[Version]) -> BlockTable:
+    def _table_after(self, snapshot: OpenSnapshot, chain: Sequence[Version]) -> BlockTable:
         """Each table is worked out once, from the one before it, and then kept as a blob."""
         with contextlib.suppress(LostError):
             return self.content.table(chain[-1])
@@ -319,30 +286,23 @@ class Store:
         self.content.put_blob(table.version, table.encoded)
         return table
 
-    def _roll(
-        self,
-        source: Weights,
-        block: Block,
-        start: bytes | None,
-        links: Sequence[chains.Link],
-        versions: Sequence[Version],
-    ) -> "tuple[Bytes, list[Changes] | None]":
-        needs_base = start is not None and links[0].needs_base
-        data = read_or_none(source, block) if needs_base else None
-        changes = []
-        for link in links:
-            try:
-                data, change = frames.decode(link.frame(), block, data)
-            except CodecError as error:
-                if needs_base and start:
-                    read_checked(source, block, start)
-                self.content.patch(versions[link.position])
-                raise BadVersionError(versions[link.position], error) from None
-            changes.append(change)
-        assert data is not None
-        sparse = [change for change in changes if change is not None]
-        return data, sparse if len(sparse) == len(changes) else None
+    def _stage_next(self, local: LocalVersion | None, listing: Listing) -> Staging:
+        if self._next and not self._next.fits(listing):
+            self.weights.discard(self._next)
+            self._next = None
+        self._next = self._next or self.weights.stage(listing, local.weights if local else None)
+        self._next.keeps_routes = self.keep_differences
+        return self._next
 
     def check_running(self) -> None:
         if self.stopping.is_set():
             raise ClosedError
+
+
+def _difference(base: BlockTable, table: BlockTable, staging: Staging) -> Difference | None:
+    if base.layout.hash != table.layout.hash:
+        return None
+    hashes = enumerate(zip(base.hashes, table.hashes, strict=True))
+    blocks = table.layout.blocks
+    changed = {blocks[i]: staging.changes_since(i, old) for i, (old, new) in hashes if old != new}
+    return Difference(base.version, changed)

@@ -1,4 +1,4 @@
-"""Where weights live. A *draft* is filled block by block, and one commit then exposes it."""
+"""Where weights live: in one host copy, or in immutable folders."""
 
 import contextlib
 import errno
@@ -13,75 +13,67 @@ from typing import NamedTuple, Protocol
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.files import durable
-from pulsecast.codec.files.checkpoint import Checkpoint, CheckpointWriter
+from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.codec.files.listing import Listing
-from pulsecast.codec.model.layout import Block, Layout
-from pulsecast.codec.model.table import Bytes, Weights
+from pulsecast.codec.model.table import Weights
+from pulsecast.codec.patch.host_copy import HostCopy, View
 from pulsecast.node.errors import NodeError
 from pulsecast.node.store import leases
+from pulsecast.node.store.staging import DiskStaging, MemoryStaging, Staging
 from pulsecast.protocol.records import Order, Version
 
 _FOLDER = re.compile(r"step_(-?\d+)-(\d+)\.(\d+)-([0-9a-f]{16})(\+\w+)?")
 _DRAFT = re.compile(r"(snapshot|next)-([0-9a-f]+)")
 
 
-class Staging(Weights, Protocol):
-    @property
-    def listing(self) -> Listing: ...
-
-    def write(self, block: Block, data: Bytes) -> None: ...
-
-
 class WeightStore(Protocol):
-    def stage(self, listing: Listing, anchor: Version | None = None) -> Staging:
-        """A draft for a snapshot is named by its anchor, and outlives the process."""
+    """Where a node's weights are. Its methods block, and one thread at a time may call them."""
+
+    def stage(self, listing: Listing, base: Weights | None = None) -> Staging:
+        """Room for the next version. `base`, the applied one, stays readable whatever is done."""
+
+    def stage_snapshot(self, listing: Listing, anchor: Version, earlier: Staging | None) -> Staging:
+        """Room for a snapshot, in place of an `earlier` one. On disk it outlives the process."""
 
     def donors(self, listing: Listing) -> list[Weights]:
         """Weights left by earlier runs, any block of which may be damaged or missing."""
 
-    def commit(self, staging: Staging, version: Version) -> Path | None: ...
+    def commit(self, staging: Staging, version: Version) -> tuple[Weights, Path | None]:
+        """Expose it. Returns its weights, which will not change, and their folder if any."""
+
     def discard(self, staging: Staging) -> None: ...
-    def tidy(self, keep: Staging | None) -> None: ...
 
-
-class MemoryStaging:
-    """Blocks are never changed once written, so versions share those that they have in common."""
-
-    def __init__(self, listing: Listing) -> None:
-        self.listing = listing
-        self.blocks: dict[Block, Bytes] = {}
-
-    @property
-    def layout(self) -> Layout:
-        return self.listing.layout
-
-    def read(self, block: Block) -> Bytes:
-        if block not in self.blocks:
-            raise CheckpointError("the block has not been written")
-        return self.blocks[block]
-
-    def write(self, block: Block, data: Bytes) -> None:
-        self.blocks[block] = data
+    def tidy(self, *keep: Staging | None) -> None: ...
 
 
 class MemoryWeightStore:
-    def stage(self, listing: Listing, anchor: Version | None = None) -> Staging:
-        return MemoryStaging(listing)
+    """One host copy, changed in place; and a second while a snapshot or a new layout comes in."""
+
+    def stage(self, listing: Listing, base: Weights | None = None) -> Staging:
+        if isinstance(base, View) and base.layout.hash == listing.layout.hash:
+            return MemoryStaging(base.host)
+        return MemoryStaging(HostCopy(listing.layout))
+
+    def stage_snapshot(self, listing: Listing, anchor: Version, earlier: Staging | None) -> Staging:
+        return earlier if earlier and earlier.fits(listing) else self.stage(listing)
 
     def donors(self, listing: Listing) -> list[Weights]:
         return []
 
-    def commit(self, staging: Staging, version: Version) -> None:
-        """A draft in memory is exposed simply by being used."""
+    def commit(self, staging: Staging, version: Version) -> tuple[Weights, None]:
+        assert isinstance(staging, MemoryStaging)
+        return staging.host.view(), None
 
     def discard(self, staging: Staging) -> None:
-        """It is freed with its last reference."""
+        """What it has changed stays in the host copy, under its hash, until a version differs."""
 
-    def tidy(self, keep: Staging | None) -> None:
+    def tidy(self, *keep: Staging | None) -> None:
         """Nothing outlives its use."""
 
 
 class VersionFolder(NamedTuple):
+    """A folder under `versions/`, and what its name says."""
+
     order: Order
     step: int
     hash: str  # the start of the version hash
@@ -110,15 +102,18 @@ class DiskWeightStore:
         matches = (_DRAFT.fullmatch(path.name) for path in self._drafts.iterdir())
         return [bytes.fromhex(match[2]) for match in matches if match and match[1] == "snapshot"]
 
-    def stage(self, listing: Listing, anchor: Version | None = None) -> Staging:
-        name = f"snapshot-{anchor.id.hex()}" if anchor else f"next-{secrets.token_hex(4)}"
+    def stage(self, listing: Listing, base: Weights | None = None) -> Staging:
+        folder = self._drafts / f"next-{secrets.token_hex(4)}"
         self._make_folders()
         try:
-            return CheckpointWriter(self._drafts / name, listing)
+            return DiskStaging(folder, listing)
         except OSError:
-            if anchor is None:
-                shutil.rmtree(self._drafts / name, ignore_errors=True)
+            shutil.rmtree(folder, ignore_errors=True)
             raise
+
+    def stage_snapshot(self, listing: Listing, anchor: Version, earlier: Staging | None) -> Staging:
+        self._make_folders()
+        return DiskStaging(self._drafts / f"snapshot-{anchor.id.hex()}", listing)
 
     def donors(self, listing: Listing) -> list[Weights]:
         found: list[Weights] = []
@@ -129,31 +124,31 @@ class DiskWeightStore:
                     break
         return found
 
-    def commit(self, staging: Staging, version: Version) -> Path:
-        assert isinstance(staging, CheckpointWriter)
+    def commit(self, staging: Staging, version: Version) -> tuple[Weights, Path]:
+        assert isinstance(staging, DiskStaging)
         epoch, sequence = version.order
         name = (
             f"step_{version.manifest.step}-{epoch}.{sequence}-{version.manifest.result.hex()[:16]}"
         )
         if (self._versions / name).exists():  # a repair, or a commit that was cut short
             name += f"+{secrets.token_hex(2)}"
-        staging.sync()
+        staging.files.sync()
         self._make_folders()
         durable.rename(staging.folder, self._versions / name)
         link = self._root / ".current"
         link.unlink(missing_ok=True)
         link.symlink_to(Path("versions") / name)
         durable.rename(link, self._root / "current")
-        return self._versions / name
+        return staging.files, self._versions / name
 
     def discard(self, staging: Staging) -> None:
-        assert isinstance(staging, CheckpointWriter)
+        assert isinstance(staging, DiskStaging)
         shutil.rmtree(staging.folder, ignore_errors=True)
 
-    def tidy(self, keep: Staging | None) -> None:
+    def tidy(self, *keep: Staging | None) -> None:
         """Delete other drafts, and version folders past the limit that no reader has locked."""
         for path in self._drafts.iterdir():
-            wanted = isinstance(keep, CheckpointWriter) and keep.folder == path
+            wanted = any(isinstance(kept, DiskStaging) and kept.folder == path for kept in keep)
             if _DRAFT.fullmatch(path.name) and not wanted:
                 shutil.rmtree(path, ignore_errors=True)
         self.prune(self._keep, leases.live(self._root))

@@ -17,17 +17,22 @@ from pulsecast.node.runtime.service import Service
 from pulsecast.node.runtime.status import EngineStatus
 from pulsecast.node.runtime.thread import NodeThread
 from pulsecast.node.store.local import Difference, LocalVersion
-from pulsecast.node.subscribe.update import Update
+from pulsecast.node.subscribe.update import Update, send_ahead
 from pulsecast.node.subscribe.wanted import Wanted
 from pulsecast.protocol.history import NO_ORDER
 from pulsecast.protocol.records import Order, Version
 
-MAX_TRAIL = 32
+MAX_TRAIL = 32  # versions whose changes are kept, for a model that skips some
+TRAIL_SHARE = 1 / 8  # of the model; scattering more than that is little quicker than copying it
 REMEMBERED_VERSIONS = 256  # so that a wait for one of them fails, and does not hang
 MISSED_S = 10.0  # a run that has resumed may be about to publish the same weights again
 
 
 class _SubscriberBase(NodeHandle):
+    """What both subscribers do. `_arrived` runs on the node's loop; any thread may wait."""
+
+    _keeps_changes = True
+
     def __init__(
         self,
         invite: Strings = (),
@@ -66,7 +71,8 @@ class _SubscriberBase(NodeHandle):
 
     def _start(self) -> NodeThread:
         def prepare(service: Service) -> None:
-            service.store.keep_differences = self._options.store == "memory"
+            service.store.keep_differences = self._keeps_changes
+            service.storage.before_announcing = send_ahead
             service.on_applied.append(self._arrived)
 
         self._latest = self._taken = None  # a node that is opened again starts from its store
@@ -77,7 +83,8 @@ class _SubscriberBase(NodeHandle):
         """Recent differences are kept, so that a model which skipped some is still patched."""
         trail = [*self._trail, local.difference][-MAX_TRAIL:] if local.difference else []
         while (
-            len(trail) > 1 and sum(d.size_bytes for d in trail if d) > local.layout.size_bytes / 4
+            len(trail) > 1
+            and sum(d.size_bytes for d in trail if d) > TRAIL_SHARE * local.layout.size_bytes
         ):
             del trail[0]
         self._trail = [difference for difference in trail if difference]

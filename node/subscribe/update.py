@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,10 +17,11 @@ from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Block
 from pulsecast.node.store.local import Difference, LocalVersion
 from pulsecast.node.tensors import modules
-from pulsecast.node.tensors.binding import Binding, split
+from pulsecast.node.tensors.binding import Binding
+from pulsecast.node.tensors.scattering import split
 
 if TYPE_CHECKING:
-    from pulsecast.codec.patch.steps import Changes
+    from pulsecast.codec.patch.changes import Changes
 
 Delta: TypeAlias = "dict[Block, list[Changes] | None]"  # None stands for the whole block
 
@@ -27,10 +29,14 @@ SCATTER_UP_TO = 1 / 25  # of a block's weights; past that, copying all of it is 
 
 log = logging.getLogger("pulsecast")
 _bindings: "weakref.WeakKeyDictionary[Any, Binding]" = weakref.WeakKeyDictionary()
+_bindings_lock = threading.Lock()
 
 
 class Update:
-    """One verified version. It stays usable after later ones have arrived."""
+    """One verified version. It stays usable after later ones have arrived, on any thread.
+
+    Keeping it costs memory for what has changed since: at most one model.
+    """
 
     def __init__(
         self,
@@ -59,12 +65,14 @@ class Update:
         """
         local, is_module = self._local, modules.is_module(model)
         model = modules.unwrap(model) if is_module else model
-        binding = _bindings.get(model) if is_module else None
+        with _bindings_lock:
+            binding = _bindings.get(model) if is_module else None
         if binding is None or not binding.is_current(local.layout):
             binding = Binding(model, local.listing)
         binding.check_ties(local.tensors)
         if is_module:
-            _bindings[model] = binding
+            with _bindings_lock:
+                _bindings[model] = binding
         torch = sys.modules.get("torch")
         try:
             with torch.inference_mode() if torch else contextlib.nullcontext():
@@ -84,12 +92,12 @@ class Update:
         """Returns False, part of the way through, if the model is not what `delta` starts from."""
         if delta:
             binding.begin()
-        for block, changes in delta.items():
-            if changes is None or not _is_worth_scattering(block, changes):
-                binding.write_block(block, self._local.fetch(block))
-            elif not all(binding.write_changes(block, step) for step in changes):
-                return False
-        return True
+        sparse = _worth_scattering(delta)
+        for block in delta:
+            if block not in sparse:
+                with self._local.borrow(block) as data:
+                    binding.write_block(block, data)
+        return binding.write_changes(sparse)
 
     def changes(
         self, since: str | None = None
@@ -143,7 +151,23 @@ class Update:
         return dict.fromkeys(self._local.layout.blocks)
 
 
-def _is_worth_scattering(block: Block, changes: "list[Changes]") -> bool:
-    dtype = DTYPES[block.dtype]
-    few = sum(step.values.nbytes for step in changes) < SCATTER_UP_TO * block.size_bytes
-    return few and dtype.bits <= 8 * dtype.lane_bytes
+def send_ahead(local: LocalVersion) -> None:
+    """Put a version's changes on the devices of models that will want them, before the pause."""
+    with _bindings_lock:
+        bindings = list(_bindings.values())
+    for binding in bindings:
+        if local.difference and binding.holds == local.difference.base:
+            try:
+                binding.send_ahead(_worth_scattering(local.difference.blocks))
+            except RuntimeError as error:  # such as a full device; `apply_to` will try again
+                log.debug("cannot send changes ahead: %s", error)
+
+
+def _worth_scattering(delta: Delta) -> "dict[Block, list[Changes]]":
+    return {
+        block: changes
+        for block, changes in delta.items()
+        if changes is not None
+        and sum(step.values.nbytes for step in changes) < SCATTER_UP_TO * block.size_bytes
+        and DTYPES[block.dtype].bits <= 8 * DTYPES[block.dtype].lane_bytes
+    }

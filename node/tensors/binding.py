@@ -1,24 +1,23 @@
 """Matching a version's tensors to a live model's, and writing blocks and changes into them."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.files.listing import Listing
-from pulsecast.codec.model.arrays import Tensor
 from pulsecast.codec.model.dtypes import DTYPES
-from pulsecast.codec.model.layout import Block, Layout, Segment, TensorSpec
+from pulsecast.codec.model.layout import Block, Layout, TensorSpec
 from pulsecast.codec.model.table import Bytes
 from pulsecast.node.tensors import modules
 from pulsecast.node.tensors.matching import Match
 from pulsecast.node.tensors.sampling import Sample
+from pulsecast.node.tensors.scattering import Scatter, put, to_device
 
 if TYPE_CHECKING:
-    from pulsecast.codec.patch.steps import Changes
+    from pulsecast.codec.patch.changes import Changes
 
 
 class Binding:
@@ -35,6 +34,7 @@ class Binding:
         self._slots = _slots(target) if modules.is_module(target) else []
         self._marks = self._fingerprint()
         self._sample, self._sampled = Sample(self.tensors.values()), b""
+        self._sent: Scatter | None = None
         self._plans: dict[Block, tuple[list[Bytes], list[int]] | None] = {}
         for block in layout.blocks:
             tensors = [self.tensors[s.name] for s in block.segments if s.name in self.tensors]
@@ -84,21 +84,28 @@ class Binding:
             else:
                 width = max(DTYPES[block.dtype].bits // 8, 1)
                 indices = np.arange(start // width, (start + size) // width)
-                _put(tensor, indices, part.view(f"i{width}"))
+                put(tensor, *(to_device(tensor, a) for a in (indices, part.view(f"i{width}"))))
 
-    def write_changes(self, block: Block, changes: "Changes") -> bool:
-        """Returns whether the model had the old values at those places."""
-        if plan := self._plans[block]:
-            parts, addresses = plan
-            if len(parts) == 1:
-                return changes.write_to(parts[0])
-            return changes.write_among(block, addresses)
-        width, had_old = changes.values.itemsize, True
-        for segment, inside, indices in split(block, changes.positions, width):
-            if tensor := self.tensors.get(segment.name):
-                found = _put(tensor, indices, changes.values[inside].view(f"i{width}"))
-                had_old &= found.tobytes() == changes.old_values[inside].tobytes()
-        return had_old
+    def send_ahead(self, sparse: "Mapping[Block, list[Changes]]") -> None:
+        """Do the part of `write_changes` that does not touch the model. Any thread may call it."""
+        self._sent = self._send(sparse)
+
+    def write_changes(self, sparse: "Mapping[Block, list[Changes]]") -> bool:
+        """Returns False, perhaps part of the way through, unless the model had the old values."""
+        scatter, self._sent = self._send(sparse), None
+        for block, steps in sparse.items():
+            parts, addresses = self._plans[block] or ([], [])
+            for changes in steps if parts else ():
+                is_one = len(parts) == 1
+                if not (
+                    changes.write_to(parts[0]) if is_one else changes.write_among(block, addresses)
+                ):
+                    return False
+        return scatter.write()
+
+    def _send(self, sparse: "Mapping[Block, list[Changes]]") -> Scatter:
+        indirect, sent = {b: steps for b, steps in sparse.items() if not self._plans[b]}, self._sent
+        return sent if sent and sent.is_for(indirect) else Scatter(self.tensors, indirect)
 
     def finish(self, version_hash: bytes) -> None:
         for copy, owner in self._copies:
@@ -115,36 +122,6 @@ class Binding:
             (0, 0) if t is None else (t.data_ptr(), 0 if t.is_inference() else t._version)
             for t in tensors
         ]
-
-
-def split(
-    block: Block, positions: NDArray[Any], width: int
-) -> Iterator[tuple[Segment, NDArray[Any], NDArray[np.int64]]]:
-    """For each segment with any of these positions: which they are, and their flat indices."""
-    order = np.argsort(positions, kind="stable")
-    ordered, first = positions[order].astype(np.int64), 0
-    for segment in block.segments:
-        low, high = np.searchsorted(ordered, (first, first + segment.size_bytes // width))
-        if low < high:
-            yield segment, order[low:high], ordered[low:high] + (segment.start // width - first)
-        first += segment.size_bytes // width
-
-
-def _put(tensor: Tensor, indices: NDArray[Any], bits: NDArray[Any]) -> NDArray[Any]:
-    """Write bit patterns at flat indices, whatever the device and strides, and return the old."""
-    if not tensor.is_torch:
-        flat = tensor.array.view(bits.dtype).flat
-        found, flat[indices] = flat[indices], bits
-        return found  # type: ignore[no-any-return]
-    torch = sys.modules["torch"]
-    values = torch.from_numpy(bits.copy()).to(tensor.array.device)
-    target, at = (
-        tensor.array.detach().view(values.dtype),
-        torch.from_numpy(indices).to(values.device),
-    )
-    found = target.take(at)
-    target.put_(at, values)
-    return found.cpu().numpy()  # type: ignore[no-any-return]
 
 
 def _slots(module: Any) -> list[tuple[dict[str, Any], str]]:

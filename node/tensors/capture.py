@@ -1,21 +1,24 @@
-"""Taking a private copy of what a trainer hands over, so that it can go on training at once."""
+"""Taking what a trainer hands over, so that it can go on training at once."""
 
-import sys
 import weakref
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import chain
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from pulsecast.codec.errors import CheckpointError
-from pulsecast.codec.model.arrays import Tensor, find_ties
-from pulsecast.codec.model.dtypes import DTYPES
-from pulsecast.codec.model.layout import Block, Layout, TensorSpec
+from pulsecast.codec.model.arrays import Tensor, find_ties, to_numpy
+from pulsecast.codec.model.layout import BLOCK_BYTES, SMALL_TENSOR_BYTES, Block, Layout, TensorSpec
 from pulsecast.codec.model.table import Bytes
+from pulsecast.codec.parallel import for_each
+from pulsecast.codec.patch.host_copy import Arena, HostCopy, View
 from pulsecast.node.tensors import modules
-from pulsecast.node.tensors.casting import Cast, cast_into, check_range
+from pulsecast.node.tensors.casting import Cast
+from pulsecast.node.tensors.reading import TensorReader
 
 # These hold all their tensors at once, so none can be refilled between one name and the next.
 _EMPTY: tuple[Iterable[Any], ...] = ([], (), {}.items(), OrderedDict[str, Any]().items())
@@ -25,54 +28,93 @@ _AT_ONCE: tuple[type, ...] = (
 )
 
 
-class HostCopy:
-    """Weights in host memory that nobody else can change."""
-
-    def __init__(self, specs: Iterable[TensorSpec], buffers: dict[str, Bytes]) -> None:
-        self.layout = Layout.of(tuple(specs))
-        self.buffers = buffers
-
-    def read(self, block: Block) -> Bytes:
-        parts = [self.buffers[name][at : at + size] for name, at, size in block.segments]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-
 class Capture:
-    """One version's tensors, copied as they come. Use it from one thread at a time."""
+    """One version's tensors, taken as they come. Use it from one thread at a time.
 
-    def __init__(self, spare: dict[str, Bytes]) -> None:
-        """`spare` has buffers to reuse, because new memory is slow."""
-        self._spare = spare
+    Those that the host copy also has are compared with it, and only the differences are kept.
+    Others are copied, and the result is then a host copy of its own.
+    """
+
+    def __init__(self, host: HostCopy | None, threads: int) -> None:
+        self._view, self._threads, self._arena = host.view() if host else None, threads, Arena()
         self._specs: dict[str, TensorSpec] = {}
-        self._buffers: dict[str, Bytes] = {}
-        self._undecided: dict[str, Cast] = {}
+        self._copied: dict[str, Bytes] = {}
+        self._groups: dict[int, Bytes] = {}  # blocks of small tensors, compared once they are full
+        self._undecided: dict[str, tuple[Tensor, Cast]] = {}
 
-    def add(self, name: str, array: Any, cast: Cast | None) -> None:
-        """The caller may free or refill `array` once this returns."""
-        tensor = Tensor(name, array)
-        if name in self._specs:
-            raise CheckpointError(f"tensor {name!r} was handed over twice")
+    def add(self, tensors: Iterable[tuple[Tensor, Cast | None]], are_lasting: bool) -> None:
+        """The caller may free or refill the tensors once this returns.
+
+        Unless they `are_lasting`, each is finished with before the next is asked for.
+        """
+        jobs = (self._jobs(tensor, cast) for tensor, cast in tensors)
+        for batch in [chain.from_iterable(jobs)] if are_lasting else jobs:
+            for_each(lambda job: job(), batch, self._threads)
+
+    def finish(self) -> View:
+        """The version. It costs memory only for how it differs from the host copy."""
+        undecided, self._undecided = self._undecided, {}
+        is_quantised = bool(undecided) and Cast.has_quantised(self._specs.values())
+        for name, (tensor, cast) in undecided.items():
+            self._specs[name] = spec = cast.spec(tensor.spec, is_quantised)
+            for job in self._read(tensor, spec):
+                job()
+        layout, view = Layout.of(tuple(self._specs.values())), self._view
+        if view and layout.hash == view.layout.hash:
+            for_each(lambda group: view.set(*group), self._groups.items(), self._threads)
+            return view
+        return HostCopy(layout, [self._whole(block) for block in layout.blocks]).view()
+
+    def _jobs(self, tensor: Tensor, cast: Cast | None) -> list[Callable[[], None]]:
         spec = tensor.spec
-        if cast and cast.may_be_scale(spec):  # which depends on tensors that are still to come
-            self._undecided[name] = cast
-        elif cast:
-            spec = cast.spec(spec, is_quantised=False)
-        buffer = self._spare.pop(name, None)
-        if buffer is None or len(buffer) != spec.size_bytes:
-            buffer = np.empty(spec.size_bytes, np.uint8)
-        if spec.size_bytes:
-            _copy(tensor, spec, buffer)
-        self._specs[name], self._buffers[name] = spec, buffer
+        if spec.name in self._specs:
+            raise CheckpointError(f"tensor {spec.name!r} was handed over twice")
+        self._specs[spec.name] = spec
+        if cast and cast.may_be_scale(spec) and cast.spec(spec, False) != spec:
+            # Whether it is cast depends on tensors that are still to come.
+            self._undecided[spec.name] = Tensor(spec.name, to_numpy(spec, tensor.data.copy())), cast
+            return []
+        self._specs[spec.name] = spec = cast.spec(spec, is_quantised=False) if cast else spec
+        return self._read(tensor, spec)
 
-    def finish(self) -> HostCopy:
-        is_quantised = bool(self._undecided) and Cast.has_quantised(self._specs.values())
-        for name, cast in self._undecided.items():
-            given, data = self._specs[name], self._buffers[name]
-            self._specs[name] = spec = cast.spec(given, is_quantised)
-            if spec != given:
-                self._buffers[name] = np.empty(spec.size_bytes, np.uint8)
-                cast_into(self._buffers[name], spec.dtype, given, data)
-        return HostCopy(self._specs.values(), self._buffers)
+    def _read(self, tensor: Tensor, spec: TensorSpec) -> list[Callable[[], None]]:
+        """A job for each block of the tensor, which any thread may run."""
+        view, size = self._view, spec.size_bytes
+        if not size:
+            return []
+        reader, starts = TensorReader(tensor, spec), range(0, size, BLOCK_BYTES)
+        if view is None or view.layout.tensors.get(spec.name) != spec:
+            is_small = size < SMALL_TENSOR_BYTES  # then it moves again, into its group
+            target = np.empty(size, np.uint8) if is_small else self._arena.take(size)
+            self._copied[spec.name] = target
+            return [partial(reader.copy, at, target[at : at + BLOCK_BYTES]) for at in starts]
+        first, offset = view.host.places[spec.name]
+        if size < SMALL_TENSOR_BYTES:
+            if first not in self._groups:
+                self._groups[first] = np.empty(view.layout.blocks[first].size_bytes, np.uint8)
+            return [partial(reader.copy, 0, self._groups[first][offset : offset + size])]
+
+        def compare(start: int) -> None:
+            view.set(
+                first + start // BLOCK_BYTES, reader.read(start, min(BLOCK_BYTES, size - start))
+            )
+
+        return [partial(compare, start) for start in starts]
+
+    def _whole(self, block: Block) -> Bytes:
+        """A block of a version whose layout is not the host copy's."""
+        view, parts = self._view, []
+        for name, start, size in block.segments:
+            if (copied := self._copied.get(name)) is not None:
+                if len(copied) >= SMALL_TENSOR_BYTES:
+                    return copied[start : start + size]
+                parts.append(self._copied.pop(name))
+            elif view and self._specs[name].size_bytes < SMALL_TENSOR_BYTES:
+                index, offset = view.host.places[name]
+                parts.append(self._groups[index][offset : offset + size])
+            elif view:
+                parts.append(view.read(block))
+        return np.concatenate(parts, out=self._arena.take(block.size_bytes))
 
 
 class Untier:
@@ -95,7 +137,7 @@ class Untier:
         items = source.items() if isinstance(source, Mapping) else source
         tensors: Iterable[tuple[Tensor, Any]] = map(_checked, items)
         ties: Collection[str] = ()
-        if isinstance(source, _AT_ONCE):
+        if holds_all(source):
             tensors = list(tensors)
             ties = find_ties([tensor for tensor, _ in tensors])
         for tensor, array in tensors:
@@ -113,19 +155,12 @@ class Untier:
         return False
 
 
+def holds_all(source: object) -> bool:
+    """Whether the tensors of a mapping or an iterable all exist at once."""
+    return isinstance(source, _AT_ONCE)
+
+
 def _checked(pair: Any) -> tuple[Tensor, Any]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise CheckpointError(f"expected a (name, tensor) pair, not a {type(pair).__name__}")
     return Tensor(*pair), pair[1]
-
-
-def _copy(tensor: Tensor, spec: TensorSpec, buffer: Bytes) -> None:
-    if tensor.is_torch and DTYPES[spec.dtype].bits >= 8:
-        torch = sys.modules["torch"]
-        target = torch.from_numpy(buffer).view(getattr(torch, DTYPES[spec.dtype].array_name))
-        tensor.copy_to(target.view(spec.shape))
-        check_range(buffer, spec.dtype, tensor.spec, lambda: tensor.data)
-    elif spec.dtype == tensor.spec.dtype:
-        buffer[:] = tensor.data
-    else:
-        cast_into(buffer, spec.dtype, tensor.spec, tensor.data)

@@ -1,0 +1,39 @@
+"""Choosing, for each version, how its patch is coded and whether it leaves while it is made."""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+from pulsecast.protocol.features import GAPS, SEGMENTS
+from pulsecast.protocol.reports import FleetReports
+
+Codec: TypeAlias = Literal["auto", "small", "fast"]
+
+# In bytes a second. It is half as much again as 200 Mbit/s, so that no burst there passes for it.
+FAST_LINK_RATE = 37.5e6
+SMALL_RATE_PER_THREAD = 6e6  # of patch bytes, as measured at 1% changed
+FAST_SIZE = 1.5  # times the small method's bytes
+PROBE_EVERY = 32  # versions
+
+
+class Choice(NamedTuple):
+    """How one patch is made."""
+
+    is_fast: bool = False
+    is_streamed: bool = False
+
+
+def choose(
+    codec: Codec, fleet: FleetReports, threads: int, upload_limit: float | None, sequence: int
+) -> Choice:
+    """The fast method wins where even its larger patch leaves sooner than the small one is made.
+
+    A link that keeps up with the encoder shows nothing of its speed. So now and then, and while a
+    worker's speed is unknown, a small patch is sent only once it is whole.
+    """
+    rates: list[float] = [report.link_rate for report in fleet.live(fleet.context.now)]
+    slowest = min(*rates, upload_limit or rates[0]) if rates else 0
+    pays = slowest > max(FAST_LINK_RATE, FAST_SIZE * SMALL_RATE_PER_THREAD * threads)
+    is_fast = (codec == "fast" or (codec == "auto" and pays)) and fleet.all_have(GAPS)
+    is_unknown = sum(not rate for rate in rates) and fleet.all_have(GAPS)
+    is_probe = codec == "auto" and not is_fast and (is_unknown or sequence % PROBE_EVERY == 0)
+    has_audience = bool(fleet.context.neighbours) and fleet.all_have(SEGMENTS)
+    return Choice(is_fast, has_audience and not is_probe)

@@ -1,0 +1,12 @@
+"""What this release can read that the first could not, so that releases can share a swarm.
+
+Each node lists its features in `Hello` and in its reports, and each manifest those that its patch
+needs. A node never offers a neighbour what that neighbour cannot read.
+"""
+
+RELEASE = "0.2.0"
+FIRST_RELEASE = "0.1.0"  # which does not say what it is
+
+GAPS = "gaps"  # the fast frame method
+SEGMENTS = "segments"  # pieces that travel before their manifest is signed
+FEATURES = frozenset({GAPS, SEGMENTS})
