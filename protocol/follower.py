@@ -47,6 +47,11 @@ class Follower:
         self._paused_until, self._pause_s = -NEVER, 0.0
         self._stuck_since = self._ready_since = NEVER
 
+    @property
+    def has_no_path(self) -> bool:
+        """Whether no patches that can be had lead from the applied version to the newest."""
+        return self._stuck_since < NEVER and not (self.snapshot or self.working or self.damaged)
+
     def in_use(self) -> set[bytes]:
         anchor = [self.snapshot.anchor] if self.snapshot else []
         return {version.id for version in (*anchor, *self.path, *self.working)}

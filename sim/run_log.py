@@ -26,8 +26,8 @@ class Propagation:
 @dataclass
 class RunLog:
     propagations: dict[bytes, Propagation] = field(default_factory=dict)
-    streams: dict[bytes, Propagation] = field(default_factory=dict)  # the same, by patch name
     exposed: dict[int, Order] = field(default_factory=dict)
+    streams: dict[bytes, Propagation] = field(default_factory=dict)  # propagations, by patch name
     first_usable_at: dict[int, float] = field(default_factory=dict)
     payload_bytes: int = 0
     duplicate_bytes: int = 0

@@ -180,7 +180,8 @@ class Producer:
         """The last version, and the weights to patch against if there are any."""
         own, newest = self._encoder.in_memory, self._core.history.newest
         if own and own.version is newest and self._store.is_on_disk:
-            return newest, own
+            # If even we cannot follow our last patch, nothing more may be built on it.
+            return newest, self._store.applied if self._core.follower.has_no_path else own
         if not await self._reach_newest():
             if not self._core.follower.damaged:
                 raise NodeError(

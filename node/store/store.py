@@ -55,7 +55,7 @@ class Store:
         self._floor = NO_ORDER  # of `current`, known even if its manifest is damaged
 
     def load(self, publisher: PeerId) -> Saved:
-        """What earlier runs left. If `saved.applied` is set and `applied` is not, it needs repair."""
+        """What earlier runs left. With `saved.applied` set and `applied` not, it needs repair."""
         saved = self.content.load(publisher)
         if isinstance(self.weights, DiskWeightStore):
             known = {version.id: version for version in saved.versions}

@@ -86,7 +86,8 @@ def fuzz(monkeypatch, seed):
     with monkeypatch.context() as patch:
         patch.setattr(host.End, "deliver", alter)
         patch.setattr(host.Host, "_dial", dial)
-        simulate(load_scenario("geo-1000", SCENARIO | {"seed": seed}))
+        ways = {"overlap": seed // len(victims) % 2 == 1, "codec": ("small", "fast")[seed % 2]}
+        simulate(load_scenario("geo-1000", SCENARIO | ways | {"seed": seed}))
     return reached
 
 
@@ -94,6 +95,7 @@ def test_no_altered_message_crashes_a_core_or_gives_a_wrong_weight(monkeypatch):
     reached = sum((fuzz(monkeypatch, seed) for seed in SEEDS), Counter())
     assert reached.pop("malformed") < reached.total() / 3
     assert {"Piece", "Block", "Have", "HaveBlocks", "Announce", "Holdings", "Want"} <= set(reached)
+    assert reached["NextSegment"]
 
 
 def without_range_check(self, neighbour, message, real=Snapshot.on_block):
