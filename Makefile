@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := cli codec integrations node protocol sim
+# Empty in a shallow clone or an archive, where the tests against that release are skipped.
+RELEASE_1 := $(shell git rev-parse --quiet --verify 107f455^{commit} 2>/dev/null)
 # uv, unlike pip, can override the pin of a dependency: see overrides.txt.
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --override overrides.txt
 
@@ -11,7 +13,7 @@ install: .venv/installed
 demo: .venv/installed
 	$(BIN)/pulsecast demo
 
-test: .venv/installed-dev
+test: .venv/installed-dev $(if $(RELEASE_1),.release-1/installed)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/installed-dev .links
@@ -34,7 +36,7 @@ format: .venv/installed-dev
 	$(BIN)/ruff check --fix .
 
 clean:
-	rm -rf .venv .links build dist *.egg-info
+	rm -rf .venv .links .release-1 build dist *.egg-info
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "pulsecast needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -43,12 +45,22 @@ $(BIN)/uv:
 
 .venv/installed: pyproject.toml overrides.txt | $(BIN)/uv
 	$(INSTALL) --compile-bytecode --editable .
+	$(BIN)/python -m pulsecast.codec
 	touch $@
 
 # The tests load real models. pip installs torch because it honours a machine's own wheel folders.
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# tests/releases/ runs the first release, in an environment of its own, beside this one.
+.release-1/installed: | $(BIN)/uv
+	rm -rf .release-1
+	mkdir -p .release-1/source
+	git archive $(RELEASE_1) | tar -x -C .release-1/source
+	$(BIN)/uv venv --quiet --python $(BIN)/python .release-1/venv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .release-1/venv --override overrides.txt .release-1/source
 	touch $@
 
 # mypy, import-linter and editors find `pulsecast.codec` and the rest through these links.

@@ -31,6 +31,8 @@ _LAYER = re.compile(r"(.*?\.\d+)\.")
 
 @dataclass
 class Step:
+    """How one checkpoint differs from the one before it."""
+
     from_step: int
     step: int
     changed: float  # share of the weights
@@ -41,12 +43,16 @@ class Step:
 
 @dataclass
 class Gap:
+    """How much differs across a number of steps."""
+
     k: int  # in optimizer steps
     changed: float
 
 
 @dataclass
 class Layer:
+    """How much of one layer changes."""
+
     name: str
     weights: int
     changed: float
@@ -54,6 +60,8 @@ class Layer:
 
 @dataclass
 class Analysis:
+    """What `pulsecast analyze` found in a run; these are the fields of `--json`."""
+
     step_time_s: float
     steps: list[Step] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)

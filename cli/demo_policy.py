@@ -20,6 +20,8 @@ BETAS = (0.9, 0.99)
 
 
 class Policy:
+    """The demo's network, with its fp32 master weights and Adam's state."""
+
     def __init__(self, seed: int = 0) -> None:
         self._rng = rng = np.random.default_rng(seed)
         self._cues = rng.standard_normal((WIDTHS[-1], WIDTHS[0]), np.float32)

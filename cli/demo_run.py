@@ -24,6 +24,8 @@ PATIENCE_S = 60.0
 
 
 class _Worker:
+    """One of the demo's worker processes."""
+
     def __init__(self, root: Path, name: str, cleanup: ExitStack) -> None:
         self.name, self.state, self._log = name, root / name, root / f"{name}.log"
         command = [sys.executable, "-m", "pulsecast.cli", "node", "--name", name, "--store", "disk"]

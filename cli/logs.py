@@ -7,6 +7,8 @@ from datetime import datetime
 
 
 class _Lines(logging.Formatter):
+    """Log records as one line each, in text or JSON."""
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json

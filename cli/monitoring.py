@@ -36,6 +36,8 @@ _COUNTERS = {
 
 
 class _Metrics(Collector):
+    """A Prometheus collector that reads the node's status each time that it is asked."""
+
     def __init__(self, status: Status) -> None:
         self._status = status
 

@@ -17,7 +17,7 @@ from pulsecast.cli.options import PATH, option
 if TYPE_CHECKING:
     from pulsecast.integrations._engines import Engine
 
-STOP_S = 1.5
+STOP_S = 1.5  # so that a signal stops a node within 2 s, whatever it is doing
 
 log = logging.getLogger("pulsecast")
 

@@ -9,7 +9,7 @@ import cachetools
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # A layout or header of 100,000 tensors fits twice over; a larger one is worked out each time.
-CACHE_BYTES = 128 << 20
+CACHE_BYTES = 128 << 20  # room for one header of the largest size allowed
 _ENTRY_BYTES = 1024  # so that tiny results are bounded in number too
 
 

@@ -13,7 +13,7 @@ from pulsecast.node.runtime.status import EngineStatus
 from pulsecast.node.store.weights import locked
 
 CHECK_S = 1.0  # how soon a restarted engine is noticed
-MAX_RETRY_S = 5.0
+MAX_RETRY_S = 5.0  # the longest that an engine which is back waits to be noticed
 
 log = logging.getLogger("pulsecast")
 

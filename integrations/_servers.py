@@ -20,7 +20,7 @@ from pulsecast.integrations._feed import feeding
 from pulsecast.node import NodeError, Update
 
 PROBE_S = 4.0  # an engine answers between two forward passes
-QUICK_S = 10.0
+QUICK_S = 10.0  # for routes that load nothing, on a server that may be busy
 SLOW_S = 1800.0  # for rollouts to drain, or a large model to load
 MAX_ANSWER_BYTES = 1 << 20
 LOADING = "loading"  # the label of an engine whose weights may be of no version

@@ -12,6 +12,8 @@ NEARER_BY_S = 0.01
 
 @dataclass(slots=True)
 class Entry:
+    """One known member, and how dialling it has gone."""
+
     contact: Contact
     is_bootstrap: bool = False
     was_neighbour: bool = False
@@ -33,6 +35,8 @@ class Entry:
 
 
 class AddressBook:
+    """The part of the core that knows members' addresses, and who is banned."""
+
     def __init__(
         self, context: Context, bootstrap: Iterable[Contact], remembered: Iterable[Contact]
     ) -> None:

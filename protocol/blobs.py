@@ -10,12 +10,14 @@ from pulsecast.protocol.context import Context, Neighbour
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.messages import BLOB_PART_BYTES, BlobPart, WantBlob
 
-MAX_FETCHES = 16
+MAX_FETCHES = 16  # at once, since each is held in memory until it is whole
 RETRY_S = 0.2
 
 
 @dataclass(slots=True)
 class _Fetch:
+    """One blob that is on its way."""
+
     size_bytes: int
     source: Neighbour | None = None  # all parts come from one, so that it can be blamed
     asked_at: float = 0.0
@@ -29,6 +31,8 @@ def answer_with(part: bytes, request: WantBlob) -> BlobPart:
 
 
 class Blobs:
+    """The part of the core that knows which blobs are here, and fetches the rest."""
+
     def __init__(self, context: Context, held: set[bytes]) -> None:
         self.context = context
         self.held = held

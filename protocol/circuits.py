@@ -22,6 +22,8 @@ FIRST_SEARCH_S, LAST_SEARCH_S = 2.0, 60.0  # between the tries of a node that is
 
 
 class Circuits:
+    """The part of the core that decides whom to call through a neighbour, and when."""
+
     def __init__(
         self,
         context: Context,

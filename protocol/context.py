@@ -17,6 +17,8 @@ MAX_REMEMBERED = 2048  # versions per neighbour
 
 @dataclass(slots=True, eq=False)
 class Neighbour:
+    """A peer that this node has a link to, and what the core knows of it."""
+
     id: PeerId
     addresses: tuple[str, ...]
     dialled: bool
@@ -64,6 +66,8 @@ class Neighbour:
 
 @dataclass(slots=True, eq=False)
 class Context:
+    """The state that all parts of one core share."""
+
     me: PeerId
     publisher: PeerId
     settings: Settings

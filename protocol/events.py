@@ -103,6 +103,8 @@ class Serving(Event, frozen=True):
 
 
 class Fault(Enum):
+    """What made the store fail."""
+
     STORE = "the store cannot be written"
     DAMAGE = "stored blocks do not match their hashes"
     PATCH = "the publisher signed a version that cannot be applied"

@@ -17,7 +17,7 @@ from pulsecast.protocol.scheduler import Download, Scheduler
 from pulsecast.protocol.snapshot import Snapshot
 from pulsecast.protocol.streams import Streams
 
-MAX_ACTIVE_PATCHES = 8
+MAX_ACTIVE_PATCHES = 8  # at once, so that the earliest of a long chain is whole soon
 GATHER_S = 0.3  # how long a whole patch waits for later ones, so that the model is written once
 
 

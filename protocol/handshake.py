@@ -38,6 +38,8 @@ LASTING_REASONS = (
 
 @dataclass
 class Credentials:
+    """What a node proves its membership with, and checks that of others against."""
+
     me: PeerId
     publisher: PeerId | None  # None until a public swarm's first peer has named it
     secret: bytes | None = field(repr=False)  # None in a public swarm

@@ -10,8 +10,8 @@ from pulsecast.protocol.records import Head, Order, Version, verify_head
 NO_ORDER: Order = (0, 0)
 FREE_BYTES = 16 << 20  # of patches, which are too few to be worth saving
 MANIFESTS_PER_ANSWER = 64  # as many as a node keeps by default
-MAX_VERSIONS_AHEAD = 4096
-ASK_AGAIN_S = 1.0
+MAX_VERSIONS_AHEAD = 4096  # manifests kept by a node that is behind, which bounds memory
+ASK_AGAIN_S = 1.0  # above any round trip
 
 
 class History:

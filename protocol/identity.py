@@ -19,6 +19,8 @@ _ID_PREFIX = bytes.fromhex("002408011220")
 
 
 class Key:
+    """A node's Ed25519 key, from which its peer id comes."""
+
     def __init__(self, seed: bytes) -> None:
         self.seed = seed
         self._signer = SigningKey(seed)

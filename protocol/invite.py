@@ -26,7 +26,10 @@ class _Body(msgspec.Struct, array_like=True):
 
 @dataclass(frozen=True)
 class Invite:
-    """`publisher` is None only for a bare address, which leaves it to be learnt."""
+    """All that is needed to join a swarm: whom to dial, whose versions to trust, and the secret.
+
+    `publisher` is None only for a bare address, which leaves it to be learnt.
+    """
 
     bootstrap: tuple[Contact, ...]
     publisher: PeerId | None

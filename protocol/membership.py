@@ -16,13 +16,15 @@ from pulsecast.protocol.messages import MAX_ADDRESSES, Contact, Peers, Ping, Pon
 
 LISTED_NEIGHBOURS = 16
 LISTED_OTHERS = 8
-MAX_BACKOFF_S = 30.0
-BOOTSTRAP_BACKOFF_S = 3.0
-MAX_FAILURES = 12
+MAX_BACKOFF_S = 30.0  # so that a member which is back is found within an RL step
+BOOTSTRAP_BACKOFF_S = 3.0  # for peers without which the node may have no swarm
+MAX_FAILURES = 12  # in a row, which takes minutes; then the member is forgotten
 SETTLE_S = 2.0  # a new link is left alone for this long
 
 
 class Membership:
+    """The part of the core that chooses neighbours, and notices when one has gone silent."""
+
     def __init__(
         self,
         context: Context,

@@ -45,11 +45,15 @@ MAX_MESSAGE_BYTES = {
 
 
 class Contact(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """A member, and where it may be dialled."""
+
     peer: Text
     addresses: Addresses
 
 
 class Message(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Anything that one neighbour sends another."""
+
     priority: ClassVar[Priority] = Priority.CONTROL
 
 

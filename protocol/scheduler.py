@@ -12,13 +12,13 @@ from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.messages import Cancel, Want, WantBlock
 from pulsecast.protocol.records import Version
 
-NEAR_S = 0.025
+NEAR_S = 0.025  # a round trip within a region, or to the next
 NEAR_BACKLOG_PIECES = 16  # in simulation, 8 to 32 do about as well
-ENDGAME_PIECES = 6
+ENDGAME_PIECES = 6  # so few that asking twice costs little
 STALL_PIECES = 32  # a download has stalled if none came in the time that this many took
 MIN_PIECES_ASKED = 4  # of all neighbours together
-BLOCK_QUEUE_S = 0.5
-MAX_BLOCK_WINDOW = 8
+BLOCK_QUEUE_S = 0.5  # as `Settings.queue_s`, for blocks, which are far larger than pieces
+MAX_BLOCK_WINDOW = 8  # 32 MiB on its way from one neighbour
 FIRST_LATENESS_S = (2.0, 60.0)  # for pieces and for blocks, until some have been timed
 MIN_LATENESS_S = (0.15, 2.0)
 

@@ -10,6 +10,8 @@ from pulsecast.protocol.records import Head, Order, sign_head
 
 
 class Signer:
+    """The part of a publisher's core that numbers versions and signs heartbeats."""
+
     def __init__(self, context: Context, history: History, key: Key, wall_clock_s: float) -> None:
         self.context = context
         self.key = key

@@ -6,12 +6,14 @@ from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.messages import Cancel
 
 IN_FLIGHT = 2  # answers of a kind with the driver, so that one is ready when the last has left
-ANNOUNCED_S = 0.5
+ANNOUNCED_S = 0.5  # how long blocks make way for a patch that has been announced
 PATCH_FIRST_S = 0.15  # blocks wait until no piece has been served for this long
 MAX_BLOCK_WAIT_S = 2.0  # but a snapshot is never starved
 
 
 class Uploads:
+    """The part of the core that queues neighbours' requests, with pieces ahead of blocks."""
+
     def __init__(self, context: Context) -> None:
         self.context = context
         self.deadline = NEVER

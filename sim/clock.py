@@ -6,6 +6,8 @@ from typing import Any
 
 
 class Clock:
+    """The time of one run, and the calls that are due later."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self._calls: list[tuple[float, int, Callable[[Any], None], Any]] = []

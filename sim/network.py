@@ -29,6 +29,8 @@ Callback: TypeAlias = Callable[[Any], None]
 
 @dataclass(slots=True)
 class Queue:
+    """A link that carries one thing at a time, in order."""
+
     rate: float  # bytes per second
     free_at: float = 0.0
 
@@ -49,6 +51,8 @@ class Place:
 
 
 class Network:
+    """The delays and partitions between the hosts of one run."""
+
     def __init__(
         self, clock: Clock, rng: Random, spec: scenario.Network, machine: scenario.Machine
     ) -> None:

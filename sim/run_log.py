@@ -25,6 +25,8 @@ class Propagation:
 
 @dataclass
 class RunLog:
+    """A run's record of who had which version when, and of the bytes that were sent."""
+
     propagations: dict[bytes, Propagation] = field(default_factory=dict)
     exposed: dict[int, Order] = field(default_factory=dict)
     streams: dict[bytes, Propagation] = field(default_factory=dict)  # propagations, by patch name

@@ -27,12 +27,16 @@ class _Table(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Origin(_Table):
+    """The publisher's machine."""
+
     region: str = REGIONS[0]
     up_mbit: Positive = 200
     down_mbit: Positive = 200
 
 
 class Workers(_Table):
+    """A group of like machines."""
+
     count: Count
     regions: Annotated[list[str], Meta(min_length=1)] = msgspec.field(
         default_factory=lambda: list(REGIONS)
@@ -45,6 +49,8 @@ class Workers(_Table):
 
 
 class Network(_Table):
+    """How TCP behaves between all hosts."""
+
     slow_start_after_idle: bool = True  # Linux's default
     loss: Annotated[float, Meta(ge=0, le=0.2)] = 0
     window_mb: Positive = 3  # what Linux's 4 MiB send buffer leaves for data
@@ -65,6 +71,8 @@ class Machine(_Table):
 
 
 class Fault(_Table):
+    """Something that goes wrong during a run."""
+
     kind: FaultKind
     at_s: float = 0  # from the signing of the first version
     for_s: Positive = 30  # partition, publisher-restart, silent, liars
@@ -76,6 +84,8 @@ class Fault(_Table):
 
 
 class Scenario(_Table, kw_only=True):
+    """All that one run is made from."""
+
     name: str = "scenario"
     about: str = ""
     seed: int = 0

@@ -41,8 +41,8 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run(*args, **keywords):
-    command = [*COMMAND, *map(str, args)]
+def run(*args, command=COMMAND, **keywords):
+    command = [*command, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **keywords)
 
 
@@ -56,8 +56,8 @@ def error_line(result):
 
 
 class Process:
-    def __init__(self, state, args, prefix=()):
-        self.state, self._command = state, [*prefix, *COMMAND, *map(str, args)]
+    def __init__(self, state, args, prefix=(), command=COMMAND):
+        self.state, self._command = state, [*prefix, *command, *map(str, args)]
         self._log = state.with_suffix(".log")
         self.start()
 
@@ -108,11 +108,11 @@ class Fleet:
         self.trainee = Trainee()
         self.processes = []
 
-    def publisher(self, *args, name="publisher", listen=LOOPBACK, prefix=()):
-        return self._start(name, ["publish", self.run_dir, *args], listen, prefix)
+    def publisher(self, *args, name="publisher", listen=LOOPBACK, **how):
+        return self._start(name, ["publish", self.run_dir, *args], listen, how)
 
-    def worker(self, name, invite, *args, listen=LOOPBACK, prefix=()):
-        return self._start(name, ["node", "--bootstrap", invite, *args], listen, prefix)
+    def worker(self, name, invite, *args, listen=LOOPBACK, **how):
+        return self._start(name, ["node", "--bootstrap", invite, *args], listen, how)
 
     def train(self, step, rate=1e-6, **keywords):
         """Write a checkpoint elsewhere, and move it into the watched folder."""
@@ -130,7 +130,7 @@ class Fleet:
         for process in self.processes:
             assert "Traceback" not in process.log, process.log
 
-    def _start(self, name, args, listen, prefix):
+    def _start(self, name, args, listen, how):
         state, args = self.root / name, [*args, *["--listen", listen] * bool(listen)]
-        self.processes.append(Process(state, [*args, "--dir", state, "--name", name], prefix))
+        self.processes.append(Process(state, [*args, "--dir", state, "--name", name], **how))
         return self.processes[-1]

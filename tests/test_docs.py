@@ -17,8 +17,8 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def snippets(language):
-    return [s for p in PAGES for s in re.findall(f"```{language}\n(.*?)```", p.read_text(), re.S)]
+def snippets(language, pages=PAGES):
+    return [s for p in pages for s in re.findall(f"```{language}\n(.*?)```", p.read_text(), re.S)]
 
 
 @pytest.mark.parametrize("code", snippets("python"), ids=lambda code: code[:40])

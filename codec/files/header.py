@@ -24,6 +24,8 @@ PICKLE_ADVICE = (
 
 
 class Header(NamedTuple):
+    """What the header of a safetensors file says."""
+
     tensors: tuple[tuple[TensorSpec, int], ...]  # each with its offset in the file
     file_bytes: int
     size_bytes: int  # of the header itself

@@ -30,6 +30,8 @@ class FileEntry(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Place(NamedTuple):
+    """Where a tensor lies in a checkpoint's files."""
+
     file: str
     offset: int
 

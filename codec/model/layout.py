@@ -25,6 +25,8 @@ TENSOR_RECORD_BYTES = 400  # about what Python takes to describe one tensor, or 
 
 
 class TensorSpec(NamedTuple):
+    """A tensor's name, dtype and shape."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]

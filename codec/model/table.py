@@ -33,6 +33,8 @@ class Weights(Protocol):
 
 
 class BlockTable:
+    """A layout and the hash of each of its blocks. Its own hash is the version hash."""
+
     def __init__(self, layout: Layout, hashes: Sequence[bytes]) -> None:
         self.layout = layout
         self.hashes = list(hashes)

@@ -31,11 +31,15 @@ ReadAt: TypeAlias = Callable[[int, int], bytes]  # (offset, size) -> bytes
 
 
 class Span(NamedTuple):
+    """A range of bytes in a patch."""
+
     offset: int
     size_bytes: int
 
 
 class Index(msgspec.Struct, omit_defaults=True):
+    """What a patch says of itself, at its end; docs/formats.md gives each field."""
+
     base: Hash
     result: Hash
     base_layout: Hash

@@ -29,6 +29,8 @@ log = logging.getLogger("pulsecast")
 
 
 class Address(NamedTuple):
+    """A TCP address: an IP address or a name, and a port."""
+
     kind: str
     host: str
     port: int

@@ -14,7 +14,7 @@ from pulsecast.protocol.messages import MAX_ADDRESSES, Contact
 if TYPE_CHECKING:
     from pulsecast.node.net.p2p.host import Stream
 
-CONNECT_S = 5.0
+CONNECT_S = 5.0  # Linux has sent its first packet three times by then
 STAGGER_S = 0.25  # before the next address is tried as well
 
 

@@ -27,16 +27,18 @@ from pulsecast.protocol.messages import Hello, Ready, Refusal
 if TYPE_CHECKING:
     from pulsecast.node.net.p2p.host import Stream
 
-LANE_S = 4.0
-MAX_CONNECTIONS = 4
+LANE_S = 4.0  # a few round trips anywhere; after that the lane counts as blocked
+MAX_CONNECTIONS = 4  # with 2 MiB in flight on each, 300 Mbit/s at a round trip of 200 ms
 # One TCP connection stalls at Linux's 4 MiB buffer; half of it is what a window can use.
 FULL_PIPE_BYTES = 1 << 20
-LONG_PATH_S = 0.02
+LONG_PATH_S = 0.02  # on shorter paths, one connection's window carries 800 Mbit/s
 
 log = logging.getLogger("pulsecast")
 
 
 class Established(NamedTuple):
+    """A link whose handshake has succeeded, with what the other side said of itself."""
+
     link: Link
     channel: HandshakeChannel  # to attach once the link is accepted
     addresses: tuple[str, ...]
@@ -45,6 +47,8 @@ class Established(NamedTuple):
 
 @dataclass
 class _Ticket:
+    """The right to open bulk lanes for one link."""
+
     link: Link
     context: ssl.SSLContext
     first: "asyncio.Future[Lane]" = field(default_factory=asyncio.Future)
@@ -52,6 +56,8 @@ class _Ticket:
 
 
 class Handshaker:
+    """One node's side of every handshake, as dialler or as listener. Use it on the node's loop."""
+
     def __init__(
         self,
         credentials: Credentials,

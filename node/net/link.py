@@ -17,7 +17,7 @@ from pulsecast.protocol.identity import PeerId
 from pulsecast.protocol.messages import Announce, Message, Priority
 
 MAX_OUTBOX_BYTES = 64 << 20  # past this, the peer is not reading
-PROGRESS_S = 0.25
+PROGRESS_S = 0.25  # how often the core hears that a long message is still arriving
 SMALL_WRITE_BYTES = 32 << 10
 ANNOUNCE_LEAD_S = 0.5
 COMPRESSION_RATE = 120e6  # bytes per second, on the wire, that one core can keep up
@@ -65,6 +65,8 @@ class LinkContext(NamedTuple):
 
 
 class Link:
+    """The connections to one neighbour, with its queue of messages. Use it on the node's loop."""
+
     def __init__(
         self,
         peer: PeerId,

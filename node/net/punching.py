@@ -11,7 +11,7 @@ from pulsecast.protocol.identity import PeerId
 if TYPE_CHECKING:
     from pulsecast.node.net.p2p.host import Circuit
 
-PUNCH_S = 6.0
+PUNCH_S = 6.0  # both ends must be dialling at once, and either may start late
 RETRY_S = 0.2
 
 

@@ -9,6 +9,8 @@ RATE_WINDOW_S = 2.0
 
 
 class Meter:
+    """A count of bytes, and their recent rate."""
+
     def __init__(self) -> None:
         self.total = 0
         self._recent, self._at = 0.0, time.monotonic()

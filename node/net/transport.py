@@ -32,8 +32,8 @@ from pulsecast.protocol.messages import Contact
 if TYPE_CHECKING:
     from pulsecast.node.net.p2p.host import Circuit, Host, Stream
 
-HANDSHAKE_S = 15.0
-OPENING_S = 5.0
+HANDSHAKE_S = 15.0  # it takes ten round trips, and the other side may be busy
+OPENING_S = 5.0  # for a socket to say what it is, so that idle ones cannot pile up
 MAX_ARRIVALS = 128  # sockets that have not said what they are; the oldest makes way
 CROSSING_S = 5.0  # two links made this close together were dialled from both ends at once
 
@@ -41,6 +41,11 @@ log = logging.getLogger("pulsecast")
 
 
 class Transport:
+    """A node's network: it carries out dials and drops, and turns what arrives into events.
+
+    Use it on the node's loop.
+    """
+
     def __init__(
         self,
         key: Key,

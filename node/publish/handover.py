@@ -10,6 +10,8 @@ from pulsecast.node.publish.sources import TensorSource
 
 
 class _State(Enum):
+    """Where a handover is, in the words that a call at the wrong time is told."""
+
     NEW = "has not been entered; use it in a `with` block"
     OPEN = "is still open; leave its `with` block first"
     ABANDONED = "was abandoned after an error; begin another"

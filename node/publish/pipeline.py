@@ -16,7 +16,7 @@ from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.publish.producer import Producer, PublishedVersion
 
 FIRST_STEP_S = 5.0  # the time between versions, until it has been seen
-STEP_RANGE_S = (0.2, 600.0)
+STEP_RANGE_S = (0.2, 600.0)  # so that a burst or a long pause does not set the pace
 
 
 class Publication:

@@ -29,7 +29,7 @@ from pulsecast.protocol.signer import Signer
 
 FIND_SWARM_S = 10.0  # for workers to redial a publisher that has lost its weights
 ASK_SWARM_S = 3.0  # for known peers to say whether there is a later version than ours
-RECOVERY_STALL_S = 8.0
+RECOVERY_STALL_S = 8.0  # with nothing arriving, after which the swarm cannot help
 LINGER_S = 10.0  # without progress
 LISTED_TENSORS = 20  # in a warning
 

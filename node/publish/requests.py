@@ -16,11 +16,13 @@ from pulsecast.codec.files.reading import read_whole
 from pulsecast.node.errors import NodeError
 from pulsecast.node.runtime.state import PRIVATE, is_running
 
-POLL_S = 0.25
+POLL_S = 0.25  # a person is waiting, and listing one folder costs next to nothing
 MAX_REQUEST_BYTES = 1_000_000
 
 
 class Request(msgspec.Struct):
+    """What `pulsecast rollback` or `pulsecast rotate` asks of the publisher."""
+
     kind: Literal["publish", "rotate"]
     path: str = ""
     step: int | None = None

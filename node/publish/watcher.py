@@ -42,6 +42,8 @@ class Found(NamedTuple):
 
 @dataclass
 class _Folder:
+    """What has been seen of one checkpoint folder so far."""
+
     stamps: Stamps
     since: float  # when they last changed
     is_from_before: bool  # unchanged since the watcher started

@@ -30,6 +30,8 @@ log = logging.getLogger("pulsecast")
 
 @dataclass
 class Endpoint:
+    """A node's state folder, credentials and listening sockets. Its methods block."""
+
     state: StateFolder
     credentials: Credentials
     bootstrap: tuple[Contact, ...]

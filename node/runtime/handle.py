@@ -9,6 +9,8 @@ from pulsecast.node.runtime.thread import NodeThread
 
 
 class NodeHandle:
+    """The user's end of a node that runs on its own thread. Any thread may use it."""
+
     _thread: NodeThread | None = None
     _was_opened = False
 

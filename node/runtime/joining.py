@@ -9,7 +9,7 @@ from pulsecast.node.runtime.endpoint import Endpoint
 from pulsecast.node.runtime.reporter import StatusReporter
 from pulsecast.protocol.identity import PeerId
 
-BARE_ADDRESS_TIMEOUT_S = 10.0
+BARE_ADDRESS_TIMEOUT_S = 10.0  # an address that was typed is more likely wrong than early
 STILL_TRYING = "; still trying"
 RETRY_S = 1.0
 OTHER_PEERS_S = 4.0  # for a remembered peer to let us in, when the bootstrap peers will not
@@ -18,7 +18,10 @@ log = logging.getLogger("pulsecast")
 
 
 class Joining:
-    """An invite may be older than its node, so by default a worker with one waits for ever."""
+    """A worker's first contact with its swarm, and why it fails. Use it on the node's loop.
+
+    An invite may be older than its node, so by default a worker with one waits for ever.
+    """
 
     def __init__(
         self,

@@ -30,14 +30,16 @@ from pulsecast.protocol.features import RELEASE
 from pulsecast.protocol.messages import Contact
 from pulsecast.protocol.records import Version, versions_between
 
-REPORT_S = 0.5
-IDLE_REPORT_S = 2.0
+REPORT_S = 0.5  # often enough for `status --watch` to look live
+IDLE_REPORT_S = 2.0  # when nothing has changed, only to show that the node is alive
 REPEAT_S = 60.0  # an error that persists is logged this often
 
 log = logging.getLogger("pulsecast")
 
 
 class StatusReporter:
+    """A node's counters and errors, and the files that show them. Use it on the node's loop."""
+
     def __init__(self, name: str, endpoint: Endpoint, store: Store, transport: Transport) -> None:
         self.core: Core | None = None  # once the publisher is known
         self.serving: Version | None = None

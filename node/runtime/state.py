@@ -29,6 +29,8 @@ KEY_VARIABLE = "PULSECAST_KEY"
 
 
 class Facts(msgspec.Struct):
+    """What a node keeps of itself in `state.json`."""
+
     format_version: int
     role: Role
     publisher: str | None = None

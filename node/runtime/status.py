@@ -20,6 +20,8 @@ OUTDATED_S = 10.0  # a running node writes it five times as often
 
 
 class NeighbourStatus(msgspec.Struct, kw_only=True):
+    """One link, as its node sees it."""
+
     name: str
     peer_id: str
     lane: str  # "tls", "libp2p" or "relay"
@@ -31,6 +33,8 @@ class NeighbourStatus(msgspec.Struct, kw_only=True):
 
 
 class WorkerStatus(msgspec.Struct, kw_only=True):
+    """One worker, as it last reported to the publisher."""
+
     name: str
     step: int | None  # that it serves
     lag: int | None
@@ -49,6 +53,8 @@ class EngineStatus(msgspec.Struct, kw_only=True):
 
 
 class Progress(msgspec.Struct, kw_only=True):
+    """How far a download has got."""
+
     kind: str  # "patch" or "snapshot"
     step: int
     done_bytes: int
@@ -56,6 +62,8 @@ class Progress(msgspec.Struct, kw_only=True):
 
 
 class Status(msgspec.Struct, kw_only=True):
+    """A node at one moment; these are the fields of `pulsecast status --json`."""
+
     role: str
     running: bool = False
     release: str = FIRST_RELEASE

@@ -15,10 +15,12 @@ from pulsecast.node.runtime.service import Service
 
 Result = TypeVar("Result")
 
-GOODBYE_S = 0.02
+GOODBYE_S = 0.02  # for last messages to leave
 
 
 class NodeThread:
+    """The thread that runs a node's loop. Any other thread may hand it work, or stop it."""
+
     def __init__(
         self,
         endpoint: Endpoint,

@@ -38,6 +38,8 @@ def schedule(seed):
         "workers.up_mbit": rng.choice([10, 200]),
         "workers.dial_out_only": rng.choice([0, 0.5]),
         "network.loss": rng.choice([0, 0.001]),
+        "overlap": seed % 2 == 1,
+        "codec": "fast" if seed % 3 == 1 else "small",
         "network.slow_start_after_idle": rng.random() < 0.5,
         "faults": faults,
     }

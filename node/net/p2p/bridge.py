@@ -16,7 +16,7 @@ log = logging.getLogger("pulsecast")
 
 
 class Bridge(ABC):
-    """Make it on the asyncio loop that is to use it."""
+    """A trio thread, and calls into it. Make it on the asyncio loop that is to use it."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()

@@ -90,6 +90,8 @@ class Circuit(Connection):
 
 
 class Host(Bridge):
+    """A libp2p host on a thread of its own. Call its methods from the node's loop."""
+
     def __init__(
         self,
         key: Key,

@@ -23,7 +23,7 @@ MAX_UNREAD_BYTES = 128 << 20
 
 
 class Pipe(ReadWriteCloser):
-    """Reads are whole, as libp2p gives up after 100 short ones."""
+    """Bytes under a libp2p connection. Reads are whole, as libp2p gives up after 100 short ones."""
 
     def __init__(self, local: Address, remote: Address) -> None:
         self.local, self.remote = local, remote
@@ -106,6 +106,8 @@ class Pipe(ReadWriteCloser):
 
 
 class SocketPipe(Pipe):
+    """A pipe on a TCP socket. Use it on the trio thread."""
+
     def __init__(self, connection: socket.socket, is_outbound: bool) -> None:
         self.is_outbound = is_outbound  # dialled or punched, so a NAT has mapped its port
         self.since = trio.current_time()

@@ -31,6 +31,8 @@ RELAYED_BYTES = 32 << 10  # at a time
 
 
 class Relay:
+    """The relay's side of circuits between two neighbours. It runs on the trio thread."""
+
     def __init__(
         self, link_to: Callable[[PeerId], SocketPipe | None], pace: Callable[[int], float]
     ) -> None:
