@@ -22,6 +22,7 @@ from benchmarks.measuring import machine, show
 
 ROOT = Path(__file__).parent.parent
 RELEASE_1 = "107f455"
+IDLE_TICKS = 8  # of 10 ms in 0.3 s; watching memory takes a few
 FIRST_TIMED = 3  # the fourth version
 WAYS: dict[str, dict[str, Any]] = {
     "pulsecast": {},
@@ -58,6 +59,10 @@ class Agent:
         )
         return self
 
+    def cpu_ticks(self) -> int:
+        fields = Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")[2].split()
+        return int(fields[11]) + int(fields[12])
+
     def answer(self) -> dict[str, Any]:
         for line in self._process.stdout:
             if line.startswith("{"):
@@ -77,6 +82,10 @@ class Pair:
         given |= self.trainer.answer()
         self.worker = Agent(stack, given | {"role": "worker", "core": cores[-1]}, path)
         self.trainer.answer(), self.worker.answer()
+        self.rest()
+        self.idle_growth = [
+            a.tell("memory", 0).answer()["growth"] for a in (self.trainer, self.worker)
+        ]
         self.rounds: list[dict[str, Any]] = []
 
     def sync(self, number: int) -> None:
@@ -87,8 +96,16 @@ class Pair:
         ends = [agent.tell("check", number).answer() for agent in (self.trainer, self.worker)]
         if not ends[1]["is_right"]:
             raise click.ClickException("the worker's weights are not the trainer's")
+        self.rest()
         times = received | sent | {"done": received["done"]}
         self.rounds.append(times | {"growth": [end["growth"] for end in ends]})
+
+    def rest(self) -> None:
+        """Wait out whatever they do in the background, which must not slow the next pair."""
+        before = -IDLE_TICKS - 1
+        while (now := self.trainer.cpu_ticks() + self.worker.cpu_ticks()) - before > IDLE_TICKS:
+            before = now
+            time.sleep(0.3)
 
     def median(self, start: str, end: str) -> float:
         return median(times[end] - times[start] for times in self.rounds[FIRST_TIMED:])
@@ -146,6 +163,8 @@ def main(
     for side, name in enumerate(("trainer", "worker") if memory else ()):
         growths = (pair.rounds[-1]["growth"][side] / size for pair in pairs.values())
         rows.append((f"{name}'s growth, in models", *(f"{growth:.2f}" for growth in growths)))
+        idle = (pair.idle_growth[side] / size for pair in pairs.values())
+        rows.append(("  of that, before any weights", *(f"{growth:.2f}" for growth in idle)))
     facts = f"{size / 1e9:.2f} GB; a BLAKE3 pass takes {hash_s * 1000:.0f} ms"
     facts += f", and load_state_dict {load_s * 1000:.0f} ms" * (not memory)
     show(f"{machine()}\n{facts}. Medians, in ms and in passes:", rows)

@@ -39,7 +39,9 @@ class Trace:
     def expected(self, number: int) -> Iterator[tuple[Any, Any]]:
         """Each copy is rotated, so that no two blocks are equal."""
         for weight, name, copy in self._tensors:
-            yield weight.data, self.steps[number % 2][name].view(-1).roll(copy).view(weight.shape)
+            live, values = weight.data.view(-1), self.steps[number % 2][name].view(-1)
+            yield live[:copy], values[len(values) - copy :]  # as views, which take no memory
+            yield live[copy:], values[: len(values) - copy]
 
     def step_to(self, number: int) -> None:
         for weight, values in self.expected(number):
@@ -204,6 +206,8 @@ def main(given: dict[str, Any]) -> None:
     trace = Trace(given["files"], given["repeats"])
     trace.settle = lambda _: None
     trace.step_to(1)
+    if given["method"] == "pulsecast":
+        importlib.import_module("pulsecast.node")  # growth counts from just before it is used
     memory = PeakMemory() if given["watch_memory"] else None
     sync = globals()[f"{given['method']}_{given['role']}"](trace, given)
     say(ready=True)
@@ -218,6 +222,8 @@ def main(given: dict[str, Any]) -> None:
         elif order["do"] == "check":
             trace.settle(number)
             say(is_right=trace.is_at(number), growth=memory and memory.growth_bytes)
+        elif order["do"] == "memory":
+            say(growth=memory and memory.growth_bytes)
         elif order["do"] == "yardsticks":
             state = trace.module.state_dict() if order["load"] else {}
             state, started = {n: t.clone() for n, t in state.items()}, time.monotonic()

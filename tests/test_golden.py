@@ -17,6 +17,7 @@ from pulsecast.protocol import messages
 from pulsecast.protocol.identity import Key
 from pulsecast.protocol.invite import Invite
 from pulsecast.protocol.records import File, Version
+from pulsecast.protocol.segments import Segment
 from tests.fleet import LOOPBACK, until
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -88,3 +89,17 @@ def test_an_unknown_format_version_says_to_upgrade(tmp_path):
     (tmp_path / "state.json").write_text('{"format_version": 2}')
     with pytest.raises(NodeError, match="upgrade"):
         BlockingPublisher(tmp_path, listen=LOOPBACK).open()
+
+
+def test_a_state_folder_with_a_streamed_patch_of_gaps(tmp_path):
+    """It holds the first version's folder, and the patch and manifest of the second."""
+    state = shutil.copytree(GOLDEN / "gaps/state", tmp_path / "state", symlinks=True)
+    facts = json.loads((GOLDEN / "gaps/facts.json").read_text())
+    (tmp_path / "key").write_text(KEY.seed.hex())
+    with BlockingPublisher(state, key_file=tmp_path / "key", listen=LOOPBACK) as publisher:
+        until(lambda: publisher.status().hash == facts["result"])
+        manifest = publisher._thread.service.store.applied.version.manifest
+    message = messages.decode(bytes.fromhex(facts["NextSegment"]))
+    segment = Segment.verify(message.signed, KEY.peer_id)
+    assert (manifest.needs, manifest.stream) == (("gaps",), segment.header.name)
+    assert segment.piece_hashes and manifest.piece_hashes.startswith(segment.piece_hashes)

@@ -3,6 +3,7 @@
 Files are read with `pread`, not mapped: a file that is truncated under a mapping kills the process.
 """
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -102,6 +103,7 @@ class CheckpointWriter(_Shards):
 
     def __init__(self, folder: Path, listing: Listing) -> None:
         self.folder = folder
+        self.shared: dict[str, Path] = {}  # files that are not written, and a link to each
         for name, contents in listing.contents.items():
             path = folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -117,11 +119,33 @@ class CheckpointWriter(_Shards):
 
     def write(self, block: Block, data: Bytes) -> None:
         for file, offset, part in self._runs(block):
+            if file not in self.shared:
+                with self._files.use(file) as descriptor:
+                    durable.write_at(descriptor, data[part].data, offset)
+
+    def share(self, file: str, origin: Path) -> None:
+        """Let a file be a hard link to its equal in `origin`, if the file system has those.
+
+        Its blocks can then be read only by opening the folder again, after `sync`.
+        """
+        link, head = durable.scratch_beside(self.folder / file), self.listing.contents[file]
+        with contextlib.suppress(OSError), (origin / file).open("rb") as other:
+            size = self.listing.headers[file].file_bytes
+            if other.read(len(head)) == head and other.seek(0, os.SEEK_END) == size:
+                link.hardlink_to(origin / file)
+                self.shared[file] = link
+
+    def reserve(self) -> None:
+        """Take the files' room now. On tmpfs, getting pages is most of what writing costs."""
+        for file, found in self.listing.headers.items() if hasattr(os, "posix_fallocate") else ():
             with self._files.use(file) as descriptor:
-                durable.write_at(descriptor, data[part].data, offset)
+                os.posix_fallocate(descriptor, 0, found.file_bytes)
 
     def sync(self) -> None:
         for file in self.listing.headers:
+            if link := self.shared.get(file):
+                link.replace(self.folder / file)
+                continue
             with self._files.use(file) as descriptor:
                 durable.sync_file(descriptor)
         folders = {parent for name in self.listing.contents for parent in Path(name).parents}

@@ -12,7 +12,7 @@ from pulsecast.codec.model.arrays import ArrayWeights, Tensor, find_ties, to_num
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Block, Layout, TensorSpec
 from pulsecast.codec.model.table import BlockTable, Bytes
-from pulsecast.codec.parallel import ordered_map
+from pulsecast.codec.parallel import for_each
 from pulsecast.codec.patch.applier import decode_blocks, layout_after
 from pulsecast.codec.patch.container import Patch
 from pulsecast.codec.patch.differ import Side, write_patch
@@ -107,8 +107,7 @@ class _Commit:
         for tensor in self.touched:
             if tensor.is_torch:
                 tensor.begin_writing()
-        for _ in ordered_map(lambda item: self._write(*item), self.staged, threads):
-            pass
+        for_each(lambda item: self._write(*item), self.staged, threads)
         for tensor in self.indirect:
             tensor.flush()
         for copy, owner in self.copies:

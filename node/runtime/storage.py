@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import Any, TypeVar
 
 import numpy as np
-from cachetools import LRUCache
+from cachetools import TTLCache
 
 from pulsecast.codec.errors import DamagedBlockError, UnknownMethodError
 from pulsecast.codec.model.layout import BLOCK_BYTES
@@ -32,7 +32,9 @@ Result = TypeVar("Result")
 
 
 LOOK_S = 2.0  # a few `stat` calls each time, which an idle node does not feel
-RECENT_PIECE_BYTES = 32 << 20  # a piece is mostly asked for within moments of its arrival
+REST_S = 0.2  # after a version, in which the cores and the memory bus are left to the engine
+RECENT_PIECE_S = 3.0  # a piece is mostly asked for within moments of its arrival
+RECENT_PIECE_BYTES = 32 << 20
 
 
 class StorageDriver:
@@ -53,18 +55,22 @@ class StorageDriver:
     ) -> None:
         self.store = store
         self.before_announcing: Callable[[LocalVersion], None] = lambda _: None  # not on the loop
+        self.prepares_folders = False  # only a worker's next folder is waited for
         self._emit, self._on_applied, self._on_error = emit, on_applied, on_error
         self._content = DiskQueue("pulsecast-content", store.is_on_disk, has_room)
-        self._recent = LRUCache[tuple[bytes, int], bytes](RECENT_PIECE_BYTES, len)
+        self._recent = TTLCache[tuple[bytes, int], bytes](
+            RECENT_PIECE_BYTES, RECENT_PIECE_S, getsizeof=len
+        )
         self._serial = ThreadPoolExecutor(1, "pulsecast-apply")
         self._encoding = ThreadPoolExecutor(1, "pulsecast-encode")
         self._ahead: deque[tuple[actions.DecodeAhead, Callable[[], object]]] = deque()
         self._pool = ThreadPoolExecutor(max(threads, 2), "pulsecast-blocks")
         self._loop = asyncio.get_running_loop()
         self._warm: set[str] = set()
+        self._tidy_timer: asyncio.TimerHandle | None = None
         # glibc gives freed blocks back to the kernel, and pays for new pages each time, until it
         # has seen a larger allocation freed.
-        np.empty(6 * BLOCK_BYTES, np.uint8)
+        np.empty(2 * BLOCK_BYTES, np.uint8)
 
     async def in_turn(self, job: Callable[..., Result], *args: Any) -> Result:
         """Run a job when no version is being applied."""
@@ -79,6 +85,7 @@ class StorageDriver:
         for pool in (self._encoding, self._serial, self._pool):
             await asyncio.to_thread(pool.shutdown, cancel_futures=True)
         await self._content.stop()
+        await asyncio.to_thread(self.store.close)
 
     async def look_after(self) -> None:
         """Repair the applied version if someone deletes its folder, until cancelled."""
@@ -159,12 +166,15 @@ class StorageDriver:
                 places = [place for entry, _ in entries for place in entry.frames]
                 self.store.decode_ahead(entries[-1][0].version, places)
 
+        self._tidy(is_idle=False)
         self._ahead.append((action, self._content.barrier()))
         self._submit(self._serial, action.version, job)
 
     def apply(self, action: actions.Apply) -> None:
         def finish(local: LocalVersion) -> None:
             """In one turn of the loop, or `Applied` could cancel a reader's report of damage."""
+            if self.store.is_on_disk:
+                self._tidy_timer = self._loop.call_later(REST_S, self._tidy, True)
             self._on_applied(local, action)
             self._emit(events.Applied(local.version.id))
 
@@ -175,8 +185,17 @@ class StorageDriver:
 
         target = action.chain[-1] if action.chain else action.anchor
         assert target
+        self._tidy(is_idle=False)
         self._submit(self._serial, target, job)
-        tasks.supervise(self._run(self._serial, self.store.tidy))
+
+    def _tidy(self, is_idle: bool) -> None:
+        """Delete old folders, if that is due: after a rest, or else before the next version."""
+        if self._tidy_timer and not self.store.stopping.is_set():
+            self._tidy_timer.cancel()
+            self._tidy_timer = None
+            tasks.supervise(self._run(self._serial, self.store.tidy))
+            if is_idle and self.prepares_folders:
+                tasks.supervise(self._run(self._serial, self.store.prepare_next))
 
     def serve_piece(self, action: actions.ServePiece, link: Link) -> None:
         name, index = action.version.id, action.index

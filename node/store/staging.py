@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import compress
+from operator import ne
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,10 +11,10 @@ from pulsecast.codec.errors import CheckpointError, CodecError
 from pulsecast.codec.files.checkpoint import CheckpointWriter
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Block, Layout
-from pulsecast.codec.model.table import Bytes, Weights
+from pulsecast.codec.model.table import BlockTable, Bytes, Weights
 from pulsecast.codec.patch import frames
 from pulsecast.codec.patch.host_copy import HostCopy
-from pulsecast.node.store.local import read_checked, read_or_none
+from pulsecast.node.store.local import LocalVersion, read_checked, read_or_none
 
 if TYPE_CHECKING:
     from pulsecast.codec.patch.changes import Changes
@@ -146,7 +148,18 @@ class DiskStaging(Staging):
         return self.files.read(block)
 
     def fits(self, listing: Listing) -> bool:
-        return listing.entries == self.listing.entries
+        is_there = all((self.folder / name).exists() for name in listing.contents)
+        return is_there and listing.entries == self.listing.entries
+
+    def share_with(self, base: LocalVersion, table: BlockTable) -> None:
+        """Write no file again in which `table`, the version to come, has changed nothing."""
+        if base.folder is None or base.layout.hash != table.layout.hash:
+            return
+        places, blocks = self.listing.places, table.layout.blocks
+        changed = compress(blocks, map(ne, base.table.hashes, table.hashes))
+        touched = {places[segment.name].file for block in changed for segment in block.segments}
+        for file in self.listing.headers.keys() - touched:
+            self.files.share(file, base.folder)
 
     def _write(self, index: int, data: Bytes, name: bytes) -> None:
         self.hashes[index] = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import shutil
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from pulsecast.node.options import Options
 from pulsecast.node.store.content import BadVersionError, ContentStore, LostError
 from pulsecast.node.store.local import Difference, LocalVersion, read_or_none
 from pulsecast.node.store.snapshots import OpenSnapshot, serve_block
-from pulsecast.node.store.staging import BadFrameError, Staging
+from pulsecast.node.store.staging import BadFrameError, DiskStaging, Staging
 from pulsecast.node.store.weights import DiskWeightStore, MemoryWeightStore, WeightStore
 from pulsecast.protocol import events, messages
 from pulsecast.protocol.actions import FramePlace
@@ -180,6 +181,8 @@ class Store:
             staging = snapshot.staging if fits else self.weights.stage(listing)
         else:
             staging = self._stage_next(local, listing)
+            if local and isinstance(staging, DiskStaging):
+                staging.share_with(local, chain.table)
         starts = dict(zip(base.layout.blocks, hashes, strict=True))
         own = self.unwritten.get(target.id)
 
@@ -253,6 +256,25 @@ class Store:
         with contextlib.suppress(OSError):
             self.weights.tidy(self._snapshot.staging if self._snapshot else None, self._next)
 
+    def prepare_next(self) -> None:
+        """Get the next version's files ready while nothing waits for them, if there is room."""
+        local = self.applied
+        if local and local.folder and not (self._next or self._snapshot):
+            try:
+                staging = self._stage_next(local, local.listing)
+                assert isinstance(staging, DiskStaging)
+                if shutil.disk_usage(local.folder).free > 2 * local.layout.size_bytes:
+                    staging.files.reserve()
+            except OSError:
+                self._drop_next()
+
+    def close(self) -> None:
+        """Leave no folder behind that was only kept at hand."""
+        self._drop_next()
+        if isinstance(self.weights, DiskWeightStore) and self.applied:
+            with contextlib.suppress(OSError):
+                self.weights.prune_unused()
+
     def make_room(self) -> None:
         """The disk is full, and a new version matters more than the old ones."""
         if isinstance(self.weights, DiskWeightStore):
@@ -288,11 +310,15 @@ class Store:
 
     def _stage_next(self, local: LocalVersion | None, listing: Listing) -> Staging:
         if self._next and not self._next.fits(listing):
-            self.weights.discard(self._next)
-            self._next = None
+            self._drop_next()
         self._next = self._next or self.weights.stage(listing, local.weights if local else None)
         self._next.keeps_routes = self.keep_differences
         return self._next
+
+    def _drop_next(self) -> None:
+        if self._next:
+            self.weights.discard(self._next)
+        self._next = None
 
     def check_running(self) -> None:
         if self.stopping.is_set():

@@ -139,7 +139,8 @@ class DiskWeightStore:
         link.unlink(missing_ok=True)
         link.symlink_to(Path("versions") / name)
         durable.rename(link, self._root / "current")
-        return staging.files, self._versions / name
+        folder, files = self._versions / name, staging.files
+        return Checkpoint(folder, staging.listing) if files.shared else files, folder
 
     def discard(self, staging: Staging) -> None:
         assert isinstance(staging, DiskStaging)
@@ -151,6 +152,9 @@ class DiskWeightStore:
             wanted = any(isinstance(kept, DiskStaging) and kept.folder == path for kept in keep)
             if _DRAFT.fullmatch(path.name) and not wanted:
                 shutil.rmtree(path, ignore_errors=True)
+        self.prune_unused()
+
+    def prune_unused(self) -> None:
         self.prune(self._keep, leases.live(self._root))
 
     def prune(self, keep: int, spared: Container[str] = ()) -> None:

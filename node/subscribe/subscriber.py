@@ -17,7 +17,7 @@ from pulsecast.node.runtime.service import Service
 from pulsecast.node.runtime.status import EngineStatus
 from pulsecast.node.runtime.thread import NodeThread
 from pulsecast.node.store.local import Difference, LocalVersion
-from pulsecast.node.subscribe.update import Update, send_ahead
+from pulsecast.node.subscribe.update import Update, send_ahead, versions_in_models
 from pulsecast.node.subscribe.wanted import Wanted
 from pulsecast.protocol.history import NO_ORDER
 from pulsecast.protocol.records import Order, Version
@@ -53,6 +53,7 @@ class _SubscriberBase(NodeHandle):
         self._latest: Update | None = None
         self._taken: tuple[int, int] | None = None
         self._taken_hash: bytes | None = None
+        self._served_hash: bytes | None = None
         self._furthest = NO_ORDER
         self._taking = threading.Lock()
         self._trail: list[Difference] = []
@@ -73,6 +74,7 @@ class _SubscriberBase(NodeHandle):
         def prepare(service: Service) -> None:
             service.store.keep_differences = self._keeps_changes
             service.storage.before_announcing = send_ahead
+            service.storage.prepares_folders = True
             service.on_applied.append(self._arrived)
 
         self._latest = self._taken = None  # a node that is opened again starts from its store
@@ -80,16 +82,17 @@ class _SubscriberBase(NodeHandle):
         return NodeThread(self._open_endpoint(), self._options, prepare, self._join_timeout_s)
 
     def _arrived(self, local: LocalVersion) -> None:
-        """Recent differences are kept, so that a model which skipped some is still patched."""
+        """Differences are kept from the oldest version in use, for a model that skips some."""
         trail = [*self._trail, local.difference][-MAX_TRAIL:] if local.difference else []
-        while (
-            len(trail) > 1
-            and sum(d.size_bytes for d in trail if d) > TRAIL_SHARE * local.layout.size_bytes
+        in_use = {self._taken_hash, self._served_hash, *versions_in_models()}
+        room_bytes = TRAIL_SHARE * local.layout.size_bytes
+        while len(trail) > 1 and (
+            trail[0].base not in in_use or sum(each.size_bytes for each in trail) > room_bytes
         ):
             del trail[0]
-        self._trail = [difference for difference in trail if difference]
+        self._trail = trail
         local.on_damage.append(partial(self._damaged, local.version))
-        self._latest = Update(local, self._trail, self._served)
+        self._latest = Update(local, trail, self._served, self._options.threads)
         self._seen.append((local.version.order, self._latest.hash))
 
     def _damaged(self, version: Version) -> None:
@@ -103,6 +106,7 @@ class _SubscriberBase(NodeHandle):
             thread.soon(repair)
 
     def _served(self, local: LocalVersion | None, engines: Sequence[EngineStatus] = ()) -> None:
+        self._served_hash = local.table.version if local else None
         if thread := self._thread:
             thread.soon(lambda service: service.serve(local, engines))
 

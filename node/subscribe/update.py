@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from pulsecast.codec.model.arrays import to_numpy
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Block
+from pulsecast.codec.parallel import for_each
 from pulsecast.node.store.local import Difference, LocalVersion
 from pulsecast.node.tensors import modules
 from pulsecast.node.tensors.binding import Binding
@@ -43,6 +45,7 @@ class Update:
         local: LocalVersion,
         trail: Sequence[Difference],
         on_served: Callable[[LocalVersion | None], None],
+        threads: int = 1,
     ) -> None:
         manifest = local.version.manifest
         self.step: int = manifest.step
@@ -51,6 +54,7 @@ class Update:
         self.sequence: int = manifest.sequence
         self.folder: Path | None = local.folder
         self._local, self._trail, self._on_served = local, trail, on_served
+        self._threads = threads
         self._previous: bytes | None = None  # the version that was handed out before this one
 
     def __repr__(self) -> str:
@@ -93,11 +97,16 @@ class Update:
         if delta:
             binding.begin()
         sparse = _worth_scattering(delta)
-        for block in delta:
-            if block not in sparse:
-                with self._local.borrow(block) as data:
-                    binding.write_block(block, data)
-        return binding.write_changes(sparse)
+
+        def write(block: Block) -> None:
+            with self._local.borrow(block) as data:
+                binding.write_block(block, data)
+
+        whole = [block for block in delta if block not in sparse]
+        for_each(write, filter(binding.is_plain_memory, whole), self._threads)
+        for block in filterfalse(binding.is_plain_memory, whole):  # on the caller's stream
+            write(block)
+        return binding.write_changes(sparse, self._threads)
 
     def changes(
         self, since: str | None = None
@@ -149,6 +158,12 @@ class Update:
             if difference.base == version_hash:
                 return delta
         return dict.fromkeys(self._local.layout.blocks)
+
+
+def versions_in_models() -> list[bytes | None]:
+    """The version hash of each module in this process that an update has been applied to."""
+    with _bindings_lock:
+        return [binding.holds for binding in _bindings.values()]
 
 
 def send_ahead(local: LocalVersion) -> None:

@@ -11,6 +11,7 @@ from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Block, Layout, TensorSpec
 from pulsecast.codec.model.table import Bytes
+from pulsecast.codec.parallel import ordered_map
 from pulsecast.node.tensors import modules
 from pulsecast.node.tensors.matching import Match
 from pulsecast.node.tensors.sampling import Sample
@@ -49,6 +50,10 @@ class Binding:
     def is_current(self, layout: Layout) -> bool:
         """Whether the model has the same tensors, and torch has seen no other write to them."""
         return layout.hash == self.layout.hash and self._fingerprint() == self._marks
+
+    def is_plain_memory(self, block: Block) -> bool:
+        """Whether the block goes to the host without torch, so that any thread may write it."""
+        return self._plans[block] is not None
 
     def has_drifted(self) -> bool:
         """Whether a sample of the weights shows writes that torch has not seen."""
@@ -90,18 +95,18 @@ class Binding:
         """Do the part of `write_changes` that does not touch the model. Any thread may call it."""
         self._sent = self._send(sparse)
 
-    def write_changes(self, sparse: "Mapping[Block, list[Changes]]") -> bool:
+    def write_changes(self, sparse: "Mapping[Block, list[Changes]]", threads: int) -> bool:
         """Returns False, perhaps part of the way through, unless the model had the old values."""
         scatter, self._sent = self._send(sparse), None
-        for block, steps in sparse.items():
+
+        def write(block: Block) -> bool:
             parts, addresses = self._plans[block] or ([], [])
-            for changes in steps if parts else ():
-                is_one = len(parts) == 1
-                if not (
-                    changes.write_to(parts[0]) if is_one else changes.write_among(block, addresses)
-                ):
-                    return False
-        return scatter.write()
+            if len(parts) == 1:
+                return all(changes.write_to(parts[0]) for changes in sparse[block])
+            return all(changes.write_among(block, addresses) for changes in sparse[block])
+
+        plain = filter(self.is_plain_memory, sparse)
+        return all(list(ordered_map(write, plain, threads, len(sparse) + 1))) and scatter.write()
 
     def _send(self, sparse: "Mapping[Block, list[Changes]]") -> Scatter:
         indirect, sent = {b: steps for b, steps in sparse.items() if not self._plans[b]}, self._sent

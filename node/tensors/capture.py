@@ -4,7 +4,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from types import MappingProxyType
 from typing import Any
 
@@ -19,6 +19,8 @@ from pulsecast.codec.patch.host_copy import Arena, HostCopy, View
 from pulsecast.node.tensors import modules
 from pulsecast.node.tensors.casting import Cast
 from pulsecast.node.tensors.reading import TensorReader
+
+PREPARED_JOBS = 32  # each a block; few, since a tensor may have been gathered or merged for them
 
 # These hold all their tensors at once, so none can be refilled between one name and the next.
 _EMPTY: tuple[Iterable[Any], ...] = ([], (), {}.items(), OrderedDict[str, Any]().items())
@@ -48,8 +50,8 @@ class Capture:
         Unless they `are_lasting`, each is finished with before the next is asked for.
         """
         jobs = (self._jobs(tensor, cast) for tensor, cast in tensors)
-        for batch in [chain.from_iterable(jobs)] if are_lasting else jobs:
-            for_each(lambda job: job(), batch, self._threads)
+        for batch in [_read_ahead(jobs)] if are_lasting else jobs:
+            for_each(lambda job: job(), batch, self._threads, PREPARED_JOBS // self._threads + 2)
 
     def finish(self) -> View:
         """The version. It costs memory only for how it differs from the host copy."""
@@ -153,6 +155,13 @@ class Untier:
             return name != tensor.spec.name  # which is a mistake, and is refused as one
         self._parameters[id(array)] = weakref.ref(array), tensor.spec.name
         return False
+
+
+def _read_ahead(jobs: Iterable[list[Callable[[], None]]]) -> Iterator[Callable[[], None]]:
+    """Python runs several times slower between two blocks, which empty the processor's caches."""
+    flat = chain.from_iterable(jobs)
+    while batch := list(islice(flat, PREPARED_JOBS)):
+        yield from batch
 
 
 def holds_all(source: object) -> bool:

@@ -38,7 +38,8 @@ class SavedModule:
     def tensors(self) -> Iterator[tuple[str, Any]]:
         """Each saved tensor. Sharded ones are gathered, so every rank must go through them."""
         state, model = self.state, None if self.is_adapter else self.model
-        renamed = modules.saved_shapes(model, state)[1]
+        is_converted = modules.is_pretrained(model)
+        renamed = modules.saved_shapes(model, state)[1] if is_converted else {n: n for n in state}
         for saved, name in renamed.items():
             yield saved, self._read(state[name])
         # The rest are converted a layer at a time, so that no more than that is gathered at once.

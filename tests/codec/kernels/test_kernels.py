@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
+import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pulsecast.codec import CodecError
-from pulsecast.codec.kernels import entropy, plain, scan
+from pulsecast.codec.kernels import entropy, plain, scan, sparse
 from pulsecast.codec.model.dtypes import DTYPES
-from pulsecast.codec.patch import steps
+from pulsecast.codec.patch import changes, gaps, steps
 
 KINDS = ["BF16", "F16", "F32", "F8_E4M3", "F8_E5M2", "U8", "I16", "I32"]
 SIZES = st.one_of(st.integers(1, 200), st.sampled_from([32767, 32768, 32769, 70_001]))
@@ -71,10 +72,10 @@ def test_a_corrupt_payload_is_refused_or_stays_inside_the_block(kind, where, fli
     payload = bytearray(steps.encode(old, new, dtype).data)
     payload[where % len(payload)] ^= flip
     try:
-        changes = steps.decode(memoryview(payload)[: where % 97 if cut else None], old, dtype)
+        found = steps.decode(memoryview(payload)[: where % 97 if cut else None], old, dtype)
     except CodecError:
         return
-    assert changes.positions.max(initial=0) < 1000
+    assert found.positions.max(initial=0) < 1000
 
 
 def test_more_changes_than_lanes_are_refused_before_allocation():
@@ -82,3 +83,38 @@ def test_more_changes_than_lanes_are_refused_before_allocation():
     words = entropy.encode_steps(counts, np.zeros(160, np.uint32), np.zeros(160, np.uint32))
     with pytest.raises(CodecError):
         steps.decode(memoryview(b"\0" + words.tobytes()), np.zeros(100, np.uint8), DTYPES["U8"])
+
+
+@given(
+    st.sampled_from(KINDS),
+    SIZES,
+    st.sampled_from([0.0002, 0.002, 0.05]),
+    st.sampled_from([1, 200, 2**31]),
+    st.integers(0, 99),
+)
+def test_gaps_match_their_twin_and_round_trip(kind, size, density, reach, seed):
+    dtype = DTYPES[kind]
+    old, new = lanes_pair(dtype, size, density, reach, seed)
+    found, is_float = (
+        changes.between(old.view("u1"), new.view("u1"), dtype),
+        dtype.exponent_bits > 0,
+    )
+    np.testing.assert_array_equal(found.positions, np.flatnonzero(old != new))
+    streams = tuple(stream.tobytes() for stream in sparse.to_bytes(*found, is_float))
+    assert streams == plain.gaps_and_steps(old, new, is_float)
+    rebuilt = old.copy().view("u1")
+    assert gaps.decode(memoryview(gaps.encode(found, dtype)), rebuilt, dtype).write_to(rebuilt)
+    assert rebuilt.tobytes() == new.tobytes()
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(KINDS), st.binary(max_size=12), st.binary(max_size=20))
+def test_any_gaps_and_steps_are_refused_or_stay_inside_the_block(kind, gap_bytes, step_bytes):
+    dtype = DTYPES[kind]
+    first, second = (zstandard.compress(stream) for stream in (gap_bytes, step_bytes))
+    payload = len(first).to_bytes(4, "little") + first + second
+    try:
+        found = gaps.decode(memoryview(payload), np.zeros(300 * dtype.lane_bytes, "u1"), dtype)
+    except CodecError:
+        return
+    assert found.positions.max(initial=0) < 300

@@ -1,0 +1,216 @@
+"""One host copy is changed in place, and every version of it stays whole for whoever has it."""
+
+import gc
+import threading
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from pulsecast.codec import PatchError, hash_checkpoint, version_hash
+from pulsecast.codec.patch import frames, gaps, host_copy
+from pulsecast.node import BlockingPublisher, BlockingSubscriber
+from pulsecast.node.publish import choice, segmenter
+from pulsecast.node.store.store import Store
+from pulsecast.protocol import messages, records, reports
+from pulsecast.protocol.features import GAPS
+from tests.fleet import LOOPBACK, sent, until
+from tests.models import Trainee, bits, files_of
+
+CODECS = ["small", "fast"]
+
+
+@pytest.fixture
+def swarm(tmp_path, request):
+    """A publisher and a worker, with the options that `with_options` gives for each."""
+    ours, theirs = getattr(request, "param", ({}, {}))
+    with (
+        BlockingPublisher(tmp_path / "p", listen=LOOPBACK, **ours) as publisher,
+        BlockingSubscriber(publisher.invite, tmp_path / "w", listen=LOOPBACK, **theirs) as worker,
+    ):
+        yield publisher, worker
+
+
+@pytest.fixture
+def streamed(monkeypatch):
+    """Pieces so small that the tests' patches go out in many segments."""
+    monkeypatch.setattr(records, "GOOD_PIECE_BYTES", 1024)
+    monkeypatch.setattr(records, "MIN_PIECE_BYTES", 1024)
+
+
+def with_options(*pairs):
+    return pytest.mark.parametrize("swarm", pairs, indirect=True, ids=str)
+
+
+each_codec = with_options(*(({"codec": codec}, {}) for codec in CODECS))
+
+
+def manifest_of(update):
+    return update._local.version.manifest
+
+
+@each_codec
+def test_an_update_that_is_kept_gives_its_own_version_whatever_follows(swarm, streamed):
+    trainee, kept = Trainee(), []
+    for rate in (0, 1e-5, 1e-5, 1e-1, 1e-5, *[2e-4] * 12):  # sparse, dense, and more than a model
+        weights = trainee.step(rate)
+        kept.append((sent(swarm, weights), bits(weights)))
+    del trainee.master["layers.0.bias"]
+    sent(swarm, trainee.step())
+    assert len({update._local.weights.host for update, _ in kept}) == 1
+    assert any(manifest_of(update).stream for update, _ in kept)
+    for update, expected in kept:
+        target = Trainee(seed=1).weights()
+        update.apply_to(target)
+        assert bits(update.weights()) == bits(target) == expected
+
+
+@with_options(({"codec": "fast"}, {}), ({"codec": "fast"}, {"store": "disk"}))
+def test_a_patch_that_fails_half_way_leaves_the_old_version_whole(swarm, streamed, monkeypatch):
+    trainee, calls, real = Trainee(layers=8), [], gaps.decode
+    before = bits(old := trainee.weights())
+    update = sent(swarm, old)
+
+    def goes_wrong(payload, block, dtype):
+        found = real(payload, block, dtype)
+        calls.append(len(block))
+        return found if len(calls) < 5 else found._replace(values=found.values ^ 4)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gaps, "decode", goes_wrong)
+        patch.setattr(Store, "open_snapshot", lambda *_: (_ for _ in ()).throw(OSError("not yet")))
+        swarm[0].publish(trainee.step(1e-5))
+        until(lambda: "cannot be applied" in (swarm[1].status().last_error or ""))
+        assert swarm[1].latest is update
+        assert bits(update.weights()) == before
+    assert bits(sent(swarm, newest := trainee.step(1e-5)).weights()) == bits(newest)
+    assert bits(update.weights()) == before
+
+
+@with_options(({"codec": "fast"}, {}), ({"codec": "fast", "store": "memory"}, {}))
+def test_a_version_that_is_given_up_after_its_first_segments_leaves_no_trace(
+    swarm, streamed, monkeypatch
+):
+    trainee, decoded = Trainee(layers=8), threading.Event()
+    update = sent(swarm, old := trainee.weights())
+    real_decode, real_framed = Store.decode_ahead, segmenter.Segmenter.framed
+    monkeypatch.setattr(Store, "decode_ahead", lambda *given: (real_decode(*given), decoded.set()))
+
+    def gives_up(self, size_bytes):
+        real_framed(self, size_bytes)
+        if self._segments > 3:
+            assert decoded.wait(30)
+            raise PatchError("the encoder has failed")
+
+    with monkeypatch.context() as patch, pytest.raises(PatchError):
+        patch.setattr(segmenter.Segmenter, "framed", gives_up)
+        swarm[0].publish(Trainee(layers=8).step(1e-4)).result()
+    with pytest.raises(PatchError):  # it is raised once more, for a trainer that does not wait
+        swarm[0].publish(old)
+    assert swarm[1].latest is update
+    assert bits(update.weights()) == bits(old)
+    assert bits(sent(swarm, new := trainee.step(1e-5)).weights()) == bits(new)
+    assert (swarm[1].status().snapshots_applied, swarm[1].status().last_error) == (1, None)
+
+
+@with_options(({"codec": "fast", "store": "memory"}, {}))
+def test_blocks_that_are_served_while_they_change_are_never_torn(swarm, streamed):
+    trainee, stop, served, failures = Trainee(rows=4096), threading.Event(), set(), []
+    first = sent(swarm, trainee.weights())._local
+
+    def serve(node):
+        store = node._thread.service.store
+        try:
+            while not stop.is_set():
+                for index, block in enumerate(first.layout.blocks):
+                    names = first.version.id, index, first.table.hashes[index], first.layout.hash
+                    answer = store.serve_block(messages.WantBlock(*names), compress=False)
+                    frames.decode(answer.frame, block)  # which checks it against its hash
+                    served.add(answer.at)
+        except Exception as error:
+            failures.append(error)
+
+    threads = [threading.Thread(target=serve, args=[node]) for node in swarm]
+    for thread in threads:
+        thread.start()
+    for _ in range(12):
+        sent(swarm, trainee.step(1e-4))
+    stop.set()
+    for thread in threads:
+        thread.join()
+    assert not failures
+    assert len(served) > 6
+
+
+@with_options(({}, {}), ({"store": "memory"}, {}))
+def test_neither_end_makes_a_second_copy_and_the_publisher_decodes_nothing(swarm, monkeypatch):
+    trainee, made, decoded = Trainee(), [], []
+    real_init, real_decode = host_copy.HostCopy.__init__, frames.decode
+    sent(swarm, trainee.weights())
+    swarm[1].close()
+    for thread in threading.enumerate():
+        if thread.name == "pulsecast-warm-up":  # it decodes a frame of its own
+            thread.join()
+    monkeypatch.setattr(host_copy.HostCopy, "__init__", lambda *a: made.append(1) or real_init(*a))
+    monkeypatch.setattr(frames, "decode", lambda *a, **k: decoded.append(1) or real_decode(*a, **k))
+    for _ in range(3):
+        version = swarm[0].publish(trainee.step(1e-5)).result()
+        until(lambda version=version: swarm[0].status().hash == version.hash)
+    assert (made, decoded) == ([], [])
+    with BlockingSubscriber(swarm[0].invite, listen=LOOPBACK) as joiner:
+        joiner.wait(timeout=30)
+        assert sent((swarm[0], joiner), new := trainee.step(1e-5)).hash == version_hash(new)
+    assert len(made) == 1
+
+
+def test_a_worker_that_keeps_up_holds_only_the_last_changes(pair):
+    trainee = Trainee()
+    for _ in range(5):
+        (update := sent(pair, trainee.step(1e-5))).mark_served()
+    gc.collect()
+    assert len(update._trail) == 1
+    assert [view() for view in update._local.weights.host._views if view()] == [
+        update._local.weights
+    ]
+
+
+@pytest.mark.parametrize(("limit", "needs"), [(None, (GAPS,)), (25e6, ())], ids=["fast", "thin"])
+def test_the_method_follows_the_slowest_link(tmp_path, monkeypatch, limit, needs):
+    monkeypatch.setattr(choice, "FAST_LINK_RATE", 30e6 if limit else 1e6)  # however busy this is
+    monkeypatch.setattr(choice, "SMALL_RATE_PER_THREAD", 1)
+    monkeypatch.setattr(reports, "RENEW_S", 0.3)
+    trainee = Trainee(rows=8192)
+    with (
+        BlockingPublisher(tmp_path, listen=LOOPBACK) as publisher,
+        BlockingSubscriber(publisher.invite, listen=LOOPBACK, download_limit=limit) as worker,
+    ):
+        sent((publisher, worker), trainee.weights())
+        fleet = publisher._thread.service.core.reports
+        until(lambda: any(report.link_rate for report in fleet.live(fleet.context.now)))
+        assert manifest_of(sent((publisher, worker), trainee.step(1e-5))).needs == needs
+
+
+def test_a_file_in_which_nothing_changed_is_shared_and_no_folder_ever_changes(tmp_path):
+    trainee, folders = Trainee(), []
+    frozen = {"vision.weight": np.arange(200_000, dtype=np.float32)}
+    with (
+        BlockingPublisher(tmp_path / "p", listen=LOOPBACK) as publisher,
+        BlockingSubscriber(
+            publisher.invite, tmp_path / "w", store="disk", keep=4, listen=LOOPBACK
+        ) as worker,
+    ):
+        for step in range(4):
+            (folder := tmp_path / f"step_{step}").mkdir()
+            frozen["vision.weight"][0] = step == 3
+            save_file(frozen, folder / "model-00001-of-00002.safetensors")
+            save_file(trainee.step(1e-5), folder / "model-00002-of-00002.safetensors")
+            update = sent((publisher, worker), folder)
+            assert version_hash(update.weights()) == hash_checkpoint(folder)
+            folders.append((update.folder, files_of(update.folder)))
+            until(lambda: any((tmp_path / "w/drafts").iterdir()))  # the next one is got ready
+    first = [(folder / "model-00001-of-00002.safetensors").stat().st_ino for folder, _ in folders]
+    assert first[0] == first[1] == first[2] != first[3]
+    for step, (folder, then) in enumerate(folders):
+        assert files_of(folder) == then
+        assert hash_checkpoint(folder) == hash_checkpoint(tmp_path / f"step_{step}")
+    assert not any((tmp_path / "w/drafts").iterdir())

@@ -1,0 +1,55 @@
+"""The way that tensors on an accelerator take, run on the CPU's tensors and streams."""
+
+import pytest
+import torch
+
+from pulsecast.codec.model.arrays import Tensor
+from pulsecast.node import BlockingPublisher, BlockingSubscriber
+from pulsecast.node.tensors import devices, scattering
+from tests.fleet import LOOPBACK, sent
+from tests.integrations.tiny import model_of
+
+
+@pytest.fixture(params=["as if elsewhere", "cuda"])
+def device(request, monkeypatch):
+    if request.param == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+        return "cuda"
+    real = Tensor.__init__
+
+    def out_of_reach(self, name, array):
+        real(self, name, array)
+        self.is_direct &= not self.is_torch
+
+    monkeypatch.setattr(Tensor, "__init__", out_of_reach)
+    return "cpu"
+
+
+@pytest.mark.parametrize("kind", ["tied", "moe"])
+def test_weights_are_cast_in_blocks_and_changes_are_sent_before_the_pause(
+    tmp_path, monkeypatch, device, kind, caplog
+):
+    trainer, worker = model_of(kind).float().to(device), model_of(kind, seed=1).to(device)
+    uses, real_stream, real_init = [], devices.side_stream, scattering.Scatter.__init__
+    monkeypatch.setattr(devices, "side_stream", lambda *a: uses.append("read") or real_stream(*a))
+    monkeypatch.setattr(
+        scattering.Scatter, "__init__", lambda *a: uses.append("sent") or real_init(*a)
+    )
+    with (
+        BlockingPublisher(tmp_path, dtype="bfloat16", listen=LOOPBACK) as publisher,
+        BlockingSubscriber(publisher.invite, listen=LOOPBACK) as subscriber,
+    ):
+        sent((publisher, subscriber), trainer).apply_to(worker)
+        for _ in range(3):
+            for weight in trainer.parameters():
+                weight.data.view(-1)[::97] *= 1.02
+            uses.clear()
+            update = sent((publisher, subscriber), trainer)
+            assert {"read", "sent"} <= set(uses)
+            uses.clear()
+            update.apply_to(worker)
+            assert "sent" not in uses
+            expected = {name: tensor.bfloat16() for name, tensor in trainer.state_dict().items()}
+            assert all(torch.equal(t, expected[n]) for n, t in worker.state_dict().items())
+    assert "something else has written" not in caplog.text
