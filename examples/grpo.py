@@ -1,9 +1,9 @@
-"""Disaggregated GRPO: one trainer, and two rollout workers that follow it through a swarm.
+"""Disaggregated GRPO: one trainer, and rollout workers that follow it through a swarm.
 
     python examples/grpo.py              # train by pulsecast, then by full copies, and compare
 
 Rollouts come back over a pipe, tagged with the version that made them. The trainer waits until
-both workers serve each version, so the run is on-policy, and its losses and final weights are
+all workers serve each version, so the run is on-policy, and its losses and final weights are
 bit for bit those of a run that sends every weight.
 """
 
@@ -24,7 +24,7 @@ from pulsecast.codec import version_hash
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
-WORKERS, SAMPLES, NEW_TOKENS = 2, 4, 8
+SAMPLES, NEW_TOKENS = 4, 8
 
 
 def rollout_worker(model_name: str, name: str, invite: str | None, trainer: Connection) -> None:
@@ -64,13 +64,13 @@ def learn(model: Any, optimizer: Any, tokens: Any, rewards: Any) -> float:
 
 
 def train(
-    model_name: str, steps: int, publisher: BlockingPublisher | None
+    model_name: str, steps: int, workers: int, publisher: BlockingPublisher | None
 ) -> tuple[list[float], str]:
     tokenizer, problems = AutoTokenizer.from_pretrained(model_name), random.Random(0)
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32).eval()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, weight_decay=0)
     spawn, pipes, losses = multiprocessing.get_context("spawn"), [], []
-    for number in range(WORKERS):
+    for number in range(workers):
         ours, theirs = spawn.Pipe()
         arguments = model_name, f"rollout-{number}", publisher and publisher.invite, theirs
         spawn.Process(target=rollout_worker, args=arguments, daemon=True).start()
@@ -83,7 +83,7 @@ def train(
         note = "full copy"
         if publisher:
             version = publisher.publish(model, step)
-            publisher.wait_for(version, workers=WORKERS, timeout=300)
+            publisher.wait_for(version, workers=workers, timeout=300)
             note = f"{version.hash[:12]}, patch of {version.result().patch_bytes:,} bytes"
         left, right = problems.randint(11, 99), problems.randint(11, 99)
         prompt = tokenizer(f"Question: What is {left} + {right}?\nAnswer:", return_tensors="pt")
@@ -105,13 +105,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Disaggregated GRPO through pulsecast.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as state,
         BlockingPublisher(state, dtype="bfloat16", listen=LOOPBACK) as publisher,
     ):
-        by_patches = train(args.model, args.steps, publisher)
-    by_copies = train(args.model, args.steps, None)
+        by_patches = train(args.model, args.steps, args.workers, publisher)
+    by_copies = train(args.model, args.steps, args.workers, None)
     if by_patches != by_copies:
         sys.exit(f"the runs differ: {by_patches} against {by_copies}")
     print(f"Losses and final fp32 weights ({by_patches[1][:12]}) are bit-identical in both runs.")
