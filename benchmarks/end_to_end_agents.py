@@ -63,6 +63,7 @@ class PeakMemory:
 
     def __init__(self) -> None:
         self._start = self._peak = self._now()
+        self.busy_s = 0.0  # the CPU time that watching has taken
         threading.Thread(target=self._watch, daemon=True).start()
 
     @property
@@ -72,7 +73,7 @@ class PeakMemory:
     def _watch(self) -> None:
         while True:
             time.sleep(0.005)
-            self._peak = max(self._peak, self._now())
+            self._peak, self.busy_s = max(self._peak, self._now()), time.thread_time()
 
     def _now(self) -> int:
         sizes = re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", Path("/proc/self/status").read_text())

@@ -49,7 +49,7 @@ class Stages:
 
             def encode(is_fast: bool = name == "fast") -> list[Any]:
                 old, new = self._old, self._new
-                return each(lambda i: encode_in_place(old, self._hashes, new, i, is_fast).frame)
+                return each(lambda i: encode_in_place(old, self._hashes[i], new, i, is_fast).frame)
 
             self._hand_over()
             frames = encode()

@@ -7,10 +7,12 @@ from pulsecast.node.publish.handover import Handover
 from pulsecast.node.publish.pipeline import Publication
 from pulsecast.node.publish.producer import PublishedVersion
 from pulsecast.node.publish.publisher import BlockingPublisher, Publisher
+from pulsecast.node.publish.sharded.publisher import ShardedPublisher
 from pulsecast.node.runtime.status import Status, read_status
 from pulsecast.node.subscribe.subscriber import BlockingSubscriber, Subscriber
 from pulsecast.node.subscribe.update import Update
 from pulsecast.node.tensors.saving import contribute
+from pulsecast.node.tensors.shards import Slice
 
 __all__ = [
     "BlockingPublisher",
@@ -23,6 +25,8 @@ __all__ = [
     "Publication",
     "PublishedVersion",
     "Publisher",
+    "ShardedPublisher",
+    "Slice",
     "Status",
     "StragglersError",
     "Subscriber",

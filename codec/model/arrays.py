@@ -254,3 +254,13 @@ def to_numpy(spec: TensorSpec, data: Bytes) -> NDArray[Any]:
     if dtype.bits < 8:
         return data
     return data.view(getattr(ml_dtypes, dtype.array_name, dtype.array_name)).reshape(spec.shape)
+
+
+def to_torch(spec: TensorSpec, data: Bytes) -> Any:
+    """A tensor's bytes as a torch tensor that shares them. The caller has imported torch."""
+    torch, dtype = sys.modules["torch"], DTYPES[spec.dtype]
+    kind = getattr(torch, dtype.array_name)
+    shape = (*spec.shape[:-1], spec.shape[-1] // 2) if dtype.bits == 4 else spec.shape
+    if not len(data):
+        return torch.empty(shape, dtype=kind, device="cpu")
+    return torch.from_numpy(data).view(kind).view(shape)

@@ -1,6 +1,6 @@
 """Making a patch from two versions."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from pulsecast.codec.errors import DamagedBlockError
@@ -63,15 +63,13 @@ def encode_blocks(old: Side, new: Weights, threads: int, fast: bool = False) -> 
     return ordered_map(encode, new.layout.blocks, threads)
 
 
-def encode_in_place(
-    old: View, hashes: Sequence[bytes], new: Weights, index: int, fast: bool
-) -> Coded:
-    """One block of `new`, which `old`'s host copy then holds. `hashes` are those of `old`."""
+def encode_in_place(old: View, old_hash: bytes, new: Weights, index: int, fast: bool) -> Coded:
+    """One block of `new`, which `old`'s host copy then holds."""
     host, block = old.host, old.layout.blocks[index]
     host.move_to(index, old)  # which it is already, unless an earlier try came to nothing
     changes, after = host.move_to(index, new), host.blocks[index]
-    host.hashes[index] = result = digest(after) if changes else hashes[index]
-    if result == hashes[index]:
+    host.hashes[index] = result = digest(after) if changes else old_hash
+    if result == old_hash:
         return Coded(result, None)
     if fast and not isinstance(changes, bool):
         return Coded(result, frames.encode_listed(block, changes, result))

@@ -12,9 +12,10 @@ import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Block, Layout
@@ -210,6 +211,19 @@ class View:
                 self._undo[index] = _Steps([found], found.size_bytes, is_comparison=True)
             else:
                 self._undo.pop(index, None)
+
+    def change(self, index: int, positions: NDArray[np.uint32], values: NDArray[Any]) -> None:
+        """Give some lanes of a block of this view other values. Positions must ascend."""
+        from pulsecast.codec.patch.changes import Changes
+
+        with self.host.lock(index):
+            if index in self._undo:
+                self._undo[index] = data = self._rebuild(index)
+                data.view(values.dtype)[positions] = values
+            else:
+                old_values = self.host.blocks[index].view(values.dtype).take(positions)
+                found = Changes(positions, old_values, values)
+                self._undo[index] = _Steps([found], found.size_bytes, is_comparison=True)
 
     def _rebuild(self, index: int) -> Bytes:
         undo = self._undo.get(index)

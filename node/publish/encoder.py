@@ -16,7 +16,7 @@ from pulsecast.codec.patch.differ import Coded, Side
 from pulsecast.codec.patch.host_copy import HostCopy, View
 from pulsecast.node.publish.segmenter import Announce, Segmenter
 from pulsecast.node.runtime.state import StateFolder
-from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.store.local import LocalVersion, RemoteWeights
 from pulsecast.node.store.staging import MemoryStaging, Staging
 from pulsecast.node.store.store import Store
 from pulsecast.protocol import records
@@ -61,7 +61,7 @@ class Encoder:
     def __init__(
         self, store: Store, state: StateFolder, threads: int, budget: Budget | None
     ) -> None:
-        self.in_memory: LocalVersion | None = None  # the last signed, if a host copy holds it
+        self.in_memory: LocalVersion | None = None  # the last signed, if host copies hold it
         self._store, self._state, self._threads, self._budget = store, state, threads, budget
         self._bytes_per_change = 1.0
         self._unchecked_patterns = [*budget.exempt, *budget.weights] if budget else []
@@ -123,10 +123,12 @@ class Encoder:
                 content.forget([version.id], [])
             raise
         weights = encoded.host.view() if encoded.host else encoded.weights
-        self.in_memory = (
-            LocalVersion(version, table, listing, weights, None) if encoded.host else None
-        )
-        if not encoded.staging:
+        local = LocalVersion(version, table, listing, weights, None)
+        is_remote = isinstance(weights, RemoteWeights)
+        self.in_memory = local if encoded.host or is_remote else None
+        if is_remote and not encoded.staging:
+            store.expose(local)
+        elif not encoded.staging:
             unwritten = [*dict(store.unwritten).items(), (version.id, weights)]
             store.unwritten = dict(unwritten[-UNWRITTEN_VERSIONS:])
         return version
@@ -141,6 +143,8 @@ class Encoder:
     def _whole(self, weights: Weights, listing: Listing) -> Encoded:
         """A version with no patch, which has to be stored before it is announced."""
         store, blocks, host = self._store, weights.layout.blocks, self._host_for(weights)
+        if not (host or store.is_on_disk):  # then its holders are its store
+            return Encoded(None, BlockTable.of(weights, self._threads), weights)
         staging = MemoryStaging(host) if host and not store.is_on_disk else None
 
         def keep(index: int) -> bytes:
@@ -202,9 +206,11 @@ class Encoder:
         if isinstance(old, View) and old.layout.hash == weights.layout.hash:
 
             def code(index: int) -> Coded:
-                return differ.encode_in_place(old, hashes, weights, index, is_fast)
+                return differ.encode_in_place(old, hashes[index], weights, index, is_fast)
 
             return old.host, ordered_map(code, range(len(hashes)), threads)
+        if isinstance(weights, RemoteWeights) and (there := weights.coded_against(base, is_fast)):
+            return None, there
         host = self._host_for(weights)
         coded = differ.encode_blocks(Side(base, base.table), weights, threads, is_fast)
         return host, _keeping(coded, host, weights) if host else coded
@@ -213,6 +219,8 @@ class Encoder:
         """A publisher that reads files, and has a disk, keeps none, and so needs little memory."""
         if isinstance(weights, View):
             return weights.host
+        if isinstance(weights, RemoteWeights):
+            return None
         is_from_memory = isinstance(weights, Trimmed) and isinstance(weights.new, View)
         return HostCopy(weights.layout) if is_from_memory or not self._store.is_on_disk else None
 

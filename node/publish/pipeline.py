@@ -117,7 +117,7 @@ class Pipeline:
             await self.drain()
             await self._producer.linger()
             if not self._waiting:
-                return
+                return await self._producer.save()
 
     async def drain(self, only: Job | None = None) -> None:
         async with self._turn:

@@ -31,6 +31,7 @@ FIND_SWARM_S = 10.0  # for workers to redial a publisher that has lost its weigh
 ASK_SWARM_S = 3.0  # for known peers to say whether there is a later version than ours
 RECOVERY_STALL_S = 8.0  # with nothing arriving, after which the swarm cannot help
 LINGER_S = 10.0  # without progress
+SAVE_AT = 0.75  # of the patches that are kept, which leaves the rest as time to write a folder
 LISTED_TENSORS = 20  # in a warning
 
 log = logging.getLogger("pulsecast")
@@ -59,6 +60,7 @@ class Producer:
         )
         self._turn = asyncio.Lock()
         self._has_looked = False
+        self._unsaved: list[int] = []  # the sizes of the patches since the last folder
         service.on_outranked = self._outranked
 
     @property
@@ -124,12 +126,34 @@ class Producer:
                 version = await run(self._encoder.sign, encoded, listing, step, order, heartbeat)
             except OSError as error:
                 raise NodeError(f"cannot store step {step}: {error.strerror or error}") from None
-            service.emit(events.Published(version, applied=encoded.staging is not None))
+            applied = self._store.applied
+            service.emit(events.Published(version, bool(applied and applied.version is version)))
+            self._save_now_and_then(version.manifest)
             self._offer_for_repair(weights)  # the new patch may vouch for more of its blocks
             service.reporter.save()
             service.storage.warm_up(block.dtype for block in weights.layout.blocks)
             _log(version.manifest)
             return describe(version)
+
+    async def save(self) -> None:
+        """Write the last version's folder, if only a sharded trainer's ranks hold it."""
+        try:
+            await self._service.storage.in_turn(self._store.write_folder)
+        except (OSError, CodecError) as error:
+            self._service.reporter.error(f"cannot write the last version's folder: {error}")
+
+    def _save_now_and_then(self, manifest: Manifest) -> None:
+        """A restart rolls the last folder forward, so write another before its patches are gone."""
+        applied = self._store.applied
+        if applied and applied.folder is None and self._store.is_on_disk:
+            self._unsaved.append(manifest.patch_bytes)
+            count, size = len(self._unsaved), sum(self._unsaved)
+            if (
+                max(count / self._service.options.keep_patches, size / max(manifest.model_bytes, 1))
+                >= SAVE_AT
+            ):
+                self._unsaved = []
+                tasks.spawn(self.save())
 
     def _plan(self) -> tuple[bool, Stream | None]:
         """Whether to use the fast method, and how to send pieces early if that is to be done."""

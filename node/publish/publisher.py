@@ -65,7 +65,7 @@ class _PublisherBase(NodeHandle):
 
         Use the result in a `with` block, and call its `add`. `step` is as for `publish`.
         """
-        step = _checked_step(step)
+        step = checked_step(step)
 
         def start() -> TensorSource:
             self._running()
@@ -91,7 +91,7 @@ class _PublisherBase(NodeHandle):
         if isinstance(source, str | os.PathLike):
             self._running()
             self._pipeline.raise_failure()
-            return self._submit(job_for(Path(source), _checked_step(step), self._sources))
+            return self._submit(job_for(Path(source), checked_step(step), self._sources))
         with self.begin(step) as handover:
             handover.add(source)
         return handover.publication
@@ -140,7 +140,7 @@ class _PublisherBase(NodeHandle):
             self._stop()
 
 
-def _checked_step(step: Any) -> int | None:
+def checked_step(step: Any) -> int | None:
     if step is None:
         return None
     if isinstance(step, bool) or not hasattr(step, "__index__") or abs(step) >= 1 << 63:

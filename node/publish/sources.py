@@ -8,6 +8,7 @@ from pulsecast.codec.files import trainers
 from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.codec.files.listing import SINGLE_FILE, SINGLE_INDEX, Listing, describes_shards
 from pulsecast.codec.model.arrays import Tensor
+from pulsecast.codec.model.layout import Layout
 from pulsecast.codec.model.table import Weights
 from pulsecast.codec.patch.host_copy import HostCopy
 from pulsecast.node.errors import NodeError
@@ -37,7 +38,7 @@ class SourceReader:
     ) -> None:
         self.cast = None if dtype is None else Cast(dtype, keep_fp32)
         self.transform, self.merge_adapter = transform, merge_adapter
-        self._tokenizer, self._files = tokenizer, dict(files)
+        self._tokenizer, self.plain_files = tokenizer, dict(files)
         self._remembered: dict[str, tuple[object, Any]] = {}
         self._has_advised = False
         Listing(self.given_files())  # so that a bad name is refused at once
@@ -45,12 +46,12 @@ class SourceReader:
     def given_files(self) -> dict[str, bytes]:
         """The tokenizer as it is now, and the user's own files."""
         if (tokenizer := self._tokenizer) is None:
-            return self._files
+            return self.plain_files
         settings = saving.tokenizer_settings(tokenizer)
         saved = self.recall(
             "tokenizer", settings, lambda: saving.saved_files(tokenizer.save_pretrained)
         )
-        return {**saved, **self._files}
+        return {**saved, **self.plain_files}
 
     def recall(self, what: str, key: object, work_out: Callable[[], Any]) -> Any:
         """The last answer for `what`, unless its `key` has changed since."""
@@ -67,6 +68,28 @@ class SourceReader:
             self.recall("config", config, lambda: fp32_only.names_for_config(config, cast.target))
         )
 
+    def cast_of(self, saved: saving.SavedModule) -> Cast | None:
+        """The cast, sparing what this model keeps in fp32."""
+        if (cast := self.cast) is None:
+            return None
+        model, state, target = saved.model, saved.state, cast.target
+        key = type(model), fp32_only.pattern_of(model, target), [*state]
+        return cast.keeping(
+            self.recall("fp32", key, lambda: fp32_only.names_in(model, state, target))
+        )
+
+    def files_of(self, saved: saving.SavedModule) -> dict[str, bytes]:
+        files: dict[str, bytes] = self.recall("model", saved.settings(), saved.side_files)
+        return files
+
+    def listing_for(self, layout: Layout, files: dict[str, bytes], file_name: str) -> Listing:
+        """The folder that these tensors are published as. Raises if they are no whole model."""
+        if not layout.tensors:
+            raise NodeError("there are no tensors to publish")
+        trainers.check_placeholders(layout)
+        self.advise(layout)
+        return Listing.for_layout(layout, self.corrected(files), file_name)
+
     def of_checkpoint(self, checkpoint: Checkpoint) -> tuple[Weights, Listing]:
         if self.transform:
             raise NodeError("a transform works on tensors; load the checkpoint and publish those")
@@ -76,7 +99,7 @@ class SourceReader:
             if cast.changes(checkpoint.layout) and bytes_in(checkpoint.layout, "F32"):
                 cast = self.cast_for(given | checkpoint.listing.contents) or cast
             weights = CastCheckpoint(checkpoint, cast)
-        self.advise(weights)
+        self.advise(weights.layout)
         listing = weights.listing
         if trainers.lacks_index(listing):
             given[SINGLE_INDEX] = trainers.index_for(listing)
@@ -90,8 +113,7 @@ class SourceReader:
             return files | {"config.json": self.cast.config(files["config.json"])}
         return files
 
-    def advise(self, weights: Weights) -> None:
-        layout = weights.layout
+    def advise(self, layout: Layout) -> None:
         is_wide = 2 * bytes_in(layout, "F32") > layout.size_bytes > 1 << 20
         if is_wide and not self.cast and not self._has_advised:
             self._has_advised = True
@@ -112,23 +134,11 @@ class TensorSource:
 
     def add(self, source: Any) -> None:
         """Take a module, a mapping or (name, tensor) pairs."""
-        reader, cast = self._reader, self._reader.cast
+        reader = self._reader
         if modules.is_module(source):
             saved = saving.SavedModule(source, reader.merge_adapter)
-            self._model_files = reader.recall("model", saved.settings(), saved.side_files)
-            self._file_name, pairs = saved.file_name, saved.tensors()
-            if cast:
-                key = (
-                    type(saved.model),
-                    fp32_only.pattern_of(saved.model, cast.target),
-                    [*saved.state],
-                )
-                target = cast.target
-                cast = cast.keeping(
-                    reader.recall(
-                        "fp32", key, lambda: fp32_only.names_in(saved.model, saved.state, target)
-                    )
-                )
+            self._model_files, self._file_name = reader.files_of(saved), saved.file_name
+            cast, pairs = reader.cast_of(saved), saved.tensors()
         else:
             cast, pairs = reader.cast_for(self._given_files), self._untier.pairs(source)
         if transform := reader.transform:  # which may refill a buffer of its own
@@ -138,9 +148,5 @@ class TensorSource:
 
     def finish(self) -> tuple[Weights, Listing]:
         weights = self._capture.finish()
-        if not weights.layout.tensors:
-            raise NodeError("there are no tensors to publish")
-        trainers.check_placeholders(weights.layout)
-        self._reader.advise(weights)
-        files = self._reader.corrected(self._model_files | self._given_files)
-        return weights, Listing.for_layout(weights.layout, files, self._file_name)
+        files = self._model_files | self._given_files
+        return weights, self._reader.listing_for(weights.layout, files, self._file_name)

@@ -173,8 +173,7 @@ class StorageDriver:
     def apply(self, action: actions.Apply) -> None:
         def finish(local: LocalVersion) -> None:
             """In one turn of the loop, or `Applied` could cancel a reader's report of damage."""
-            if self.store.is_on_disk:
-                self._tidy_timer = self._loop.call_later(REST_S, self._tidy, True)
+            self._tidy_timer = self._loop.call_later(REST_S, self._tidy, True)
             self._on_applied(local, action)
             self._emit(events.Applied(local.version.id))
 

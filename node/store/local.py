@@ -1,6 +1,7 @@
 """A version's weights as a node holds them."""
 
 import errno
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from pulsecast.codec.errors import CheckpointError, DamagedBlockError
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Block, Layout, TensorSpec
 from pulsecast.codec.model.table import BlockTable, Bytes, Weights, digest
+from pulsecast.codec.patch.differ import Coded
 from pulsecast.codec.patch.host_copy import View
 from pulsecast.protocol.records import Version
 
@@ -95,6 +97,19 @@ class LocalVersion:
                 yield self.layout.tensors[name], partial.pop(name)
         for name in sorted(name for name in wanted if not self.layout.sizes[name]):
             yield self.layout.tensors[name], np.empty(0, np.uint8)
+
+
+class RemoteWeights(ABC):
+    """A version that other processes hold, and can code where it lies. Any thread may read it."""
+
+    layout: Layout
+
+    @abstractmethod
+    def read(self, block: Block) -> Bytes: ...
+
+    @abstractmethod
+    def coded_against(self, base: LocalVersion, is_fast: bool) -> Iterator[Coded] | None:
+        """Each block's frame, in order; or None if they do not hold `base` too."""
 
 
 def read_checked(weights: Weights, block: Block, expected: bytes) -> Bytes:

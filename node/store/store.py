@@ -232,11 +232,34 @@ class Store:
         """Commit `staging`, all of whose blocks are those of `table`."""
         self.content.sync(version)
         weights, folder = self.weights.commit(staging, version)
-        self.applied = LocalVersion(version, table, listing, weights, folder, difference)
-        self._floor, self._snapshot, self._next, self._seed = version.order, None, None, None
-        self.unwritten.pop(version.id, None)
-        self.content.spare_blobs = listing.blobs | {table.version: table.encoded}
-        return self.applied
+        return self.expose(LocalVersion(version, table, listing, weights, folder, difference))
+
+    def expose(self, local: LocalVersion) -> LocalVersion:
+        """Make this the applied version, wherever its weights are."""
+        self.applied, self._floor = local, local.version.order
+        self._snapshot = self._next = self._seed = None
+        self.unwritten.pop(local.version.id, None)
+        self.content.spare_blobs = local.listing.blobs | {local.table.version: local.table.encoded}
+        return local
+
+    def write_folder(self) -> None:
+        """Put an applied version that is held elsewhere on disk too, for a restart."""
+        local, weights = self.applied, self.weights
+        if not (local and isinstance(weights, DiskWeightStore)) or (
+            weights.current and weights.current.order >= local.version.order
+        ):
+            return
+        staging = weights.stage(local.listing)
+
+        def copy(index: int) -> None:
+            self.check_running()
+            staging.roll(index, local.weights, local.table.hashes[index], [])
+
+        try:
+            for_each(copy, range(len(local.table.hashes)), self._threads)
+            weights.commit(staging, local.version)
+        finally:
+            self.tidy()
 
     def is_in_place(self, local: LocalVersion) -> bool:
         """Whether a version's folder is still there. What describes it is restored if need be."""

@@ -61,8 +61,25 @@ def live_tensors(model: Any) -> dict[str, Any]:
     return {n: t for n, t in named if n not in unsaved and hasattr(t, "dtype")}
 
 
+def is_partitioned(tensor: Any) -> bool:
+    """Whether it is a ZeRO-3 placeholder that DeepSpeed is here to gather."""
+    is_empty = hasattr(tensor, "ds_id") and tensor.shape != whole_shape(tensor)
+    return is_empty and hasattr(sys.modules.get("deepspeed"), "zero")
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "full_tensor") or is_partitioned(tensor)
+
+
+def whole_shape(tensor: Any) -> tuple[int, ...]:
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
 def gathered(tensor: Any) -> Any:
     """All of a tensor. For a sharded one this is a collective, so every rank must ask."""
+    if is_partitioned(tensor):
+        with sys.modules["deepspeed"].zero.GatheredParameters(tensor):
+            return tensor.detach().clone()
     return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
@@ -78,7 +95,10 @@ def as_saved(model: Any, state: dict[str, Any]) -> dict[str, Any]:
 def saved_shapes(model: Any, state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     """`as_saved` on shapes alone: every saved tensor, and the live name of those only renamed."""
     torch = sys.modules["torch"]
-    shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in state.items()}
+    shapes = {
+        name: torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta")
+        for name, tensor in state.items()
+    }
     live_names = {id(shape): name for name, shape in shapes.items()}
     saved = as_saved(model, dict(shapes))
     return saved, {

@@ -1,9 +1,10 @@
 """A module as `save_pretrained` would write it: its tensors, and the files beside them."""
 
 import copy
+import math
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +38,26 @@ class SavedModule:
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         """Each saved tensor. Sharded ones are gathered, so every rank must go through them."""
+        return self.converted(())
+
+    def split(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The live tensors that are saved as they are, and meta tensors for all the others."""
+        shapes, renamed = modules.saved_shapes(None if self.is_adapter else self.model, self.state)
+        direct = {
+            saved: self.state[name]
+            for saved, name in renamed.items()
+            if not (self._is_merged or modules.is_partitioned(self.state[name]))
+        }
+        return direct, {name: shape for name, shape in shapes.items() if name not in direct}
+
+    def converted(self, besides: Container[str]) -> Iterator[tuple[str, Any]]:
+        """`tensors`, without some of those that are only renamed."""
         state, model = self.state, None if self.is_adapter else self.model
         is_converted = modules.is_pretrained(model)
         renamed = modules.saved_shapes(model, state)[1] if is_converted else {n: n for n in state}
         for saved, name in renamed.items():
-            yield saved, self._read(state[name])
+            if saved not in besides:
+                yield saved, self._read(state[name])
         # The rest are converted a layer at a time, so that no more than that is gathered at once.
         groups: dict[str, list[str]] = {}
         for name in sorted(state.keys() - renamed.values()):
@@ -89,7 +105,7 @@ class SavedModule:
 
 
 def contribute(model: Any, merge_adapter: bool = False) -> None:
-    """Under FSDP, call this on every other rank whenever one rank publishes `model`.
+    """Under FSDP or ZeRO-3, call this on every other rank whenever one rank publishes `model`.
 
     Give `merge_adapter` as the publisher has it. Raises what `publish` would for that model.
     """
@@ -137,7 +153,7 @@ def _untied(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     aliases, first = modules.tied_names(model), dict[object, str]()
     for name in sorted(state, key=lambda name: name in aliases):
         tensor = state[name]
-        place = id(tensor) if hasattr(tensor, "full_tensor") else Tensor(name, tensor).place
-        first.setdefault(place if tensor.numel() else name, name)
+        place = id(tensor) if modules.is_sharded(tensor) else Tensor(name, tensor).place
+        first.setdefault(place if math.prod(modules.whole_shape(tensor)) else name, name)
     kept = set(first.values())
     return {name: tensor for name, tensor in state.items() if name in kept}

@@ -1,0 +1,45 @@
+"""Publishing a trainer's model in whichever way suits how it is spread over the ranks."""
+
+from collections.abc import Collection
+from typing import Any
+
+from pulsecast.node import BlockingPublisher, ShardedPublisher, contribute
+from pulsecast.node.options import PathLike
+from pulsecast.node.publish.sharded.publisher import TIMEOUT_S, WHOLE_ONLY
+from pulsecast.node.tensors import modules
+
+
+class ModelPublisher:
+    """One rank's part in publishing a module. Every rank makes one, and the same calls.
+
+    Under FSDP2 and ZeRO-3 the ranks share the work. Otherwise, or with an option that needs whole
+    tensors, the first rank does it all.
+    """
+
+    def __init__(
+        self, state_dir: PathLike, model: Any, args: Any, is_first: bool, options: dict[str, Any]
+    ) -> None:
+        """`args` are transformers' `TrainingArguments`, and `options` are `Publisher`'s."""
+        self.publisher: BlockingPublisher | ShardedPublisher | None = None
+        self._merges = bool(options.get("merge_adapter"))
+        needs_whole = any(options.get(name) is not None for name in WHOLE_ONLY)
+        if any(map(modules.is_sharded, model.parameters())) and not needs_whole:
+            timeout_s = getattr(args, "ddp_timeout", TIMEOUT_S)  # one rank may be saving
+            self.publisher = ShardedPublisher(state_dir, timeout=timeout_s, **options).open()
+        elif is_first:
+            self.publisher = BlockingPublisher(state_dir, **options).open()
+
+    def publish(
+        self, model: Any, step: int, workers: int | Collection[str] | None, timeout_s: float | None
+    ) -> None:
+        """With `workers`, return only once those serve it."""
+        if self.publisher is None:
+            contribute(model, self._merges)
+            return
+        version = self.publisher.publish(model, step)
+        if workers:
+            self.publisher.wait_for(version, workers, timeout=timeout_s)
+
+    def close(self) -> None:
+        if self.publisher:
+            self.publisher.close()
