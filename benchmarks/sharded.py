@@ -129,7 +129,7 @@ def main(
     )
     rows, whole = [heads], None
     counts = {"gathered": [4]} | dict.fromkeys(CUTS, ranks)
-    for way, count in [("whole", 1), *((way, count) for way in ways for count in counts[way])]:
+    for way, count in [("whole", 1), *((each, n) for each in ways for n in counts[each])]:
         found = run(count, way, given)
         whole = whole or found[0]
         if found[0]["version"][0] != whole["version"][0]:

@@ -8,7 +8,6 @@ import sys
 import datasets
 import peft
 import pytest
-import tokenizers
 import torch
 import transformers
 import trl
@@ -18,7 +17,7 @@ from pulsecast.integrations.fp8 import scaled_fp8
 from pulsecast.integrations.trainer import PulsecastCallback
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
 from tests.fleet import LOOPBACK, published, run
-from tests.integrations.tiny import model_of, same
+from tests.integrations.tiny import model_of, same, tokenizer_of
 
 
 @pytest.mark.parametrize("kind", ["tied", "moe"])
@@ -96,12 +95,6 @@ def test_casting_keeps_integers_and_fp32_only_tensors_and_refuses_bare_fp8(tmp_p
 
 
 def test_trls_grpo_trainer_keeps_sidecars_current_by_callback_and_by_its_output_folder(fleet):
-    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(1200)}, "w0")
-    backend = tokenizers.Tokenizer(words)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="w0", eos_token="w1"
-    )
     invite = run("init", "--dir", fleet.root / "trainer", "--listen", LOOPBACK).stdout
     sidecar = fleet.worker("sidecar", invite)
     watcher = fleet.publisher("--dtype", "bfloat16")
@@ -122,7 +115,7 @@ def test_trls_grpo_trainer_keeps_sidecars_current_by_callback_and_by_its_output_
             report_to="none",
         ),
         datasets.Dataset.from_dict({"prompt": ["w5 w6"] * 8}),
-        processing_class=tokenizer,
+        processing_class=tokenizer_of(),
         callbacks=[PulsecastCallback(fleet.root / "trainer", wait_for=1, timeout=60)],
     )
     trainer.train()

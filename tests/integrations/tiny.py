@@ -1,5 +1,6 @@
 """Real transformers architectures, small enough to build in a test."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -21,6 +22,15 @@ def model_of(kind, seed=0, dtype=torch.bfloat16):
         experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
         config = transformers.Qwen3MoeConfig(**SIZES, **experts)
     return transformers.AutoModelForCausalLM.from_config(config).to(dtype)
+
+
+def tokenizer_of():
+    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(1200)}, "w0")
+    backend = tokenizers.Tokenizer(words)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="w0", eos_token="w1"
+    )
 
 
 def nudge(model, share=0.005):

@@ -1,0 +1,1 @@
+"""Frameworks that want environments of their own, which `make test-frameworks` makes."""

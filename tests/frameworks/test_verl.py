@@ -1,0 +1,128 @@
+"""verl's own manager, rollout worker and Ray groups, with stand-ins for what needs a GPU."""
+
+import os
+import types
+
+import pytest
+import torch
+
+pytest.importorskip("verl")
+
+import ray
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from verl.checkpoint_engine import (
+    CheckpointEngineManager,
+    CheckpointEngineRegistry,
+    CheckpointEngineWorker,
+)
+from verl.single_controller.base import Worker
+from verl.single_controller.base.decorator import Dispatch, register
+from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
+from verl.utils.distributed import initialize_global_process_group_ray
+from verl.workers.config import CheckpointEngineConfig, RolloutConfig
+
+from pulsecast.codec import version_hash
+from pulsecast.node import NodeError
+from tests.fleet import LOOPBACK
+from tests.integrations.tiny import model_of, tokenizer_of
+
+
+def model_at(step):
+    model = model_of("tied", dtype=torch.float32)
+    for weight in model.parameters():
+        weight.data.view(-1)[::101] *= 1 + step / 50
+    return model
+
+
+class Actor(Worker):
+    """Makes and calls its checkpoint engine as verl's `ActorRolloutRefWorker` does."""
+
+    def __init__(self, config):
+        super().__init__()
+        initialize_global_process_group_ray(backend="cpu:gloo")
+        self.engine = CheckpointEngineRegistry.new(
+            config.backend,
+            is_master=self.rank == 0,
+            bucket_size=1 << 20,
+            **config.engine_kwargs[config.backend],
+        )
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def train_to(self, step):
+        self.model = fully_shard(model_at(step), mesh=init_device_mesh("cpu", (self.world_size,)))
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL, blocking=False)
+    async def update_weights(self, global_steps=None, mode=None):
+        pairs = ((name, part.full_tensor()) for name, part in self.model.state_dict().items())
+        return await self.engine.send_weights(pairs, global_steps=global_steps)
+
+    @register(dispatch_mode=Dispatch.DP_COMPUTE, blocking=False)
+    def execute_checkpoint_engine(self, method, *args, **kwargs):
+        return getattr(self.engine, method)(*args, **kwargs)
+
+
+class Server:
+    """Stands for the adapter of a vLLM server, and shows what it was given as its rank."""
+
+    replica_rank = None
+
+    async def update_weights(self, weights, global_steps, wire_format):
+        self.replica_rank = version_hash({name: tensor async for name, tensor in weights})
+
+
+def group_of(count, kind, *arguments):
+    pool = RayResourcePool(
+        [count], use_gpu=False, max_colocate_count=1, name_prefix=os.urandom(4).hex()
+    )
+    return RayWorkerGroup(
+        pool, RayClassWithInitArgs(ray.remote(kind), *arguments), device_name="cpu"
+    )
+
+
+def replica_of(group):
+    async def nothing(**_):
+        pass
+
+    calls = "abort_all_requests", "release_kv_cache", "resume_kv_cache", "resume_generation"
+    return types.SimpleNamespace(workers=group.workers, **dict.fromkeys(calls, nothing))
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    ray.init(num_cpus=8, include_dashboard=False, _node_ip_address="127.0.0.1")
+    yield
+    ray.shutdown()
+
+
+@pytest.mark.timeout(900)
+def test_the_manager_syncs_each_replica_and_one_that_is_added(tmp_path, cluster):
+    for part in (model_at(0).config, tokenizer_of()):
+        part.save_pretrained(tmp_path / "model")
+    options = {"state_dir": str(tmp_path / "state"), "model": str(tmp_path / "model")}
+    options |= {"dtype": "bfloat16", "listen": LOOPBACK, "subscriber": {"listen": LOOPBACK}}
+    config = CheckpointEngineConfig(backend="pulsecast", engine_kwargs={"pulsecast": options})
+    rollout = RolloutConfig(name="vllm", checkpoint_engine=config)
+    actor, servers = group_of(2, Actor, config), []
+    manager = CheckpointEngineManager(config, actor, [])
+    for weights, step in [(0, 0), (1, 1), (1, 1), (2, 1), (3, None)]:
+        if weights in (0, 2):
+            servers.append(group_of(1, CheckpointEngineWorker, rollout, None, Server()))
+            manager.add_replicas([replica_of(servers[-1])])
+        actor.train_to(weights)
+        metrics = manager.update_weights(global_steps=step)
+        expected = version_hash(
+            {n: t.bfloat16() for n, t in model_at(weights).state_dict().items()}
+        )
+        assert [server.get_replica_rank() for server in servers] == [[expected]] * len(servers)
+        assert weights == 0 or 0 < metrics["pulsecast/patch_bytes"] < 30_000
+    assert (tmp_path / "state/current/tokenizer.json").exists()
+
+
+def test_settings_that_are_missing_are_named():
+    with pytest.raises(NodeError, match="state_dir"):
+        CheckpointEngineRegistry.new("pulsecast", bucket_size=1)
+    with pytest.raises(NodeError, match="must stay fp32"):
+        CheckpointEngineRegistry.new("pulsecast", bucket_size=1, state_dir="s", dtype="bf16")
