@@ -40,6 +40,7 @@ class ModelPublisher:
         if workers:
             self.publisher.wait_for(version, workers, timeout=timeout_s)
 
-    def close(self) -> None:
+    def close(self, error: Exception | None = None) -> None:
+        """With an `error`, at once, and without the other ranks."""
         if self.publisher:
-            self.publisher.close()
+            self.publisher.__exit__(error and type(error), error, None)

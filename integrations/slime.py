@@ -4,7 +4,6 @@ slime gives it no options of its own, so it reads PULSECAST_DIR, and if they are
 PULSECAST_LISTEN and PULSECAST_WAIT_FOR.
 """
 
-import atexit
 import functools
 import os
 from pathlib import Path
@@ -40,6 +39,5 @@ def publish(args: Any, version_dir: str, rollout_engines: object) -> None:
 def _publisher() -> BlockingPublisher:
     if not (state_dir := os.environ.get("PULSECAST_DIR")):
         raise NodeError("set PULSECAST_DIR to the publisher's state folder, in Ray's runtime env")
-    publisher = BlockingPublisher(state_dir, listen=os.environ.get("PULSECAST_LISTEN", "").split())
-    atexit.register(publisher.open().close)
-    return publisher
+    listen = os.environ.get("PULSECAST_LISTEN", "").split()
+    return BlockingPublisher(state_dir, listen=listen).open()  # until Ray ends the process

@@ -86,9 +86,13 @@ class _WeightTransfer(TrainerCallback):  # type: ignore[misc]
             worker.update_model_version(self._trainer.model_version)
 
     def destroy(self) -> None:
-        """Closing is for all ranks, in `on_train_end`."""
+        """After `on_train_end`, unless training has raised."""
+        self._close(NodeError("its training has stopped"))
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._close(None)
+
+    def _close(self, error: Exception | None) -> None:
         part, self._part = self._part, None
         if part:
-            part.close()
+            part.close(error)

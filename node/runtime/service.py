@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
@@ -257,7 +258,8 @@ class Service:
         if isinstance(error, OSError) and not context.get(tasks.FATAL):
             log.debug("%s: %r", context["message"], error)  # one connection's, which has ended
         elif error and not self.ended.done():
-            if not isinstance(error, NodeError):
+            # Python takes the thread pools away from a node that is still open as it exits.
+            if not isinstance(error, NodeError) and threading.main_thread().is_alive():
                 log.error("internal error", exc_info=error)
             self.end(error)
 
