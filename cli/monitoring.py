@@ -19,6 +19,7 @@ LOADING_S = 5.0  # requests can queue at a paused engine for this long; it may h
 _GAUGES = {
     "step": ("step", "The trainer's step of the applied version."),
     "served_step": ("served_step", "The step that the engine serves."),
+    "verified_step": ("verified_step", "The same, once its live weights have been checked."),
     "lag_versions": ("lag", "Versions between the applied one and the newest known."),
     "stale": ("stale", "1 if the publisher's heartbeat has stopped arriving."),
     "heartbeat_age_seconds": ("heartbeat_age_s", "Since the newest head was signed."),
@@ -61,6 +62,8 @@ class _Metrics(Collector):
             behind = sum(worker.lag != 0 for worker in status.fleet)
             yield GaugeMetricFamily("pulsecast_workers", "Live workers.", len(status.fleet))
             yield GaugeMetricFamily("pulsecast_workers_behind", "Not serving the newest.", behind)
+            verified = sum(worker.verified and worker.lag == 0 for worker in status.fleet)
+            yield GaugeMetricFamily("pulsecast_workers_verified", "On the newest.", verified)
 
 
 def _readiness(step: int | None, engines: list[EngineStatus]) -> tuple[int, bytes]:

@@ -107,6 +107,12 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
     help="What an engine does with its running requests before an update.",
 )
 @option(
+    "--adapter-name",
+    default="pulsecast",
+    show_default=True,
+    help="What an engine calls a version that is a LoRA adapter.",
+)
+@option(
     "--on-update",
     metavar="COMMAND",
     help="Run for each version, with PULSECAST_STEP, PULSECAST_HASH and PULSECAST_FOLDER set.",
@@ -129,26 +135,27 @@ def node(
         from pulsecast.integrations._driver import Driver
         from pulsecast.node import BlockingSubscriber
 
-        engines, http = _engines(given), given.pop("http")
+        engines, http = _engines(given, state_dir), given.pop("http")
         subscriber = BlockingSubscriber(bootstrap, state_dir, **_chosen(given))
-        subscriber._keeps_changes = False  # its engines load whole versions
+        subscriber._keeps_changes = False  # until a process attaches
         with (
             subscriber,
             serving(http, subscriber.status),
-            Driver(subscriber, engines) as driver,
+            Driver(subscriber, state_dir, engines) as driver,
         ):
             follow(subscriber, driver.arrived, with_bar=log_format == "text")
 
 
-def _engines(given: dict[str, Any]) -> "list[Engine]":
+def _engines(given: dict[str, Any], state_dir: Path) -> "list[Engine]":
     """Takes the engines' options out of `given`."""
     from pulsecast.integrations._engines import KEY_VARIABLE, Command
-    from pulsecast.integrations._servers import Sglang, Vllm
+    from pulsecast.integrations._sglang_server import Sglang
+    from pulsecast.integrations._vllm_server import Vllm
 
-    how = given.pop("pause_mode"), os.environ.get(KEY_VARIABLE)
+    how = given.pop("pause_mode"), os.environ.get(KEY_VARIABLE), given.pop("adapter_name")
     if given["sglang"] and given["store"] == "memory":
         raise click.UsageError("SGLang loads from a folder, so it needs --store disk.")
-    engines: list[Engine] = [Vllm(url, *how) for url in given.pop("vllm")]
+    engines: list[Engine] = [Vllm(url, *how, state_dir) for url in given.pop("vllm")]
     engines += [Sglang(url, *how) for url in given.pop("sglang")]
     command = given.pop("on_update")
     return [*engines, Command(command)] if command else engines

@@ -20,6 +20,8 @@ def describe(status: Status) -> str:
         rows.append(
             ("serving", "nothing" if status.served_hash is None else f"step {status.served_step}")
         )
+    if status.running and status.verified_step is not None:
+        rows.append(("verified", f"the live weights are step {status.verified_step}"))
     if status.owed_weights:
         rows.append(("budget", f"lags the trainer by {status.owed_weights:,} weights, still owed"))
     if download := status.download:
@@ -39,16 +41,23 @@ def describe(status: Status) -> str:
     parts = [table(rows)]
     if status.engines:
         engines = [
-            (str(n), e.name, e.state, "-" if e.step is None else str(e.step), e.error or "")
+            (
+                str(n),
+                e.name,
+                e.state + ", verified" * e.verified,
+                "-" if e.step is None else str(e.step),
+                e.error or "",
+            )
             for n, e in enumerate(status.engines)
         ]
         parts.append(table([("", "engine", "state", "step", "error"), *engines]))
     if status.fleet:
-        rows = [("serving", "workers")]
+        fleet = [("serving", "workers", "verified")]
         for step, group in groupby(status.fleet, key=lambda worker: worker.step):
-            names = [worker.name for worker in group]
-            rows.append(("nothing" if step is None else f"step {step}", _some(names)))
-        parts.append(table(rows))
+            names, verdicts = zip(*((w.name, w.verified) for w in group), strict=True)
+            served = "nothing" if step is None else f"step {step}"
+            fleet.append((served, _some([*names]), str(sum(verdicts))))
+        parts.append(table(fleet))
         releases = sorted({worker.release for worker in status.fleet})
         if releases != [status.release]:
             rows = [(r, _some([w.name for w in status.fleet if w.release == r])) for r in releases]

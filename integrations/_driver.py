@@ -5,12 +5,16 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Self
 
 from pulsecast.integrations._engines import Engine, EngineError
 from pulsecast.node import BlockingSubscriber, Update, journal
 from pulsecast.node.runtime.status import EngineStatus
 from pulsecast.node.store.weights import locked
+from pulsecast.node.subscribe.attaching.host import Host, Reader
+from pulsecast.protocol.history import NO_ORDER
+from pulsecast.protocol.records import Version
 
 CHECK_S = 1.0  # how soon a restarted engine is noticed
 MAX_RETRY_S = 5.0  # the longest that an engine which is back waits to be noticed
@@ -19,18 +23,24 @@ log = logging.getLogger("pulsecast")
 
 
 class Driver:
-    """All of a node's engines, each on a thread of its own, so that none waits for another.
+    """All of a node's engines, each on a thread of its own, and the processes attached to it.
 
-    The node counts as serving whatever the furthest behind of them does.
+    The node counts as serving whatever the furthest behind of them does. With none, it serves
+    its `current` folder.
     """
 
-    def __init__(self, subscriber: BlockingSubscriber, engines: Sequence[Engine]) -> None:
+    def __init__(
+        self, subscriber: BlockingSubscriber, state_dir: Path, engines: Sequence[Engine]
+    ) -> None:
         self._subscriber, self._lock = subscriber, threading.Lock()
         self._replicas = [_Replica(engine, subscriber, self._report) for engine in engines]
+        self._host = Host(subscriber, state_dir, self._report)
+        self._current: Version | None = None
+        self._reported: object = None, False, []
 
     def __enter__(self) -> Self:
-        if self._replicas:
-            self._report()
+        self._report()
+        self._host.__enter__()
         for replica in self._replicas:
             threading.Thread(target=replica.run, name=replica.status.name, daemon=True).start()
         return self
@@ -38,21 +48,41 @@ class Driver:
     def __exit__(self, *_: object) -> None:
         for replica in self._replicas:
             replica.stop()
+        self._host.__exit__()
 
     def arrived(self, update: Update) -> None:
-        if not self._replicas and update.folder:  # then `current` is what it serves
-            update.mark_served()
+        self._current = update._local.version if update.folder else None
+        self._host.arrived(update)
+        self._report()
         for replica in self._replicas:
             replica.waker.set()
 
     def _report(self) -> None:
         with self._lock:
-            served = [replica.serving for replica in self._replicas if replica.serving]
-            oldest = min(served, key=lambda update: (update.epoch, update.sequence), default=None)
-            is_whole = oldest is not None and len(served) == len(self._replicas)
-            self._subscriber._served(
-                oldest._local if oldest and is_whole else None, [r.status for r in self._replicas]
-            )
+            engines = [r.status for r in self._replicas]
+            served = [r.serving._local.version if r.serving else None for r in self._replicas]
+            driven = {engine.name for engine in engines}  # whose workers attach under its name
+            for reader in self._host.readers:
+                if reader.state.name not in driven:
+                    engines.append(_status_of(reader))
+                    served.append(reader.serving)
+            oldest = min(served or [self._current], key=lambda v: v.order if v else NO_ORDER)
+            is_verified = bool(oldest and engines) and all(engine.verified for engine in engines)
+            if (oldest, is_verified, engines) != self._reported:
+                self._reported = oldest, is_verified, engines
+                self._subscriber._report(oldest, is_verified, engines)
+
+
+def _status_of(reader: Reader) -> EngineStatus:
+    manifest = reader.serving.manifest if reader.serving else None
+    return EngineStatus(
+        name="".join(filter(str.isprintable, reader.state.name))[:100],
+        state="serving" if manifest else "starting",
+        since=reader.since,
+        step=manifest.step if manifest else None,
+        hash=manifest.result.hex() if manifest else None,
+        verified=manifest is not None and reader.state.is_verified,
+    )
 
 
 class _Replica:
@@ -66,7 +96,7 @@ class _Replica:
         self.waker = threading.Event()
         self._engine, self._subscriber, self._on_change = engine, subscriber, on_change
         self._loaded: Update | None = None  # also while it does not answer, or is half loaded
-        self._is_whole = self._is_stopping = False
+        self._is_whole = self._is_verified = self._is_stopping = False
         self._folder_lock = contextlib.ExitStack()
 
     def run(self) -> None:
@@ -109,13 +139,14 @@ class _Replica:
 
     def _load(self, update: Update) -> None:
         engine, started = self._engine, time.monotonic()
+        engine.prepare(update)
         if engine.pauses and self.status.state != "failed":
             self._enter("loading", self.serving)
         with contextlib.ExitStack() as lock:
             if update.folder:
                 lock.enter_context(locked(update.folder))
             self._is_whole = False
-            engine.load(update)
+            self._is_verified = engine.load(update)
             self._loaded, self._is_whole = update, True
             self._folder_lock.close()
             if engine.pauses:  # SGLang goes back to this folder if its next load fails
@@ -136,6 +167,7 @@ class _Replica:
                 since=last.since if state == last.state else time.time(),
                 step=serving.step if serving else None,
                 hash=serving.hash if serving else None,
+                verified=serving is not None and self._is_verified,
                 error=error,
             )
             self._on_change()

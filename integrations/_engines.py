@@ -24,8 +24,11 @@ class Engine(Protocol):
     def objection(self, update: Update, loaded: Update | None) -> str | None:
         """Why `update` must not be given to this engine, which now runs `loaded`."""
 
-    def load(self, update: Update) -> None:
-        """Raises `EngineError` unless the engine is now serving `update`."""
+    def prepare(self, update: Update) -> None:
+        """Do what can be done of `load` while the engine still answers requests."""
+
+    def load(self, update: Update) -> bool:
+        """Raises `EngineError` unless it now serves `update`. Returns whether that is verified."""
 
     def still_serves(self, update: Update) -> bool:
         """Raises `EngineError`, within seconds, if the engine does not answer."""
@@ -46,7 +49,10 @@ class Command:
     def objection(self, update: Update, loaded: Update | None) -> None:
         """The command decides what it can take."""
 
-    def load(self, update: Update) -> None:
+    def prepare(self, update: Update) -> None:
+        """It is run once, for all of the work."""
+
+    def load(self, update: Update) -> bool:
         key = os.environ.get(KEY_VARIABLE) or None  # which VLLM_API_KEY, say, may hold too
         inherited = {k: v for k, v in os.environ.items() if k not in _SECRETS and v != key}
         given = {"STEP": update.step, "HASH": update.hash, "FOLDER": update.folder or ""}
@@ -56,6 +62,7 @@ class Command:
         )
         if status := self._running.wait():
             raise EngineError(f"it exited with status {status}")
+        return False
 
     def still_serves(self, update: Update) -> bool:
         return True

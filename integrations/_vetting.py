@@ -10,6 +10,11 @@ _ADAPTER_PART = re.compile(r"\.(lora_[A-Za-z_]+|base_layer|modules_to_save)\.")
 _NOT_LOADED = re.compile(r"rotary_emb\.(inv_freq|(cos|sin)_cached)$|^mtp\.")  # by either engine
 
 
+def is_adapter(version: LocalVersion) -> bool:
+    """Whether it is a folder that an engine's adapter route takes."""
+    return {ADAPTER_FILE, "adapter_config.json"} <= version.listing.contents.keys()
+
+
 def objection(version: LocalVersion, loaded: LocalVersion | None) -> str | None:
     """What is wrong and what to do, or None. `loaded` is what the server runs, if that is known."""
     files = [name for name in version.listing.headers if "/" not in name]
@@ -24,7 +29,7 @@ def objection(version: LocalVersion, loaded: LocalVersion | None) -> str | None:
     for name in version.listing.contents if version.folder else ():
         if version.folder and not (version.folder / name).exists():
             return f"{name} has been deleted from its folder, which the node will repair"
-    if loaded is None or loaded.layout.hash == version.layout.hash:
+    if loaded is None or is_adapter(loaded) or loaded.layout.hash == version.layout.hash:
         return None
     before, after = _shapes(loaded), _shapes(version)
     for name in sorted(before.keys() | after.keys()):

@@ -9,12 +9,15 @@ from pulsecast.node.publish.producer import PublishedVersion
 from pulsecast.node.publish.publisher import BlockingPublisher, Publisher
 from pulsecast.node.publish.sharded.publisher import ShardedPublisher
 from pulsecast.node.runtime.status import Status, read_status
+from pulsecast.node.subscribe.attaching.reader import Attachment, attach
 from pulsecast.node.subscribe.subscriber import BlockingSubscriber, Subscriber
 from pulsecast.node.subscribe.update import Update
 from pulsecast.node.tensors.saving import contribute
 from pulsecast.node.tensors.shards import Slice
+from pulsecast.node.tensors.verifying import WrongWeightsError
 
 __all__ = [
+    "Attachment",
     "BlockingPublisher",
     "BlockingSubscriber",
     "Budget",
@@ -31,6 +34,8 @@ __all__ = [
     "StragglersError",
     "Subscriber",
     "Update",
+    "WrongWeightsError",
+    "attach",
     "contribute",
     "read_status",
 ]

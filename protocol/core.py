@@ -109,7 +109,7 @@ class Core:
             events.SnapshotOpened: self._snapshot_opened,
             events.BlockChecked: self._block_checked,
             events.Applied: self._applied,
-            events.Serving: lambda event: self.reports.serving(event.name, event.version),
+            events.Serving: lambda event: self.reports.serving(event),
             events.Failed: self._failed,
             events.Damaged: self._damaged,
             events.BlocksFound: self._blocks_found,

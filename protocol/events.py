@@ -100,6 +100,7 @@ class Serving(Event, frozen=True):
 
     name: str
     version: Version | None
+    is_verified: bool = False
 
 
 class Fault(Enum):

@@ -210,6 +210,7 @@ class Report(msgspec.Struct, array_like=True, frozen=True, gc=False):
     step: int | None
     features: Features = ()
     link_rate: Count = 0  # bytes a second that it has lately downloaded at; 0 if it cannot tell
+    is_verified: bool = False  # the live weights have been checked against that version
 
     @property
     def release(self) -> str:

@@ -10,10 +10,10 @@ from collections import deque
 import msgspec
 
 from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.events import Serving
 from pulsecast.protocol.features import RELEASE
 from pulsecast.protocol.history import History
 from pulsecast.protocol.messages import MAX_REPORTS, Report, Reports
-from pulsecast.protocol.records import Version
 
 MIN_TIMED_BYTES = 512 << 10  # less could fit in a shaper's burst, or a socket's buffer
 RENEW_S = 5.0  # 1,000 workers then send the publisher about 15 kB a second
@@ -36,11 +36,13 @@ class FleetReports:
         self._rates: deque[int] = deque(maxlen=3)  # a download is often slower than its link
         self._renew_at, self._renew_s = NEVER, RENEW_S
 
-    def serving(self, name: str, version: Version | None) -> None:
+    def serving(self, event: Serving) -> None:
+        version = event.version
         order, step = (version.order, version.manifest.step) if version else (None, None)
         count = self._own.number + 1 if self._own else 0
         worker, features = f"{self.context.me[-12:]} {RELEASE}", self.context.settings.features
-        self._own = Report(worker, count, name, order, step, tuple(sorted(features)))
+        said = event.name, order, step, tuple(sorted(features))
+        self._own = Report(worker, count, *said, is_verified=event.is_verified)
         self._renew_at, self._renew_s = self.context.now, 0.25
         self.tick()
 

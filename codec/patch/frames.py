@@ -140,7 +140,7 @@ def decode(
     return Decoded(data, changes)
 
 
-def warm_up(dtypes: Iterable[str]) -> None:
+def warm_up(dtypes: Iterable[str], decodes: bool = True) -> None:
     """Load or compile the kernels for these dtypes now, so that the first patch does not wait.
 
     Those that a trainer or an engine would stand still for come first.
@@ -154,8 +154,9 @@ def warm_up(dtypes: Iterable[str]) -> None:
         assert found
         found.write_to(target)
         found.write_among(block, [target.ctypes.data])
-        decode(encode_listed(block, found, digest(new)), block, old)
-    for dtype in kinds:
+        if decodes:
+            decode(encode_listed(block, found, digest(new)), block, old)
+    for dtype in kinds if decodes else ():
         steps.decode(memoryview(steps.encode(old, new, dtype).data), old, dtype)
 
 

@@ -43,6 +43,7 @@ class StatusReporter:
     def __init__(self, name: str, endpoint: Endpoint, store: Store, transport: Transport) -> None:
         self.core: Core | None = None  # once the publisher is known
         self.serving: Version | None = None
+        self.is_verified = False
         self.engines: list[EngineStatus] = []
         self.is_running = True
         self.last_error: str | None = None
@@ -157,6 +158,7 @@ class StatusReporter:
         if self.serving:
             served = self.serving.manifest
             status.served_step, status.served_hash = served.step, served.result.hex()
+            status.verified_step = served.step if self.is_verified else None
         if self.core:
             self._add_swarm(status, self.core, local)
         return status
@@ -171,7 +173,11 @@ class StatusReporter:
                 lag = versions_between(report.serving, newest) if report.serving else None
                 status.fleet.append(
                     WorkerStatus(
-                        name=report.name, step=report.step, lag=lag, release=report.release
+                        name=report.name,
+                        step=report.step,
+                        lag=lag,
+                        release=report.release,
+                        verified=report.is_verified,
                     )
                 )
             status.fleet.sort(

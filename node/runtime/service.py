@@ -24,6 +24,7 @@ from pulsecast.node.store.store import Store
 from pulsecast.protocol import actions, events, messages
 from pulsecast.protocol.core import Core, Saved
 from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.records import Version
 from pulsecast.protocol.settings import Settings
 
 # These come by the hundred, and change nothing that anyone waits for.
@@ -136,10 +137,15 @@ class Service:
                 self.ended.set_result(None)
         self._changed.set()
 
-    def serve(self, local: LocalVersion | None, engines: Sequence[EngineStatus] = ()) -> None:
+    def serve(
+        self,
+        version: Version | None,
+        is_verified: bool = False,
+        engines: Sequence[EngineStatus] = (),
+    ) -> None:
         self.reporter.engines = list(engines)
-        self.reporter.serving = local.version if local else None
-        self.emit(events.Serving(self.options.name, self.reporter.serving))
+        self.reporter.serving, self.reporter.is_verified = version, is_verified
+        self.emit(events.Serving(self.options.name, version, is_verified))
         self.reporter.save(with_peers=False)
 
     async def until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:

@@ -39,16 +39,18 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     step: int | None  # that it serves
     lag: int | None
     release: str = FIRST_RELEASE
+    verified: bool = False
 
 
 class EngineStatus(msgspec.Struct, kw_only=True):
-    """One engine that a node drives."""
+    """One engine that a node drives, or one process that is attached to it."""
 
     name: str
     state: str  # "starting", "loading", "serving" or "failed"
     since: float  # when it came into that state, in seconds of Unix time
     step: int | None = None  # that it serves, or served before this load
     hash: str | None = None
+    verified: bool = False
     error: str | None = None
 
 
@@ -75,6 +77,7 @@ class Status(msgspec.Struct, kw_only=True):
     hash: str | None = None
     served_step: int | None = None  # what the engine runs, which may be behind `step`
     served_hash: str | None = None
+    verified_step: int | None = None  # `served_step`, once the live weights have been checked
     engines: list[EngineStatus] = []
     abandoned: bool = False  # the run has since gone back, or has made this step again
     newest_step: int | None = None

@@ -16,7 +16,6 @@ from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Block, Layout, TensorSpec
 from pulsecast.codec.model.table import BlockTable, Bytes, Weights, digest
 from pulsecast.codec.patch.differ import Coded
-from pulsecast.codec.patch.host_copy import View
 from pulsecast.protocol.records import Version
 
 if TYPE_CHECKING:
@@ -73,10 +72,8 @@ class LocalVersion:
 
     def borrow(self, block: Block) -> AbstractContextManager[Bytes]:
         """`fetch`, without a copy where there need be none. Read no other block meanwhile."""
-        weights = self.weights
-        return (
-            weights.borrow(block) if isinstance(weights, View) else nullcontext(self.fetch(block))
-        )
+        lend = getattr(self.weights, "borrow", None)
+        return lend(block) if lend else nullcontext(self.fetch(block))
 
     def tensors(self, names: Iterable[str]) -> Iterator[tuple[TensorSpec, Bytes]]:
         """A copy of each of these tensors' bytes, reading each block once."""

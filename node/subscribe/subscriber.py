@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import Self, Unpack
@@ -17,7 +16,8 @@ from pulsecast.node.runtime.service import Service
 from pulsecast.node.runtime.status import EngineStatus
 from pulsecast.node.runtime.thread import NodeThread
 from pulsecast.node.store.local import Difference, LocalVersion
-from pulsecast.node.subscribe.update import Update, send_ahead, versions_in_models
+from pulsecast.node.subscribe.inbox import Inbox
+from pulsecast.node.subscribe.update import Update, send_ahead
 from pulsecast.node.subscribe.wanted import Wanted
 from pulsecast.protocol.history import NO_ORDER
 from pulsecast.protocol.records import Order, Version
@@ -28,7 +28,7 @@ REMEMBERED_VERSIONS = 256  # so that a wait for one of them fails, and does not 
 MISSED_S = 10.0  # a run that has resumed may be about to publish the same weights again
 
 
-class _SubscriberBase(NodeHandle):
+class _SubscriberBase(NodeHandle, Inbox):
     """What both subscribers do. `_arrived` runs on the node's loop; any thread may wait."""
 
     _keeps_changes = True
@@ -50,19 +50,10 @@ class _SubscriberBase(NodeHandle):
             open_worker_endpoint, state_dir, self._options, invite, publisher
         )
         self._join_timeout_s = join_timeout
-        self._latest: Update | None = None
-        self._taken: tuple[int, int] | None = None
-        self._taken_hash: bytes | None = None
-        self._served_hash: bytes | None = None
-        self._furthest = NO_ORDER
-        self._taking = threading.Lock()
+        Inbox.__init__(self)
+        self._used_elsewhere: Callable[[], set[bytes]] = set
         self._trail: list[Difference] = []
         self._seen: deque[tuple[Order, str]] = deque(maxlen=REMEMBERED_VERSIONS)
-
-    @property
-    def latest(self) -> Update | None:
-        """The newest version that is here, whether or not it has been handed out."""
-        return self._latest
 
     def poll(self) -> Update | None:
         """The newest version, if it has not been handed out yet. It never blocks."""
@@ -84,7 +75,7 @@ class _SubscriberBase(NodeHandle):
     def _arrived(self, local: LocalVersion) -> None:
         """Differences are kept from the oldest version in use, for a model that skips some."""
         trail = [*self._trail, local.difference][-MAX_TRAIL:] if local.difference else []
-        in_use = {self._taken_hash, self._served_hash, *versions_in_models()}
+        in_use = self._in_use() | self._used_elsewhere()
         room_bytes = TRAIL_SHARE * local.layout.size_bytes
         while len(trail) > 1 and (
             trail[0].base not in in_use or sum(each.size_bytes for each in trail) > room_bytes
@@ -92,7 +83,7 @@ class _SubscriberBase(NodeHandle):
             del trail[0]
         self._trail = trail
         local.on_damage.append(partial(self._damaged, local.version))
-        self._latest = Update(local, trail, self._served, self._options.threads)
+        self._latest = Update(local, trail, self, self._options.threads)
         self._seen.append((local.version.order, self._latest.hash))
 
     def _damaged(self, version: Version) -> None:
@@ -105,27 +96,20 @@ class _SubscriberBase(NodeHandle):
         if thread := self._thread:
             thread.soon(repair)
 
-    def _served(self, local: LocalVersion | None, engines: Sequence[EngineStatus] = ()) -> None:
-        self._served_hash = local.table.version if local else None
+    def _served(self, local: LocalVersion | None, is_verified: bool = False) -> None:
+        self._report(local.version if local else None, is_verified)
+
+    def _report(
+        self, version: Version | None, is_verified: bool, engines: Sequence[EngineStatus] = ()
+    ) -> None:
+        self._served_hash = version.manifest.result if version else None
         if thread := self._thread:
-            thread.soon(lambda service: service.serve(local, engines))
+            thread.soon(lambda service: service.serve(version, is_verified, engines))
 
-    def _news(self) -> Update | None:
-        latest = self._latest
-        return latest if latest and latest._local.version.order != self._taken else None
-
-    def _take(self, found: Update, is_exact: bool = False) -> Update | None:
-        """Hand out `found`, or unless it `is_exact` a newer one. None rather than go backwards."""
-        with self._taking:
-            update = found if is_exact else self._latest or found
-            order = update._local.version.order
-            if order < self._furthest:
-                return None
-            if self._taken != order:
-                update._previous = self._taken_hash
-            self._taken = self._furthest = order
-            self._taken_hash = update._local.table.version
-            return update
+    def _keep_changes(self, used_elsewhere: Callable[[], set[bytes]]) -> None:
+        """From now on, and also from the versions that other processes are using."""
+        self._used_elsewhere = used_elsewhere
+        self._running().service.store.keep_differences = True
 
     def _wait(self, wanted: Wanted, timeout_s: float | None) -> Future[Update]:
         def ready(service: Service) -> Update | None:

@@ -5,14 +5,15 @@ import logging
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import filterfalse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.model.arrays import to_numpy
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Block
@@ -20,18 +21,21 @@ from pulsecast.codec.parallel import for_each
 from pulsecast.node.store.local import Difference, LocalVersion
 from pulsecast.node.tensors import modules
 from pulsecast.node.tensors.binding import Binding
-from pulsecast.node.tensors.scattering import split
-
-if TYPE_CHECKING:
-    from pulsecast.codec.patch.changes import Changes
-
-Delta: TypeAlias = "dict[Block, list[Changes] | None]"  # None stands for the whole block
-
-SCATTER_UP_TO = 1 / 25  # of a block's weights; past that, copying all of it is faster
+from pulsecast.node.tensors.matching import Match, Only, checked_patterns
+from pulsecast.node.tensors.scattering import Delta, split, worth_scattering
+from pulsecast.node.tensors.verifying import Verifier, WrongWeightsError
 
 log = logging.getLogger("pulsecast")
 _bindings: "weakref.WeakKeyDictionary[Any, Binding]" = weakref.WeakKeyDictionary()
 _bindings_lock = threading.Lock()
+
+
+class Source(Protocol):
+    """What handed an update out. Any thread may call it."""
+
+    _verifier: Verifier
+
+    def _served(self, local: LocalVersion | None, is_verified: bool = False) -> None: ...
 
 
 class Update:
@@ -44,7 +48,7 @@ class Update:
         self,
         local: LocalVersion,
         trail: Sequence[Difference],
-        on_served: Callable[[LocalVersion | None], None],
+        source: Source,
         threads: int = 1,
     ) -> None:
         manifest = local.version.manifest
@@ -53,26 +57,29 @@ class Update:
         self.epoch: int = manifest.epoch
         self.sequence: int = manifest.sequence
         self.folder: Path | None = local.folder
-        self._local, self._trail, self._on_served = local, trail, on_served
+        self._local, self._trail, self._source = local, trail, source
         self._threads = threads
         self._previous: bytes | None = None  # the version that was handed out before this one
+        self._in_mappings: dict[tuple[int, int], Only] = {}  # by each one's identity and length
 
     def __repr__(self) -> str:
         return f"Update(step={self.step}, hash={self.hash[:12]!r})"
 
-    def apply_to(self, model: Any) -> None:
+    def apply_to(self, model: Any, only: str | Iterable[str] | None = None) -> None:
         """Make a torch module, or a mapping of tensors, this version, in place.
 
         A module that an earlier update was applied to gets only what has changed since, unless
-        something else has written to it. Raises `CheckpointError`, before writing, if a name,
-        shape or dtype does not match.
+        something else has written to it. `only` takes just the tensors whose names in the version
+        match these shell patterns. Raises `CheckpointError`, before writing, if a name, shape or
+        dtype does not match, or a pattern matches nothing.
         """
         local, is_module = self._local, modules.is_module(model)
         model = modules.unwrap(model) if is_module else model
+        patterns = checked_patterns(only, local.layout)
         with _bindings_lock:
             binding = _bindings.get(model) if is_module else None
-        if binding is None or not binding.is_current(local.layout):
-            binding = Binding(model, local.listing)
+        if binding is None or not binding.is_current(local.layout, patterns):
+            binding = Binding(model, local.listing, patterns)
         binding.check_ties(local.tensors)
         if is_module:
             with _bindings_lock:
@@ -88,15 +95,49 @@ class Update:
                     self._write(binding, self._since(None))
                 binding.finish(local.table.version)
         except BaseException:
-            self._on_served(None)
+            self._source._served(None)
             raise
+        if not is_module:
+            self._in_mappings[id(model), len(model)] = patterns
         self.mark_served()
+
+    def verify(self, model: Any, only: str | Iterable[str] | None = None) -> None:
+        """Raise `WrongWeightsError`, naming the tensors, unless the model is exactly this version.
+
+        Tensors on a device are checked there. `only` is as for `apply_to`; without it, the model
+        may lack just what an `apply_to` left out. A model that passes counts as served and
+        verified. One that this was applied to and fails counts as neither, and the next `apply_to`
+        loads it in full.
+        """
+        local, binding, is_ours, applied = self._local, None, False, None
+        if modules.is_module(model):
+            model = modules.unwrap(model)
+            with _bindings_lock:
+                binding = _bindings.get(model)
+            if binding:
+                is_ours, applied = binding.holds == local.table.version, binding.only
+        elif isinstance(model, Mapping) and (id(model), len(model)) in self._in_mappings:
+            is_ours, applied = True, self._in_mappings[id(model), len(model)]
+        patterns, optional = checked_patterns(only, local.layout), local.listing.side_tensors
+        try:
+            purpose: Any = "read" if patterns else "read all that is there"
+            match = Match(model, local.layout, optional, patterns or applied, purpose)
+            given = local.table, self._since, local.tensors, self._threads
+            if wrong := self._source._verifier.differing(match, *given):
+                raise WrongWeightsError.of(self.step, wrong)
+        except CheckpointError:
+            if is_ours:
+                self._source._served(None)
+                if binding:
+                    binding.holds = None
+            raise
+        self._source._served(local, True)
 
     def _write(self, binding: Binding, delta: Delta) -> bool:
         """Returns False, part of the way through, if the model is not what `delta` starts from."""
-        if delta:
+        if delta := binding.own_part(delta):
             binding.begin()
-        sparse = _worth_scattering(delta)
+        sparse = worth_scattering(delta)
 
         def write(block: Block) -> None:
             with self._local.borrow(block) as data:
@@ -145,7 +186,7 @@ class Update:
 
     def mark_served(self) -> None:
         """Tell the publisher that this worker now serves this version. `apply_to` calls it."""
-        self._on_served(self._local)
+        self._source._served(self._local)
 
     def _since(self, version_hash: bytes | None) -> Delta:
         if version_hash == self._local.table.version:
@@ -173,16 +214,6 @@ def send_ahead(local: LocalVersion) -> None:
     for binding in bindings:
         if local.difference and binding.holds == local.difference.base:
             try:
-                binding.send_ahead(_worth_scattering(local.difference.blocks))
+                binding.send_ahead(worth_scattering(binding.own_part(local.difference.blocks)))
             except RuntimeError as error:  # such as a full device; `apply_to` will try again
                 log.debug("cannot send changes ahead: %s", error)
-
-
-def _worth_scattering(delta: Delta) -> "dict[Block, list[Changes]]":
-    return {
-        block: changes
-        for block, changes in delta.items()
-        if changes is not None
-        and sum(step.values.nbytes for step in changes) < SCATTER_UP_TO * block.size_bytes
-        and DTYPES[block.dtype].bits <= 8 * DTYPES[block.dtype].lane_bytes
-    }

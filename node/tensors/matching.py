@@ -3,8 +3,9 @@
 import math
 import re
 import sys
-from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, Literal, TypeAlias
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.model.arrays import Tensor
@@ -15,6 +16,28 @@ from pulsecast.node.tensors import adapters, fp32_only, modules
 # Older checkpoints have these buffers, which models now work out for themselves.
 _OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
 
+Only: TypeAlias = tuple[str, ...] | None  # patterns for the names that count; None for all
+
+
+def checked_patterns(only: str | Iterable[str] | None, layout: Layout) -> Only:
+    """Raises `CheckpointError` unless each matches some tensor."""
+    if only is None:
+        return None
+    patterns = (only,) if isinstance(only, str) else tuple(only)
+    if not patterns:
+        raise CheckpointError("`only` is empty; leave it out to take every tensor")
+    for pattern in patterns:
+        if not (isinstance(pattern, str) and any(_fits(n, (pattern,)) for n in layout.tensors)):
+            raise CheckpointError(
+                f"{pattern!r} matches no tensor of this version. Patterns take * and ?, and must "
+                f"match whole names, such as {next(iter(layout.tensors))!r}"
+            )
+    return patterns
+
+
+def _fits(name: str, only: Only) -> bool:
+    return only is None or any(name == each or fnmatchcase(name, each) for each in only)
+
 
 class Match:
     """A live tensor for each tensor of a layout that the model has a use for.
@@ -22,15 +45,31 @@ class Match:
     Raises `CheckpointError`, naming the tensor, unless all on each side are accounted for.
     """
 
-    def __init__(self, target: Any, layout: Layout, optional: Container[str]) -> None:
+    def __init__(
+        self,
+        target: Any,
+        layout: Layout,
+        optional: Container[str],
+        only: Only = None,
+        purpose: Literal["write", "read", "read all that is there"] = "write",
+    ) -> None:
         """`optional` names those of the layout that the model need not have."""
         self.tensors: dict[str, Tensor] = {}
-        self.copies: list[tuple[Any, Any]] = []  # each to be filled from the other, at the end
+        self.copies: list[tuple[str, Any, Any]] = []  # a name, its array, and what fills that
         self.ties: list[tuple[str, str]] = []  # apart in the version, and one in the model
-        self._layout = layout
+        self._layout, self._writes = layout, purpose == "write"
         self._model = modules.innermost(target) if modules.is_module(target) else None
         live = self._live_tensors(target)
         views, unused = self._find(live)
+        if only:
+            takes_more = purpose == "read all that is there"
+            views = {
+                name: view
+                for name, view in views.items()
+                if _fits(name, only) or (takes_more and not getattr(view, "is_meta", False))
+            }
+            declared = modules.tied_names(self._model)
+            unused = [name for name in unused if _fits(name, only) or declared.get(name) in views]
         ignored = _patterns(self._model, "_keys_to_ignore_on_load_unexpected", _OBSOLETE)
         owners: dict[object, str] = {}
         for name, spec in layout.tensors.items():
@@ -41,7 +80,11 @@ class Match:
                     self.tensors[name] = tensor
                 else:
                     self.ties.append((owner, name))
-            elif name not in optional and not (self._model and re.search(ignored, name)):
+            elif (
+                _fits(name, only)
+                and name not in optional
+                and not (self._model and re.search(ignored, name))
+            ):
                 raise CheckpointError(f"this version has {name!r}, which the model lacks")
         self._account_for({name: live[name] for name in unused}, views)
 
@@ -83,12 +126,15 @@ class Match:
 
     def _checked(self, spec: TensorSpec, array: Any) -> Tensor:
         tensor = Tensor(spec.name, array)
-        tensor.check_writable()
+        if self._writes:
+            tensor.check_writable()
         if tensor.spec == spec._replace(dtype="F32") and self._is_widened(spec):
             torch = sys.modules["torch"]
             dtype = getattr(torch, DTYPES[spec.dtype].array_name)
             tensor = Tensor(spec.name, torch.empty(spec.shape, dtype=dtype, device="cpu"))
-            self.copies.append((array, tensor.array))
+            self.copies.append((spec.name, array, tensor.array))
+            if not self._writes:
+                tensor.array.copy_(array.detach())
         if tensor.spec != spec:
             raise CheckpointError(
                 f"{spec.name!r} is {spec.dtype} {list(spec.shape)} in this version, but "
@@ -112,7 +158,7 @@ class Match:
                 continue
             owner = declared.get(name, "")
             if owner := next((n for n in (owner, _toggled(prefix, owner)) if n in views), ""):
-                self.copies.append((array, views[owner]))  # moving or casting can untie them
+                self.copies.append((name, array, views[owner]))  # moving or casting can untie them
             elif id(array) not in buffers and not re.search(ignored, name):
                 raise CheckpointError(f"the model has {name!r}, which this version lacks")
 

@@ -1,44 +1,81 @@
-"""Writing changes into tensors that are not plain host memory: strided, or on an accelerator."""
+"""Writing changes tensor by tensor, as strided ones and those on an accelerator need."""
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pulsecast.codec.model.arrays import Tensor
-from pulsecast.codec.model.layout import Block, Segment
+from pulsecast.codec.model.dtypes import DTYPES
+from pulsecast.codec.model.layout import Block, Segment, TensorSpec
+from pulsecast.codec.model.table import Bytes
 from pulsecast.node.tensors import devices
 
 if TYPE_CHECKING:
     from pulsecast.codec.patch.changes import Changes
 
 
+Delta: TypeAlias = "dict[Block, list[Changes] | None]"  # None stands for the whole block
+Sparse: TypeAlias = "Mapping[Block, list[Changes]]"
+Reader: TypeAlias = Callable[[Iterable[str]], Iterable[tuple[TensorSpec, Bytes]]]
+
+SCATTER_UP_TO = 1 / 25  # of a block's weights; past that, copying all of it is faster
+
+
+class Writes(NamedTuple):
+    """Flat places in one tensor, counted in lanes, with the new and old lanes as signed."""
+
+    places: NDArray[np.int64]
+    values: NDArray[Any]
+    olds: NDArray[Any]
+
+
+def by_tensor(sparse: Sparse, names: Container[str]) -> Iterator[tuple[str, Writes]]:
+    """In the order that they must be written: a block's second step may undo its first."""
+    parts = defaultdict(list)
+    for block, steps in sparse.items():
+        for turn, (positions, *both) in enumerate(steps):
+            width = both[0].itemsize
+            for segment, inside, indices in split(block, positions, width):
+                if segment.name in names:
+                    values = (side[inside].view(f"i{width}") for side in both)
+                    parts[turn, segment.name].append((indices, *values))
+    for key in sorted(parts):
+        yield key[1], Writes(*map(np.concatenate, zip(*parts.pop(key), strict=True)))
+
+
+def worth_scattering(delta: Delta) -> "dict[Block, list[Changes]]":
+    return {
+        block: changes
+        for block, changes in delta.items()
+        if changes is not None
+        and sum(step.values.nbytes for step in changes) < SCATTER_UP_TO * block.size_bytes
+        and DTYPES[block.dtype].bits <= 8 * DTYPES[block.dtype].lane_bytes
+    }
+
+
+def names_in(blocks: Iterable[Block]) -> set[str]:
+    return {segment.name for block in blocks for segment in block.segments}
+
+
 class Scatter:
-    """Changes, gathered by tensor and already on its device. Making one writes nothing."""
+    """Changes, each already on its tensor's device. Making one writes nothing."""
 
-    def __init__(
-        self, tensors: Mapping[str, Tensor], sparse: "Mapping[Block, list[Changes]]"
-    ) -> None:
-        self._steps = [changes for steps in sparse.values() for changes in steps]
-        parts = defaultdict(list)  # a block's second step may write where its first did
-        for block, steps in sparse.items():
-            for turn, (positions, *both) in enumerate(steps):
-                width = both[0].itemsize
-                for segment, inside, indices in split(block, positions, width):
-                    if segment.name in tensors:
-                        values = (side[inside].view(f"i{width}") for side in both)
-                        parts[turn, segment.name].append((indices, *values))
+    def __init__(self, writes: Iterable[tuple[Tensor, Writes]]) -> None:
+        self._on_host: list[tuple[Tensor, Changes]] = []
         self._writes = []
-        for (_, name), found in sorted(parts.items(), key=lambda item: item[0]):
-            columns = [np.concatenate(column) for column in zip(*found, strict=True)]
-            self._writes.append((tensors[name], *(to_device(tensors[name], c) for c in columns)))
+        for tensor, columns in writes:
+            if tensor.is_direct and tensor.spec.size_bytes < 1 << 32:
+                from pulsecast.codec.patch import changes
 
-    def is_for(self, sparse: "Mapping[Block, list[Changes]]") -> bool:
-        given = [id(changes) for steps in sparse.values() for changes in steps]
-        return given == [id(changes) for changes in self._steps]
+                both = (side.view(f"u{side.itemsize}") for side in columns[1:])
+                found = changes.Changes(columns.places.astype(np.uint32), *both)
+                self._on_host.append((tensor, found))
+            else:
+                self._writes.append((tensor, *(to_device(tensor, c) for c in columns)))
 
     def write(self) -> bool:
         """Returns whether the tensors had the old values. It waits once for each device."""
@@ -50,7 +87,7 @@ class Scatter:
             all(found) if device is None else bool(sys.modules["torch"].stack(found).all())
             for device, found in checks.items()
         ]
-        return all(verdicts)
+        return all([*verdicts, *(found.write_to(tensor.data) for tensor, found in self._on_host)])
 
 
 def split(

@@ -64,7 +64,9 @@ def test_trls_async_trainer_labels_rollouts_only_once_the_version_is_served(flee
     trainer = async_grpo_trainer.AsyncGRPOTrainer(
         model_of("tied", dtype=torch.float32),
         lambda completions, **_: [0.0] * len(completions),
-        trl.AsyncGRPOConfig(str(fleet.run_dir), use_cpu=True, bf16=False, report_to="none", disable_tqdm=True),
+        trl.AsyncGRPOConfig(
+            str(fleet.run_dir), use_cpu=True, bf16=False, report_to="none", disable_tqdm=True
+        ),
         datasets.Dataset.from_dict({"prompt": ["w5 w6"] * 8}),
         tokenizer_of(),
     )

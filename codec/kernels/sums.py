@@ -1,0 +1,47 @@
+"""Kernels of a keyed checksum that is linear in the weights.
+
+Signed lanes lie in rows. Each is multiplied by its column's key, and each row's sum by a
+multiplier of that row's own. All of it wraps at 64 bits.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pulsecast.codec.kernels.jit import inlined, kernel, signed, unsigned
+from pulsecast.codec.kernels.scan import Array
+
+ROW_BITS = 12  # so that the keys stay in the nearest cache
+ROW = 1 << ROW_BITS
+
+
+def multiplier(row: Any, seed: int) -> Any:
+    """Odd, and well mixed. It takes a torch tensor of int64 too. The constants are SplitMix64's."""
+    mixed = (row + seed) * -0x61C8864680B583EB
+    mixed = (mixed ^ (mixed >> 30)) * -0x40A7B892E31B1A47
+    mixed = (mixed ^ (mixed >> 27)) * -0x6B2FB644ECCEEE15
+    return (mixed ^ (mixed >> 31)) | 1
+
+
+_multiplier = inlined(multiplier)
+
+
+@kernel
+def of_lanes(lanes: Array, keys: Array, seed: int) -> int:
+    total = np.int64(0)
+    for row in range((len(lanes) + ROW - 1) // ROW):
+        part, found = lanes[row * ROW : (row + 1) * ROW], 0
+        for column in range(len(part)):
+            found += signed(part[unsigned(column)]) * signed(keys[unsigned(column)])
+        total += found * _multiplier(row, seed)
+    return signed(total)
+
+
+@kernel
+def of_changes(places: Array, values: Array, olds: Array, keys: Array, seed: int) -> int:
+    """What these changes add to the checksum."""
+    total = 0
+    for index in range(len(places)):
+        step = (signed(values[index]) - signed(olds[index])) * signed(keys[places[index] % ROW])
+        total += step * _multiplier(places[index] >> ROW_BITS, seed)
+    return total

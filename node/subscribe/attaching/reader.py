@@ -1,0 +1,324 @@
+"""`attach`: another process's way to the versions of the node on its machine."""
+
+import contextlib
+import logging
+import mmap
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from pulsecast.codec.errors import DamagedBlockError
+from pulsecast.codec.files.listing import Listing
+from pulsecast.codec.model.layout import Block, Layout
+from pulsecast.codec.model.table import BlockTable, Bytes, digest
+from pulsecast.codec.parallel import usable_cores
+from pulsecast.node.errors import ClosedError, NodeError
+from pulsecast.node.options import PathLike
+from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.subscribe.attaching import differences, wire
+from pulsecast.node.subscribe.inbox import Inbox
+from pulsecast.node.subscribe.update import Update, send_ahead
+from pulsecast.node.subscribe.wanted import Wanted
+from pulsecast.protocol.records import Manifest, Order, Version
+
+RETRY_S = 0.1  # how soon a node that starts is found; a try costs microseconds
+ANSWER_S = 60.0  # for a block, from a node that is frozen or whose disk hangs
+GRACE_S = 1.0  # for an answer that the node has ready
+
+log = logging.getLogger("pulsecast")
+
+
+def attach(state_dir: PathLike, *, name: str | None = None) -> "Attachment":
+    """Take versions from the `pulsecast node` that keeps `state_dir` on this machine.
+
+    The node need not be running yet, and is found again if it restarts. `name` is this process's
+    in the node's status. Raises `NodeError` if the folder is another user's.
+    """
+    return Attachment(Path(state_dir).expanduser().absolute(), name or f"process {os.getpid()}")
+
+
+class Attachment(Inbox):
+    """What `attach` returns. Use it with `with`, or call `close`. Any thread may use it.
+
+    Its updates read whole tensors from the node, and raise `NodeError` if that has stopped.
+    """
+
+    def __init__(self, state_dir: Path, name: str) -> None:
+        super().__init__()
+        self._state_dir, self._state, self._process = state_dir, wire.State(name), os.getpid()
+        self._changed, self._is_closed = threading.Condition(), False
+        self._presence: wire.Channel | None = None
+        self._waiting: set[wire.Channel] = set()
+        self._listing = b"", Listing({})
+        self._failure: NodeError | None = None
+        with contextlib.suppress(OSError):  # so that from now on the node waits for this process
+            self._introduce()
+        threading.Thread(target=self._follow, name="pulsecast-attached", daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Update]:
+        with contextlib.suppress(ClosedError):
+            while True:
+                yield self.wait()
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed, self._latest = True, None
+            for channel in filter(None, (self._presence, *self._waiting)):
+                channel.hang_up()
+            self._changed.notify_all()
+
+    def poll(self) -> Update | None:
+        """The newest version, if it has not been handed out yet. It never blocks."""
+        self._check_running()
+        news = self._news()
+        return news and self._take(news)
+
+    def wait(
+        self,
+        step: int | None = None,
+        timeout: float | None = None,
+        max_lag: int | None = None,
+        *,
+        hash: str | None = None,
+    ) -> Update:
+        """As `Subscriber.wait`."""
+        wanted = Wanted(step, max_lag, hash)
+        deadline = None if timeout is None else time.monotonic() + timeout
+
+        def left_s() -> float | None:
+            return None if deadline is None else max(deadline - time.monotonic(), 0.0)
+
+        while True:
+            if wanted.is_any_news:
+                found = self._until(self._news, left_s())
+            else:
+                found = self._until(lambda: self._presence, left_s()) and self._ask(
+                    wanted, left_s()
+                )
+            if found and (update := self._take(found, not wanted.is_any_news)):
+                return update
+            if found and wanted.hash:
+                raise NodeError(f"there is {wanted}, because a later one has been handed out")
+            if left_s() == 0:
+                state = "has nothing newer" if self._latest else "has no version yet"
+                cause = f"the node {state}" if self._presence else "no `pulsecast node` is running"
+                raise TimeoutError(f"{wanted} within {timeout} s: {cause} in {self._state_dir}")
+            time.sleep(RETRY_S)
+
+    def _take(self, found: Update, is_exact: bool = False) -> Update | None:
+        update = super()._take(found, is_exact)
+        self._tell()
+        return update
+
+    def _served(self, local: LocalVersion | None, is_verified: bool = False) -> None:
+        self._served_hash = local.table.version if local else None
+        self._tell(serving=local.version.order if local else None, is_verified=is_verified)
+
+    def _tell(self, **news: Any) -> None:
+        """Never waits. If the node is so far behind, it is told afresh on a new connection."""
+        with self._changed:
+            self._state = msgspec.structs.replace(self._state, using=[*self._in_use()], **news)
+            if presence := self._presence:
+                try:
+                    presence.send(self._state, flags=socket.MSG_DONTWAIT)
+                except OSError:
+                    for channel in (presence, *self._waiting):
+                        channel.hang_up()
+
+    def _check_running(self) -> None:
+        if os.getpid() != self._process:
+            raise NodeError("this attachment belongs to the parent process; attach in the child")
+        if self._is_closed or self._failure:
+            raise self._failure or ClosedError()
+
+    def _until(self, found: Callable[[], Any], timeout_s: float | None) -> Any:
+        self._check_running()
+        with self._changed:
+            self._changed.wait_for(lambda: found() or self._is_closed or self._failure, timeout_s)
+        self._check_running()
+        return found()
+
+    def _connect(self) -> wire.Channel:
+        channel = wire.Channel(socket.socket(socket.AF_UNIX))
+        try:
+            with wire.address_in(self._state_dir) as address:
+                channel.socket.connect(address)
+            is_ours = os.geteuid() in (0, channel.peer_user)
+        except PermissionError:
+            is_ours = False
+        except NotADirectoryError:
+            raise NodeError(f"{self._state_dir} is a file; give the node's --dir") from None
+        if not is_ours:
+            raise NodeError(f"the node in {self._state_dir} is another user's; run both as one")
+        return channel
+
+    def _introduce(self) -> None:
+        presence = self._connect()
+        with self._changed:
+            self._check_running()
+            self._presence = presence
+            self._tell()
+            self._changed.notify_all()
+        presence.is_readable(GRACE_S)
+
+    @contextlib.contextmanager
+    def _interruptible(self) -> Iterator[wire.Channel]:
+        channel = self._connect()
+        with self._changed:
+            self._check_running()
+            self._waiting.add(channel)
+        try:
+            yield channel
+        finally:
+            with self._changed:
+                self._waiting.discard(channel)
+
+    def _follow(self) -> None:
+        while not (self._is_closed or self._failure):
+            try:
+                if self._presence is None:
+                    self._introduce()
+                serial = 0
+                while True:
+                    with self._interruptible() as channel:
+                        serial = _call(channel, wire.Wait(after=serial), None)[0].serial
+                        self._arrived(self._open(channel))
+                    del channel
+            except (OSError, ClosedError, _RefusedError) as error:
+                log.debug("no word from the node: %r", error)
+                self._presence = None
+                time.sleep(RETRY_S)
+            except Exception as error:
+                with self._changed:
+                    self._failure = NodeError(f"cannot follow the node: {error}")
+                    self._changed.notify_all()
+
+    def _arrived(self, update: Update) -> None:
+        from pulsecast.codec.patch.frames import warm_up
+
+        local = update._local
+        send_ahead(local)
+        with self._changed:
+            if local.version.order >= self._furthest and not self._is_closed:
+                self._latest = update
+                self._changed.notify_all()
+        self._tell()  # a node that has restarted may only now know the version that is served
+        if not local.difference:
+            warm_up({block.dtype for block in local.layout.blocks}, decodes=False)
+
+    def _ask(self, wanted: Wanted, timeout_s: float | None) -> Update | None:
+        """None if the node has stopped or frozen meanwhile."""
+        request = wire.Wait(wanted.step, wanted.max_lag, wanted.hash, timeout_s)
+        patience_s = None if timeout_s is None else timeout_s + GRACE_S
+
+        def has_come(order: Order) -> bool:
+            return self._latest is not None and self._latest._local.version.order >= order
+
+        try:
+            with self._interruptible() as channel:
+                order = _call(channel, request, patience_s)[0].order
+                self._until(partial(has_come, order), GRACE_S)
+                latest = self._latest
+                is_here = latest is not None and latest._local.version.order == order
+                return latest if is_here else self._open(channel)
+        except _RefusedError as error:
+            raise error.rebuilt() from None
+        except OSError:
+            return None
+
+    def _open(self, channel: wire.Channel) -> Update:
+        name, listing = self._listing
+        offer, descriptors = _call(channel, wire.Open([*self._in_use()], name), ANSWER_S)
+        try:
+            if len(descriptors) != 1 + len(offer.bases):
+                raise OSError("this process has too many open files")
+            table = BlockTable.decode(offer.table)
+            buffer = mmap.mmap(descriptors[0], 0, access=mmap.ACCESS_READ)
+            pairs = zip(descriptors[1:], offer.bases, strict=True)
+            trail = [differences.mapped(*pair, table.layout) for pair in pairs]
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+        if offer.contents is not None:
+            self._listing = offer.listing, (listing := Listing(offer.contents))
+        manifest = msgspec.msgpack.decode(offer.manifest, type=Manifest)
+        order = manifest.epoch, manifest.sequence
+        version = Version(
+            digest(offer.manifest), order, manifest, offer.manifest, offer.signed_head
+        )
+        weights = _NodesWeights(table.layout, channel, buffer, partial(self._lost, version))
+        local = LocalVersion(version, table, listing, weights, None, trail[-1] if trail else None)
+        update = Update(local, trail, self, usable_cores())
+        update.folder = self._state_dir / offer.folder if offer.folder else None
+        return update
+
+    def _lost(self, version: Version) -> None:
+        """So that the version is handed out again, once the node is back or has repaired it."""
+        with self._changed:
+            if self._taken == version.order:
+                self._taken = None
+            if self._latest and self._latest._local.version is version:
+                self._latest = None
+
+
+class _RefusedError(Exception):
+    """The node has answered with an error."""
+
+    def rebuilt(self) -> Exception:
+        text, kind = self.args
+        kinds = {known.__name__: known for known in (TimeoutError, DamagedBlockError)}
+        return kinds.get(kind, NodeError)(text)
+
+
+def _call(channel: wire.Channel, request: Any, timeout_s: float | None) -> tuple[Any, list[int]]:
+    try:
+        channel.send(request)
+        if not channel.is_readable(timeout_s):
+            raise ConnectionAbortedError
+        answer, descriptors = channel.receive(wire.Answer)
+    except BaseException:  # or the answer would be taken for that of the next request
+        channel.hang_up()
+        raise
+    if isinstance(answer, wire.Failed):
+        raise _RefusedError(answer.text, answer.kind)
+    return answer, descriptors
+
+
+class _NodesWeights:
+    """One version's blocks, which the node keeps for as long as this is kept."""
+
+    def __init__(
+        self, layout: Layout, channel: wire.Channel, buffer: mmap.mmap, on_lost: Callable[[], None]
+    ) -> None:
+        self.layout, self._channel, self._on_lost = layout, channel, on_lost
+        self._buffer, self._lock = np.frombuffer(buffer, np.uint8), threading.Lock()
+
+    def read(self, block: Block) -> Bytes:
+        with self.borrow(block) as data:
+            return data.copy()
+
+    @contextlib.contextmanager
+    def borrow(self, block: Block) -> Iterator[Bytes]:
+        with self._lock:
+            try:
+                _call(self._channel, wire.Read(self.layout.block_index[block]), ANSWER_S)
+            except (OSError, _RefusedError) as error:
+                self._on_lost()
+                if isinstance(error, _RefusedError):
+                    raise error.rebuilt() from None
+                raise NodeError("the node has stopped; wait for the next update") from None
+            yield self._buffer[: block.size_bytes]
