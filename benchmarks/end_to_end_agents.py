@@ -59,9 +59,10 @@ class Trace:
 
 
 class PeakMemory:
-    """The most that this process's own memory has grown by, looked at every 5 ms."""
+    """The most that this process's own memory has grown by, looked at every so often."""
 
-    def __init__(self) -> None:
+    def __init__(self, every_s: float = 0.005) -> None:
+        self._every_s = every_s
         self._start = self._peak = self._now()
         self.busy_s = 0.0  # the CPU time that watching has taken
         threading.Thread(target=self._watch, daemon=True).start()
@@ -72,7 +73,7 @@ class PeakMemory:
 
     def _watch(self) -> None:
         while True:
-            time.sleep(0.005)
+            time.sleep(self._every_s)
             self._peak, self.busy_s = max(self._peak, self._now()), time.thread_time()
 
     def _now(self) -> int:

@@ -1,151 +1,83 @@
-"""From publishing to served, in a real vLLM server, by each route: python -m benchmarks.engine
+"""vLLM's pause, changed in place and by its own reload: python -m benchmarks.engine
 
-PYTHON is the interpreter of an environment that has vLLM. The server listens on loopback.
+Run it in an environment that has vLLM. Both go back and forth between the late trace's steps.
 """
 
-import json
-import os
-import signal
-import subprocess
+import shutil
 import tempfile
 import time
-import urllib.request
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import click
-import numpy as np
-import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks import traces
-from benchmarks.endurance import start_node
 from benchmarks.hosts import LOOPBACK
 from benchmarks.measuring import machine, show
-from pulsecast.integrations._feed import feeding
+from benchmarks.vllm_server import VllmServer
+from pulsecast.integrations._driver import Driver
+from pulsecast.integrations._vllm_server import Vllm
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, Update
 
-ROOT = Path(__file__).parent.parent
-URL = "http://127.0.0.1:8123"
-VERSIONS = 6  # the first is a snapshot, and is not counted
+VERSIONS, FIRST_TIMED = 12, 3
 
 
-def call(route: str, **body: Any) -> Any:
-    data, headers = (
-        json.dumps(body).encode() if body else None,
-        {"Content-Type": "application/json"},
-    )
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    return json.loads(opener.open(urllib.request.Request(URL + route, data, headers)).read() or "0")
+class TimedVllm(Vllm):
+    """`load` lasts from asking for the pause until the server has resumed."""
 
+    pause_s = 0.0
 
-def log_probabilities() -> list[float]:
-    prompt = "Question: What is 312 + 455? " * 2 + "\nAnswer:"
-    answer = call("/v1/completions", prompt=prompt, max_tokens=4, temperature=0, logprobs=1)
-    return answer["choices"][0]["logprobs"]["token_logprobs"]
-
-
-@contextmanager
-def server(python: str, folder: Path) -> Iterator[None]:
-    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", folder]
-    command += ["--tokenizer", traces.MODEL, "--dtype", "bfloat16", "--max-model-len", "1024"]
-    command += ["--host", "127.0.0.1", "--port", URL.rpartition(":")[2], "--enforce-eager"]
-    command += ["--worker-extension-cls", "benchmarks.sparse_route.WorkerExtension"]
-    settings = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
-    settings |= {"VLLM_HOST_IP": "127.0.0.1", "PYTHONPATH": f"{ROOT}:{ROOT / '.links'}"}
-    process = subprocess.Popen(
-        command, env=os.environ | settings, stdout=subprocess.DEVNULL, process_group=0
-    )
-    try:
-        while True:
-            assert process.poll() is None, "vLLM did not start"
-            try:
-                call("/health")
-                break
-            except OSError:
-                time.sleep(0.5)
-        yield
-    finally:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
-def by_node(
-    publisher: BlockingPublisher, store: str, root: Path, files: list[Path]
-) -> Iterator[float]:
-    with ExitStack() as cleanup:
-        options = ["--vllm", URL, "--store", store, "--name", store]
-        start_node(cleanup, publisher.invite, root / store, *options)
-        for file in files:
-            started = time.monotonic()
-            publisher.wait_for(publisher.publish(file.parent), [store], timeout=120)
-            yield time.monotonic() - started
-
-
-def load_dense(update: Update, root: Path) -> None:
-    with feeding(update) as address:
-        call("/collective_rpc", method="pulsecast_load", kwargs={"address": address})
-
-
-def load_sparse(update: Update, root: Path) -> None:
-    parts, patches = defaultdict(list), {}
-    for name, indices, values in update.changes():
-        parts[name].append((indices, values.view(np.int16)))
-    for name, pairs in parts.items():
-        indices, bits = (
-            torch.from_numpy(np.concatenate(side)) for side in zip(*pairs, strict=True)
-        )
-        patches[name] = update._local.layout.tensors[name].shape, indices, bits.view(torch.bfloat16)
-    torch.save(patches, root / "sparse")
-    call("/collective_rpc", method="load_sparse", kwargs={"path": str(root / "sparse")})
-
-
-def by_loader(
-    publisher: BlockingPublisher, how: str, root: Path, files: list[Path]
-) -> Iterator[float]:
-    with BlockingSubscriber(publisher.invite, listen=LOOPBACK) as subscriber:
-        for number, file in enumerate(files):
-            update = subscriber.wait(publisher.publish(file.parent).step)
-            time.sleep(1)  # for the publisher to finish writing its own copy
-            started = time.monotonic()
-            (load_sparse if number and how == "sparse" else load_dense)(update, root)
-            seconds = time.monotonic() - started
-            call("/reset_prefix_cache", unused=None)
-            yield seconds
+    def load(self, update: Update) -> bool:
+        started, is_verified = time.monotonic(), super().load(update)
+        self.pause_s = time.monotonic() - started
+        return is_verified
 
 
 @click.command(help=__doc__)
-@click.argument("python")
 @click.option("--traces", "recorded", type=click.Path(path_type=Path), default="traces")
-def main(python: str, recorded: Path) -> None:
-    print(machine())
-    old, new = traces.recorded(recorded.absolute(), "early")
-    for file in (old, new):
-        AutoConfig.from_pretrained(traces.MODEL).save_pretrained(file.parent)
-    files, rows = [old, new] * (VERSIONS // 2), []
-    runs = {
-        "publish to served, folder route": (by_node, "disk"),
-        "publish to served, memory route": (by_node, "memory"),
-        "loading alone, dense": (by_loader, "dense"),
-        "loading alone, sparse": (by_loader, "sparse"),
-    }
-    with (
-        server(python, new.parent),
-        tempfile.TemporaryDirectory(dir="/dev/shm") as root,
-        BlockingPublisher(Path(root) / "origin", listen=LOOPBACK) as publisher,
-    ):
-        fresh = log_probabilities()
-        for label, (run, kind) in runs.items():
-            times_s = []
-            for number, seconds in enumerate(run(publisher, kind, Path(root), files)):
-                assert (log_probabilities() == fresh) == (files[number] == new), label
-                times_s.append(seconds)
-            rows.append((label, f"{median(times_s[1:]):.2f} s"))
-    show("SmolLM2-135M in vLLM; each time, log-probabilities were checked", rows)
+@click.option("--repack", is_flag=True, help="Let the CPU build repack its linear weights.")
+def main(recorded: Path, repack: bool) -> None:
+    with ExitStack() as stack:
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+        files, memory = traces.recorded(recorded, "late"), {"listen": LOOPBACK, "store": "memory"}
+        folders = [shutil.copytree(file.parent, root / file.parent.name) for file in files]
+        for kind in (AutoConfig, AutoTokenizer):
+            for folder in folders:
+                kind.from_pretrained(traces.MODEL).save_pretrained(folder)
+        server = stack.enter_context(VllmServer(folders[0], root / "log", repack=repack))
+        expected, dense_s, ours_s, served_s = {}, [], [], []
+        for number in range(VERSIONS):
+            started = time.monotonic()
+            server.reload(folders[number % 2])
+            dense_s.append(time.monotonic() - started)
+            expected[number % 2] = server.log_probabilities()
+        publisher = stack.enter_context(BlockingPublisher(root / "origin", **memory))
+        node = stack.enter_context(BlockingSubscriber(publisher.invite, root / "node", **memory))
+        engine = TimedVllm(server.url, "wait", None, "", root / "node")
+        driver = stack.enter_context(Driver(node, root / "node", [engine]))
+        for number in range(VERSIONS):
+            started, version = time.monotonic(), publisher.publish(folders[number % 2])
+            driver.arrived(node.wait())
+            publisher.wait_for(version, 1, timeout=120)
+            served_s.append(time.monotonic() - started)
+            ours_s.append(engine.pause_s)
+            if server.log_probabilities() != expected[number % 2] or expected[0] == expected[1]:
+                raise click.ClickException("the log-probabilities are not those of this version")
+        is_verified = node.status().verified_step is not None
+    dense, ours, served = (median(each[FIRST_TIMED:]) for each in (dense_s, ours_s, served_s))
+    rows = [
+        ("pause, vLLM's own reload from tmpfs", f"{dense * 1000:.0f} ms", ""),
+        (
+            f"pause, in place{' and verified' * is_verified}",
+            f"{ours * 1000:.0f} ms",
+            f"{ours / dense:.2f}x",
+        ),
+        ("the first, which learns the map", f"{ours_s[0] * 1000:.0f} ms", ""),
+        ("from `publish` of a folder until served", f"{served * 1000:.0f} ms", ""),
+    ]
+    show(f"{machine()}; SmolLM2-135M, one thread; medians", rows)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 gloo ranks with one thread each go back and forth between the two steps of the late trace,
 repeated to 1.6 GB. One process with the whole model, and a gather to rank 0, are the baselines.
+All have memory stores, so that no folder is being written meanwhile.
 """
 
 import multiprocessing
@@ -24,7 +25,7 @@ from benchmarks.end_to_end_agents import LOOPBACK, PeakMemory
 from benchmarks.measuring import machine, show
 from pulsecast.node import BlockingPublisher, ShardedPublisher, contribute
 
-VERSIONS, FIRST_TIMED = 8, 3
+VERSIONS, FIRST_TIMED = 5, 2
 CUTS = {"rows": 0, "columns": -1}
 
 
@@ -60,9 +61,9 @@ def run_rank(rank: int, count: int, way: str, given: dict[str, Any]) -> dict[str
     dist.init_process_group("gloo", f"file://{given['folder']}/gloo", rank=rank, world_size=count)
     shards = Shards(given["files"], given["repeats"], CUTS.get(way, 0), way == "whole")
     shards.step_to(1)
-    memory, rounds, version = PeakMemory(), [], None
+    memory, rounds, version = PeakMemory(0.05), [], None
     kind = ShardedPublisher if way in CUTS else BlockingPublisher
-    options = {"listen": LOOPBACK, "threads": 1, "codec": given["codec"], "store": given["store"]}
+    options = {"listen": LOOPBACK, "threads": 1, "codec": given["codec"], "store": "memory"}
     publisher = (
         kind(f"{given['folder']}/state", **options).open() if way in CUTS or not rank else None
     )
@@ -81,8 +82,6 @@ def run_rank(rank: int, count: int, way: str, given: dict[str, Any]) -> dict[str
         else:
             contribute(shards.module)
         rounds.append([after - was for was, after in zip(before, counters(), strict=True)])
-        while publisher and not links and publisher.status().step != number:
-            time.sleep(0.05)  # writing its folder is not counted
     if publisher:
         publisher.close()
     timed = rounds[FIRST_TIMED:]
@@ -98,7 +97,7 @@ def run_rank(rank: int, count: int, way: str, given: dict[str, Any]) -> dict[str
 def run(count: int, way: str, given: dict[str, Any]) -> list[dict[str, Any]]:
     with (
         tempfile.TemporaryDirectory() as folder,
-        multiprocessing.get_context("spawn").Pool(count) as pool,
+        multiprocessing.get_context("forkserver").Pool(count) as pool,
     ):
         work = [(rank, count, way, given | {"folder": folder}) for rank in range(count)]
         return pool.starmap(run_rank, work, chunksize=1)
@@ -110,12 +109,12 @@ def run(count: int, way: str, given: dict[str, Any]) -> list[dict[str, Any]]:
 @click.option("--ranks", type=int, multiple=True, default=(2, 4, 8))
 @click.option("--only", "ways", multiple=True, default=(*CUTS, "gathered"))
 @click.option("--codec", default="small")
-@click.option("--store", default="disk")
 def main(
-    root: Path, repeats: int, ranks: tuple[int, ...], ways: tuple[str, ...], codec: str, store: str
+    root: Path, repeats: int, ranks: tuple[int, ...], ways: tuple[str, ...], codec: str
 ) -> None:
+    multiprocessing.set_forkserver_preload(["benchmarks.sharded"])
     files = traces.recorded(root, "late")
-    given = {"files": files, "repeats": repeats, "codec": codec, "store": store}
+    given = {"files": files, "repeats": repeats, "codec": codec}
     size = repeats * files[0].stat().st_size
     heads = (
         "",

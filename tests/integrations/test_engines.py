@@ -24,7 +24,7 @@ class Engine(WorkerExtension):
 
     def restart(self):
         self.weights = self.cached = self.label = "base"
-        self.paused = False
+        self.paused, self.adapters = False, {}
 
     def reload_weights(self, weights_path=None, weights_iterator=None):
         self.weights = (
@@ -47,6 +47,12 @@ class Engine(WorkerExtension):
                 body["weight_version"],
                 not body["flush_cache"] and self.cached,
             )
+        elif route.endswith("_lora_adapter"):
+            name, is_load = body.get("lora_name"), "unload" not in route
+            if not name or (name in self.adapters) == is_load:
+                return {"success": False}
+            if not self.adapters.pop(name, None):
+                self.adapters[name] = hash_checkpoint(body["lora_path"])
         elif route == "/update_weight_version":
             self.label = body["new_version"]
         elif route.startswith("/reset_prefix_cache"):
@@ -125,6 +131,19 @@ def test_an_engine_that_fails_or_restarts_ends_on_the_newest_version(fleet, engi
     serves(second)
     assert "pulsecast_served_step 2.0" in get(port, "/metrics")[1]
     assert bool(list(node.state.rglob("*.safetensors"))) == (store == "disk")
+
+
+@pytest.mark.parametrize("flag", ["--vllm", "--sglang"])
+def test_an_adapter_goes_by_the_adapter_route(fleet, engine, flag):
+    node = fleet.worker("node", fleet.publisher().invite, flag, engine.url, "--adapter-name", "rl")
+    for step in (1, 2):
+        folder = save({"q.lora_A.weight": fleet.trainee.step()["embed.weight"]}, fleet.root / "new")
+        for name in ("model.safetensors", "config.json"):
+            (folder / name).rename(folder / f"adapter_{name}")
+        expected = hash_checkpoint(folder)
+        folder.rename(fleet.run_dir / f"step_{step}")
+        node.until(lambda step=step: node.status.served_step == step)
+        assert (engine.adapters["rl"], engine.weights, engine.paused) == (expected, "base", False)
 
 
 def test_a_command_gets_each_version_in_its_environment_and_is_retried(fleet):

@@ -3,27 +3,10 @@
 import pytest
 import torch
 
-from pulsecast.codec.model.arrays import Tensor
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
 from pulsecast.node.tensors import devices, scattering
 from tests.fleet import LOOPBACK, sent
 from tests.integrations.tiny import model_of
-
-
-@pytest.fixture(params=["as if elsewhere", "cuda"])
-def device(request, monkeypatch):
-    if request.param == "cuda":
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
-        return "cuda"
-    real = Tensor.__init__
-
-    def out_of_reach(self, name, array):
-        real(self, name, array)
-        self.is_direct &= not self.is_torch
-
-    monkeypatch.setattr(Tensor, "__init__", out_of_reach)
-    return "cpu"
 
 
 @pytest.mark.parametrize("kind", ["tied", "moe"])
@@ -53,3 +36,22 @@ def test_weights_are_cast_in_blocks_and_changes_are_sent_before_the_pause(
             expected = {name: tensor.bfloat16() for name, tensor in trainer.state_dict().items()}
             assert all(torch.equal(t, expected[n]) for n, t in worker.state_dict().items())
     assert "something else has written" not in caplog.text
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_work_that_is_still_queued_on_the_callers_stream_comes_first(pair):
+    trainer, worker = model_of("tied").cuda(), model_of("tied", seed=1).cuda()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            before = worker.lm_head.weight.clone()
+            torch.cuda._sleep(1 << 30)
+            for weight in trainer.parameters():
+                weight.data.view(-1)[::97] *= 1.02
+            update = sent(pair, trainer)
+            torch.cuda._sleep(1 << 30)
+            seen = worker.lm_head.weight.clone()  # as a forward pass that has not finished would
+            update.apply_to(worker)
+            torch.cuda._sleep(1 << 30)
+            update.verify(worker)
+            assert torch.equal(seen, before)
+            assert all(map(torch.equal, worker.parameters(), trainer.parameters()))

@@ -1,0 +1,81 @@
+"""A real vLLM server on loopback, from the environment that this runs in."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+from typing import Any, Self
+
+SETTINGS = {
+    "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": str(Path(__file__).parent.parent),
+}
+
+
+class VllmServer:
+    def __init__(self, folder: Path, log: Path, *options: object, repack: bool = False) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self.url, self.log = f"http://127.0.0.1:{port}", log
+        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", folder]
+        command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "policy"]
+        command += ["--dtype", "bfloat16", "--max-model-len", 1024, "--enforce-eager"]
+        command += ["--worker-extension-cls", "benchmarks.vllm_probe.WorkerExtension"]
+        self._command = [*map(str, command), *map(str, options)]
+        self._environment = os.environ | SETTINGS | {"REPACK": "1" * repack}
+
+    def __enter__(self) -> Self:
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self._command, env=self._environment, stdout=log, stderr=log, process_group=0
+            )
+        while self.process.poll() is None:
+            with contextlib.suppress(OSError):
+                self.call("/health")
+                return self
+            time.sleep(0.5)
+        self.__exit__()
+        raise RuntimeError(f"vLLM did not start:\n{self.log.read_text()[-3000:]}")
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def call(self, route: str, body: object = None, timeout_s: float = 300) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(
+            self.url + route, data, {"Content-Type": "application/json"}
+        )
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        text = opener.open(request, timeout=timeout_s).read()
+        return json.loads(text) if text.startswith(b"{") else None
+
+    def ask_workers(self, method: str, **arguments: object) -> list[Any]:
+        body = {"method": method, "kwargs": {name: str(value) for name, value in arguments.items()}}
+        return self.call("/collective_rpc", body)["results"]
+
+    def log_probabilities(self, model: str = "policy", timeout_s: float = 300) -> list[float]:
+        body = {"model": model, "prompt": [*range(5, 45)], "max_tokens": 4, "ignore_eos": True}
+        answer = self.call("/v1/completions", body | {"temperature": 0, "logprobs": 1}, timeout_s)
+        return answer["choices"][0]["logprobs"]["token_logprobs"]
+
+    def reload(self, folder: Path) -> None:
+        """vLLM's own way."""
+        self.call("/pause?mode=wait", {})
+        self.ask_workers("reload_weights", weights_path=folder)
+        self.call("/reset_prefix_cache?reset_running_requests=true", {})
+        self.call("/resume", {})
