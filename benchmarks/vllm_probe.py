@@ -1,4 +1,4 @@
-"""Imported by vLLM's workers: our extension, and ways to look at their parameters from outside.
+"""Imported by vLLM's workers: ways to look at their parameters from outside.
 
 Unless REPACK is set, the CPU build leaves its linear weights plain, as GPU builds do for bf16.
 """
@@ -11,7 +11,6 @@ from blake3 import blake3
 from vllm import _custom_ops
 from vllm.model_executor.layers import utils
 
-from pulsecast.integrations import vllm
 from pulsecast.node.tensors.engine_map import EngineMap
 
 if not os.environ.get("REPACK"):
@@ -19,7 +18,7 @@ if not os.environ.get("REPACK"):
     utils.check_cpu_sgl_kernel = lambda *_: False
 
 
-class WorkerExtension(vllm.WorkerExtension):
+class WorkerExtension:
     def probe_hashes(self) -> dict[str, str]:
         return {
             name: blake3(weight.data.contiguous().view(-1).view(torch.uint8).numpy()).hexdigest()

@@ -21,6 +21,7 @@ SETTINGS = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",  # or the first request compiles its sampler for a minute
     "PYTHONPATH": str(Path(__file__).parent.parent),
 }
 

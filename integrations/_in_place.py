@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pulsecast.codec.kernels import sums
+from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.integrations import _vetting
 from pulsecast.node import NodeError, Update, attach
 from pulsecast.node.subscribe.attaching.wire import SOCKET_FILE
@@ -83,6 +85,7 @@ class InPlace:
         known = self._map
         if known and self._holds and known.layout.hash == update._local.layout.hash:
             return _Prepared(update, known.prepare(update._since(self._holds)))
+        sums.warm_up({DTYPES[block.dtype].lane_bytes for block in update._local.layout.blocks})
         return _Prepared(update, None)
 
     def _write(self, update: Update, step: Step) -> bool:

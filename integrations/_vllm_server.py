@@ -41,12 +41,12 @@ class Vllm(Server):
         self._is_paused = self._is_torn = self._is_released = False
 
     def prepare(self, update: Update) -> None:
-        """Workers that have our extension attach to the node, and get the changes ready."""
+        """Workers that have our plug-in attach to the node, and get the changes ready."""
         if _vetting.is_adapter(update._local):
             self._add_adapter(update)
             return
         if not (self._last and self._label() == label(self._last)):  # it may be another server
-            self._is_in_place = self._has_extension()
+            self._is_in_place = self._has_plugin()
         given = {"state_dir": str(self._state_dir), "hash": update.hash, "name": self.name}
         deadline = time.monotonic() + SLOW_S
         while self._is_in_place:
@@ -93,12 +93,9 @@ class Vllm(Server):
         self._call("/is_paused", timeout_s=PROBE_S)  # which, unlike /health, asks the engine's core
         return self._call("/weight_info", timeout_s=PROBE_S).get("weight_version")
 
-    def _has_extension(self) -> bool:
+    def _has_plugin(self) -> bool:
         """A method that workers lack must not be called: their answers would fall out of step."""
-        config = self._call_if_there("/server_info?config_format=json").get("vllm_config", {})
-        if not config.get("parallel_config", {}).get("worker_extension_cls"):
-            return False
-        return all("pulsecast_apply" in names for names in self._ask_workers("__dir__"))
+        return "VLLM_PULSECAST" in self._call_if_there("/server_info").get("vllm_env", {})
 
     def _ask_workers(self, method: str, **arguments: str) -> list[Any]:
         body = {"method": method, "kwargs": arguments}

@@ -4,6 +4,7 @@ Signed lanes lie in rows. Each is multiplied by its column's key, and each row's
 multiplier of that row's own. All of it wraps at 64 bits.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -45,3 +46,12 @@ def of_changes(places: Array, values: Array, olds: Array, keys: Array, seed: int
         step = (signed(values[index]) - signed(olds[index])) * signed(keys[places[index] % ROW])
         total += step * _multiplier(places[index] >> ROW_BITS, seed)
     return total
+
+
+def warm_up(widths: Iterable[int]) -> None:
+    """Load or compile the kernels for lanes of these many bytes."""
+    for width in widths:
+        lanes, keys = np.zeros(1, f"i{width}"), np.ones(ROW, np.int32)
+        of_changes(np.zeros(1, np.int64), lanes, lanes, keys, 0)
+        lanes.flags.writeable = False
+        of_lanes(lanes, keys, 0)
