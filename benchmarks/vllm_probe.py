@@ -11,6 +11,7 @@ from blake3 import blake3
 from vllm import _custom_ops
 from vllm.model_executor.layers import utils
 
+from pulsecast.integrations.vllm import repacking_experts
 from pulsecast.node.tensors.engine_map import EngineMap
 
 if not os.environ.get("REPACK"):
@@ -24,6 +25,10 @@ class WorkerExtension:
             name: blake3(weight.data.contiguous().view(-1).view(torch.uint8).numpy()).hexdigest()
             for name, weight in self.get_model().named_parameters()
         }
+
+    def probe_reload(self, weights_path: str) -> None:
+        with repacking_experts(self.get_model()):
+            self.reload_weights(weights_path=weights_path)
 
     def probe_damage(self, name: str) -> None:
         self.get_model().get_parameter(name).data.view(-1)[7] += 1

@@ -74,9 +74,9 @@ class VllmServer:
         answer = self.call("/v1/completions", body | {"temperature": 0, "logprobs": 1}, timeout_s)
         return answer["choices"][0]["logprobs"]["token_logprobs"]
 
-    def reload(self, folder: Path) -> None:
+    def reload(self, folder: Path, method: str = "reload_weights") -> None:
         """vLLM's own way."""
         self.call("/pause?mode=wait", {})
-        self.ask_workers("reload_weights", weights_path=folder)
+        self.ask_workers(method, weights_path=folder)
         self.call("/reset_prefix_cache?reset_running_requests=true", {})
         self.call("/resume", {})

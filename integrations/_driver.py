@@ -17,6 +17,7 @@ from pulsecast.protocol.history import NO_ORDER
 from pulsecast.protocol.records import Version
 
 CHECK_S = 1.0  # how soon a restarted engine is noticed
+RETURN_S = 0.3  # for the processes that were attached before a restart to be back
 MAX_RETRY_S = 5.0  # the longest that an engine which is back waits to be noticed
 
 log = logging.getLogger("pulsecast")
@@ -36,11 +37,13 @@ class Driver:
         self._replicas = [_Replica(engine, subscriber, self._report) for engine in engines]
         self._host = Host(subscriber, state_dir, self._report)
         self._current: Version | None = None
+        self._has_settled = False
         self._reported: object = None, False, []
 
     def __enter__(self) -> Self:
         self._report()
         self._host.__enter__()
+        threading.Timer(RETURN_S, self._settle).start()
         for replica in self._replicas:
             threading.Thread(target=replica.run, name=replica.status.name, daemon=True).start()
         return self
@@ -57,6 +60,10 @@ class Driver:
         for replica in self._replicas:
             replica.waker.set()
 
+    def _settle(self) -> None:
+        self._has_settled = True
+        self._report()
+
     def _report(self) -> None:
         with self._lock:
             engines = [r.status for r in self._replicas]
@@ -66,7 +73,10 @@ class Driver:
                 if reader.state.name not in driven:
                     engines.append(_status_of(reader))
                     served.append(reader.serving)
-            oldest = min(served or [self._current], key=lambda v: v.order if v else NO_ORDER)
+            oldest = min(
+                served or [self._current if self._has_settled else None],
+                key=lambda v: v.order if v else NO_ORDER,
+            )
             is_verified = bool(oldest and engines) and all(engine.verified for engine in engines)
             if (oldest, is_verified, engines) != self._reported:
                 self._reported = oldest, is_verified, engines

@@ -1,9 +1,7 @@
 """Runs inside each of an engine's workers: taking its model from one version to the next."""
 
 import logging
-import os
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +9,8 @@ import torch
 from pulsecast.codec.kernels import sums
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.integrations import _vetting
+from pulsecast.integrations._servers import LOADING, label
 from pulsecast.node import NodeError, Update, attach
-from pulsecast.node.subscribe.attaching.wire import SOCKET_FILE
 from pulsecast.node.tensors.engine_map import EngineMap, Loader, Step
 
 WAIT_S = 600.0  # for a version to reach this host, when an engine spans several
@@ -32,11 +30,14 @@ class InPlace:
     """
 
     def __init__(self, model: Any, load: Loader, state_dir: str, name: str | None = None) -> None:
-        if not os.access(Path(state_dir).expanduser() / SOCKET_FILE, os.W_OK):
-            raise NodeError(f"this user runs no `pulsecast node --dir {state_dir}` on this machine")
         self.state_dir, self._model, self._load = state_dir, model, load
         self._host = attach(state_dir, name=name)
-        self._helper = ThreadPoolExecutor(1, "pulsecast-prepare")
+        if self._host._presence is None:
+            self._host.close()
+            raise NodeError(f"this user runs no `pulsecast node --dir {state_dir}` on this machine")
+        # More than one, so that a wait for a version that is no longer wanted holds nothing up.
+        self._helper = ThreadPoolExecutor(4, "pulsecast-prepare")
+        self._label: str | None = None
         self._map: EngineMap | None = None
         self._holds: bytes | None = None
         self._is_torn = self._needs_all = False
@@ -52,16 +53,18 @@ class InPlace:
             raise error
         return future.done()
 
-    def apply(self, was_torn: bool = False, **wanted: Any) -> bool:
+    def apply(self, found: str | None = None, **wanted: Any) -> bool:
         """Only while the engine is paused. Returns whether every tensor has been verified.
 
+        `found` is the engine's label, which shows whether someone else has loaded it meanwhile.
         If it raises, the engine must answer no request until a call has succeeded.
         """
         self.prepare(**wanted)
         assert self._next
         future, self._next = self._next[1], None
         update, step = future.result()
-        was_torn, self._is_torn, self._holds = was_torn or self._is_torn, True, None
+        was_torn, self._is_torn, self._holds = found == LOADING or self._is_torn, True, None
+        step = step if found in (None, self._label) else None
         try:
             with torch.no_grad():
                 if was_torn or step is None or not self._write(update, step):
@@ -71,8 +74,9 @@ class InPlace:
             raise
         assert self._map
         self._is_torn, self._holds = False, update._local.table.version
-        self._host._served(update._local, not self._map.whole)
-        return not self._map.whole
+        self._label, is_verified = label(update), not (self._map.whole or self._map.unfilled)
+        self._host._served(update._local, is_verified)
+        return is_verified
 
     def close(self) -> None:
         self._host.close()
@@ -80,11 +84,17 @@ class InPlace:
 
     def _prepare(self, wanted: dict[str, Any]) -> _Prepared:
         update = self._host.wait(timeout=WAIT_S, **wanted)
+        if wanted.get("step") not in (None, update.step):  # or ranks could take different ones
+            raise NodeError(f"step {update.step} has replaced step {wanted['step']} on this host")
         if reason := _vetting.objection(update._local, None):
             raise NodeError(f"step {update.step} cannot be loaded: {reason}")
         known = self._map
         if known and self._holds and known.layout.hash == update._local.layout.hash:
-            return _Prepared(update, known.prepare(update._since(self._holds)))
+            delta = update._since(self._holds)
+            try:
+                return _Prepared(update, known.prepare(delta))
+            except torch.cuda.OutOfMemoryError:  # whole tensors need no room on the device
+                return _Prepared(update, known.prepare(dict.fromkeys(delta)))
         sums.warm_up({DTYPES[block.dtype].lane_bytes for block in update._local.layout.blocks})
         return _Prepared(update, None)
 
@@ -95,7 +105,8 @@ class InPlace:
         try:
             is_right = known.is_current and known.write(step, update._local.tensors)
         except (RuntimeError, ValueError, KeyError, AssertionError) as error:
-            if not step.needs_loader or self._needs_all:
+            is_full = isinstance(error, torch.cuda.OutOfMemoryError)
+            if is_full or self._needs_all or not step.needs_loader:
                 raise
             log.warning("the loader wants every tensor (%r); it gets them from now on", error)
             self._needs_all = True
@@ -118,6 +129,12 @@ class InPlace:
         if self._needs_all:
             known.give_all_to_the_loader()
         self._map = known
+        if known.unfilled:
+            log.warning(
+                "step %d does not fill the engine's %s, so it cannot be verified",
+                update.step,
+                ", ".join(known.unfilled[:3]),
+            )
         if known.whole:
             log.warning(
                 "the engine converts %d of %d tensors, such as %r; those are reloaded whole at "

@@ -29,6 +29,12 @@ class ModelPublisher:
         elif is_first:
             self.publisher = BlockingPublisher(state_dir, **options).open()
 
+    @property
+    def node(self) -> BlockingPublisher | None:
+        """What the first rank can ask for its status, invite and workers, without the others."""
+        publisher = self.publisher
+        return publisher._node if isinstance(publisher, ShardedPublisher) else publisher
+
     def publish(
         self, model: Any, step: int, workers: int | Collection[str] | None, timeout_s: float | None
     ) -> None:

@@ -46,7 +46,7 @@ class Vllm(Server):
             self._add_adapter(update)
             return
         if not (self._last and self._label() == label(self._last)):  # it may be another server
-            self._is_in_place = self._has_plugin()
+            self._is_in_place = self._can_change_in_place()
         given = {"state_dir": str(self._state_dir), "hash": update.hash, "name": self.name}
         deadline = time.monotonic() + SLOW_S
         while self._is_in_place:
@@ -61,17 +61,25 @@ class Vllm(Server):
             time.sleep(POLL_S)
 
     def load(self, update: Update) -> bool:
-        self._last = None
-        self._is_torn = was_torn = self._label() == LOADING  # an earlier node may have left it so
+        self._last, found, is_verified = None, str(self._label()), False
+        self._is_torn = found == LOADING  # an earlier node may have left it so
+        is_adapter = _vetting.is_adapter(update._local)
+        if self._is_torn and is_adapter:
+            raise EngineError("its base model is half loaded; restart it, or publish a whole model")
+        # Waiting would let requests that an earlier pause has frozen run on half-loaded weights.
+        mode = "keep" if self._is_torn and self._pause_mode == "wait" else self._pause_mode
         try:
             self._is_paused = True
-            self._call(f"/pause?mode={self._pause_mode}", {}, SLOW_S)
+            self._call(f"/pause?mode={mode}", {}, SLOW_S)
             with self._resuming:
                 if self._is_released:
                     raise EngineError("the node is stopping")
-                self._is_torn = True
-            self._call("/update_weight_version", {"new_version": LOADING})
-            is_verified = self._load_weights(update, was_torn)
+                self._is_torn = not is_adapter
+            if is_adapter:
+                self._load_adapter(self._adapter_name, self._adapters / label(update))
+            else:
+                self._call("/update_weight_version", {"new_version": LOADING})
+                is_verified = self._load_weights(update, found)
             self._call("/reset_prefix_cache?reset_running_requests=true", {}, SLOW_S)
             self._call("/update_weight_version", {"new_version": label(update)})
             self._is_torn = False
@@ -93,9 +101,16 @@ class Vllm(Server):
         self._call("/is_paused", timeout_s=PROBE_S)  # which, unlike /health, asks the engine's core
         return self._call("/weight_info", timeout_s=PROBE_S).get("weight_version")
 
-    def _has_plugin(self) -> bool:
+    def _can_change_in_place(self) -> bool:
         """A method that workers lack must not be called: their answers would fall out of step."""
-        return "VLLM_PULSECAST" in self._call_if_there("/server_info").get("vllm_env", {})
+        info = self._call_if_there("/server_info?config_format=json")
+        if "VLLM_PULSECAST" not in info.get("vllm_env", {}):
+            return False
+        # vLLM gives only the first replica's answers, so another's failure would go unseen.
+        if info["vllm_config"]["parallel_config"]["data_parallel_size"] > 1:
+            log.warning("%s loads whole versions, since it is data parallel", self.name)
+            return False
+        return True
 
     def _ask_workers(self, method: str, **arguments: str) -> list[Any]:
         body = {"method": method, "kwargs": arguments}
@@ -105,15 +120,13 @@ class Vllm(Server):
                 raise EngineError(answer["error"])
         return answers
 
-    def _load_weights(self, update: Update, was_torn: bool) -> bool:
-        if _vetting.is_adapter(update._local):
-            self._load_adapter(self._adapter_name, self._adapters / label(update))
-            return False
+    def _load_weights(self, update: Update, found: str) -> bool:
+        """`found` is the label that it had."""
         if self._is_in_place:
-            answers = self._ask_workers("pulsecast_apply", hash=update.hash, torn="1" * was_torn)
+            answers = self._ask_workers("pulsecast_apply", hash=update.hash, found=found)
             return all(answer["is_verified"] for answer in answers)
         # vLLM keeps the layers that a failed load had begun, and may finish them with its data.
-        for _ in range(1 + was_torn):
+        for _ in range(1 + (found == LOADING)):
             if update.folder:
                 self._ask_workers("reload_weights", weights_path=str(update.folder))
             else:

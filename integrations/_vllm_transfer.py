@@ -8,6 +8,7 @@ from vllm.distributed.weight_transfer import base
 from vllm.model_executor.model_loader import reload
 
 from pulsecast.integrations._in_place import InPlace
+from pulsecast.integrations.vllm import repacking_experts
 
 
 @dataclass
@@ -60,6 +61,7 @@ class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
             in_place.close()
 
     def _reload(self, tensors: Iterator[tuple[str, Any]]) -> None:
-        reload.initialize_layerwise_reload(self.model)
-        self.model.load_weights(tensors)
-        reload.finalize_layerwise_reload(self.model, self.model_config)
+        with repacking_experts(self.model):
+            reload.initialize_layerwise_reload(self.model)
+            self.model.load_weights(tensors)
+            reload.finalize_layerwise_reload(self.model, self.model_config)

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from pulsecast.integrations._model_publisher import ModelPublisher
-from pulsecast.node import BlockingPublisher, NodeError, ShardedPublisher
+from pulsecast.node import BlockingPublisher, NodeError
 from pulsecast.node.options import PathLike
 
 __all__ = ["PulsecastCallback"]
@@ -29,7 +29,9 @@ class PulsecastCallback(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         if every < 1:
             raise NodeError(f"every must be at least 1, not {every}")
-        self.publisher: BlockingPublisher | ShardedPublisher | None = None
+        self.publisher: BlockingPublisher | None = (
+            None  # on the first rank, so no call is a collective
+        )
         self._part: ModelPublisher | None = None
         self._state_dir, self._options = state_dir, options | {"dtype": dtype}
         self._every, self._wait_for, self._timeout_s = every, wait_for, timeout
@@ -40,7 +42,7 @@ class PulsecastCallback(TrainerCallback):  # type: ignore[misc]
             options: dict[str, Any] = {"tokenizer": given.get("processing_class")} | self._options
             model, is_first = given["model"], state.is_world_process_zero
             self._part = ModelPublisher(self._state_dir, model, args, is_first, options)
-            self.publisher = self._part.publisher
+            self.publisher = self._part.node if is_first else None
         self._publish(given["model"], state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:

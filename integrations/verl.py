@@ -10,6 +10,7 @@ import torch
 from transformers import AutoTokenizer
 from transformers.utils import cached_file
 from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegistry
+from verl.utils.device import get_device_name
 
 from pulsecast.codec.model.arrays import to_torch
 from pulsecast.node import BlockingSubscriber, NodeError, ShardedPublisher
@@ -52,6 +53,7 @@ class PulsecastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         is_master: bool | None = None,  # which verl gives only to the actor's ranks
         state_dir: str | None = None,
         model: str | None = None,
+        trust_remote_code: bool = False,
         timeout: float = TIMEOUT_S,
         subscriber: dict[str, Any] | None = None,
         **options: Any,
@@ -66,14 +68,16 @@ class PulsecastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         self._publisher: ShardedPublisher | None = None
         self._subscriber: BlockingSubscriber | None = None
         self._state_dir, self._model, self._options = state_dir, model, options
-        self._is_master, self._timeout_s = is_master, timeout
+        self._is_master, self._timeout_s, self._trusts = is_master, timeout, trust_remote_code
         self._subscriber_options = dict(subscriber or {})
         self._board: Any = None
         self._sync = 0
 
     def prepare(self) -> dict[str, Any]:
         if self._is_master is not None and self._publisher is None:
-            options = {"files": _files_of(self._model) if self._model else {}} | self._options
+            options = {
+                "files": _files_of(self._model, self._trusts) if self._model else {}
+            } | self._options
             self._publisher = ShardedPublisher(
                 self._state_dir, timeout=self._timeout_s, **options
             ).open()
@@ -120,7 +124,7 @@ class PulsecastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
             raise NodeError(f"the actor could not publish step {global_steps}; see its error")
         update = await asyncio.to_thread(self._subscriber.wait, None, self._timeout_s, hash=wanted)
         for spec, data in update._local.tensors(update._local.layout.tensors):
-            yield spec.name, to_torch(spec, data)
+            yield spec.name, to_torch(spec, data).to(get_device_name())  # as its buckets expect
         update.mark_served()
 
 
@@ -135,6 +139,8 @@ def _own_share(weights: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return kept
 
 
-def _files_of(model: str) -> dict[str, bytes]:
-    tokenizer = saved_files(AutoTokenizer.from_pretrained(model).save_pretrained)
-    return tokenizer | {"config.json": Path(cached_file(model, "config.json")).read_bytes()}
+def _files_of(model: str, trust_remote_code: bool) -> dict[str, bytes]:
+    tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=trust_remote_code)
+    return saved_files(tokenizer.save_pretrained) | {
+        "config.json": Path(cached_file(model, "config.json")).read_bytes()
+    }

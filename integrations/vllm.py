@@ -6,6 +6,7 @@ only on its path, `WorkerExtension` takes whole versions from a node with a memo
 vllm serve MODEL --worker-extension-cls pulsecast.integrations.vllm.WorkerExtension
 """
 
+import contextlib
 import json
 import logging
 import socket
@@ -35,13 +36,47 @@ def register() -> None:
         log.warning("pulsecast cannot change this release of vLLM in place: %s", error)
 
 
+@contextlib.contextmanager
+def repacking_experts(model: Any) -> Iterator[None]:
+    """Around a reload. The CPU kernels of vLLM 0.32 to 0.35 pack experts only when they start.
+
+    After a reload they would read plain weights as packed ones, and answer wrongly.
+    """
+    unpacked = {}
+    for layer in model.modules():
+        kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
+        experts = getattr(kernel, "fused_experts", None)
+        if type(experts).__name__.endswith("CPUUnquantizedExperts"):
+            unpacked[layer] = experts
+    kernels = list(unpacked.values())
+
+    def pack(layer: Any) -> None:
+        experts = unpacked.pop(layer)
+        type(experts).process_weights_after_loading(experts, layer)
+
+    for experts in kernels:
+        experts.process_weights_after_loading = pack  # in case vLLM does so itself
+    try:
+        yield
+    finally:
+        for experts in kernels:
+            del experts.process_weights_after_loading
+    for layer in list(unpacked):
+        before = dict(layer.named_parameters(recurse=False))
+        pack(layer)
+        for name, weight in before.items():  # which keep their addresses
+            weight.data.copy_(getattr(layer, name))
+            setattr(layer, name, weight)
+
+
 # The node calls these two on each worker. Errors are answers, since vLLM leaves the other workers'
 # answers unread once one has raised.
 
 
 def _prepare(worker: Any, state_dir: str, hash: str, name: str) -> dict[str, Any]:
     def reload(tensors: Iterator[tuple[str, Any]]) -> None:
-        worker.reload_weights(weights_iterator=tensors)
+        with repacking_experts(worker.get_model()):
+            worker.reload_weights(weights_iterator=tensors)
 
     try:
         from pulsecast.integrations._in_place import InPlace
@@ -59,9 +94,9 @@ def _prepare(worker: Any, state_dir: str, hash: str, name: str) -> dict[str, Any
         return {"error": str(error)}
 
 
-def _apply(worker: Any, hash: str, torn: str = "") -> dict[str, Any]:
+def _apply(worker: Any, hash: str, found: str) -> dict[str, Any]:
     try:
-        return {"is_verified": worker._pulsecast.apply(bool(torn), hash=hash)}
+        return {"is_verified": worker._pulsecast.apply(found, hash=hash)}
     except Exception as error:
         log.exception("cannot load version %s", hash[:12])
         return {"error": repr(error)}

@@ -203,7 +203,8 @@ class Encoder:
     ) -> tuple[HostCopy | None, Iterator[Coded]]:
         """Each block's frame, and the host copy that holds the version once all are taken."""
         old, hashes, threads = base.weights, base.table.hashes, self._threads
-        if isinstance(old, View) and old.layout.hash == weights.layout.hash:
+        is_here = not isinstance(weights, RemoteWeights)  # or this process would keep all of it
+        if is_here and isinstance(old, View) and old.layout.hash == weights.layout.hash:
 
             def code(index: int) -> Coded:
                 return differ.encode_in_place(old, hashes[index], weights, index, is_fast)

@@ -34,6 +34,7 @@ class Source(Protocol):
     """What handed an update out. Any thread may call it."""
 
     _verifier: Verifier
+    _served_hash: bytes | None
 
     def _served(self, local: LocalVersion | None, is_verified: bool = False) -> None: ...
 
@@ -105,9 +106,9 @@ class Update:
         """Raise `WrongWeightsError`, naming the tensors, unless the model is exactly this version.
 
         Tensors on a device are checked there. `only` is as for `apply_to`; without it, the model
-        may lack just what an `apply_to` left out. A model that passes counts as served and
-        verified. One that this was applied to and fails counts as neither, and the next `apply_to`
-        loads it in full.
+        may lack just what an `apply_to` left out. A model that passes in all that was applied
+        counts as served and verified. One that this was applied to and fails counts as neither,
+        and the next `apply_to` loads it in full.
         """
         local, binding, is_ours, applied = self._local, None, False, None
         if modules.is_module(model):
@@ -130,8 +131,11 @@ class Update:
                 self._source._served(None)
                 if binding:
                     binding.holds = None
+            elif self._source._served_hash == local.table.version:
+                self.mark_served()  # and no longer verified
             raise
-        self._source._served(local, True)
+        if patterns in (None, applied):
+            self._source._served(local, True)
 
     def _write(self, binding: Binding, delta: Delta) -> bool:
         """Returns False, part of the way through, if the model is not what `delta` starts from."""

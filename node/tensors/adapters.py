@@ -95,6 +95,7 @@ class Merger:
         self._layers: dict[int, list[Any]] = {}  # by the tensors that merging them changes
         self._merged: dict[int, Any] = {}
         self.tensors = dict(self._unloaded(model))
+        self.adapted = self._layers.keys()  # the ids of those that `read` has to work out
 
     def read(self, tensor: Any) -> Any:
         """The whole merged value of one of `tensors`. Every rank must ask, in the same order."""

@@ -33,6 +33,8 @@ def side_stream(device: Any, after: Any = None) -> Iterator[None]:
         yield
         return
     if device not in streams:
+        if threading.current_thread().name.startswith("pulsecast"):
+            library.set_device(device)  # or leaving the stream would open a context on device 0
         streams[device] = library.Stream() if device.type == "cpu" else library.Stream(device)
     if after is not None:
         streams[device].wait_stream(after)

@@ -45,6 +45,7 @@ class EngineMap:
         with Recorder() as recorder:
             load(recorder.given(read(names)))
         views, layers, unplaced = recorder.findings(model)
+        self.unfilled = recorder.unfilled(model)
         self._place({copy: Tensor(copy.name, view) for copy, view in views.items()})
         self._sums = dict[Copy, int]()
         for spec, data in read(self._copies):

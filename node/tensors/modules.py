@@ -80,7 +80,9 @@ def gathered(tensor: Any) -> Any:
     if is_partitioned(tensor):
         with sys.modules["deepspeed"].zero.GatheredParameters(tensor):
             return tensor.detach().clone()
-    return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    if not hasattr(tensor, "full_tensor"):
+        return tensor
+    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()  # it may be offloaded
 
 
 def as_saved(model: Any, state: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ loader's to handle. Importing this imports torch.
 """
 
 import gc
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -44,6 +45,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._copies: dict[Any, set[Copy]] = defaultdict(set)
         self._derived: dict[Any, set[str]] = defaultdict(set)
         self._unplaced: set[str] = set()
+        self._padded: set[Any] = set()
 
     def given(self, tensors: Iterable[tuple[TensorSpec, Bytes]]) -> Iterator[tuple[str, Any]]:
         for spec, data in tensors:
@@ -73,12 +75,26 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         unplaced |= {name for key, (name, _) in self._sources.items() if key in live}
         return views, layers, unplaced
 
+    def unfilled(self, model: Any) -> list[str]:
+        """The parameters of which some or all has come from no tensor, and is no padding."""
+
+        def is_filled(weight: Any) -> bool:
+            key = _key(weight)
+            copies = self._copies.get(key, ())
+            size = sum(math.prod(copy.target.sizes) * copy.lane_bytes for copy in copies)
+            is_padded = bool(copies) and key in self._padded
+            return size >= weight.nbytes or is_padded or bool(self._derived.get(key))
+
+        return [name for name, weight in model.named_parameters() if not is_filled(weight)]
+
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = op(*args, **(kwargs or {})), op.overloadpacket.__name__
         given, made = _keys([args, kwargs]), _keys(result)
         if name == "copy_":
             self._copied(args[0], args[1])
-        elif name in _BLIND or (op.is_view and made <= given) or _is_meta(result):
+        elif name in _BLIND and len(given) <= 1:  # `fill_` may take its value from a tensor
+            self._padded |= made
+        elif (op.is_view and made <= given) or _is_meta(result):
             pass
         elif name in _COPIES and isinstance(result, torch.Tensor):
             self._copied(result, args[0])
@@ -105,6 +121,7 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             self._derive(names, filter(None, [to]))
         else:
             self._copies[to] |= found
+            self._padded |= {to} if of in self._padded else set()
 
     def _carried(self, target: Any, source: Any) -> set[Copy] | None:
         """The copies that the target now has, or None if that is no simple matter."""

@@ -24,8 +24,10 @@ class SavedModule:
         self.is_adapter = adapters.saves_as_adapter(self.model) and not merge_adapter
         self.file_name = ADAPTER_FILE if self.is_adapter else SINGLE_FILE
         self._read: Callable[[Any], Any] = modules.gathered
+        self._adapted: Container[int] = ()
         if merge_adapter:
             merger = adapters.Merger(module)
+            self._adapted = merger.adapted
             self.model, state, self._read = adapters.base_model(module), merger.tensors, merger.read
         else:
             state = modules.live_tensors(module)
@@ -46,7 +48,8 @@ class SavedModule:
         direct = {
             saved: self.state[name]
             for saved, name in renamed.items()
-            if not (self._is_merged or modules.is_partitioned(self.state[name]))
+            # ZeRO-3 has some parameters whole at one step and not at another.
+            if not (id(self.state[name]) in self._adapted or hasattr(self.state[name], "ds_id"))
         }
         return direct, {name: shape for name, shape in shapes.items() if name not in direct}
 

@@ -49,6 +49,7 @@ class Shards:
         self.samples: dict[str, bytes] = {}  # of whole plain tensors, which ranks must agree on
         self.gathered: Callable[[], Iterable[tuple[str, Any]]] = tuple
         self._cast, self._names = cast, dict[Hashable, str]()
+        self._originals: list[tuple[str, Box]] = []
         self._meshes: dict[int, tuple[int, ...]] = {}
         if isinstance(source, SavedModule):
             self._add_module(source)
@@ -61,6 +62,12 @@ class Shards:
                 "or hand it to a `Publisher` on one rank"
             )
 
+    def sample_parts(self) -> dict[str, bytes]:
+        """Of the parts that are not known to be replicas, lest two tensors share a name."""
+        return {
+            f"{n}{list(box.offsets)}": _sample(self.parts[n, box]) for n, box in self._originals
+        }
+
     def _add_module(self, saved: SavedModule) -> None:
         direct, shapes = saved.split()
         for name, tensor in direct.items():
@@ -70,7 +77,8 @@ class Shards:
             dtype, shape = BY_ARRAY_NAME[str(meta.dtype).removeprefix("torch.")], tuple(meta.shape)
             spec, box = TensorSpec(name, dtype.name, shape), Box(shape, (0,) * len(shape), shape)
             self.holdings.append(Holding(spec, self._dtypes(spec), (box,), is_gathered=True))
-        self.gathered = lambda: saved.converted(direct)
+        if shapes:
+            self.gathered = lambda: saved.converted(direct)
 
     def _add(self, name: str, value: Any, must_agree: bool) -> None:
         parts = [(Tensor(name, array), box) for array, box in _parts_of(name, value)]
@@ -86,12 +94,20 @@ class Shards:
         peers = self._meshes.get(id(mesh), ())
         boxes, same_as = tuple(box for _, box in parts), None if first == name else first
         self.holdings.append(Holding(spec, self._dtypes(spec), boxes, peers, same_as))
+        at_mesh = value.device_mesh.get_coordinate() if peers else None
+        places = zip(at_mesh, value.placements, strict=True) if at_mesh else ()
         if must_agree and parts and parts[0][0].array is value:
-            self.samples[name] = blake3(Sample([parts[0][0]]).read()).digest(8)
+            self.samples[name] = _sample(parts[0][0])
+        elif must_agree and not any(at and placement.is_replicate() for at, placement in places):
+            self._originals += [(name, box) for _, box in parts]
 
     def _dtypes(self, spec: TensorSpec) -> tuple[str, str]:
         plain, quantised = (self._cast.spec(spec, q) if self._cast else spec for q in (False, True))
         return plain.dtype, quantised.dtype
+
+
+def _sample(tensor: Tensor) -> bytes:
+    return blake3(Sample([tensor]).read()).digest(8)
 
 
 def _parts_of(name: str, value: Any) -> Iterator[tuple[Any, Box]]:

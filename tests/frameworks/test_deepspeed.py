@@ -39,7 +39,7 @@ def train(rank, folder, kind):
         with deepspeed.zero.GatheredParameters([*model.parameters()]):
             whole.load_state_dict(model.state_dict())
         whole.bfloat16().save_pretrained(folder / f"saved-{rank}")
-        version = callback.publisher._last.result()
+        version = callback._part.publisher._last.result()
         hashes.append((version.hash, hash_checkpoint(folder / "saved-0") if not rank else None))
     callback.on_train_end(
         types.SimpleNamespace(load_best_model_at_end=False), state, None, model=model

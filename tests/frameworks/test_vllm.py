@@ -36,7 +36,7 @@ def states_by_its_own_loads(server, folders):
     """It has been started on the last."""
     fresh, states = state_of(server), []
     for folder in folders[:-1]:
-        server.reload(folder)
+        server.reload(folder, "probe_reload")
         states.append(state_of(server))
     assert len({str(probabilities) for _, probabilities in [*states, fresh]}) == len(folders)
     return [*states, fresh]
@@ -76,7 +76,7 @@ def test_ten_versions_equal_its_own_loads(fleet, publisher, kind, ranks, store, 
             serve(publisher, node, folder)
             assert state_of(server) == expected[step], step
         converts = "the engine converts" in log.read_text()
-        assert converts == repack or kind == "moe"  # experts are repacked on some CPUs
+        assert converts == (repack or kind == "moe")  # this build always repacks experts
         assert node.status.verified_step == (None if converts else 9)
         assert log.read_text().count("something else has written") == ranks
         assert "wants every tensor" not in log.read_text()
@@ -122,7 +122,10 @@ def test_a_rollout_says_which_versions_made_it_in_each_pause_mode(fleet, publish
     folders, length = saved_steps(fleet.root, "tied", 2), 900
     sampling = {"max_tokens": length, "ignore_eos": True}
     request = {"model": "policy", "token_ids": [5, 6], "sampling_params": sampling}
-    with VllmServer(folders[0], fleet.root / "vllm.log") as server, ThreadPoolExecutor(1) as pool:
+    with (
+        VllmServer(folders[0], fleet.root / "vllm.log", "--enable-scale-out") as server,
+        ThreadPoolExecutor(1) as pool,
+    ):
         for mode in ("wait", "keep", "abort"):
             node = fleet.worker(mode, publisher.invite, "--vllm", server.url, "--pause-mode", mode)
             serve(publisher, node, folders[1])

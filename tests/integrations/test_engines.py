@@ -133,17 +133,31 @@ def test_an_engine_that_fails_or_restarts_ends_on_the_newest_version(fleet, engi
     assert bool(list(node.state.rglob("*.safetensors"))) == (store == "disk")
 
 
+def save_adapter(fleet, step):
+    folder = save({"q.lora_A.weight": fleet.trainee.step()["embed.weight"]}, fleet.root / "new")
+    for name in ("model.safetensors", "config.json"):
+        (folder / name).rename(folder / f"adapter_{name}")
+    return folder.rename(fleet.run_dir / f"step_{step}")
+
+
 @pytest.mark.parametrize("flag", ["--vllm", "--sglang"])
 def test_an_adapter_goes_by_the_adapter_route(fleet, engine, flag):
     node = fleet.worker("node", fleet.publisher().invite, flag, engine.url, "--adapter-name", "rl")
     for step in (1, 2):
-        folder = save({"q.lora_A.weight": fleet.trainee.step()["embed.weight"]}, fleet.root / "new")
-        for name in ("model.safetensors", "config.json"):
-            (folder / name).rename(folder / f"adapter_{name}")
-        expected = hash_checkpoint(folder)
-        folder.rename(fleet.run_dir / f"step_{step}")
+        expected = hash_checkpoint(save_adapter(fleet, step))
         node.until(lambda step=step: node.status.served_step == step)
         assert (engine.adapters["rl"], engine.weights, engine.paused) == (expected, "base", False)
+
+
+def test_a_half_loaded_engine_is_not_drained_or_resumed_for_an_adapter(fleet, engine):
+    engine.refusals = 10**6
+    node = fleet.worker("node", fleet.publisher().invite, "--vllm", engine.url)
+    fleet.train(1)
+    node.until(lambda: "/pause?mode=keep" in engine.routes)
+    assert engine.routes.count("/pause?mode=wait") == 1
+    save_adapter(fleet, 2)
+    node.until(lambda: "base model is half loaded" in node.log)
+    assert engine.paused
 
 
 def test_a_command_gets_each_version_in_its_environment_and_is_retried(fleet):

@@ -38,7 +38,8 @@ def call_back(rank, state_dir, options):
     args = types.SimpleNamespace(ddp_timeout=60, load_best_model_at_end=False)
     state = transformers.TrainerState(is_world_process_zero=rank == 0)
     callback.on_train_begin(args, state, None, model=sharded(model_of("tied", 0, torch.float32)))
-    kind, state.global_step = type(callback.publisher).__name__, 1
+    assert callback.publisher is None if rank else callback.publisher.status().role == "publisher"
+    kind, state.global_step = type(callback._part.publisher).__name__, 1
     callback.on_train_end(args, state, None, model=sharded(model_of("tied", 1, torch.float32)))
     return kind
 

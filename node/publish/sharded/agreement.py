@@ -14,6 +14,8 @@ from pulsecast.node.publish.sharded.plan import require_agreement
 from pulsecast.node.publish.sharded.remote import SIGNER
 from pulsecast.node.tensors.ranks import LostRankError, Ranks
 
+LOOK_S = 1.0  # between the ranks' meetings while the signer works
+
 Value = TypeVar("Value")
 
 
@@ -66,7 +68,7 @@ class Agreement:
         """The outcome of the signer's `work`. However long that takes, a lost rank is noticed."""
         while True:
             with self.sharing(call, list[kind] | None) as shared:
-                if work and wait([work], self._ranks.timeout_s / 4).done:
+                if work and wait([work], min(self._ranks.timeout_s / 4, LOOK_S)).done:
                     shared.mine = [work.result()]
             if outcome := shared.all[SIGNER]:
                 return outcome[0]

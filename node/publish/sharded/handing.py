@@ -19,7 +19,7 @@ from pulsecast.codec.patch.host_copy import Arena, HostCopy
 from pulsecast.node.publish.sharded.owner import OwnedBlocks
 from pulsecast.node.publish.sharded.plan import Piece, Plan
 from pulsecast.node.tensors.boxes import Box
-from pulsecast.node.tensors.ranks import Ranks
+from pulsecast.node.tensors.ranks import LostRankError, Ranks
 from pulsecast.node.tensors.reading import TensorReader
 from pulsecast.node.tensors.shards import Shards
 
@@ -66,8 +66,8 @@ class Handing:
             for name, array in shards.gathered():
                 for parcel in self._parcels(self._gathered(name, array)):
                     self._take(parcel)
-        except Exception as error:
-            self._errors.append(error)
+        except Exception as error:  # the others are in a gather, and will not come to an exchange
+            raise LostRankError(f"cannot gather the model: {error!r}") from error
         parcels, is_finished = self._parcels(shards.parts.items()), False
         while not is_finished:
             is_finished = self._exchange(parcels)

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import dataclasses
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -15,6 +16,7 @@ import msgspec
 from pulsecast.codec.errors import CodecError
 from pulsecast.codec.files.listing import SINGLE_FILE, Listing
 from pulsecast.codec.model.table import digest
+from pulsecast.codec.parallel import usable_cores
 from pulsecast.codec.patch.frames import warm_up
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.options import PathLike
@@ -68,6 +70,8 @@ class ShardedPublisher:
                 )
         if not timeout > 0:
             raise NodeError(f"timeout must be above 0, not {timeout}")
+        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)  # as torchrun sets it
+        options.setdefault("threads", max(usable_cores() // ranks_here, 1))
         self._node = BlockingPublisher(state_dir, **options)
         self._group, self._timeout_s, self._threads = group, timeout, self._node._options.threads
         self._agreement: Agreement | None = None
@@ -84,6 +88,7 @@ class ShardedPublisher:
         self._handing: Handing | None = None
         self._planned_for, self._follows_last = b"", False
         self._last: Publication | None = None
+        self._broken: Exception | None = None  # once the signer and the owners cannot talk
         self._helper = ThreadPoolExecutor(1, "pulsecast-signer")
         self._background = threading.Thread(target=self._run, name="pulsecast-ranks", daemon=True)
         self._background.start()
@@ -101,7 +106,7 @@ class ShardedPublisher:
         return self
 
     def close(self) -> None:
-        """See the last version to the neighbours, and write its folder."""
+        """See the last version to the neighbours, and write its folder. Raises if it has failed."""
         if self._agreement is None:
             return
 
@@ -118,6 +123,8 @@ class ShardedPublisher:
             self._leave(repr(error))
             raise
         self._leave(None)
+        if self._last:
+            self._last.result()
 
     def __enter__(self) -> Self:
         return self.open()
@@ -189,17 +196,23 @@ class ShardedPublisher:
                 shards = Shards(weights, reader.cast_for(files))
             held = digest(msgspec.msgpack.encode(shards.holdings))
             offer.mine = _Offer(checked_step(step), held != self._planned_for, shards.samples)
-        self._compare(offer.all)
+        require_agreement(self._ranks, "the step", dict(enumerate(o.step for o in offer.all)))
+        advice = ". If those are parts of one tensor, give each as a `Slice` or a DTensor"
+        self._compare("the plain tensor", [each.samples for each in offer.all], advice)
         if self._handing is None or any(each.has_changed for each in offer.all):
             self._handing, self._planned_for, follows_last = None, b"", False
-            with agreement.sharing("plan", list[Holding]) as holdings:
-                holdings.mine = shards.holdings
-            plan = Plan(self._ranks, holdings.all)
+            with agreement.sharing("plan", tuple[list[Holding], dict[str, bytes]]) as said:
+                said.mine = shards.holdings, shards.sample_parts()
+            plan = Plan(self._ranks, [holdings for holdings, _ in said.all])
+            advice = ". If those are different tensors, give each its name in the whole model"
+            self._compare("the part", [samples for _, samples in said.all], advice)
             self._handing, self._planned_for = Handing(self._ranks, plan, self._threads), held
         plan, number, publication = self._handing.plan, self._count + 1, Publication()
         self._pending = publication
         try:
             with agreement.sharing("hand over", None):
+                if self._broken:
+                    raise self._broken
                 self._owner.versions[number] = self._handing.hand_over(shards, follows_last)
                 listing = self._is_signer and reader.listing_for(plan.layout, files, file_name)
         except Exception:
@@ -211,15 +224,13 @@ class ShardedPublisher:
             self._helper.submit(self._sign, OwnedWeights(self._owners, plan, number), listing, step)
         return publication
 
-    def _compare(self, offers: Sequence[_Offer]) -> None:
-        require_agreement(self._ranks, "the step", dict(enumerate(o.step for o in offers)))
+    def _compare(self, what: str, by_rank: Sequence[dict[str, bytes]], advice: str) -> None:
         samples: dict[str, dict[int, str]] = defaultdict(dict)
-        for rank, offer in enumerate(offers):
-            for name, sample in offer.samples.items():
+        for rank, own in enumerate(by_rank):
+            for name, sample in own.items():
                 samples[name][rank] = f"values that hash to {sample.hex()[:6]}"
-        advice = ". If those are parts of one tensor, give each as a `Slice` or a DTensor"
         for name, found in samples.items():
-            require_agreement(self._ranks, f"the plain tensor {name!r}", found, advice)
+            require_agreement(self._ranks, f"{what} {name!r}", found, advice)
 
     def _sign(self, weights: OwnedWeights, listing: Listing, step: int | None) -> None:
         """On the signer's helper thread."""
@@ -259,13 +270,18 @@ class ShardedPublisher:
     def _fail(self, error: Exception) -> None:
         is_loss = isinstance(error, LostRankError)
         self._owners.ranks.close(None if is_loss else repr(error))
+        self._broken = self._broken or (error if is_loss else LostRankError(repr(error)))
         with contextlib.suppress(AttributeError, InvalidStateError):
-            self._pending._future.set_exception(error if is_loss else NodeError(repr(error)))
+            self._pending._future.set_exception(self._broken)
 
     def _on_signer(self, call: str, work: Callable[[], Any], kind: Any) -> Any:
         """Have the signer do `work`, after all that it has been given, and share the outcome."""
         agreement = self._running()
-        return agreement.await_signer(call, self._is_signer and self._helper.submit(work), kind)
+        try:
+            return agreement.await_signer(call, self._is_signer and self._helper.submit(work), kind)
+        except (LostRankError, KeyboardInterrupt, SystemExit) as error:
+            self._leave(repr(error))  # or the helper could wait for ever, and the process with it
+            raise
 
     def _running(self) -> Agreement:
         if self._agreement:

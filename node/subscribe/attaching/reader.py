@@ -173,7 +173,16 @@ class Attachment(Inbox):
             self._presence = presence
             self._tell()
             self._changed.notify_all()
-        presence.is_readable(GRACE_S)
+        self._check_presence(GRACE_S)
+
+    def _check_presence(self, timeout_s: float = 0) -> None:
+        """Take the node's greeting, if it has come, and notice if it has hung up."""
+        try:
+            if self._presence and self._presence.is_readable(timeout_s):
+                self._presence.receive(wire.Answer)
+        except OSError:
+            self._presence = None
+            raise
 
     @contextlib.contextmanager
     def _interruptible(self) -> Iterator[wire.Channel]:
@@ -200,8 +209,9 @@ class Attachment(Inbox):
                     del channel
             except (OSError, ClosedError, _RefusedError) as error:
                 log.debug("no word from the node: %r", error)
-                self._presence = None
                 time.sleep(RETRY_S)
+                with contextlib.suppress(OSError):
+                    self._check_presence()
             except Exception as error:
                 with self._changed:
                     self._failure = NodeError(f"cannot follow the node: {error}")
@@ -266,13 +276,15 @@ class Attachment(Inbox):
         update.folder = self._state_dir / offer.folder if offer.folder else None
         return update
 
-    def _lost(self, version: Version) -> None:
+    def _lost(self, version: Version, is_damaged: bool) -> None:
         """So that the version is handed out again, once the node is back or has repaired it."""
         with self._changed:
             if self._taken == version.order:
                 self._taken = None
             if self._latest and self._latest._local.version is version:
                 self._latest = None
+                for channel in () if is_damaged else self._waiting:  # to start afresh
+                    channel.hang_up()
 
 
 class _RefusedError(Exception):
@@ -302,7 +314,11 @@ class _NodesWeights:
     """One version's blocks, which the node keeps for as long as this is kept."""
 
     def __init__(
-        self, layout: Layout, channel: wire.Channel, buffer: mmap.mmap, on_lost: Callable[[], None]
+        self,
+        layout: Layout,
+        channel: wire.Channel,
+        buffer: mmap.mmap,
+        on_lost: Callable[[bool], None],
     ) -> None:
         self.layout, self._channel, self._on_lost = layout, channel, on_lost
         self._buffer, self._lock = np.frombuffer(buffer, np.uint8), threading.Lock()
@@ -317,7 +333,7 @@ class _NodesWeights:
             try:
                 _call(self._channel, wire.Read(self.layout.block_index[block]), ANSWER_S)
             except (OSError, _RefusedError) as error:
-                self._on_lost()
+                self._on_lost(isinstance(error, _RefusedError))
                 if isinstance(error, _RefusedError):
                     raise error.rebuilt() from None
                 raise NodeError("the node has stopped; wait for the next update") from None

@@ -56,6 +56,20 @@ def test_any_damage_is_named_and_the_next_update_heals_it(pair, place):
     assert same(trainer, worker.cpu())
 
 
+def test_only_a_check_of_all_that_is_served_counts_and_any_failure_takes_it_back(pair):
+    update = sent(pair, Trainee().weights())
+    mine = update.weights()
+    update.mark_served()
+    update.verify(mine, only="norm.*")
+    assert pair[1].status().verified_step is None
+    update.verify(mine)
+    assert pair[1].status().verified_step == 0
+    mine["norm.weight"][0] += 1
+    with pytest.raises(WrongWeightsError):
+        update.verify(mine)
+    assert pair[1].status().verified_step is None
+
+
 def test_on_a_device_only_the_changes_are_read_after_the_first_time(pair, device, monkeypatch):
     trainer, worker = model_of("moe"), model_of("moe", 1).to(device)
     read, real = [], LocalVersion.tensors

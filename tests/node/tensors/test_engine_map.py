@@ -107,6 +107,14 @@ def test_changes_in_place_give_what_a_full_load_would(fleet, device, converts, w
             assert engine.all() == fresh.all(), step
             whole = weights if step in (0, 6, 7) or wants_all else CONVERTED * converts
             assert (step in (6, 7) and wants_all) or sorted(engine.given) == sorted(whole), step
+        with pytest.raises(NodeError, match="step 8 has replaced step 7"):
+            in_place.apply(step=7)
+        engine.given = []
+        in_place.apply("someone else's label", hash=version.hash)
+        assert sorted(engine.given) == sorted(weights)
+        del weights["o.w"]
+        assert not in_place.apply(hash=publisher.publish(weights).hash)
+        assert "does not fill the engine's o.w" in caplog.text
         in_place.close()
 
 

@@ -36,6 +36,7 @@ def mistakes(rank, mesh, good):
     yield good | {"w": freed}, 7, "storage of tensor 'w' has been freed"
     yield iter(good.items()) if odd else good, 7, "in shards; give a module or a mapping"
     yield good | {"w": Slice(rows + 1e9 * odd, (2 * rank, 0), (6, 4))}, 7, "too large for float16"
+    yield good | {"w": Slice(rows + odd, (0, 0), (2, 4))}, 7, r"part 'w\[0, 0\]'.*on rank 1.*name"
     yield {}, 7, "no tensors"
 
 
@@ -65,7 +66,7 @@ def as_half(weights):
 
 def test_every_rank_is_told_of_a_mistake_and_the_next_version_is_right(tmp_path):
     right = [version_hash(as_half(weights_at(step))) for step in range(3)]
-    expected = [(step + 1, right[step % 3]) for step in range(12)]
+    expected = [(step + 1, right[step % 3]) for step in range(13)]
     assert on_ranks(3, tmp_path, make_mistakes, tmp_path / "state") == [expected] * 3
 
 
@@ -85,12 +86,33 @@ def fail_once(rank, state):
             publish(1).result()
         with pytest.raises(NodeError, match="No space"):  # for a trainer that does not wait
             publish(2)
-        return [publish(step).hash for step in (2, 2, 3)]
+        hashes = [publish(step).hash for step in (2, 2, 3)]
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(NodeError, match="No space"):
+            patch.setattr(Encoder, "sign", full)
+            publish(4)
+            publisher.close()
+        return hashes
 
 
 def test_after_a_version_has_failed_in_the_background_the_next_ones_are_right(tmp_path):
     expected = [version_hash(weights_at(step, 99)) for step in (2, 2, 3)]
     assert on_ranks(2, tmp_path, fail_once, tmp_path / "state") == [expected] * 2
+
+
+def fail_to_code(rank, state):
+    mesh = init_device_mesh("cpu", (2,))
+    publisher = ShardedPublisher(state, listen=LOOPBACK).open()
+    publisher.publish(spread(weights_at(0), mesh, [1])).result()
+    if rank:
+        owner.encode_in_place = lambda *_: bytes(1 << 62)
+    for step in (1, 2, 3):
+        with pytest.raises(NodeError, match="MemoryError"):
+            publisher.publish(spread(weights_at(step), mesh, [1])).result()
+    return True
+
+
+def test_once_an_owner_has_failed_every_later_version_fails_and_none_hangs(tmp_path):
+    assert on_ranks(2, tmp_path, fail_to_code, tmp_path / "state") == [True, True]
 
 
 def lose_one(rank, state, victim, how):
