@@ -25,9 +25,11 @@ test: .venv/installed-dev $(if $(RELEASE_1),.release-1/installed)
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest tests/node -k cuda -rs
 
+# Each has its own numba, which would keep replacing the others' compiled kernels.
 test-frameworks: $(FRAMEWORKS:%=.frameworks/%/installed)
 	set -e; for name in $(FRAMEWORKS); do \
-	PATH="$$PWD/.frameworks/$$name/bin:$$PATH" pytest tests/frameworks/test_$$name.py; done
+	env="$$PWD/.frameworks/$$name"; PATH="$$env/bin:$$PATH" NUMBA_CACHE_DIR="$$env/kernels" \
+	pytest tests/frameworks/test_$$name.py; done
 
 lint: .venv/installed-dev .links
 	$(BIN)/ruff check .

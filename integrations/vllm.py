@@ -42,10 +42,10 @@ def repacking_experts(model: Any) -> Iterator[None]:
 
     After a reload they would read plain weights as packed ones, and answer wrongly.
     """
-    unpacked = {}
+    unpacked: dict[Any, Any] = {}
     for layer in model.modules():
         kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
-        experts = getattr(kernel, "fused_experts", None)
+        experts: Any = getattr(kernel, "fused_experts", None)
         if type(experts).__name__.endswith("CPUUnquantizedExperts"):
             unpacked[layer] = experts
     kernels = list(unpacked.values())
