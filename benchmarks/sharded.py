@@ -7,6 +7,7 @@ All have memory stores, so that no folder is being written meanwhile.
 
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -106,13 +107,13 @@ def run(count: int, way: str, given: dict[str, Any]) -> list[dict[str, Any]]:
 @click.command(help=__doc__)
 @click.option("--traces", "root", type=click.Path(path_type=Path), default="traces")
 @click.option("--repeats", default=6, help="Copies of the model.")
-@click.option("--ranks", type=int, multiple=True, default=(2, 4, 8))
+@click.option("--ranks", type=int, multiple=True, default=(4, 2, 8))
 @click.option("--only", "ways", multiple=True, default=(*CUTS, "gathered"))
 @click.option("--codec", default="small")
 def main(
     root: Path, repeats: int, ranks: tuple[int, ...], ways: tuple[str, ...], codec: str
 ) -> None:
-    multiprocessing.set_forkserver_preload(["benchmarks.sharded"])
+    multiprocessing.set_forkserver_preload(["benchmarks.traces", "torch.distributed.tensor"])
     files = traces.recorded(root, "late")
     given = {"files": files, "repeats": repeats, "codec": codec}
     size = repeats * files[0].stat().st_size
@@ -143,6 +144,7 @@ def main(
                 f"{found[0]['version'][1]:,}",
             )
         )
+        print(*rows[-1], sep="  ", file=sys.stderr, flush=True)
     show(f"{machine()}\n{size / 1e9:.2f} GB; the largest or busiest rank, by version:", rows)
 
 

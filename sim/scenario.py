@@ -61,11 +61,11 @@ class Machine(_Table):
     """Rates in MB per second. Defaults are for two cores, from docs/benchmarks.md."""
 
     receive_mb_s: Positive = 250  # of the wire
-    hand_over_mb_s: Positive = 9000  # of the model, while the trainer stands still
-    encode_mb_s: Positive = 1800  # of the model, however little of it has changed
-    apply_mb_s: Positive = 2800
-    code_mb_s: Positive = 40  # of the patch, on top of each of those
-    fast_code_mb_s: Positive = 130  # the same with `codec = "fast"`
+    hand_over_mb_s: Positive = 3600  # of the model, while the trainer stands still
+    encode_mb_s: Positive = 5400  # of the model, however little of it has changed: one hash
+    apply_mb_s: Positive = 5400
+    code_mb_s: Positive = 5.5  # of the patch, on top of each of those
+    fast_code_mb_s: Positive = 41  # the same with `codec = "fast"`
     write_mb_s: NotNegative = 0  # 0 for a store in memory
     message_ms: NotNegative = 0.1
 
