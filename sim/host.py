@@ -135,7 +135,8 @@ class Host:
         return Saved(
             versions=list(history.versions.values()),
             applied=history.applied.id if history.applied else None,
-            pieces={name: download.held for name, download in core.patches.downloads.items()},
+            # As on a real disk, a stream's pieces count for nothing without their manifest.
+            pieces={n: d.held for n, d in core.patches.downloads.items() if n in history.versions},
             blobs=core.blobs.held,
             anchor=snapshot.anchor.id if snapshot else None,
             contacts=core.address_book.remembered(),

@@ -10,6 +10,7 @@ import time
 from benchmarks import hosts
 from pulsecast.node import BlockingPublisher, read_status
 from pulsecast.node.store.weights import current_folder
+from pulsecast.node.subscribe.attaching.wire import address_of
 from tests.models import Trainee, files_of, save
 
 LOOPBACK = hosts.LOOPBACK
@@ -83,6 +84,10 @@ class Process:
     def status(self):
         until((self.state / "state.json").exists, explain=lambda: self.log)
         return read_status(self.state)
+
+    def takes_readers(self):
+        with socket.socket(socket.AF_UNIX) as probe:
+            return self.state.exists() and probe.connect_ex(address_of(self.state)) == 0
 
     @property
     def step(self):

@@ -151,7 +151,7 @@ def test_a_trainer_can_drive_the_weight_transfer_engine(fleet, publisher):
         node = fleet.worker("node", publisher.invite, "--store", "memory")
         with pytest.raises(urllib.error.HTTPError):
             server.call("/init_weight_transfer_engine", {"init_info": {"state_dir": "nowhere"}})
-        node.until((node.state / "attach.sock").exists)
+        node.until(node.takes_readers)
         for step, folder in enumerate(folders):
             wanted = {"hash": publisher.publish(folder).hash} if step % 2 else {"step": step}
             if step % 2 == 0:

@@ -62,13 +62,11 @@ class Host:
         self._listener: socket.socket | None = None
 
     def __enter__(self) -> Self:
-        """A node whose folder cannot hold a socket runs without one."""
+        """A node that cannot have the socket runs without one."""
         try:
-            with wire.address_in(self._state_dir) as address:
-                Path(address).unlink(missing_ok=True)
-                listener = socket.socket(socket.AF_UNIX)
-                os.fchmod(listener.fileno(), 0o600)  # which Linux gives the file that binding makes
-                listener.bind(address)
+            address = wire.address_of(self._state_dir.expanduser())
+            listener = socket.socket(socket.AF_UNIX)
+            listener.bind(address)
         except (OSError, NodeError) as error:
             log.warning("no process can attach to this node: %s", error)
             return self
@@ -82,7 +80,6 @@ class Host:
         if listener:
             with listener, contextlib.suppress(OSError):
                 listener.shutdown(socket.SHUT_RDWR)
-                (self._state_dir / wire.SOCKET_FILE).unlink()
 
     @property
     def readers(self) -> list[Reader]:

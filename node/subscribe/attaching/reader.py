@@ -155,13 +155,11 @@ class Attachment(Inbox):
     def _connect(self) -> wire.Channel:
         channel = wire.Channel(socket.socket(socket.AF_UNIX))
         try:
-            with wire.address_in(self._state_dir) as address:
-                channel.socket.connect(address)
-            is_ours = os.geteuid() in (0, channel.peer_user)
+            channel.socket.connect(wire.address_of(self._state_dir))
+            user = os.geteuid()  # root may also attach to the node of the folder's owner
+            is_ours = channel.peer_user in (user, user or self._state_dir.stat().st_uid)
         except PermissionError:
             is_ours = False
-        except NotADirectoryError:
-            raise NodeError(f"{self._state_dir} is a file; give the node's --dir") from None
         if not is_ours:
             raise NodeError(f"the node in {self._state_dir} is another user's; run both as one")
         return channel

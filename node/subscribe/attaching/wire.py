@@ -5,12 +5,12 @@ A reader keeps one connection on which it sends `State`. Each other connection i
 """
 
 import contextlib
-import os
 import select
 import socket
+import stat
 import struct
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -20,7 +20,6 @@ from pulsecast.node import forks
 from pulsecast.node.errors import NodeError
 from pulsecast.protocol.records import Order
 
-SOCKET_FILE = "attach.sock"
 MAX_DESCRIPTORS = 64  # twice the longest trail
 MAX_REQUEST_BYTES = 1 << 20
 _LENGTH = struct.Struct("<Q")
@@ -144,13 +143,14 @@ class Channel:
         return msgspec.msgpack.decode(whole, type=kind), descriptors
 
 
-@contextlib.contextmanager
-def address_in(state_dir: Path) -> Iterator[str]:
-    """The socket's path, by way of a descriptor, since an address may have only 107 bytes."""
+def address_of(state_dir: Path) -> str:
+    """An abstract address, named after the folder. A socket file in it would break copies of it.
+
+    Anyone can reach such an address, so each end checks the other's user.
+    """
     if sys.platform != "linux":
         raise NodeError("attaching needs Linux; use a Subscriber in each process")
-    folder = os.open(state_dir, os.O_PATH | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{folder}/{SOCKET_FILE}"
-    finally:
-        os.close(folder)
+    found = state_dir.stat()
+    if not stat.S_ISDIR(found.st_mode):
+        raise NodeError(f"{state_dir} is a file; give the node's --dir")
+    return f"\0pulsecast/{found.st_dev}/{found.st_ino}"

@@ -2,8 +2,8 @@
 
 import gc
 import os
+import re
 import signal
-import stat
 import subprocess
 import sys
 import threading
@@ -25,6 +25,17 @@ from pulsecast.node import attach
 for update in attach(sys.argv[1], name="other"):
     update.weights()
     update.mark_served()
+"""
+# Another user, who makes no check of the node's.
+BOLD_STRANGER = """
+import os, pathlib, socket, sys
+from pulsecast.node.subscribe.attaching import wire
+address = wire.address_of(pathlib.Path(sys.argv[1]))
+channel = wire.Channel(socket.socket(socket.AF_UNIX))
+os.seteuid(12345)
+channel.socket.connect(address)
+channel.send(wire.Wait(after=0))
+channel.receive(wire.Answer)
 """
 
 
@@ -160,14 +171,13 @@ def test_only_this_user_can_attach_and_no_room_in_dev_shm_is_needed(fleet, publi
     weights = {"w": np.arange(3_000_000, dtype=np.int32)}
     with attach(node.state) as host:
         assert bits(host.wait(publisher.publish(weights).step, 60).weights()) == bits(weights)
-    assert stat.S_IMODE((node.state / "attach.sock").stat().st_mode) == 0o600
+    asked = subprocess.run([sys.executable, "-c", BOLD_STRANGER, node.state], capture_output=True)
+    assert re.search(b"(ConnectionReset|BrokenPipe)Error", asked.stderr)
     stranger = (
         "import os, sys; from pulsecast.node import attach; os.seteuid(12345); attach(sys.argv[1])"
     )
     result = subprocess.run([sys.executable, "-c", stranger, node.state], capture_output=True)
     assert b"is another user's" in result.stderr
-    node.stop()
-    assert not (node.state / "attach.sock").exists()
     with pytest.raises(NodeError, match="is a file"):
         attach(node.state / "state.json")
 

@@ -88,7 +88,7 @@ def test_changes_in_place_give_what_a_full_load_would(fleet, device, converts, w
         with pytest.raises(NodeError, match="runs no `pulsecast node"):
             InPlace(engine, engine.load, str(fleet.root / "node"))
         node = fleet.worker("node", publisher.invite, "--store", "memory")
-        node.until((node.state / "attach.sock").exists)
+        node.until(node.takes_readers)
         in_place = InPlace(engine, engine.load, str(node.state))
         for step in range(9):
             for tensor in weights.values():
