@@ -234,6 +234,7 @@ class ShardedPublisher:
 
     def _sign(self, weights: OwnedWeights, listing: Listing, step: int | None) -> None:
         """On the signer's helper thread."""
+        publication = self._pending
         outcome: dict[str, Any] | str
         try:
             signed = self._node._submit(Job(weights, listing, checked_step(step))).result()
@@ -246,6 +247,9 @@ class ShardedPublisher:
             self._owners.tell_all(Settle(weights.number, outcome))
             self._owners.beat()
         except Exception as error:
+            if not isinstance(outcome, str):  # a rank was lost, but only once it was signed
+                with contextlib.suppress(InvalidStateError):
+                    publication._future.set_result(signed)
             self._fail(error)
 
     def _settled(self, news: Settle) -> None:

@@ -99,6 +99,7 @@ def publish_and_die(rank, state):
     for step in range(8):
         publisher.publish(spread(weights_at(step, 99), mesh, [0]), step).result()
     until(lambda: (state / "current").readlink().name.startswith(("step_6", "step_7")))
+    dist.barrier()
 
 
 def test_a_run_that_resumes_with_other_ranks_goes_on_with_patches(tmp_path):
