@@ -10,7 +10,7 @@ import torch
 from transformers import AutoTokenizer
 from transformers.utils import cached_file
 from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegistry
-from verl.utils.device import get_device_name
+from verl.utils.device import get_device_name, get_torch_device
 
 from pulsecast.codec.model.arrays import to_torch
 from pulsecast.node import BlockingSubscriber, NodeError, ShardedPublisher
@@ -123,8 +123,9 @@ class PulsecastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         if not wanted:
             raise NodeError(f"the actor could not publish step {global_steps}; see its error")
         update = await asyncio.to_thread(self._subscriber.wait, None, self._timeout_s, hash=wanted)
+        device = get_device_name() if get_torch_device().is_available() else "cpu"
         for spec, data in update._local.tensors(update._local.layout.tensors):
-            yield spec.name, to_torch(spec, data).to(get_device_name())  # as its buckets expect
+            yield spec.name, to_torch(spec, data).to(device)  # as its buckets expect
         update.mark_served()
 
 
