@@ -3,6 +3,7 @@
 import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -28,9 +29,17 @@ _GAUGES = {
     "patch_bytes": ("patch_bytes", "Size of the applied version's patch."),
     "owed_weights": ("owed_weights", "Weights that the publisher's budget has held back."),
 }
+_SITE_GAUGES = {  # not counters, since they fall when a member leaves
+    "site_workers": ("workers", "Live workers at each site."),
+    "site_workers_behind": ("behind", "Those that do not serve the newest version."),
+    "site_in_bytes": ("bytes_in", "What they have received from other sites."),
+    "site_out_bytes": ("bytes_out", "What they have sent to other sites."),
+}
 _COUNTERS = {
     "sent_bytes": ("bytes_sent", "Sent to peers."),
     "received_bytes": ("bytes_received", "Received from peers."),
+    "site_received_bytes": ("site_bytes_in", "Received from other sites."),
+    "site_sent_bytes": ("site_bytes_out", "Sent to other sites."),
     "patches_applied": ("patches_applied", "Patches applied."),
     "snapshots_applied": ("snapshots_applied", "Snapshots applied."),
 }
@@ -48,6 +57,23 @@ class _Metrics(Collector):
             for name, (field, meaning) in table.items():
                 if (value := getattr(status, field)) is not None:
                     yield family(f"pulsecast_{name}", meaning, float(value))
+        yield GaugeMetricFamily(
+            "pulsecast_star", "1 if only the publisher is reached.", bool(status.star)
+        )
+        if status.site:
+            site = GaugeMetricFamily("pulsecast_site", "This node's site.", labels=["site"])
+            site.add_metric([status.site], 1)
+            yield site
+        for name, (field, meaning) in _SITE_GAUGES.items() if status.sites else ():
+            gauge, totals = (
+                GaugeMetricFamily(f"pulsecast_{name}", meaning, labels=["site"]),
+                Counter[str](),
+            )
+            for each in status.sites:  # two may be named after workers of one name
+                totals[each.name] += getattr(each, field)
+            for label, total in totals.items():
+                gauge.add_metric([label], total)
+            yield gauge
         if status.engines:
             engines = GaugeMetricFamily(
                 "pulsecast_engine_step", "What each engine serves.", labels=["engine"]

@@ -102,6 +102,12 @@ running = several(
     reachability,
     option("--name", help="What status calls this node.  [default: the host name]"),
     option(
+        "--site",
+        metavar="NAME",
+        help="The same for all nodes behind one link, which then fetch each patch once between "
+        "them.  [default: those within 10 ms]",
+    ),
+    option(
         "--store",
         type=click.Choice(["disk", "memory"]),
         default="disk",

@@ -6,6 +6,8 @@ from pulsecast.cli.tables import table
 from pulsecast.codec.units import human_bytes
 from pulsecast.node import Status
 
+MAX_SITES = 20  # the largest; --json has all
+
 
 def describe(status: Status) -> str:
     rows = [(status.role, f"{status.name} ({'running' if status.running else 'stopped'})")]
@@ -31,10 +33,19 @@ def describe(status: Status) -> str:
     if status.role == "worker":
         traffic += f", {human_bytes(status.bytes_saved)} saved against full sync"
     rows.append(("traffic", traffic))
+    if status.running and status.site:
+        crossed = (
+            f"{human_bytes(status.site_bytes_in)} in, {human_bytes(status.site_bytes_out)} out"
+        )
+        rows.append(("site", f"{status.site}{', as a gateway' * status.gateway}; {crossed}"))
     rows += [("address", address) for address in status.addresses[:1]]
     rows += [
         (label, text)
-        for label, text in (("ALARM", status.alarm), ("last error", status.last_error))
+        for label, text in (
+            ("ALARM", status.alarm),
+            ("STAR", status.star),
+            ("last error", status.last_error),
+        )
         if text
     ]
     rows.append(("peers", str(status.peers)))
@@ -62,6 +73,8 @@ def describe(status: Status) -> str:
         if releases != [status.release]:
             rows = [(r, _some([w.name for w in status.fleet if w.release == r])) for r in releases]
             parts.append(table([("release", "workers"), *rows]))
+    if len(status.sites) > 1:
+        parts.append(_sites(status))
     if status.neighbours:
         peers = [
             (
@@ -76,6 +89,17 @@ def describe(status: Status) -> str:
         ]
         parts.append(table([("peer", "step", "lane", "round trip", "in", "out"), *peers]))
     return "\n\n".join(parts)
+
+
+def _sites(status: Status) -> str:
+    rows = [
+        (s.name, str(s.workers), str(s.behind), human_bytes(s.bytes_in), human_bytes(s.bytes_out))
+        for s in status.sites[:MAX_SITES]
+    ]
+    more = len(status.sites) - MAX_SITES
+    return table([("site", "workers", "behind", "in", "out"), *rows]) + (
+        f"\nand {more} more" if more > 0 else ""
+    )
 
 
 def _some(names: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, TypedDict
@@ -21,6 +22,7 @@ class Keywords(TypedDict, total=False):
     listen: Strings
     announce: Strings
     name: str
+    site: str | None
     store: Literal["disk", "memory"]
     seed: PathLike | None
     keep: int
@@ -38,6 +40,7 @@ class Options:
     listen: Strings = ()  # by default every interface, on a free port that is then kept
     announce: Strings = ()  # addresses to give out instead of those listened on
     name: str = field(default_factory=socket.gethostname)
+    site: str | None = None  # shared by the nodes behind one link; by default, found by round trips
     store: Literal["disk", "memory"] = "disk"
     seed: PathLike | None = None  # a checkpoint whose blocks need not be downloaded
     keep: int = 2  # version folders: the one that engines load, and the one that they still map
@@ -57,6 +60,13 @@ class Options:
             raise NodeError(f"store must be 'disk' or 'memory', not {self.store!r}")
         if not 0 < len(self.name) <= 100 or not self.name.isprintable():
             raise NodeError("name must be 1 to 100 printable characters")
+        if len(self.site_name) > 100 or not self.site_name.isprintable():
+            raise NodeError("site must be at most 100 printable characters")
+
+    @property
+    def site_name(self) -> str:
+        """The same however it was typed on each machine. An empty one is no name."""
+        return " ".join(unicodedata.normalize("NFKC", self.site or "").casefold().split())
 
 
 def as_list(strings: Strings) -> list[str]:

@@ -27,6 +27,12 @@ class DialThrough(Action, frozen=True):
     may_relay: bool  # if no hole opens, the circuit itself becomes the link
 
 
+class Widen(Action, frozen=True):
+    """Give the link all its connections now. After a pause each one starts slowly, so more help."""
+
+    peer: PeerId
+
+
 class Drop(Action, frozen=True):
     """Close the link. The core has forgotten it, and needs no `Disconnected`."""
 

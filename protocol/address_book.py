@@ -22,6 +22,9 @@ class Entry:
     shared: PeerId = ""  # a neighbour that it was last known to have
     failures: int = 0
     retry_at: float = 0.0
+    is_silent: bool = False  # the last dial failed
+    was_left: bool = False  # the last link ended by our choice, and not by a fault
+    site: str = ""  # the name that it gave, when it was a neighbour
     is_vouched_for: bool = False  # listed as someone's neighbour since we last called it
     call_wait_s: float = 0.0  # between calls through `shared`
     call_at: float = 0.0
@@ -54,6 +57,13 @@ class AddressBook:
         entries = [e for e in self.entries.values() if e.was_neighbour and e.contact.addresses]
         entries.sort(key=lambda entry: entry.contact.peer not in self.context.neighbours)
         return [entry.contact for entry in entries[:64]]
+
+    def is_isolated(self) -> bool:
+        """Whether the publisher is the only member that this node has been able to link to."""
+        direct = [n for n in self.context.neighbours.values() if not n.via]
+        if len(direct) != 1 or not direct[0].is_origin:
+            return False
+        return any(e.is_silent and not e.was_neighbour for e in self.entries.values())
 
     def is_banned(self, peer: PeerId) -> bool:
         return self._banned_until.get(peer, -NEVER) > self.context.now

@@ -6,12 +6,14 @@ from random import Random
 
 from pulsecast.protocol.actions import Action, Send
 from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.messages import Message
+from pulsecast.protocol.messages import Message, Site
 from pulsecast.protocol.records import Version
 from pulsecast.protocol.settings import Settings
 
 NEVER = float("inf")
 ALL = -1  # the mask of every piece, however many there are
+
+WIDE_CONNECTIONS = 6  # 16 such links fill 200 Mbit/s two round trips into slow start
 MAX_REMEMBERED = 2048  # versions per neighbour
 
 
@@ -28,11 +30,16 @@ class Neighbour:
     via: PeerId | None = None  # the neighbour that relays the link
     features: frozenset[str] = frozenset()
     rtt_s: float = NEVER  # the least seen
+    timings: int = 0
     ping: tuple[int, float] | None = None
     is_random: bool = False
     was_called: bool = False  # we reached it by way of a circuit
     crowded: bool = False
     reassured_at: float = 0.0
+    site: Site | None = None
+    is_mate: bool = False  # it is in this node's site
+    doubted_until: float = 0.0  # it has listed a mate that nobody else knows, and is not there
+    is_wide: bool = False  # a long link between sites, with `WIDE_CONNECTIONS`
 
     # What it has told us that it holds.
     head: tuple[int, int, int] = (0, 0, -1)  # epoch, sequence, heartbeat
@@ -46,6 +53,7 @@ class Neighbour:
     window: list[float] = field(default_factory=lambda: [2.0, 1.0])
     delivered_at: float = 0.0
     resting_until: float = 0.0
+    busy_until: float = 0.0  # it is not asked for blocks before then
     strikes: int = 0
 
     # Its requests to us, and answers handed to the driver, indexed in the same way.
@@ -53,6 +61,15 @@ class Neighbour:
     sending: list[int] = field(default_factory=lambda: [0, 0])
     allowance: float = 0.0  # of requests that are cheap to make and dear to answer
     allowance_at: float = -NEVER
+
+    @property
+    def is_fed_at_home(self) -> bool:
+        """Whether it is in another site, and leaves the fetching to that site's gateways."""
+        return (
+            self.site is not None
+            and self.site.rank is None
+            and not (self.is_mate or self.is_origin)
+        )
 
     def can_read(self, version: Version) -> bool:
         """Whether it may be offered that version's patch."""

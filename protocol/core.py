@@ -30,12 +30,16 @@ from pulsecast.protocol.scheduler import Scheduler
 from pulsecast.protocol.seeding import Seeding
 from pulsecast.protocol.settings import Settings
 from pulsecast.protocol.signer import Signer
+from pulsecast.protocol.site_links import SiteLinks
+from pulsecast.protocol.sites import Sites
+from pulsecast.protocol.sources import Sources
 from pulsecast.protocol.streams import Streams
 from pulsecast.protocol.uploads import Uploads
 
 UPKEEP_S = 1.0  # between checks of whatever has no deadline of its own
 _NAMING_FIELDS: dict[type, str] = {
     **dict.fromkeys((messages.Have, messages.Want, messages.Piece, messages.Cancel), "version"),
+    **dict.fromkeys((messages.Claim, messages.Coming), "version"),
     messages.Missing: "name",
 }
 
@@ -69,12 +73,14 @@ class Core:
         self.context = context = Context(me, publisher, settings, rng, now)
         self.history = history = History(context, saved.versions, saved.applied)
         self.address_book = AddressBook(context, bootstrap, saved.contacts)
-        self.membership = Membership(context, self.address_book, history, self._drop)
-        self.scheduler = scheduler = Scheduler(context)
+        self.sites = sites = Sites(context, self.address_book)
+        self.links = links = SiteLinks(context, self.address_book, sites)
+        self.membership = Membership(context, self.address_book, history, sites, links, self._drop)
+        self.scheduler = scheduler = Scheduler(context, Sources(context, sites, links))
         self.uploads = Uploads(context)
-        self.reports = FleetReports(context, history)
+        self.reports = FleetReports(context, history, sites, self.address_book)
         self.patches = patches = Patches(
-            context, history, scheduler, self.uploads, saved.pieces, self.reports.downloaded
+            context, history, scheduler, self.uploads, links, saved.pieces, self.reports.downloaded
         )
         self.streams = Streams(context, history, patches)
         self.blobs = Blobs(context, saved.blobs)
@@ -83,7 +89,7 @@ class Core:
         self.follower = Follower(
             context, history, patches, self.blobs, scheduler, self.streams, resume
         )
-        self.seeding = Seeding(context, self.uploads, self._offer)
+        self.seeding = Seeding(context, self.uploads, links, self._offer)
         self._meter = meter = Meter(context)
         self.signer: Signer | None = None
         self.deadline = self._upkeep_at = self._started_at = now
@@ -121,6 +127,9 @@ class Core:
             messages.Pong: self.membership.on_pong,
             messages.WantPeers: meter.strict(self.membership.on_want_peers, 100),
             messages.Peers: meter.strict(self.membership.on_peers, 100),
+            messages.Site: meter.strict(sites.on_site, 10),
+            messages.Claim: self._on_claim,
+            messages.Coming: patches.on_coming,
             messages.Announce: meter.strict(self._on_announce, 1),
             messages.WantManifests: self._on_want_manifests,
             messages.Holdings: meter.strict(self._on_holdings, 1),
@@ -129,7 +138,8 @@ class Core:
             messages.Want: self.patches.on_want,
             messages.Piece: self._on_piece,
             messages.NextSegment: meter.lenient(self._on_segment, 1),
-            messages.WantBlock: lambda n, m: self.uploads.add(n, ServeBlock(n.id, m)),
+            messages.WantBlock: self._on_want_block,
+            messages.Busy: scheduler.on_busy,
             messages.Block: self._on_block,
             messages.Reports: meter.lenient(self.reports.on_reports, 1),
             messages.Cancel: self.uploads.on_cancel,
@@ -176,6 +186,9 @@ class Core:
             self._upkeep_at = context.now + UPKEEP_S * (0.5 + context.rng.random() / 2)
             fetching = any(not download.is_blocks for download in self.scheduler.downloads)
             busy = fetching or bool(self.seeding.waiting) or self.uploads.busy
+            if self.signer and not busy:
+                self.links.weigh_routes(self.reports.live(context.now))
+            self.links.tick()
             self.membership.tick(self.stale, busy, bool(self.follower.working))
             self.scheduler.tick()
             history = self.history
@@ -200,6 +213,7 @@ class Core:
         neighbour.via, neighbour.features = event.via, event.features
         context.neighbours[peer] = neighbour
         self.membership.joined(neighbour)
+        self.links.greet(neighbour)
         self.history.greet(neighbour)
         unseeded = {version.id for version in self.seeding.waiting}
         whole = [
@@ -215,6 +229,7 @@ class Core:
             self._forget(neighbour)
         else:
             self.membership.left(event.peer, None)
+            self.sites.left(None)
         self.membership.fill()
 
     def _drop(self, neighbour: Neighbour, reason: str, blamed: bool = False) -> None:
@@ -227,8 +242,10 @@ class Core:
     def _forget(self, neighbour: Neighbour) -> None:
         del self.context.neighbours[neighbour.id]
         self.membership.left(neighbour.id, neighbour)
+        self.sites.left(neighbour)
         self.scheduler.left(neighbour)
         self.seeding.left(neighbour)
+        self.uploads.left(neighbour)
         if self.follower.snapshot:
             self.follower.snapshot.left(neighbour)
         self._replan = True
@@ -264,8 +281,8 @@ class Core:
     def _drained(self, event: events.Drained) -> None:
         if neighbour := self.context.neighbours.get(event.peer):
             self.uploads.drained(neighbour, event.priority is Priority.BLOCK)
-            if self.seeding.waiting:
-                self.seeding.push()
+            if event.priority is not Priority.BLOCK:
+                self.seeding.drained(neighbour)
 
     def _encoded(self, event: events.Encoded) -> None:
         if version := self.streams.add(event.segment, None):
@@ -378,7 +395,7 @@ class Core:
     def _on_piece(self, neighbour: Neighbour, message: messages.Piece) -> bool:
         version = self.patches.version(message.version)
         if version is None or (version.is_provisional and message.index >= version.manifest.pieces):
-            if neighbour.is_origin:  # nobody else sends what was not asked for
+            if neighbour.is_origin or neighbour.is_wide:  # nobody else sends what was not asked for
                 self.streams.early.append((neighbour, message))
             return False
         is_whole = self.patches.on_piece(neighbour, message)
@@ -410,6 +427,14 @@ class Core:
         if self.seeding.waiting:
             self.seeding.confirmed(neighbour)
 
+    def _on_claim(self, neighbour: Neighbour, message: messages.Claim) -> None:
+        self.seeding.claimed(neighbour, message)
+        for download in self.scheduler.downloads:
+            # Mates at different anchors still trade blocks, which keep their places.
+            is_it = message.block or download.version.id == message.version
+            if is_it and download.is_blocks == message.block:
+                self.scheduler.sharing.on_claim(download, neighbour, message)
+
     def _on_have_blocks(self, neighbour: Neighbour, message: messages.HaveBlocks) -> bool:
         is_new = message.anchor != neighbour.anchor
         snapshot = self.follower.snapshot
@@ -425,10 +450,15 @@ class Core:
             self.scheduler.fill(neighbour)
         return is_new
 
+    def _on_want_block(self, neighbour: Neighbour, message: messages.WantBlock) -> None:
+        anchor = self.history.versions.get(message.anchor)
+        blocks = anchor.manifest.blocks if anchor else None
+        self.uploads.add_block(neighbour, ServeBlock(neighbour.id, message), blocks)
+
     def _on_block(self, neighbour: Neighbour, message: messages.Block) -> None:
         if self.follower.snapshot:
             self.follower.snapshot.on_block(neighbour, message)
-            self.scheduler.fill(neighbour)
+            self.scheduler.fill(neighbour, may_steal=True)
 
     def _on_missing(self, neighbour: Neighbour, message: messages.Missing) -> bool:
         if not message.block:

@@ -9,11 +9,12 @@ from itertools import takewhile
 from pulsecast.protocol.actions import Apply, OpenSnapshot
 from pulsecast.protocol.blobs import Blobs
 from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.download import Download
 from pulsecast.protocol.events import Failed, Fault, SnapshotOpened
 from pulsecast.protocol.history import History
 from pulsecast.protocol.patches import Patches
 from pulsecast.protocol.records import Version
-from pulsecast.protocol.scheduler import Download, Scheduler
+from pulsecast.protocol.scheduler import Scheduler
 from pulsecast.protocol.snapshot import Snapshot
 from pulsecast.protocol.streams import Streams
 

@@ -82,10 +82,14 @@ class History:
         head = verify_head(signed, self.context.publisher)
         if self.head and _rank(head) <= _rank(self.head):
             return False
+        is_heartbeat = self.head is not None and self.head.order == head.order
         self.head, self.signed_head, self.newest = head, signed, self.versions[head.manifest]
         self.signed_at = self.context.now - age_s
         for neighbour in self.context.neighbours.values():
-            if neighbour.head < _rank(head):
+            if neighbour.is_fed_at_home:  # it can ask for the manifest, if its site fails it
+                if is_heartbeat and neighbour.head < _rank(head):
+                    self._tell(neighbour, may_attach=False)
+            elif neighbour.head < _rank(head):
                 self._tell(neighbour)
         return True
 
@@ -168,9 +172,10 @@ class History:
     def _patch_room_bytes(self, model_bytes: int) -> float:
         return max(self.context.settings.patch_share * model_bytes, min(model_bytes, FREE_BYTES))
 
-    def _tell(self, neighbour: Neighbour) -> None:
+    def _tell(self, neighbour: Neighbour, may_attach: bool = True) -> None:
         assert self.head and self.newest
-        manifest = self.newest.encoded if neighbour.head[:2] < self.head.order else None
+        is_news = may_attach and neighbour.head[:2] < self.head.order
+        manifest = self.newest.encoded if is_news else None
         age_ms = int(min((self.context.now - self.signed_at) * 1000, 1 << 40))
         neighbour.head = max(neighbour.head, _rank(self.head))
         self.context.send(neighbour, Announce(self.signed_head, manifest, age_ms))

@@ -5,6 +5,7 @@ list their own neighbours with round trips, so a near peer's near peers are trie
 """
 
 from collections.abc import Callable
+from heapq import nsmallest
 
 from pulsecast.protocol.actions import Dial
 from pulsecast.protocol.address_book import NEARER_BY_S, AddressBook, Entry
@@ -13,9 +14,12 @@ from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.history import History
 from pulsecast.protocol.identity import PeerId
 from pulsecast.protocol.messages import MAX_ADDRESSES, Contact, Peers, Ping, Pong, WantPeers
+from pulsecast.protocol.site_links import SiteLinks
+from pulsecast.protocol.sites import Sites
 
 LISTED_NEIGHBOURS = 16
 LISTED_OTHERS = 8
+LISTED_ALIKE = 4
 MAX_BACKOFF_S = 30.0  # so that a member which is back is found within an RL step
 BOOTSTRAP_BACKOFF_S = 3.0  # for peers without which the node may have no swarm
 MAX_FAILURES = 12  # in a row, which takes minutes; then the member is forgotten
@@ -30,10 +34,13 @@ class Membership:
         context: Context,
         address_book: AddressBook,
         history: History,
+        sites: Sites,
+        links: SiteLinks,
         drop: Callable[[Neighbour, str], None],
     ) -> None:
         self.context = context
         self._address_book, self._drop = address_book, drop
+        self._sites, self._links = sites, links
         self._circuits = Circuits(context, address_book, history, drop)
         self._dialling: dict[PeerId, bool] = {}  # whether each is to be a random link
         self._pings = 0
@@ -49,6 +56,7 @@ class Membership:
             kept = entry.contact.addresses if entry.is_bootstrap or neighbour.dialled else ()
             addresses = tuple(dict.fromkeys(neighbour.addresses + kept))[:MAX_ADDRESSES]
             entry.contact, entry.was_neighbour = Contact(neighbour.id, addresses), True
+            entry.is_silent = False
         self._ping(neighbour)
 
     def left(self, peer: PeerId, neighbour: Neighbour | None) -> None:
@@ -59,6 +67,7 @@ class Membership:
             self._dialling[peer] = is_random
         if entry is None:
             return
+        entry.is_silent = neighbour is None
         lasted = neighbour is not None and context.now - neighbour.since > 5 * SETTLE_S
         entry.failures = 0 if lasted else entry.failures + 1
         vital = entry.is_bootstrap or peer == context.publisher or not context.neighbours
@@ -80,10 +89,12 @@ class Membership:
 
     def on_pong(self, neighbour: Neighbour, message: Pong) -> None:
         if neighbour.ping and neighbour.ping[0] == message.number:
-            if neighbour.rtt_s == NEVER:  # by now it has timed us too, and can use our timings
-                self._send_peers(neighbour)
+            is_first = neighbour.rtt_s == NEVER
             neighbour.rtt_s = min(neighbour.rtt_s, self.context.now - neighbour.ping[1])
-            neighbour.ping = None
+            neighbour.ping, neighbour.timings = None, neighbour.timings + 1
+            self._sites.judge(neighbour)
+            if is_first:  # by now it has timed us too, and can use our timings
+                self._send_peers(neighbour)
             if entry := self._address_book.entries.get(neighbour.id):
                 entry.rtt_s = neighbour.rtt_s
 
@@ -116,13 +127,18 @@ class Membership:
             silent_s = context.now - neighbour.heard_at
             if silent_s > settings.silence_s:
                 self._drop(neighbour, f"silent for {silent_s:.0f} s")
-            elif silent_s > settings.ping_s and neighbour.ping is None:
+            elif neighbour.ping is None and (
+                silent_s > settings.ping_s or self._may_be_nearer(neighbour)
+            ):
                 self._ping(neighbour)
         if settings.explore and not busy:
             self._trim()
             self._improve()
         if stale and context.now >= self._rescue_at:
             self._rescue()
+        if context.me == context.publisher:
+            for neighbour in self._links.take_surplus():
+                self._send_peers(neighbour)
         if entry := self._circuits.tick(is_applying, self._dialling):
             self._dial(entry, False, may_relay=bool(entry.failures))
         self.fill()
@@ -138,9 +154,15 @@ class Membership:
             for entry in self._candidates():
                 if entry.is_bootstrap:
                     self._dial(entry, True)
-        roles = [n.is_random for n in self._chosen()] + list(self._dialling.values())
+        needed = self._links.needed
+        if settings.explore:
+            self._dial_needed()
+        roles = [n.is_random for n in self._chosen()]
+        roles += [is_random for peer, is_random in self._dialling.items() if peer not in needed]
         random_gap = settings.random_links - sum(roles)
         near_gap = self._near_wanted() - roles.count(False)
+        if near_gap > 0 and self._rivals() > settings.crowded_links:  # or a crowd would never rest
+            near_gap = 0
         if not settings.explore or max(random_gap, near_gap) <= 0:
             return
         candidates = self._candidates()
@@ -153,24 +175,51 @@ class Membership:
         for entry in candidates[: max(near_gap, 0)]:
             self._dial(entry, False)
 
+    def _dial_needed(self) -> None:
+        context, book = self.context, self._address_book
+        for peer, contact in self._links.needed.items():
+            if peer in context.neighbours or peer in self._dialling or book.is_banned(peer):
+                continue
+            entry = book.learn(contact)
+            if entry and (entry.was_left or entry.retry_at <= context.now):
+                self._dial(entry, False)
+
+    def _may_be_nearer(self, neighbour: Neighbour) -> bool:
+        """A node that is starting answers slowly, which can make a mate look far away."""
+        is_far = neighbour.rtt_s >= self.context.settings.site_rtt_s
+        return is_far and self.context.now - neighbour.since > 2**neighbour.timings - 1
+
     def _near_wanted(self) -> int:
         """Uploaders share their uplinks evenly, so a node that few have dialled would be slow."""
         settings, neighbours = self.context.settings, self.context.neighbours.values()
-        lacking = (
-            settings.least_links
-            - settings.random_links
-            - sum(not (n.dialled or n.anchor or n.via) for n in neighbours)
+        is_member = self._sites.rank is None  # of a large site, where only mates are of use
+        given = sum(
+            n.id in self._links.needed or not (n.dialled or n.anchor or n.via)
+            for n in neighbours
+            if n.is_mate or not is_member
         )
+        lacking = settings.least_links - given - (0 if is_member else settings.random_links)
         return max(settings.near_links, lacking)
 
+    def _rivals(self, with_joiners: bool = False) -> int:
+        """Neighbours that compete for this node's uplink, and could go elsewhere."""
+        is_origin = self.context.me == self.context.publisher
+        return sum(
+            (with_joiners or n.applied is not None)
+            and (is_origin or not n.is_fed_at_home)
+            and not self._links.serves(n)
+            for n in self.context.neighbours.values()
+        )
+
     def _chosen(self) -> list[Neighbour]:
-        neighbours = self.context.neighbours.values()
-        return [n for n in neighbours if n.dialled and not (n.crowded or n.via)]
+        neighbours, needed = self.context.neighbours.values(), self._links.needed
+        return [n for n in neighbours if n.dialled and not (n.crowded or n.via or n.id in needed)]
 
     def _trim(self) -> None:
         context, settings = self.context, self.context.settings
         direct = [n for n in context.neighbours.values() if not n.via]
-        settled = [n for n in direct if context.now - n.since > SETTLE_S]
+        spare = [n for n in direct if n.id not in self._links.needed]
+        settled = [n for n in spare if context.now - n.since > SETTLE_S]
         crowded = [n for n in settled if n.crowded and n.dialled]
         if crowded and len(direct) - len(crowded) >= settings.random_links:
             self._leave(crowded[0], "it is crowded")
@@ -178,12 +227,14 @@ class Membership:
         if len(random) > settings.random_links:
             self._leave(min(random, key=lambda n: n.since), "rotated out")
         timed = [n for n in self._chosen() if not n.is_random and n.rtt_s < NEVER]
-        for neighbour in sorted(timed, key=lambda n: n.rtt_s)[self._near_wanted() :]:
+        for neighbour in sorted(timed, key=lambda n: (not n.is_mate, n.rtt_s))[
+            self._near_wanted() :
+        ]:
             self._leave(neighbour, "a nearer peer was found")
 
     def _improve(self) -> None:
         context, settings = self.context, self.context.settings
-        near = [n.rtt_s for n in self._chosen() if not n.is_random]
+        near = [n.rtt_s * (not n.is_mate) for n in self._chosen() if not n.is_random]
         if len(self._dialling) > 1 or len(near) != self._near_wanted():
             return
         if context.now >= self._rotate_at and (candidates := self._candidates()):
@@ -209,6 +260,7 @@ class Membership:
         self._drop(neighbour, reason)
         if entry := self._address_book.entries.get(neighbour.id):
             entry.retry_at = self.context.now + MAX_BACKOFF_S
+            entry.was_left = True
 
     def _candidates(self) -> list[Entry]:
         now, dialling = self.context.now, self._dialling
@@ -216,7 +268,7 @@ class Membership:
         return [e for e in strangers if e.retry_at <= now and e.contact.peer not in dialling]
 
     def _dial(self, entry: Entry, is_random: bool, may_relay: bool = False) -> None:
-        self._dialling[entry.contact.peer] = is_random
+        self._dialling[entry.contact.peer], entry.was_left = is_random, False
         if may_relay:
             self._circuits.call(entry, may_relay)
         else:
@@ -226,6 +278,13 @@ class Membership:
         self._pings += 1
         neighbour.ping = (self._pings, self.context.now)
         self.context.send(neighbour, Ping(self._pings))
+
+    def _alike(self, to: Neighbour, entries: list[Entry]) -> list[Entry]:
+        """Those that may share its site. Most members meet the publisher, so it introduces them."""
+        name = to.site.name if to.site else ""
+        met = [e for e in entries if e.was_neighbour and e.rtt_s < NEVER and e.site == name]
+        met = [e for e in met if e.contact.peer != to.id and (e.was_left or not e.failures)]
+        return nsmallest(LISTED_ALIKE, met, key=lambda entry: abs(entry.rtt_s - to.rtt_s))
 
     def _send_peers(self, to: Neighbour) -> None:
         context = self.context
@@ -237,6 +296,8 @@ class Membership:
             for n in context.rng.sample(linked, min(len(linked), LISTED_NEIGHBOURS))
         ]
         entries = list(self._address_book.entries.values())
+        if context.me == context.publisher:
+            listed += [(e.contact, round(e.rtt_s * 1000)) for e in self._alike(to, entries)]
         others = context.rng.sample(entries, min(len(entries), LISTED_OTHERS))
         listed += [
             (entry.contact, None)
@@ -244,5 +305,6 @@ class Membership:
             if not entry.failures and entry.contact.peer not in context.neighbours
         ]
         # A crowd of joiners must not push out the neighbours that can pass a patch on at once.
-        rivals = sum(bool(n.applied or not to.applied) for n in context.neighbours.values())
-        context.send(to, Peers(listed, rivals > context.settings.crowded_links))
+        rivals = self._rivals(with_joiners=not to.applied)
+        is_spare = context.me == context.publisher and self._links.is_surplus(to)
+        context.send(to, Peers(listed, is_spare or rivals > context.settings.crowded_links))

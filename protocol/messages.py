@@ -16,11 +16,13 @@ from pulsecast.protocol.records import MAX_PIECE_BYTES, MAX_UNITS, Count, Featur
 from pulsecast.protocol.segments import MAX_SEGMENT_BYTES
 
 MAX_ADDRESSES = 16  # of one node
+GATEWAYS = 16  # members that fetch for a site; each is linked to all the others
 
 Text: TypeAlias = Annotated[str, Meta(max_length=300)]
 Addresses: TypeAlias = Annotated[tuple[Text, ...], Meta(max_length=MAX_ADDRESSES)]
 Index: TypeAlias = Annotated[int, Meta(ge=0, lt=MAX_UNITS)]
 Indices: TypeAlias = Annotated[list[Index], Meta(max_length=1024)]
+Rank: TypeAlias = Annotated[int, Meta(ge=0, le=GATEWAYS)]
 Mask: TypeAlias = Annotated[bytes, Meta(max_length=MAX_UNITS // 8)]
 SignedHead: TypeAlias = Annotated[bytes, Meta(max_length=1024)]
 
@@ -188,6 +190,13 @@ class Missing(Message, frozen=True):
     block: bool
 
 
+class Busy(Message, frozen=True):
+    """Answers a `WantBlock`: the sender has it, but another may be able to send it sooner."""
+
+    anchor: Hash
+    index: Index
+
+
 class WantBlob(Message, frozen=True):
     blob: Hash
     part: Index
@@ -198,6 +207,37 @@ class BlobPart(Message, frozen=True):
     blob: Hash
     part: Index
     compressed: bytes
+
+
+class Site(Message, frozen=True):
+    """The sender's place in its site, sent whenever that changes."""
+
+    name: Text  # as it was configured, or empty
+    mates: Annotated[list[Contact], Meta(max_length=GATEWAYS)]  # its first-ranked neighbours
+    first: Text  # the first gateway, who stands for the site
+    rank: Rank | None  # among the gateways, if it is one
+    gateways: Rank
+    has_origin: bool = False
+    is_spared: bool = False  # the origin sends to other sites itself, and its mates should not
+    welcome: Rank = 0  # gateways of each site that the origin has room for, or 0 for none
+    welcomes_loners: bool = False  # and whether it has for sites of one worker
+
+
+class Claim(Message, frozen=True):
+    """The sender's site is fetching these units from outside, so nobody else there needs to."""
+
+    version: Hash
+    indices: Indices
+    block: bool
+    is_fed: bool | None = None  # passes on what the publisher's last `Coming` said
+
+
+class Coming(Message, frozen=True):
+    """The sender, which is upstream of a gateway, is sending it these pieces unasked."""
+
+    version: Hash
+    indices: Indices
+    is_fed: bool  # from the origin: so it will all that the site lacks, until it says otherwise
 
 
 class Report(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -211,6 +251,9 @@ class Report(msgspec.Struct, array_like=True, frozen=True, gc=False):
     features: Features = ()
     link_rate: Count = 0  # bytes a second that it has lately downloaded at; 0 if it cannot tell
     is_verified: bool = False  # the live weights have been checked against that version
+    site: Text = ""  # its name, or else the end of its first gateway's peer id
+    site_bytes: tuple[Count, Count] = (0, 0)  # from other sites and to them, since it started
+    is_isolated: bool = False  # it can reach no member but the publisher
 
     @property
     def release(self) -> str:
@@ -226,7 +269,7 @@ class Reports(Message, frozen=True):
 KINDS: tuple[type[Message], ...] = (
     *(Hello, Refusal, Ping, Pong, WantPeers, Peers, Announce, WantManifests, Holdings, Have),
     *(HaveBlocks, Want, Piece, WantBlock, Block, Cancel, Missing, WantBlob, BlobPart),
-    *(Ready, Reports, NextSegment),
+    *(Ready, Reports, NextSegment, Site, Claim, Coming, Busy),
 )
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 _DECODERS: list[msgspec.msgpack.Decoder[Any]] = [msgspec.msgpack.Decoder(kind) for kind in KINDS]

@@ -5,13 +5,18 @@ from collections.abc import Callable, Mapping
 from pulsecast.protocol import masks
 from pulsecast.protocol.actions import ServePiece, StorePiece
 from pulsecast.protocol.context import ALL, NEVER, Context, Neighbour
+from pulsecast.protocol.download import Download
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.features import SEGMENTS
 from pulsecast.protocol.history import History
-from pulsecast.protocol.messages import Have, Missing, Piece, Want
+from pulsecast.protocol.messages import GATEWAYS, Coming, Have, Missing, Piece, Want
 from pulsecast.protocol.records import Version
-from pulsecast.protocol.scheduler import Download, Scheduler
+from pulsecast.protocol.scheduler import Scheduler
+from pulsecast.protocol.site_links import SiteLinks
+from pulsecast.protocol.sites import stripes
 from pulsecast.protocol.uploads import Uploads
+
+MAX_FORWARDS = 8  # sites, the farthest; that is half a copy from each gateway, and the rest pull
 
 
 class Patches:
@@ -23,6 +28,7 @@ class Patches:
         history: History,
         scheduler: Scheduler,
         uploads: Uploads,
+        links: SiteLinks,
         held: Mapping[bytes, int],
         on_downloaded: Callable[[int, float], None],
     ) -> None:
@@ -30,7 +36,7 @@ class Patches:
         self.downloads: dict[bytes, Download] = {}
         self.deadline = NEVER
         self._history, self._scheduler, self._uploads = history, scheduler, uploads
-        self._on_downloaded = on_downloaded
+        self._links, self._on_downloaded = links, on_downloaded
         self._unannounced: dict[bytes, Download] = {}
         self._announced_at = -NEVER
         for name, mask in held.items():
@@ -94,6 +100,24 @@ class Patches:
                 self.context.send(neighbour, Missing(message.version, index, False))
                 return
 
+    def on_coming(self, neighbour: Neighbour, message: Coming) -> None:
+        download = self.downloads.get(message.version)
+        is_its_job = neighbour.is_origin or self._links.is_upstream(neighbour)
+        if is_its_job and download and download in self._scheduler.downloads:
+            download.inflow.hear_of_feeding(message.is_fed if neighbour.is_origin else None)
+            self._scheduler.expect(download, message.indices, neighbour)
+
+    def _forward(self, version: Version, index: int) -> None:
+        """Send a piece on to the gateways that count on this one, which saves them a round trip."""
+        context, links = self.context, self._links
+        waiting = [n for n in context.neighbours.values() if n.is_wide and links.is_downstream(n)]
+        for n in sorted(waiting, key=lambda n: -n.rtt_s)[:MAX_FORWARDS]:
+            is_its_own = n.site and stripes(n.site.rank, n.site.gateways) >> index % GATEWAYS & 1
+            is_of_use = n.applied and not n.pieces.get(version.id, 0) >> index & 1
+            if is_its_own and is_of_use and n.can_read(version) and not n.queued[0]:
+                context.send(n, Coming(version.id, [index], False))
+                self._uploads.add(n, ServePiece(n.id, version, index))
+
     def on_piece(self, neighbour: Neighbour, message: Piece) -> bool:
         """Returns whether that completed a patch."""
         context, index = self.context, message.index
@@ -109,14 +133,18 @@ class Patches:
             download.held |= 1 << index
             download.unannounced |= 1 << index
             context.actions.append(StorePiece(version, index, message.data))
+            if self._links.forwards >> index % GATEWAYS & 1:
+                self._forward(version, index)
             self._unannounced[version.id] = download
             self.deadline = self._announced_at + context.settings.have_s
             if self.deadline <= context.now or download.is_finished or neighbour.is_origin:
                 self.tick()
-            download.timed_bytes += len(message.data) * (not version.is_provisional)
+            download.timed_bytes += version.manifest.piece_size(index) * (
+                not version.is_provisional
+            )
             if download.is_finished:
                 self._on_downloaded(download.timed_bytes, context.now - download.known_at)
-        self._scheduler.fill(neighbour)
+        self._scheduler.fill(neighbour, may_steal=True)
         return is_new and download.is_finished
 
     def tick(self) -> None:
@@ -126,6 +154,7 @@ class Patches:
             news = Have(name, masks.to_bytes(download.held))
             for neighbour in context.neighbours.values():
                 lacking = download.unannounced & ~neighbour.pieces.get(name, 0)
+                lacking *= not neighbour.is_fed_at_home
                 is_of_use = lacking or download.is_finished or neighbour.is_origin
                 if is_of_use and neighbour.can_read(download.version):
                     context.send(neighbour, news)

@@ -9,11 +9,13 @@ from collections import deque
 
 import msgspec
 
+from pulsecast.protocol.address_book import AddressBook
 from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.events import Serving
 from pulsecast.protocol.features import RELEASE
 from pulsecast.protocol.history import History
 from pulsecast.protocol.messages import MAX_REPORTS, Report, Reports
+from pulsecast.protocol.sites import Sites
 
 MIN_TIMED_BYTES = 512 << 10  # less could fit in a shaper's burst, or a socket's buffer
 RENEW_S = 5.0  # 1,000 workers then send the publisher about 15 kB a second
@@ -26,10 +28,13 @@ MAX_WORKERS = 100_000
 class FleetReports:
     """The part of the core that makes, relays and, on the publisher, keeps workers' reports."""
 
-    def __init__(self, context: Context, history: History) -> None:
+    def __init__(
+        self, context: Context, history: History, sites: Sites, address_book: AddressBook
+    ) -> None:
         self.context = context
         self.deadline = NEVER
-        self._history = history
+        self.site_bytes = (0, 0)  # from other sites and to them, which the driver counts
+        self._history, self._sites, self._address_book = history, sites, address_book
         self._heard: dict[str, tuple[Report, float]] = {}  # on the publisher
         self._outgoing: dict[str, Report] = {}
         self._own: Report | None = None
@@ -84,7 +89,13 @@ class FleetReports:
         self._heard = {w: h for w, h in self._heard.items() if context.now - h[1] < EXPIRY_S}
         if self._own and self._renew_at <= context.now:
             rate = max(self._rates, default=0)
-            self._outgoing[self._own.worker] = msgspec.structs.replace(self._own, link_rate=rate)
+            self._outgoing[self._own.worker] = msgspec.structs.replace(
+                self._own,
+                link_rate=rate,
+                site=self._sites.name,
+                site_bytes=self.site_bytes,
+                is_isolated=self._address_book.is_isolated(),
+            )
             self._renew_s = min(2 * self._renew_s, RENEW_S)
             self._renew_at = context.now + self._renew_s
         neighbours, reports = context.neighbours, list(self._outgoing.values())

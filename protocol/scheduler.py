@@ -5,78 +5,27 @@ window of requests, which grows while its answers come promptly and shrinks when
 that no unit waits long behind a busy peer. A unit that is late all the same is asked of another.
 """
 
-from dataclasses import dataclass, field
-
 from pulsecast.protocol import masks
 from pulsecast.protocol.context import NEVER, Context, Neighbour
-from pulsecast.protocol.messages import Cancel, Want, WantBlock
-from pulsecast.protocol.records import Version
+from pulsecast.protocol.download import Download
+from pulsecast.protocol.messages import Busy, Cancel, Want, WantBlock
+from pulsecast.protocol.sharing import LOOK_S
+from pulsecast.protocol.sources import NEAR_S, Sources
 
-NEAR_S = 0.025  # a round trip within a region, or to the next
-NEAR_BACKLOG_PIECES = 16  # in simulation, 8 to 32 do about as well
-ENDGAME_PIECES = 6  # so few that asking twice costs little
 STALL_PIECES = 32  # a download has stalled if none came in the time that this many took
 MIN_PIECES_ASKED = 4  # of all neighbours together
+BUSY_S = 0.1  # on average, before a neighbour that is sending another a block is asked again
 BLOCK_QUEUE_S = 0.5  # as `Settings.queue_s`, for blocks, which are far larger than pieces
 MAX_BLOCK_WINDOW = 8  # 32 MiB on its way from one neighbour
 FIRST_LATENESS_S = (2.0, 60.0)  # for pieces and for blocks, until some have been timed
 MIN_LATENESS_S = (0.15, 2.0)
 
 
-@dataclass(slots=True, eq=False)
-class Download:
-    """A patch's pieces, or with `hashes` a snapshot's blocks."""
-
-    version: Version
-    count: int
-    active_at: float  # when a unit last arrived
-    held: int = 0
-    hashes: list[bytes] | None = None
-    is_blocks: bool = False
-    full: int = 0
-    taken: int = 0  # held, being checked, or asked for and not yet late
-    unannounced: int = 0
-    offers: dict[Neighbour, int] = field(default_factory=dict)
-    tally: masks.Tally = field(default_factory=masks.Tally)  # of offers other than the origin's
-    requests: dict[int, dict[Neighbour, float]] = field(default_factory=dict)
-    nearby: int = 0  # offered by a near neighbour
-    may_ask_origin: bool = False
-    started_at: float = NEVER  # when it was first looked for
-    overdue_at: float = NEVER  # when the swarm has had as long again as the origin took to seed it
-    known_at: float = 0.0  # when its manifest came
-    timed_bytes: int = 0  # that have arrived since
-    is_stalled: bool = False  # overdue, and what is left has slowed to a trickle
-    on_hold: bool = False  # the store is behind, so nothing more is asked for
-
-    def __post_init__(self) -> None:
-        self.full, self.taken = (1 << self.count) - 1, self.held
-        self.is_blocks, self.known_at = self.hashes is not None, self.active_at
-
-    def extend(self, version: Version) -> None:
-        """A stream's patch has more pieces, or at last its manifest."""
-        self.version, self.count = version, version.manifest.pieces
-        self.full = (1 << self.count) - 1
-
-    @property
-    def complete(self) -> bool:
-        return self.held == self.full
-
-    @property
-    def is_finished(self) -> bool:
-        """Whether it is complete, and cannot grow."""
-        return self.held == self.full and not self.version.is_provisional
-
-    @property
-    def obtainable(self) -> bool:
-        """Whether some neighbour offers any of what is missing."""
-        return any(offer & ~self.held for offer in self.offers.values())
-
-
 class Scheduler:
     """The part of the core that has requests outstanding, and knows who has what."""
 
-    def __init__(self, context: Context) -> None:
-        self.context = context
+    def __init__(self, context: Context, sources: Sources) -> None:
+        self.context, self._sources, self.sharing = context, sources, sources.sharing
         self.downloads: list[Download] = []  # the most urgent first
         self.deadline = NEVER
         self._latency_s: list[float | None] = [None, None]
@@ -105,11 +54,18 @@ class Scheduler:
                 download.nearby = download.nearby & ~before | mask
             if before & ~mask:
                 download.tally.remove(before & ~mask)
+        if neighbour.is_mate:
+            download.inflow.inside |= mask
+            if before & ~mask:
+                self.sharing.offers_changed(download)
+        elif mask and self.deadline > now + 2 * LOOK_S[download.is_blocks]:
+            self.deadline = min(self.deadline, self.sharing.tick(download))
 
     def left(self, neighbour: Neighbour) -> None:
         for download in self.downloads:
             self.offer(download, neighbour, 0)
             del download.offers[neighbour]
+            self.sharing.left(download, neighbour)
             for index in [i for i, askers in download.requests.items() if neighbour in askers]:
                 self._release(download, index, neighbour)
         self.fill_all()
@@ -119,14 +75,28 @@ class Scheduler:
         context, kind = self.context, download.is_blocks
         download.active_at = neighbour.delivered_at = context.now
         neighbour.strikes = 0
+        self.sharing.arrived(download)
         asked_at = download.requests.get(index, {}).pop(neighbour, None)
         if asked_at is not None:
             self._learn(neighbour, kind, context.now - asked_at)
+            if not neighbour.is_mate:
+                self._sources.delivered(download, neighbour, context.now - asked_at)
             neighbour.asked[kind] -= 1
         freed = self._withdraw(download, index)
         download.taken |= 1 << index
         for other in freed:
             self.fill(other)
+
+    def expect(self, download: Download, indices: list[int], sender: Neighbour) -> None:
+        """These are being sent unasked from outside the site. They count as asked for."""
+        indices = [i for i in indices if i < download.count and not download.held >> i & 1]
+        for index in indices:
+            askers = download.requests.setdefault(index, {})
+            sender.asked[False] += sender not in askers
+            askers.setdefault(sender, self.context.now)
+            download.taken |= 1 << index
+        self.sharing.claim(download, indices, sender)
+        self.deadline = min(self.deadline, self.sharing.tick(download))
 
     def refused(self, download: Download, index: int, neighbour: Neighbour) -> None:
         if neighbour not in download.requests.get(index, ()):
@@ -138,12 +108,21 @@ class Scheduler:
         self.rest(neighbour)
         self.fill_all()
 
-    def fill_all(self) -> None:
+    def on_busy(self, neighbour: Neighbour, message: Busy) -> None:
+        context = self.context
+        for download in self.downloads:
+            if download.is_blocks and neighbour in download.requests.get(message.index, ()):
+                self._release(download, message.index, neighbour)
+                neighbour.busy_until = context.now + 2 * BUSY_S * context.rng.random()
+                self.deadline = min(self.deadline, neighbour.busy_until)
+                self.fill_all()
+
+    def fill_all(self, may_steal: bool = False) -> None:
         if self.downloads:
             for neighbour in sorted(self.context.neighbours.values(), key=lambda n: n.rtt_s):
-                self.fill(neighbour)
+                self.fill(neighbour, may_steal)
 
-    def fill(self, neighbour: Neighbour) -> None:
+    def fill(self, neighbour: Neighbour, may_steal: bool = False) -> None:
         context = self.context
         if neighbour.resting_until > context.now:
             return
@@ -152,22 +131,13 @@ class Scheduler:
             room = int(neighbour.window[kind]) - neighbour.asked[kind]
             if room <= 0 or download.on_hold:
                 continue
-            wanted = download.offers.get(neighbour, 0) & ~download.taken
-            if neighbour.is_origin and not kind:
-                if download.is_stalled:
-                    wanted = download.offers.get(neighbour, 0) & ~download.held
-                wanted = wanted and self._spare_origin(download, wanted)
-            elif neighbour.rtt_s >= NEAR_S and not kind:
-                # A near copy comes sooner and costs less, unless near neighbours cannot keep up.
-                if (download.nearby & ~download.taken).bit_count() < NEAR_BACKLOG_PIECES:
-                    wanted &= ~download.nearby
-            elif (
-                not wanted
-                and not kind
-                and download.count - download.held.bit_count() <= ENDGAME_PIECES
-            ):
-                wanted = self._worth_racing(download, neighbour)
-            if wanted:
+            if kind and neighbour.busy_until > context.now:
+                self.deadline = min(self.deadline, neighbour.busy_until)
+                continue
+            lateness_s = self._lateness_s(False) if neighbour.is_origin else 0.0
+            if wanted := self._sources.wanted(download, neighbour, lateness_s, may_steal):
+                if not neighbour.is_mate:
+                    room = min(room, self._sources.room_outside(download))
                 self._ask(download, neighbour, wanted, room)
 
     def tick(self) -> None:
@@ -176,6 +146,7 @@ class Scheduler:
         self.deadline = NEVER
         for download in self.downloads:
             lateness_s = self._lateness_s(download.is_blocks)
+            self.deadline = min(self.deadline, self.sharing.tick(download))
             for index, askers in list(download.requests.items()):
                 for neighbour, asked_at in list(askers.items()):
                     quiet_s = context.now - max(asked_at, neighbour.delivered_at)
@@ -187,6 +158,10 @@ class Scheduler:
                         self.rest(neighbour)
                 if askers and context.now - max(askers.values()) > lateness_s * len(askers):
                     download.taken &= ~(1 << index)
+            for index in self._sources.stragglers(download):
+                download.inflow.release(index)
+                download.taken &= ~(1 << index)
+                download.needs_origin = True  # its connections are warm
             if download.version.is_provisional:  # a lull may only be the encoder's
                 download.active_at = context.now
             idle_s = context.now - download.active_at
@@ -200,28 +175,7 @@ class Scheduler:
                     download.held.bit_count() + 1
                 )
                 download.is_stalled |= idle_s > max(STALL_PIECES * pace_s, MIN_LATENESS_S[0])
-        self.fill_all()
-
-    def _worth_racing(self, download: Download, neighbour: Neighbour) -> int:
-        """Those of the last pieces that were asked of far neighbours, and that this one has."""
-        offered, mask = 0 if neighbour.is_origin else download.offers.get(neighbour, 0), 0
-        for index, askers in download.requests.items():
-            if offered >> index & 1 and all(asker.rtt_s >= NEAR_S for asker in askers):
-                mask |= 1 << index
-        is_large = download.count > 8 * ENDGAME_PIECES
-        return mask if is_large and not download.version.is_provisional else 0
-
-    def _spare_origin(self, download: Download, wanted: int) -> int:
-        """The origin's uplink is the scarcest, and it has already sent every piece to someone."""
-        if len(self.context.neighbours) == 1:
-            return wanted
-        now, tally = self.context.now, download.tally
-        wait_s = max(self.context.settings.origin_wait_s, self._lateness_s(False))
-        if download.may_ask_origin and now - download.active_at > 2 * wait_s:
-            return wanted
-        if download.is_stalled:  # what is still rare went to a worker that is slow to upload
-            return wanted & ~tally.more_than_once()
-        return wanted & ~tally.anywhere() if download.may_ask_origin else 0
+        self.fill_all(may_steal=True)
 
     def _ask(self, download: Download, neighbour: Neighbour, wanted: int, room: int) -> None:
         context = self.context
@@ -239,6 +193,8 @@ class Scheduler:
         neighbour.asked[download.is_blocks] += len(indices)
         if self.deadline == NEVER:
             self.deadline = context.now + self._lateness_s(download.is_blocks) / 3
+        if not neighbour.is_mate:
+            self.sharing.claim(download, indices, neighbour)
         version = download.version
         if download.hashes is None:
             context.send(neighbour, Want(version.id, indices))
@@ -262,6 +218,7 @@ class Scheduler:
             least = 1.0 + (kind and latency_s < 4 * queue_s)
             if not kind:  # a node with few sources would leave them idle for each round trip
                 least = max(least, MIN_PIECES_ASKED // len(self.context.neighbours))
+                least = max(least, 2 * self._sources.keeps_busy(neighbour))
             neighbour.window[kind] = max(window - 0.5, least)
         elif neighbour.asked[kind] >= int(window):
             most = MAX_BLOCK_WINDOW if kind else settings.max_window
@@ -293,6 +250,8 @@ class Scheduler:
         if not download.requests[index]:
             del download.requests[index]
             download.taken &= ~(1 << index)
+            if not neighbour.is_mate:
+                download.inflow.release(index)
 
     def rest(self, neighbour: Neighbour) -> None:
         """Rest a neighbour that did not deliver. It may just be slow, so it is never banned."""

@@ -8,13 +8,20 @@ Those that a slow one still sits on at the end go to a fast one too.
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 
+from pulsecast.protocol import masks
 from pulsecast.protocol.actions import ServePiece
 from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.feeding import Feeding
+from pulsecast.protocol.messages import GATEWAYS, Claim, Coming, Have
 from pulsecast.protocol.records import Version
+from pulsecast.protocol.site_links import SiteLinks
+from pulsecast.protocol.sites import stripes
 from pulsecast.protocol.uploads import Uploads
 
 MIN_PATIENCE_S = 1.0
+FEEDING_TICK_S = 0.02
 RACE_AFTER_S = 0.1  # besides round trips; longer than a busy worker's loop may take to answer
 
 
@@ -32,18 +39,20 @@ class Seeding:
     """The part of a publisher's core that pushes pieces. `offer` is told of each finished patch."""
 
     def __init__(
-        self, context: Context, uploads: Uploads, offer: Callable[[Version], None]
+        self, context: Context, uploads: Uploads, links: SiteLinks, offer: Callable[[Version], None]
     ) -> None:
         self.context = context
         self.waiting: deque[Version] = deque()  # the first is being sent
         self.deadline = NEVER
-        self._uploads, self._offer = uploads, offer
+        self._uploads, self._links, self._offer = uploads, links, offer
         self._unsent: deque[int] = deque()
         self._targets: dict[Neighbour, _Target] = {}
         self._never_sent = 0
         self._latency_s = MIN_PATIENCE_S
         self._delay_s: dict[Neighbour, float] = {}  # how long each took over its last piece
         self._raced: set[int] = set()  # pieces that were sent twice
+        self._confirmed = 0  # by anyone
+        self.feeding = Feeding(context, self._send)
 
     def add(self, version: Version) -> None:
         """Queue a version, or go on with one whose stream has more pieces or has ended."""
@@ -57,6 +66,7 @@ class Seeding:
         if len(self.waiting) == 1:
             self._unsent.extend(range(before, version.manifest.pieces))
             self._never_sent |= (1 << version.manifest.pieces) - (1 << before)
+            self._offer_at_home()
             self.push()
 
     def drop_stream(self) -> None:
@@ -74,9 +84,11 @@ class Seeding:
         if held & self._never_sent:  # it cannot have those, so its word is worth nothing
             self.left(neighbour)
             return
+        self.feeding.confirmed(neighbour, held)
         for index in [index for index in target.unconfirmed if held >> index & 1]:
             latency_s = now - target.unconfirmed.pop(index)
             self._delay_s[neighbour] = latency_s
+            self._confirmed |= 1 << index
             self._settle_race(index)
             self._latency_s += (latency_s - self._latency_s) / 4
             settings = self.context.settings
@@ -86,19 +98,34 @@ class Seeding:
             )
         self.push()
 
+    def claimed(self, neighbour: Neighbour, claim: Claim) -> None:
+        if neighbour in self._targets and claim.version == self.waiting[0].id and not claim.block:
+            count = self.waiting[0].manifest.pieces
+            self.feeding.claimed(
+                neighbour, sum({1 << index for index in claim.indices if index < count})
+            )
+
+    def drained(self, neighbour: Neighbour) -> None:
+        if self.waiting:
+            self.feeding.drained(neighbour)
+            self.push()
+
     def left(self, neighbour: Neighbour) -> None:
         self._delay_s.pop(neighbour, None)
         if target := self._targets.pop(neighbour, None):
-            self._unsent.extend(target.unconfirmed)
+            self._give_up(neighbour, target)
             self.push()
 
     def tick(self) -> None:
         patience_s = max(MIN_PATIENCE_S, 4 * self._latency_s)
         for neighbour, target in self._targets.items():
             blocked_at = target.sent_at if neighbour.sending[0] else NEVER  # by some other answer
-            if self.context.now - min(target.unconfirmed.values(), default=blocked_at) > patience_s:
-                self._unsent.extendleft(target.unconfirmed)
-                target.unconfirmed, target.given_up = {}, True
+            waited_s = self.context.now - min(target.unconfirmed.values(), default=blocked_at)
+            is_late = waited_s > patience_s and not self.feeding.is_moving(neighbour, patience_s)
+            if is_late or self.feeding.is_dead(neighbour):
+                self._give_up(neighbour, target)
+        if self.waiting:
+            self.feeding.review(self.waiting[0])
         self.push()
 
     def push(self) -> None:
@@ -108,47 +135,83 @@ class Seeding:
         now = self.context.now
         willing = [(n, target) for n, target in self._targets.items() if not target.given_up]
         while self._unsent:
-            ready = [
-                (n, t)
-                for n, t in willing
-                if len(t.unconfirmed) < int(t.window) and not n.sending[0]
-            ]
+            ready = [(n, t) for n, t in willing if self._has_room(n, t)]
             if not ready:
                 break
-            if self.waiting[0].is_provisional:  # pieces come a few at a time, so take turns
+            if (
+                self.waiting[0].is_provisional or self.feeding.is_on
+            ):  # room comes singly: take turns
                 ready.sort(key=lambda pair: pair[1].sent_at)
             for neighbour, target in ready[: len(self._unsent)]:
-                self._send(neighbour, target, self._unsent.popleft())
+                if self._has_room(neighbour, target):
+                    self._send(neighbour, self._next_for(neighbour))
         if not self._unsent:
+            self.feeding.feed(self.waiting[0])
             self._race(willing)
         is_open = self.waiting[0].is_provisional
-        if is_open or (willing and (self._unsent or any(t.unconfirmed for _, t in willing))):
-            self.deadline = (
-                self.deadline if now < self.deadline < NEVER else now + MIN_PATIENCE_S / 4
-            )
+        if is_open or (
+            willing and (self._unsent or any(self._is_awaited(n, t) for n, t in willing))
+        ):
+            wait_s = FEEDING_TICK_S if self.feeding.is_on else MIN_PATIENCE_S / 4
+            self.deadline = self.deadline if now < self.deadline < NEVER else now + wait_s
             return
+        self.feeding.end(self.waiting[0])
         self._offer(self.waiting.popleft())
         self._begin()
 
-    def _send(self, neighbour: Neighbour, target: _Target, index: int) -> None:
+    def _is_awaited(self, neighbour: Neighbour, target: _Target) -> bool:
+        if self.feeding.paces(neighbour):
+            return bool(target.unconfirmed)
+        return any(not self._confirmed >> index & 1 for index in target.unconfirmed)
+
+    def _has_room(self, neighbour: Neighbour, target: _Target) -> bool:
+        if self.feeding.paces(neighbour):
+            return self.feeding.has_room(neighbour)
+        return len(target.unconfirmed) < int(target.window) and not neighbour.sending[0]
+
+    def _next_for(self, neighbour: Neighbour) -> int:
+        """A gateway gets a piece of its own stripes, unless that would leave others far behind."""
+        site = neighbour.site
+        if site and site.rank is not None and site.gateways > 1:
+            own = stripes(site.rank, site.gateways)
+            for index in islice(self._unsent, 4 * GATEWAYS):
+                if own >> index % GATEWAYS & 1:
+                    self._unsent.remove(index)
+                    return index
+        return self._unsent.popleft()
+
+    def _send(self, neighbour: Neighbour, index: int) -> None:
+        target, version = self._targets[neighbour], self.waiting[0]
         target.unconfirmed[index] = target.sent_at = self.context.now
         self._never_sent &= ~(1 << index)
-        self._uploads.add(neighbour, ServePiece(neighbour.id, self.waiting[0], index))
+        self.feeding.sent(neighbour, index)
+        if neighbour.site and not neighbour.is_mate:
+            self.context.send(neighbour, Coming(version.id, [index], self.feeding.paces(neighbour)))
+        self._uploads.add(neighbour, ServePiece(neighbour.id, version, index))
+
+    def _give_up(self, neighbour: Neighbour, target: _Target) -> None:
+        lost = (index for index in target.unconfirmed if not self._confirmed >> index & 1)
+        self._unsent.extendleft([index for index in lost if index not in self._unsent])
+        target.unconfirmed, target.given_up = {}, True
+        self.feeding.give_up(neighbour, self.waiting[0])
 
     def _race(self, willing: list[tuple[Neighbour, _Target]]) -> None:
         """Give each idle neighbour a piece that another has had for far longer than it needs."""
         now = self.context.now
-        for idle, target in [(n, t) for n, t in willing if not (t.unconfirmed or n.sending[0])]:
+        for idle in [n for n, t in willing if not (t.unconfirmed or n.sending[0])]:
             due_s = RACE_AFTER_S + 4 * self._delay_s.get(idle, 0.0)
+            covered = self.feeding.covered(idle) | self._confirmed
             late = (
                 index
                 for slow, other in willing
                 for index, sent_at in other.unconfirmed.items()
-                if index not in self._raced and now - sent_at > due_s + 4 * min(slow.rtt_s, 0.5)
+                if index not in self._raced
+                and not covered >> index & 1
+                and now - sent_at > due_s + 4 * min(slow.rtt_s, 0.5)
             )
             if (index := next(late, None)) is not None:
                 self._raced.add(index)
-                self._send(idle, target, index)
+                self._send(idle, index)
 
     def _settle_race(self, index: int) -> None:
         for neighbour, target in self._targets.items() if index in self._raced else ():
@@ -157,15 +220,37 @@ class Seeding:
                 self._delay_s[neighbour] = max(self._delay_s.get(neighbour, 0.0), waited_s)
 
     def _begin(self) -> None:
-        self._targets, self._raced = {}, set()
+        self._targets, self._raced, self._confirmed = {}, set(), 0
         if self.waiting:
-            version = self.waiting[0]
+            version, links = self.waiting[0], self._links
             self._unsent = deque(range(version.manifest.pieces))
-            # A joiner's links are full of blocks, and a node with no version needs no patch yet.
-            neighbours = [n for n in self.context.neighbours.values() if n.can_read(version)]
-            established = [n for n in neighbours if n.applied and not n.anchor]
-            chosen = established or [n for n in neighbours if n.anchor]
-            chosen.sort(key=lambda n: self._delay_s.get(n, 0.0))
-            self._targets = {n: _Target(self.context.now) for n in chosen}
             self._never_sent = (1 << version.manifest.pieces) - 1
+            chosen = sorted(self._choose(version), key=lambda n: self._delay_s.get(n, 0.0))
+            self._targets = {n: _Target(self.context.now) for n in chosen}
+            gateways = [n for n in chosen if not n.is_mate and links.is_welcome(n)]
+            self.feeding.begin(gateways, version, bool(links.told.mates))
+            self._offer_at_home()
         self.push()
+
+    def _choose(self, version: Version) -> list[Neighbour]:
+        """A joiner's links are full of blocks, and a node with no version needs no patch yet."""
+        links = self._links
+        neighbours = [n for n in self.context.neighbours.values() if n.can_read(version)]
+        established = [n for n in neighbours if n.applied and not n.anchor]
+        chosen = established or [n for n in neighbours if n.anchor]
+        chosen = [n for n in chosen if not links.is_surplus(n)] or chosen
+        if links.told.is_spared:
+            return [n for n in chosen if not n.is_mate] or chosen
+        if not links.told.welcome:
+            return [n for n in chosen if n.is_mate and links.is_welcome(n)] or chosen
+        return chosen
+
+    def _offer_at_home(self) -> None:
+        """While the first copy goes abroad, mates take theirs at their own pace."""
+        version = self.waiting[0]
+        if self._links.told.is_spared:
+            self._never_sent = 0
+            news = Have(version.id, masks.to_bytes((1 << version.manifest.pieces) - 1))
+            for neighbour in self.context.neighbours.values():
+                if neighbour.is_mate and neighbour.can_read(version):
+                    self.context.send(neighbour, news)

@@ -13,6 +13,9 @@ class Settings:
     patch_share: float = 1.0  # of the model's size, that those may take; past 1 a snapshot is less
     features: frozenset[str] = FEATURES
 
+    site: str = ""  # its name; without one, a site is found from round trips
+    site_rtt_s: float = 0.01  # zones of a cloud region are 1 to 2 ms apart, and regions over 10
+
     # Links that a node dials; it accepts about as many again. Random ones keep the swarm
     # connected and its diameter small, and near ones carry most of the bytes.
     random_links: int = 3

@@ -8,10 +8,11 @@ meanwhile, and every block is rolled forward at the end.
 from pulsecast.protocol import masks
 from pulsecast.protocol.actions import StoreBlock
 from pulsecast.protocol.context import ALL, Context, Neighbour
+from pulsecast.protocol.download import Download
 from pulsecast.protocol.events import SnapshotOpened
 from pulsecast.protocol.messages import Block, HaveBlocks
 from pulsecast.protocol.records import Version
-from pulsecast.protocol.scheduler import Download, Scheduler
+from pulsecast.protocol.scheduler import Scheduler
 
 MAX_UNCHECKED = 16  # blocks in memory; past this, asking pauses
 

@@ -21,7 +21,7 @@ from pulsecast.protocol.records import PIECE_HASH_BYTES, Manifest, Version
 from pulsecast.protocol.segments import Segment, StreamHeader
 
 EXPIRY_S = 120.0  # without a segment; the manifest, should it come after all, still finds peers
-MAX_EARLY_PIECES = 16  # that overtook their segment, on another connection of the same link
+MAX_EARLY_PIECES = 64  # that overtook their segment or manifest, on another connection
 REMEMBERED_NAMES = 8  # of finished streams, for messages that were on their way
 
 
@@ -80,7 +80,7 @@ class Streams:
         stream.blocks += len(segment.frame_sizes)
         self._patches.extend(stream.version.id, stream.version)
         for neighbour in context.neighbours.values():
-            has_it = neighbour is sender or neighbour.is_origin
+            has_it = neighbour is sender or neighbour.is_origin or neighbour.is_fed_at_home
             if not has_it and neighbour.can_read(stream.version):
                 context.send(neighbour, NextSegment(signed))
         return stream.version

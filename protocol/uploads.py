@@ -1,14 +1,22 @@
-"""Answering requests. They wait here, not in the driver, so that they can still be cancelled."""
+"""Answering requests. They wait here, not in the driver, so that they can still be cancelled.
+
+A unit can be passed on only once it is whole. So where it helps, units go out one after another
+rather than side by side: pieces to mates, and the blocks of a model that has few.
+"""
 
 from pulsecast.protocol.actions import Action, ServeBlob, ServeBlock, ServePiece
-from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.context import NEVER, WIDE_CONNECTIONS, Context, Neighbour
 from pulsecast.protocol.errors import PeerError
-from pulsecast.protocol.messages import Cancel
+from pulsecast.protocol.features import SITES
+from pulsecast.protocol.messages import Busy, Cancel
 
 IN_FLIGHT = 2  # answers of a kind with the driver, so that one is ready when the last has left
 ANNOUNCED_S = 0.5  # how long blocks make way for a patch that has been announced
 PATCH_FIRST_S = 0.15  # blocks wait until no piece has been served for this long
 MAX_BLOCK_WAIT_S = 2.0  # but a snapshot is never starved
+FEW_BLOCKS = 16  # with more, joiners have enough to trade however they are sent
+TURN_WAIT_S = 0.05  # for one of few blocks; then the asker is told to try elsewhere
+BLOCK_TURN_S = 4.0  # after this long the receiver may be the slow one, so another is served too
 
 
 class Uploads:
@@ -18,6 +26,13 @@ class Uploads:
         self.context = context
         self.deadline = NEVER
         self._patch_until = self._block_at = -NEVER
+        self._turns: dict[Neighbour, None] = {}  # mates with pieces queued, in order
+        self._turn: tuple[Neighbour, float] | None = None  # who is being sent one, and since when
+        self._turn_s = 0.005  # how long that usually takes
+        self._scarce: dict[Neighbour, float] = {}  # who waits for one of few blocks, since when
+        self._last_block: tuple[bytes, int] | None = None
+        self._last_to: Neighbour | None = None
+        self._choosy_until = -NEVER
 
     @property
     def busy(self) -> bool:
@@ -30,10 +45,27 @@ class Uploads:
         neighbour.queued[kind].append(action)
         self._serve(neighbour, kind)
 
+    def add_block(self, neighbour: Neighbour, action: ServeBlock, blocks: int | None) -> None:
+        """`blocks` is how many the model has, if that is known."""
+        if blocks is not None and blocks <= FEW_BLOCKS and SITES in neighbour.features:
+            self._scarce.setdefault(neighbour, self.context.now)
+        self.add(neighbour, action)
+
     def drained(self, neighbour: Neighbour, is_block: bool) -> None:
         neighbour.sending[is_block] = max(neighbour.sending[is_block] - 1, 0)
+        if not is_block and self._turn and self._turn[0] is neighbour:
+            self._turn_s += (self.context.now - self._turn[1] - self._turn_s) / 8
+            self._turn = None
+        if is_block:
+            self._choosy_until = self.context.now + min(
+                (self.context.now - self._block_at) / 8, 0.3
+            )
+        for waiting in list(self._scarce) if is_block else ():
+            self._serve(waiting, True)
         if neighbour.queued[is_block]:
             self._serve(neighbour, is_block)
+        elif self._turns:
+            self._take_turns()
 
     def on_cancel(self, neighbour: Neighbour, message: Cancel) -> None:
         queue = neighbour.queued[message.block]
@@ -41,6 +73,10 @@ class Uploads:
             if _subject(action) == (message.version, message.index):
                 queue.remove(action)
                 return
+
+    def left(self, neighbour: Neighbour) -> None:
+        self._scarce.pop(neighbour, None)
+        self._turns.pop(neighbour, None)
 
     def expect_patch(self) -> None:
         """A version has just been announced: clear the uplink before its pieces arrive."""
@@ -53,24 +89,91 @@ class Uploads:
     def tick(self) -> None:
         self.deadline = NEVER
         for neighbour in self.context.neighbours.values():
-            self._serve(neighbour, True)
+            if neighbour.queued[True]:
+                self._serve(neighbour, True)
+        self._take_turns()
+
+    def _take_turns(self) -> None:
+        """A mate that takes twice the usual time loses the uplink, though not its piece."""
+        now = self.context.now
+        if self._turn and self._turn[1] + 2 * self._turn_s <= now:
+            self._turn, self._turn_s = None, min(1.1 * self._turn_s, PATCH_FIRST_S)
+        while self._turns and not self._turn:
+            neighbour = next(iter(self._turns))
+            del self._turns[neighbour]
+            queue = neighbour.queued[False]
+            if queue and neighbour.sending[False] < IN_FLIGHT:
+                self._turn = neighbour, now
+                self._hand_over(neighbour, False)
+                if queue:
+                    self._turns[neighbour] = None
+        if self._turns and self._turn:
+            self.deadline = min(self.deadline, self._turn[1] + 2 * self._turn_s + 1e-4)
 
     def _serve(self, neighbour: Neighbour, is_block: bool) -> None:
-        context, queue = self.context, neighbour.queued[is_block]
-        while queue and neighbour.sending[is_block] < IN_FLIGHT:
-            if is_block:
-                others = (n.sending[1] for n in context.neighbours.values() if n is not neighbour)
-                if neighbour.sending[1] and any(others):  # they keep the uplink busy enough
-                    return
-                clear_at = min(self._patch_until, self._block_at + MAX_BLOCK_WAIT_S)
-                if clear_at > context.now:
-                    self.deadline = min(self.deadline, clear_at)
-                    return
-                self._block_at = context.now
-            elif isinstance(queue[0], ServePiece):
-                self._patch_until = context.now + PATCH_FIRST_S
-            neighbour.sending[is_block] += 1
-            context.actions.append(queue.popleft())
+        queue = neighbour.queued[is_block]
+        if neighbour.is_mate and not is_block:
+            self._turns[neighbour] = None
+            self._take_turns()
+            return
+        most = WIDE_CONNECTIONS + 1 if neighbour.is_wide and not is_block else IN_FLIGHT
+        while queue and neighbour.sending[is_block] < most:
+            if is_block and not self._may_send_block(neighbour):
+                break
+            self._hand_over(neighbour, is_block)
+        if is_block and not queue:
+            self._scarce.pop(neighbour, None)
+
+    def _may_send_block(self, neighbour: Neighbour) -> bool:
+        context = self.context
+        others = any(n.sending[1] for n in context.neighbours.values() if n is not neighbour)
+        is_taken = others and context.now < self._block_at + BLOCK_TURN_S
+        if neighbour in self._scarce and (is_taken or self._can_do_better(neighbour)):
+            self._turn_away(neighbour)
+            return False
+        if neighbour.sending[1] and others:  # they keep the uplink busy enough
+            return False
+        clear_at = min(self._patch_until, self._block_at + MAX_BLOCK_WAIT_S)
+        if clear_at > context.now:
+            self.deadline = min(self.deadline, clear_at)
+        return clear_at <= context.now
+
+    def _can_do_better(self, asker: Neighbour) -> bool:
+        """Just after a slow block, hold out for a joiner that has less, or for a rarer block."""
+        context, subject = self.context, _subject(asker.queued[True][0])
+        if context.now >= self._choosy_until or subject is None:
+            return False
+        joiners, bit = [n for n in context.neighbours.values() if n.anchor], 1 << subject[1]
+        if subject == self._last_block and not any(n.blocks & bit for n in joiners):
+            return True  # word of the last one has not got round yet
+        lacking = (
+            n.blocks.bit_count() for n in joiners if not n.blocks & bit and n is not self._last_to
+        )
+        return min(lacking, default=FEW_BLOCKS) < asker.blocks.bit_count() + (
+            asker is self._last_to
+        )
+
+    def _turn_away(self, neighbour: Neighbour) -> None:
+        due_at = self._scarce[neighbour] + TURN_WAIT_S
+        if due_at > self.context.now:
+            self.deadline = min(self.deadline, due_at)
+            return
+        while neighbour.queued[True]:
+            if subject := _subject(neighbour.queued[True].popleft()):
+                self.context.send(neighbour, Busy(*subject))
+
+    def _hand_over(self, neighbour: Neighbour, is_block: bool) -> None:
+        context, action = self.context, neighbour.queued[is_block].popleft()
+        if is_block:
+            self._block_at, self._last_block, self._last_to = (
+                context.now,
+                _subject(action),
+                neighbour,
+            )
+        elif isinstance(action, ServePiece):
+            self._patch_until = context.now + PATCH_FIRST_S
+        neighbour.sending[is_block] += 1
+        context.actions.append(action)
 
 
 def _subject(action: Action) -> tuple[bytes, int] | None:

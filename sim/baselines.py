@@ -16,8 +16,15 @@ FAN_OUTS = (1, 2, 3, 4, 8)
 
 def own_bound_s(origin: Place, worker: Place, size: float, by_s: dict[str, float]) -> float:
     """The shortest one-way delay, by way of any regions, plus the narrowest link."""
-    rates = [origin.up.rate, worker.down.rate, *([worker.site[1].rate] if worker.site else [])]
-    return by_s[worker.region] + worker.extra_rtt_s / 2 + size / min(rates)
+    rates, delay_s = [origin.up.rate, worker.down.rate], worker.extra_rtt_s / 2
+    if worker.site is origin.site is not None:
+        return delay_s + size / min(rates)
+    if worker.site:
+        rates.append(worker.site.into.rate)
+        delay_s += worker.site.rtt_s / 2
+    if origin.site:
+        rates.append(origin.site.out.rate)
+    return by_s[worker.region] + delay_s + size / min(rates)
 
 
 def shortest_delays_s(
@@ -47,7 +54,7 @@ def star_s(network: Network, origin: Place, workers: Sequence[Place], size: floa
     sharing = Counter(id(worker.site) for worker in workers)
 
     def cap(worker: Place) -> float:
-        site = worker.site[1].rate / sharing[id(worker.site)] if worker.site else worker.down.rate
+        site = worker.site.into.rate / sharing[id(worker.site)] if worker.site else worker.down.rate
         return min(worker.down.rate, site)
 
     ordered, times = sorted(workers, key=cap, reverse=True), []
@@ -89,7 +96,7 @@ def _tree_s(
             waiting.remove(child)
             links = [place.up.rate / len(children), child.down.rate]
             if place.site is not child.site:
-                links += [site[0].rate for site in (place.site, child.site) if site]
+                links += [site.out.rate for site in (place.site, child.site) if site]
             arrival_s = delay_s + network.rtt_s(place, child) / 2 + piece / min(links)
             parents.append((child, arrival_s, min(rate, *links)))
             times.append(arrival_s + (size - piece) / min(rate, *links))

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+import msgspec
+
 from pulsecast.sim.host import Host
 from pulsecast.sim.scenario import Fault
 from pulsecast.sim.world import World
@@ -34,7 +36,33 @@ def _churn(world: World, fault: Fault) -> None:
         world.add_worker(world.group_of[host.number], host.place.region).start()
 
 
+def _deaths(world: World, fault: Fault) -> None:
+    """That share of each site, or else of each region, loses power, and so says no goodbye."""
+    places: dict[object, list[Host]] = {}
+    for host in world.workers:
+        places.setdefault(host.place.site or host.place.region, []).append(host)
+    for hosts in places.values():
+        for host in world.rng.sample(hosts, round(fault.share * len(hosts))):
+            host.honest, host.frozen = False, True
+            for end in host.ends.values():
+                end.close()
+
+
+def _impostors(world: World, fault: Fault) -> None:
+    """They list gateways that do not exist, and claim every piece for their site."""
+    for host in _some(world, fault):
+        host.honest, host.is_impostor = False, True
+        assert host.core
+        for peer in host.ends:
+            host.send(peer, host.core.links.told)
+
+
 def _joiners(world: World, fault: Fault) -> None:
+    if fault.new_site:
+        group = msgspec.structs.replace(world.scenario.workers[0], count=fault.count)
+        for _ in range(fault.count):
+            world.add_worker(group, (fault.regions or group.regions)[0]).start()
+        return
     for index in range(fault.count):
         like = world.hosts[1 + index % world.scenario.worker_count]
         world.add_worker(world.group_of[like.number], like.place.region).start()
@@ -74,6 +102,8 @@ def _restart_publisher(world: World, fault: Fault) -> None:
 
 _KINDS: dict[str, Callable[[World, Fault], None]] = {
     "churn": _churn,
+    "deaths": _deaths,
+    "impostors": _impostors,
     "joiners": _joiners,
     "partition": _partition,
     "stragglers": _stragglers,

@@ -2,18 +2,23 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import cache
 from random import Random
 from typing import Any, Protocol
 
+import msgspec
+
 from pulsecast.node.store.content import LostError
 from pulsecast.protocol import actions, blobs, events, messages
-from pulsecast.protocol.context import NEVER
+from pulsecast.protocol.context import NEVER, WIDE_CONNECTIONS
 from pulsecast.protocol.core import Core, Saved
 from pulsecast.protocol.identity import Key
-from pulsecast.protocol.messages import Contact, Message, Missing, Priority
+from pulsecast.protocol.messages import Contact, Message, Missing
 from pulsecast.protocol.settings import Settings
+from pulsecast.protocol.sites import rank_of
 from pulsecast.sim.clock import Clock
-from pulsecast.sim.network import PACKET_OVERHEAD_BYTES, Flow, Network, Place
+from pulsecast.sim.connections import End
+from pulsecast.sim.network import PACKET_OVERHEAD_BYTES, Network, Place
 from pulsecast.sim.run_log import RunLog
 from pulsecast.sim.scenario import Scenario
 from pulsecast.sim.stores import SimulatedStore
@@ -41,41 +46,6 @@ class Environment(Protocol):
     def alarm(self, action: object) -> None: ...
 
 
-class End:
-    """One host's end of a connection."""
-
-    other: "End"
-    flow: Flow
-
-    def __init__(self, host: "Host", peer: "Host", dialled: bool) -> None:
-        self.host, self.peer, self.dialled = host, peer, dialled
-        self.crosses_regions = host.place.region != peer.place.region
-        self._drained = [events.Drained(peer.id, p) for p in (Priority.PIECE, Priority.BLOCK)]
-
-    @property
-    def is_live(self) -> bool:
-        return self.host.ends.get(self.peer.id) is self
-
-    def deliver(self, message: Message) -> None:
-        host, peer = self.host, self.peer.id
-        if host.ends.get(peer) is self:
-            host.handle(events.Received(peer, message))
-
-    def drained(self, is_block: bool) -> None:
-        if self.is_live:
-            self.host.handle(self._drained[is_block])
-
-    def progress(self, _: None) -> None:
-        if self.is_live:
-            self.host.handle(events.Receiving(self.peer.id))
-
-    def hung_up(self, _: None) -> None:
-        if self.is_live:
-            del self.host.ends[self.peer.id]
-            self.flow.is_open = False
-            self.host.handle(events.Disconnected(self.peer.id))
-
-
 class Host:
     """One simulated machine, which stands where `Service` does in a real node."""
 
@@ -84,13 +54,13 @@ class Host:
     ) -> None:
         self.world, self.clock, self.run_log = world, world.clock, world.run_log
         self.number, self.id, self.place, self.store = number, name, place, store
-        self.settings = world.settings
+        self.settings, self.network = world.settings, world.network
         self.bootstrap: list[Contact] = []
         self.core: Core | None = None
         self.ends: dict[str, End] = {}
         self.started_at = 0.0
         self.reachable = self.honest = True
-        self.lying = self.frozen = False
+        self.lying = self.is_impostor = self.frozen = False
         self.slowdown = 1.0
         self._timer_at = NEVER
         self._ahead_s: dict[bytes, float] = {}  # work on a patch that was begun before `Apply`
@@ -98,8 +68,9 @@ class Host:
         self._perform: dict[type, Callable[[Any], None]] = {
             actions.Dial: self._dial,
             actions.DialThrough: self._dial_through,
+            actions.Widen: self._widen,
             actions.Drop: lambda action: self._hang_up(action.peer),
-            actions.Send: self._send,
+            actions.Send: lambda action: self.send(action.peer, action.message),
             actions.ServePiece: self._serve_piece,
             actions.ServeBlock: self._serve_block,
             actions.ServeBlob: self._serve_blob,
@@ -172,7 +143,14 @@ class Host:
             self.handle(_TICK)
 
     def _dial(self, action: actions.Dial) -> None:
-        network, peer, core = self.world.network, self.world.by_id[action.contact.peer], self.core
+        network, peer, core = (
+            self.world.network,
+            self.world.by_id.get(action.contact.peer),
+            self.core,
+        )
+        if peer is None:
+            self.later(DIAL_TIMEOUT_S, lambda: events.Disconnected(action.contact.peer))
+            return
         rtt_s = network.rtt_s(self.place, peer.place)
 
         def answers() -> bool:
@@ -206,35 +184,46 @@ class Host:
         pair = End(self, peer, True), End(peer, self, False)
         self.run_log.control_bytes += 2 * HANDSHAKE_BYTES
         for end, other in (pair, pair[::-1]):
-            end.other, places = other, (end.host.place, other.host.place)
-            end.flow = Flow(self.world.network, *places, other.deliver, end.drained, other.progress)
+            end.other = other
+            end.add_flow()
             end.host.ends[other.host.id] = end
-        for end in pair:
-            end.host.handle(
-                events.Connected(
-                    end.peer.id, (end.peer.id,), end.dialled, None, end.peer.settings.features
-                )
-            )
+        for host, other_host in ((self, peer), (peer, self)):
+            name, features = other_host.id, other_host.settings.features
+            host.handle(events.Connected(name, (name,), host is self, None, features))
+
+    def _widen(self, action: actions.Widen) -> None:
+        """Only the dialler can, and each connection takes a TCP and a TLS handshake."""
+
+        def add(end: End) -> None:
+            if end.is_live and end.other.is_live and len(end.flows) < WIDE_CONNECTIONS:
+                self.run_log.control_bytes += HANDSHAKE_BYTES
+                end.add_flow()
+                end.other.add_flow()
+
+        end = self.ends.get(action.peer)
+        for number in range(1, WIDE_CONNECTIONS) if end and end.dialled else ():
+            assert end
+            self.clock.at(self.clock.now + 3 * number * end.flow.rtt_s, add, end)
 
     def _hang_up(self, peer: str) -> None:
         if end := self.ends.pop(peer, None):
-            end.flow.is_open = False
+            end.close()
             end.flow.send_control(0, None, end.other.hung_up)
 
-    def _send(self, action: actions.Send) -> None:
-        if end := self.ends.get(action.peer):
-            size = len(messages.encode(action.message))
+    def send(self, peer: str, message: Message) -> None:
+        if self.is_impostor and isinstance(message, messages.Site):
+            message = msgspec.structs.replace(message, mates=_made_up(self.number))
+        if end := self.ends.get(peer):
+            size = len(messages.encode(message))
             self.run_log.control_bytes += size + PACKET_OVERHEAD_BYTES
-            if end.crosses_regions:
-                self.run_log.cross_region_bytes += size
-            end.flow.send_control(size, action.message)
+            end.count(size, False)
+            end.flow.send_control(size, message)
 
     def _answer(self, peer: str, message: Message, size: int, is_block: bool) -> None:
         if end := self.ends.get(peer):
             self.run_log.duplicate_bytes += size  # until it is stored
-            if end.crosses_regions:
-                self.run_log.cross_region_bytes += size
-            end.flow.send_bulk(size, message, is_block)
+            end.count(size, is_block)
+            end.send_bulk(size, message, is_block)
 
     def _serve_piece(self, action: actions.ServePiece) -> None:
         version, index = action.version, action.index
@@ -262,11 +251,14 @@ class Host:
         self._answer(action.peer, answer, len(messages.encode(answer)), False)
 
     def _store_version(self, action: actions.StoreVersion) -> None:
-        if self.lying:
-            for peer in self.ends:
-                self._send(
-                    actions.Send(peer, messages.Holdings(action.version.id, [action.version.id]))
-                )
+        name, pieces = action.version.id, list(range(action.version.manifest.pieces))
+        for peer in self.ends if self.lying or self.is_impostor else ():
+            self.send(
+                peer,
+                messages.Holdings(name, [name])
+                if self.lying
+                else messages.Claim(name, pieces, False),
+            )
 
     def _store_piece(self, action: actions.StorePiece) -> None:
         self.store.put_piece(action.version, action.index, action.data)
@@ -318,3 +310,10 @@ class Host:
     def _count_payload(self, size: int) -> None:
         self.run_log.payload_bytes += size
         self.run_log.duplicate_bytes -= size
+
+
+@cache
+def _made_up(number: int) -> list[Contact]:
+    """Members whose ids have been ground until they outrank nearly any real one."""
+    names = sorted((f"x{number}.{n}" for n in range(5000)), key=rank_of)[: messages.GATEWAYS]
+    return [Contact(name, (name,)) for name in names]

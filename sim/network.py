@@ -36,6 +36,19 @@ class Queue:
 
 
 @dataclass(slots=True, eq=False)
+class Site:
+    """A cluster's one link to the world, and the bytes that have crossed it."""
+
+    name: str
+    out: Queue
+    into: Queue
+    rtt_s: float = 0.0
+    bytes_in: int = 0
+    bytes_out: int = 0
+    snapshot_bytes_in: int = 0
+
+
+@dataclass(slots=True, eq=False)
 class Place:
     """Where a node is, and its links to the world."""
 
@@ -43,7 +56,7 @@ class Place:
     up: Queue
     down: Queue
     extra_rtt_s: float = 0.0
-    site: tuple[Queue, Queue] | None = None  # out of it, and into it
+    site: Site | None = None
     turns: "deque[Flow]" = field(default_factory=deque)
     transmitting: bool = False
     deaf_until: float = 0.0  # a partition: nothing from outside it arrives,
@@ -65,6 +78,8 @@ class Network:
     def rtt_s(self, one: Place, other: Place) -> float:
         local = one.region == other.region
         between_ms = self.spec.local_rtt_ms if local else regions.rtt_ms(one.region, other.region)
+        if one.site is not other.site:
+            between_ms += sum(1000 * site.rtt_s for site in (one.site, other.site) if site)
         return between_ms / 1000 + one.extra_rtt_s + other.extra_rtt_s
 
     def open_at(self, source: Place, target: Place) -> float:
@@ -111,9 +126,8 @@ class Flow:
         self._deliver, self._drained, self._progress = deliver, drained, progress
         self._queues = [target.down]
         if source.site is not target.site:
-            self._queues[:0] = [
-                site[side] for side, site in enumerate((source.site, target.site)) if site
-            ]
+            self._queues[:0] = [target.site.into] if target.site else []
+            self._queues[:0] = [source.site.out] if source.site else []
         self._bulk: tuple[deque[_Bulk], deque[_Bulk]] = (deque(), deque())
         self._acks: deque[tuple[float, float, bool]] = deque()  # when, bytes, window was full
         self._in_flight = 0.0
@@ -121,6 +135,10 @@ class Flow:
         self._window = network.window_bytes if warm else FIRST_WINDOW_BYTES
         self._threshold = network.window_bytes
         self._sent_at = self._arrives_at = self._reported_at = self._shrunk_at = 0.0
+
+    @property
+    def has_piece(self) -> bool:
+        return bool(self._bulk[0])
 
     def send_control(self, size_bytes: int, parcel: Any, deliver: Callback | None = None) -> None:
         source, target, now = self.source, self.target, self.clock.now

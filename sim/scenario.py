@@ -14,7 +14,15 @@ Count: TypeAlias = Annotated[int, Meta(ge=1, le=20_000)]
 Topology: TypeAlias = Literal["auto", "star", "chain", "tree", "random", "edges"]
 Codec: TypeAlias = Literal["small", "fast"]
 FaultKind: TypeAlias = Literal[
-    "churn", "partition", "stragglers", "silent", "liars", "publisher-restart", "joiners"
+    "deaths",
+    "impostors",
+    "churn",
+    "partition",
+    "stragglers",
+    "silent",
+    "liars",
+    "publisher-restart",
+    "joiners",
 ]
 
 
@@ -32,6 +40,8 @@ class Origin(_Table):
     region: str = REGIONS[0]
     up_mbit: Positive = 200
     down_mbit: Positive = 200
+    extra_rtt_ms: NotNegative = 0  # of its last mile
+    in_site: bool = False  # behind the link of the first group that has a site in its region
 
 
 class Workers(_Table):
@@ -46,6 +56,8 @@ class Workers(_Table):
     extra_rtt_ms: NotNegative = 0  # of the last mile
     dial_out_only: Share = 0
     site_mbit: Positive | None = None  # those in one region share one such link to the world
+    site_rtt_ms: NotNegative = 0  # that this link adds to a round trip
+    named_sites: bool = False  # they are started with `--site`, one name for each region
 
 
 class Network(_Table):
@@ -78,7 +90,8 @@ class Fault(_Table):
     for_s: Positive = 30  # partition, publisher-restart, silent, liars
     share: Share = 0.1  # of the workers
     count: Count = 100  # joiners
-    regions: list[str] = []  # partition: these are cut off, instead of a share
+    new_site: bool = False  # joiners: they make a site of their own, like the first group's
+    regions: list[str] = []  # partition: these are cut off, instead of a share; a new site's place
     one_way: bool = False
     slowdown: Annotated[float, Meta(ge=1, le=1e4)] = 10  # stragglers
 
@@ -111,6 +124,12 @@ class Scenario(_Table, kw_only=True):
     @property
     def worker_count(self) -> int:
         return sum(group.count for group in self.workers)
+
+    @property
+    def origin_group(self) -> Workers | None:
+        return next(
+            (g for g in self.workers if g.site_mbit and self.origin.region in g.regions), None
+        )
 
     @property
     def code_mb_s(self) -> float:

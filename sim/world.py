@@ -1,6 +1,7 @@
 """One run: the hosts that a scenario describes, its publisher's schedule, and its end."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from random import Random
 
 from pulsecast.protocol import events
@@ -12,7 +13,7 @@ from pulsecast.protocol.records import Version
 from pulsecast.protocol.settings import Settings
 from pulsecast.sim.clock import Clock
 from pulsecast.sim.host import Host
-from pulsecast.sim.network import Network, Place, Queue
+from pulsecast.sim.network import Network, Place, Queue, Site
 from pulsecast.sim.run_log import CheckFailedError, Propagation, RunLog
 from pulsecast.sim.scenario import Scenario, Workers
 from pulsecast.sim.stores import SNAPSHOT_SHARE, RealStore, SimulatedStore, TokenStore
@@ -41,7 +42,7 @@ class World:
         self.group_of: dict[int, Workers] = {}
         self.published = 0
         self.calm_at = 0.0  # when the last fault has ended
-        self._sites: dict[tuple[int, str], tuple[Queue, Queue]] = {}
+        self.sites: dict[str, Site] = {}
         self._populate()
 
     @property
@@ -68,14 +69,10 @@ class World:
         return passes_s + sum(patch_sizes) / 1e6 / self.scenario.code_mb_s + write_s
 
     def add_worker(self, group: Workers, region: str) -> Host:
-        site = None
-        if group.site_mbit:
-            fresh = Queue(group.site_mbit * MBIT), Queue(group.site_mbit * MBIT)
-            site = self._sites.setdefault((id(group), region), fresh)
         links = Queue(group.up_mbit * MBIT), Queue(group.down_mbit * MBIT)
-        host = self._add(
-            f"w{len(self.hosts)}", Place(region, *links, group.extra_rtt_ms / 1000, site)
-        )
+        place = Place(region, *links, group.extra_rtt_ms / 1000, self._site(group, region))
+        host = self._add(f"w{len(self.hosts)}", place)
+        self._name_site(host, group)
         host.reachable = self.rng.random() >= group.dial_out_only
         host.bootstrap = [_contact(self.origin)]
         self.group_of[host.number] = group
@@ -102,6 +99,24 @@ class World:
     def alarm(self, action: object) -> None:
         raise CheckFailedError(f"the only publisher thought that it had a rival: {action}")
 
+    def _site_name(self, group: Workers, region: str) -> str:
+        sharing = [g for g in self.scenario.workers if region in g.regions]
+        number = next((n for n, other in enumerate(sharing, 1) if other is group), None)
+        if number is None:
+            return f"{region} (new)"
+        return f"{region} ({number})" if len(sharing) > 1 else region
+
+    def _site(self, group: Workers, region: str) -> Site | None:
+        if not group.site_mbit:
+            return None
+        name, rate = self._site_name(group, region), group.site_mbit * MBIT
+        fresh = Site(name, Queue(rate), Queue(rate), group.site_rtt_ms / 1000)
+        return self.sites.setdefault(name, fresh)
+
+    def _name_site(self, host: Host, group: Workers) -> None:
+        if group.named_sites:
+            host.settings = replace(self.settings, site=self._site_name(group, host.place.region))
+
     def _behind(self) -> list[Host]:
         newest, exposed = self._newest.order, self.run_log.exposed
         return [h for h in self.workers if h.honest and exposed.get(h.number) != newest]
@@ -118,7 +133,10 @@ class World:
         """Every worker starts with the base model, and joins during the first third of settling."""
         scenario, spec = self.scenario, self.scenario.origin
         links = Queue(spec.up_mbit * MBIT), Queue(spec.down_mbit * MBIT)
-        origin = self._add(self.key.peer_id, Place(spec.region, *links))
+        origin = self._add(self.key.peer_id, Place(spec.region, *links, spec.extra_rtt_ms / 1000))
+        if spec.in_site and (home := scenario.origin_group):
+            origin.place.site = self._site(home, spec.region)
+            self._name_site(origin, home)
         for group in scenario.workers:
             for index in range(group.count):
                 self.add_worker(group, group.regions[index % len(group.regions)])
@@ -150,6 +168,8 @@ class World:
     def _begin(self, _: None) -> None:
         self.network.has_history = False
         self.run_log.start_counting()
+        for site in self.sites.values():
+            site.bytes_in = site.bytes_out = 0
         self._publish(self.clock.now)
 
     def _publish(self, due_at: float) -> None:

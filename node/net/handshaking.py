@@ -19,6 +19,7 @@ from pulsecast.node.net.addresses import Address, publicity, to_punch, usable_fr
 from pulsecast.node.net.instances import Instance
 from pulsecast.node.net.lane import PREAMBLE, TICKET_BYTES, Certificate, Lane
 from pulsecast.node.net.link import HandshakeChannel, Link, LinkContext
+from pulsecast.protocol.context import WIDE_CONNECTIONS
 from pulsecast.protocol.errors import PeerError, RefusedError
 from pulsecast.protocol.handshake import Credentials, refused
 from pulsecast.protocol.identity import PeerId
@@ -135,7 +136,7 @@ class Handshaker:
         ):
             opening += data
         ticket = self._tickets.get(opening.removeprefix(PREAMBLE))
-        if ticket is None or ticket.uses >= MAX_CONNECTIONS:
+        if ticket is None or ticket.uses >= WIDE_CONNECTIONS:
             raise ConnectionError("no such ticket")
         lane = Lane(connection, ticket.context, is_server=True)
         await lane.shake_hands()
@@ -203,11 +204,12 @@ class Handshaker:
             return lane
 
         async def widen() -> None:
-            """Add connections while those that there are look full."""
-            while len(link.carriers) < MAX_CONNECTIONS:
-                await asyncio.sleep(0.5)
+            """Add connections while those that there are look full, or the core wants them."""
+            while (count := len(link.carriers)) < WIDE_CONNECTIONS:
+                await asyncio.sleep(0.5 * (not (count and link.is_wide)))
                 in_flight = max(link.sent.rate, link.received.rate) * rtt_s
-                if link.carriers and in_flight > FULL_PIPE_BYTES * len(link.carriers):
+                is_full = count < MAX_CONNECTIONS and in_flight > FULL_PIPE_BYTES * count
+                if count and (is_full or link.is_wide):
                     if (extra := await open_lane()) is None:
                         return
                     link.attach(HandshakeChannel(extra))

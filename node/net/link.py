@@ -81,6 +81,7 @@ class Link:
         self.sent, self.received = Meter(), Meter()
         self.carriers: list[ByteStream] = []
         self.closed = False
+        self.is_wide = False  # it should have every connection that it may, however idle
         self.on_close = contextlib.ExitStack()
         self._context = context
         self._outbox = Outbox()
@@ -118,6 +119,9 @@ class Link:
             asyncio.get_running_loop().call_soon(self.close, "it does not read what it asks for")
         for waker in self._wakers:
             waker.set()
+
+    def widen(self) -> None:
+        self.is_wide = True
 
     def close(self, reason: str) -> None:
         if not self.closed:
@@ -169,9 +173,9 @@ class Link:
         chunker, upload, size = Chunker(self._outbox), self._context.upload, SMALL_WRITE_BYTES
         while True:
             first = Priority.CONTROL
-            if not is_first:  # a piece must not overtake the manifest that checks it
+            if not is_first:  # only a wide link's peer keeps a piece that overtakes its manifest
                 fresh = time.monotonic() - self._announced_at < ANNOUNCE_LEAD_S
-                first = Priority.BLOCK if fresh else Priority.PIECE
+                first = Priority.BLOCK if fresh and not self.is_wide else Priority.PIECE
             runs, taken, finished = chunker.take(upload.portion(size), first)
             if not taken:
                 waker.clear()

@@ -13,6 +13,7 @@ from pulsecast.node import journal
 from pulsecast.node.net.transport import Transport
 from pulsecast.node.runtime.disk import DiskQueue
 from pulsecast.node.runtime.endpoint import Endpoint
+from pulsecast.node.runtime.site_view import SiteView
 from pulsecast.node.runtime.status import (
     EngineStatus,
     NeighbourStatus,
@@ -55,6 +56,7 @@ class StatusReporter:
         self._writer = DiskQueue("pulsecast-status", endpoint.state.path is not None)
         self._latest: Status | None = None
         self._contacts: list[Contact] = []
+        self._sites = SiteView(name, transport.links)
 
     def error(self, text: str) -> None:
         self._log(logging.WARNING, text)
@@ -88,6 +90,8 @@ class StatusReporter:
         saved_at, seen = -NEVER, None
         while True:
             core, transport = self.core, self._transport
+            if core:
+                self._sites.count(core)
             state = (
                 list(transport.links),
                 self.last_error,
@@ -164,12 +168,12 @@ class StatusReporter:
         return status
 
     def _add_swarm(self, status: Status, core: Core, local: LocalVersion | None) -> None:
-        history = core.history
+        history, reports = core.history, core.reports.live(core.context.now)
         if history.newest:
             status.newest_step = history.newest.manifest.step
             newest = history.newest.order
             status.lag = versions_between(local.version.order, newest) if local else 1
-            for report in core.reports.live(core.context.now):
+            for report in reports:
                 lag = versions_between(report.serving, newest) if report.serving else None
                 status.fleet.append(
                     WorkerStatus(
@@ -180,9 +184,10 @@ class StatusReporter:
                         verified=report.is_verified,
                     )
                 )
-            status.fleet.sort(
-                key=lambda worker: (worker.lag is not None, -(worker.lag or 0), worker.name)
-            )
+        self._sites.describe(status, core, reports)
+        status.fleet.sort(
+            key=lambda worker: (worker.lag is not None, -(worker.lag or 0), worker.name)
+        )
         status.abandoned = local is not None and history.is_abandoned(local.version)
         status.stale = core.stale and core.signer is None
         if history.signed_at > core.context.now - 1e8:
@@ -211,5 +216,6 @@ class StatusReporter:
                     step=version.manifest.step if version else None,
                     send_rate=round(link.sent.rate),
                     receive_rate=round(link.received.rate),
+                    same_site=bool(neighbour and neighbour.is_mate),
                 )
             )

@@ -28,7 +28,15 @@ from pulsecast.protocol.records import Version
 from pulsecast.protocol.settings import Settings
 
 # These come by the hundred, and change nothing that anyone waits for.
-_ROUTINE = (events.Drained, events.Receiving, messages.Have, messages.Want, messages.Piece)
+_ROUTINE = (
+    events.Drained,
+    events.Receiving,
+    messages.Have,
+    messages.Want,
+    messages.Piece,
+    messages.Claim,
+    messages.Coming,
+)
 
 MEMORY_PATCH_SHARE = 0.06  # of a model: about ten patches, unless more are asked for
 
@@ -85,6 +93,7 @@ class Service:
             actions.Dial: lambda action: self.transport.dial(action.contact),
             actions.DialThrough: self.transport.dial_through,
             actions.Drop: self._drop,
+            actions.Widen: self._on_link(lambda _, link: link.widen()),
             actions.Send: self._on_link(lambda action, link: link.send(action.message)),
             actions.ServePiece: self._on_link(self.storage.serve_piece),
             actions.ServeBlock: self._on_link(self.storage.serve_block),
@@ -272,4 +281,5 @@ class Service:
 
 def _settings(options: Options) -> Settings:
     is_spare = options.store == "memory" and options.keep_patches == KEEP_PATCHES
-    return Settings(options.keep_patches, patch_share=MEMORY_PATCH_SHARE if is_spare else 1.0)
+    share = MEMORY_PATCH_SHARE if is_spare else 1.0
+    return Settings(options.keep_patches, patch_share=share, site=options.site_name)

@@ -30,6 +30,7 @@ class NeighbourStatus(msgspec.Struct, kw_only=True):
     step: int | None
     send_rate: float  # bytes per second
     receive_rate: float
+    same_site: bool = False
 
 
 class WorkerStatus(msgspec.Struct, kw_only=True):
@@ -40,6 +41,17 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     lag: int | None
     release: str = FIRST_RELEASE
     verified: bool = False
+    site: str | None = None
+
+
+class SiteStatus(msgspec.Struct, kw_only=True):
+    """One site, as its live members last reported. Each counts bytes from its own start."""
+
+    name: str  # as given, or else that of its first gateway
+    workers: int
+    behind: int  # that do not serve the newest version
+    bytes_in: int  # from other sites
+    bytes_out: int
 
 
 class EngineStatus(msgspec.Struct, kw_only=True):
@@ -88,8 +100,14 @@ class Status(msgspec.Struct, kw_only=True):
     peers: int = 0
     neighbours: list[NeighbourStatus] = []
     fleet: list[WorkerStatus] = []  # on the publisher, stragglers first
+    site: str | None = None
+    gateway: bool = False  # it fetches for other members of its site
+    sites: list[SiteStatus] = []  # on the publisher
+    star: str | None = None  # if workers cannot reach each other, what to do about it
     bytes_sent: int = 0  # this and the following count since the node started
     bytes_received: int = 0
+    site_bytes_in: int = 0  # of those, from and to other sites
+    site_bytes_out: int = 0
     bytes_saved: int = 0  # against downloading the model for each version applied
     patches_applied: int = 0
     snapshots_applied: int = 0
@@ -112,7 +130,7 @@ def read_status(folder: PathLike) -> Status:
         status.outdated_s, status.stale = round(age_s, 1), True
     if not status.running:
         status.peers, status.neighbours, status.fleet, status.download = 0, [], [], None
-        status.engines = []
+        status.engines, status.sites, status.star = [], [], None
     return status
 
 
@@ -125,7 +143,9 @@ def write_status(folder: Path, status: Status) -> None:
         with path.open("r+b", buffering=0) as file:
             room = os.fstat(file.fileno()).st_size
             if len(text) > room:
-                text = msgspec.json.encode(msgspec.structs.replace(status, neighbours=[], fleet=[]))
+                text = msgspec.json.encode(
+                    msgspec.structs.replace(status, neighbours=[], fleet=[], sites=[])
+                )
             file.write(text.ljust(room))
 
 

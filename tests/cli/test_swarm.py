@@ -33,7 +33,8 @@ def test_four_workers_hold_every_step_and_transformers_generates_from_current(fl
 
     served = transformers.AutoModelForCausalLM.from_pretrained(workers[0].state / "current")
     prompt = torch.tensor([[5, 6, 7]])
-    expected = model.generate(prompt, max_new_tokens=8, do_sample=False)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(fleet.run_dir / "step_0004")
+    expected = saved.generate(prompt, max_new_tokens=8, do_sample=False)
     assert torch.equal(served.generate(prompt, max_new_tokens=8, do_sample=False), expected)
 
     workers[0].until(lambda: workers[0].status.peers == 4)

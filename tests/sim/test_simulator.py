@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from pulsecast.protocol.context import WIDE_CONNECTIONS
 from pulsecast.protocol.follower import Follower
 from pulsecast.protocol.records import Manifest
 from pulsecast.sim import CheckFailedError, ScenarioError, load_scenario, network, simulate
@@ -42,7 +43,8 @@ def test_loss_slow_start_and_small_windows_each_cost_time():
     clean = small(**far).last_s
     assert small(**far, network__loss=0.001).last_s > 1.2 * clean
     assert small(**far, network__slow_start_after_idle=True).last_s > 1.2 * clean
-    assert small(**far, network__window_mb=0.1).last_s == pytest.approx(10 / 0.1 * 0.188, rel=0.15)
+    trips = 10 / (0.1 * WIDE_CONNECTIONS)
+    assert small(**far, network__window_mb=0.1).last_s == pytest.approx(trips * 0.188, rel=0.15)
 
 
 @pytest.mark.parametrize(

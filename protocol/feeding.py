@@ -1,0 +1,230 @@
+"""The origin sending each site a copy of its own, through that site's gateways.
+
+That takes one hop and no request, so it is the quickest way while the origin's uplink has room for
+it. If that proves not to be so, the origin says so, and sites trade what it has sent once.
+
+Many connections that overflow one queue end with very unequal windows, and the last pieces crawl
+in on the slowest. So each site as a whole has a window, which follows the delay in its queue.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pulsecast.protocol import masks
+from pulsecast.protocol.context import NEVER, WIDE_CONNECTIONS, Context, Neighbour
+from pulsecast.protocol.messages import Coming
+from pulsecast.protocol.records import Version
+
+FIRST_RATE = 25e6  # bytes a second that a site's link is taken to carry, until it shows otherwise
+SHORT_QUEUE_S, LONG_QUEUE_S = 0.02, 0.06  # routers commonly buffer 0.1
+JUDGING_TRIPS = 4.5  # slow start has to end before a rate means anything
+TRADING_TRIPS = 12.0  # that sites take to trade a patch, on connections that are cold
+FIRST_PATIENCE_S = 10.0  # as gateways have
+SILENT_S = 0.25  # a live gateway tells of each piece that reaches its site, sooner than this
+RACED_SHARE = 0.08  # of a patch, that may be sent to a site twice
+
+
+@dataclass(slots=True, eq=False)
+class _Flight:
+    """One piece on its way to a gateway."""
+
+    gateway: Neighbour
+    index: int
+    sent_at: float
+    drained_at: float = NEVER
+
+
+@dataclass(eq=False)
+class _Site:
+    """One site, as the origin sees it during one patch."""
+
+    name: str
+    gateways: list[Neighbour] = field(default_factory=list)
+    rtt_s: float = 0.5
+    covered: int = 0  # what it has, has claimed or is being sent
+    held: int = 0
+    raced: int = 0
+    moved_at: float = 0.0  # when it last confirmed a piece
+    first_moved_at: float = NEVER
+    flights: list[_Flight] = field(default_factory=list)
+
+
+class Feeding:
+    """The part of a publisher's core that paces pieces to other sites' gateways."""
+
+    def __init__(self, context: Context, send: Callable[[Neighbour, int], None]) -> None:
+        self.context = context
+        self.is_on = False
+        self._send = send
+        self._sites: dict[Neighbour, _Site] = {}
+        self._window_bytes: dict[str, float] = {}  # these outlast a patch
+        self._last: tuple[int, float] | None = None  # the further copies' bytes, and the rate
+        self._began_at = self._drained_at = self._rate = 0.0
+        self._drained_bytes, self._patch_bytes, self._piece_bytes = 0, 0, 1
+
+    def begin(self, gateways: list[Neighbour], version: Version, has_mates: bool) -> None:
+        named: dict[str, _Site] = {}
+        self._sites = {}
+        for gateway in gateways:
+            assert gateway.site
+            site = named.setdefault(gateway.site.first, _Site(gateway.site.first))
+            site.gateways.append(gateway)
+            site.rtt_s = min(site.rtt_s, gateway.rtt_s)
+            self._sites[gateway] = site
+        known = self._window_bytes
+        self._window_bytes = {
+            name: known.get(name, FIRST_RATE * (site.rtt_s + 0.05)) for name, site in named.items()
+        }
+        self._began_at, self._drained_bytes, self._rate = self.context.now, 0, 0.0
+        self._piece_bytes = version.manifest.piece_bytes
+        self._patch_bytes = max(
+            version.manifest.patch_bytes, self._patch_bytes * version.is_provisional
+        )
+        is_worth_it = not has_mates if self._last is None else self._is_quicker(*self._last)
+        self.is_on = bool(gateways) and is_worth_it
+
+    def end(self, version: Version) -> None:
+        """Remember the rate, so that the next patch starts the better way."""
+        self._stop(version)
+        self._patch_bytes = version.manifest.patch_bytes
+        spent_s = self._drained_at - self._began_at
+        if self._sites and spent_s > 0:
+            owed_bytes = (len(self._distinct()) - 1) * version.manifest.patch_bytes
+            self._last = owed_bytes, max(self._rate, self._drained_bytes / spent_s)
+
+    def paces(self, neighbour: Neighbour) -> bool:
+        return self.is_on and neighbour in self._sites
+
+    def covered(self, neighbour: Neighbour) -> int:
+        return self._sites[neighbour].covered if neighbour in self._sites else 0
+
+    def has_room(self, gateway: Neighbour) -> bool:
+        site = self._sites[gateway]
+        return _is_free(gateway) and self._load(site) < 1
+
+    def sent(self, gateway: Neighbour, index: int) -> None:
+        if site := self._sites.get(gateway):
+            site.covered |= 1 << index
+            site.flights.append(_Flight(gateway, index, self.context.now))
+
+    def claimed(self, gateway: Neighbour, mask: int) -> None:
+        if site := self._sites.get(gateway):
+            site.covered |= mask
+
+    def drained(self, gateway: Neighbour) -> None:
+        """Which piece has left is not known, so it is taken to be the oldest."""
+        site = self._sites.get(gateway)
+        if site:
+            self._drained_bytes += self._piece_bytes
+            self._drained_at = self.context.now
+        for flight in site.flights if site else ():
+            if flight.gateway is gateway and flight.drained_at == NEVER:
+                flight.drained_at = self.context.now
+                return
+
+    def confirmed(self, gateway: Neighbour, held: int) -> None:
+        if (site := self._sites.get(gateway)) is None or not held & ~site.held:
+            return
+        site.held, site.moved_at = site.held | held, self.context.now
+        site.first_moved_at = min(site.first_moved_at, site.moved_at)
+        site.covered |= held
+        for flight in [flight for flight in site.flights if held >> flight.index & 1]:
+            self._learn(site, flight)
+            site.flights.remove(flight)
+
+    def is_moving(self, gateway: Neighbour, patience_s: float) -> bool:
+        """Whether its site is taking pieces. A thin link makes every one of them late."""
+        site = self._sites.get(gateway)
+        if site is None or not self.is_on:
+            return False
+        patience_s = patience_s + 5 * site.rtt_s if site.held else FIRST_PATIENCE_S
+        return self.context.now - max(site.moved_at, self._began_at) < patience_s
+
+    def is_dead(self, gateway: Neighbour) -> bool:
+        site = self._sites.get(gateway)
+        if site is None or not self.is_on:
+            return False
+        quiet_s = site.moved_at - max(gateway.heard_at, site.first_moved_at)
+        return quiet_s > SILENT_S and len(site.gateways) > 1
+
+    def give_up(self, gateway: Neighbour, version: Version) -> None:
+        if site := self._sites.pop(gateway, None):
+            site.gateways.remove(gateway)
+            if self.is_on and not site.gateways:
+                self.context.send(gateway, Coming(version.id, [], False))
+            for flight in [flight for flight in site.flights if flight.gateway is gateway]:
+                site.flights.remove(flight)
+                site.covered &= ~(1 << flight.index) | site.held
+
+    def feed(self, version: Version) -> None:
+        """Call it once every piece has been sent somewhere."""
+        full = (1 << version.manifest.pieces) - 1
+        for site in self._distinct() if self.is_on else ():
+            while self._load(site) < 1 and (free := list(filter(_is_free, site.gateways))):
+                lacking = full & ~site.covered or self._stragglers(site, version)
+                if not lacking:
+                    break
+                index = next(masks.members(lacking))
+                site.raced |= site.covered & 1 << index
+                self._send(min(free, key=lambda n: n.sending[0]), index)
+
+    def review(self, version: Version) -> None:
+        """Stop, if sites would be done sooner by trading."""
+        sites, spent_s = self._distinct(), self.context.now - self._began_at
+        if not self.is_on or len(sites) < 2 or spent_s < JUDGING_TRIPS * self._trip_s():
+            return
+        owed = sum(version.manifest.pieces - site.covered.bit_count() for site in sites)
+        self._rate = max(self._rate, self._drained_bytes / spent_s)  # slow sites finish alone
+        if not self._is_quicker(owed * self._piece_bytes, self._rate):
+            self._stop(version)
+
+    def _stop(self, version: Version) -> None:
+        for gateway in self._sites if self.is_on else ():
+            self.context.send(gateway, Coming(version.id, [], False))
+        self.is_on = False
+
+    def _is_quicker(self, owed_bytes: int, rate: float) -> bool:
+        return owed_bytes <= rate * (
+            TRADING_TRIPS * self._trip_s() + self._patch_bytes / FIRST_RATE
+        )
+
+    def _trip_s(self) -> float:
+        return max((site.rtt_s for site in self._sites.values()), default=0.0)
+
+    def _distinct(self) -> list[_Site]:
+        return list(dict.fromkeys(self._sites.values()))
+
+    def _load(self, site: _Site) -> float:
+        """The share of its window in use. A piece that leaves slowly is only partly in flight."""
+        pieces, now, rtt_s = 0.0, self.context.now, site.rtt_s
+        for flight in site.flights:
+            if flight.sent_at > self._began_at + 1.0 * rtt_s:
+                slow = min(flight.drained_at, now) - flight.sent_at > 1.0 * rtt_s
+                pieces += 0.45 if slow else 1
+            elif flight.drained_at == NEVER:
+                pieces += 0.45 if now - flight.sent_at > 0.5 * rtt_s else 1
+            else:
+                pieces += 0.2 if flight.drained_at - flight.sent_at > 1.5 * rtt_s else 1
+        return pieces / max(self._window_bytes[site.name] / self._piece_bytes, 2)
+
+    def _learn(self, site: _Site, flight: _Flight) -> None:
+        queue_s = self.context.now - flight.drained_at - site.rtt_s
+        if queue_s + site.rtt_s >= 0 and queue_s < SHORT_QUEUE_S and self._load(site) > 0.8:
+            self._window_bytes[site.name] += 0.3 * self._piece_bytes
+        elif queue_s > LONG_QUEUE_S:
+            less = self._window_bytes[site.name] - 0.4 * self._piece_bytes
+            self._window_bytes[site.name] = max(less, 2 * self._piece_bytes)
+
+    def _stragglers(self, site: _Site, version: Version) -> int:
+        """Pieces that are worth sending again, now that the site's link is falling idle."""
+        if (
+            self._load(site) > 0.5
+            or site.raced.bit_count() >= RACED_SHARE * version.manifest.pieces
+        ):
+            return 0
+        due_at = self.context.now - 4.0 * site.rtt_s - LONG_QUEUE_S
+        return sum({1 << f.index for f in site.flights if f.sent_at < due_at}) & ~site.raced
+
+
+def _is_free(gateway: Neighbour) -> bool:
+    return gateway.sending[0] < (WIDE_CONNECTIONS if gateway.is_wide else 1)

@@ -1,0 +1,137 @@
+"""Bringing each piece or block into a site once.
+
+Only gateways ask outside the site, and only for what no mate has or has *claimed*. Each takes its
+own stripes at once, and any other unit that has lain unclaimed for a moment, so a slow or dead
+gateway loses its share. When units stop coming, a mate's claims and offers count for nothing.
+"""
+
+from pulsecast.protocol.context import ALL, NEVER, Context, Neighbour
+from pulsecast.protocol.download import Download
+from pulsecast.protocol.messages import Claim
+from pulsecast.protocol.sites import Sites
+
+# These are for pieces and for blocks.
+LOOK_S = (0.04, 0.2)  # on average; far longer than a claim takes to reach a mate
+PATIENCE_S = (0.3, 2.0)  # with nothing arriving; longer if units have come that far apart
+FIRST_PATIENCE_S = (10.0, 60.0)  # for the first unit, if some are claimed: the link may be thin
+
+SITE_PIECES = 128  # that a site's gateways may have asked for outside, all together
+MEMBER_PATIENCE = 3.0  # times a gateway's, so that gateways repair a fault first
+MAX_LAPSES = 2  # of one mate's claims in one download; then they are ignored
+MAX_CLAIMS = 4096  # remembered for one download
+
+
+class Sharing:
+    """The part of the core that says which units may be fetched from outside the site."""
+
+    def __init__(self, context: Context, sites: Sites) -> None:
+        self.context, self._sites = context, sites
+
+    def allowed(self, download: Download, may_steal: bool) -> int:
+        """Mates hear an offer at the same instant, so only a moment of its own lets one steal."""
+        inflow = download.inflow
+        if inflow.is_fed and not inflow.stalls:
+            return 0
+        if not self._sites.mates:
+            return ALL
+        mine = self._sites.own(download.count) | (inflow.ripe if may_steal else 0)
+        return mine & ~(inflow.inside & ~inflow.doubted | inflow.claimed)
+
+    def claim(self, download: Download, indices: list[int], source: Neighbour) -> None:
+        """This node has asked `source`, which is outside, or is being sent these by it."""
+        context, is_fed = self.context, download.inflow.is_fed
+        if not (self._sites.mates or is_fed):
+            return
+        self._note(download, None, indices)
+        claim = Claim(download.version.id, indices, download.is_blocks, is_fed)
+        for mate in self._sites.mates:
+            if not mate.is_origin:
+                context.send(mate, claim)
+        if (
+            is_fed
+            and not source.is_origin
+            and (origin := context.neighbours.get(context.publisher))
+        ):
+            context.send(origin, claim)
+
+    def on_claim(self, download: Download, neighbour: Neighbour, claim: Claim) -> None:
+        """No honest gateway has more than about twice its share on the way."""
+        inflow = download.inflow
+        if not neighbour.is_mate or inflow.lapses[neighbour] >= MAX_LAPSES:
+            return
+        before = inflow.by_mate.get(neighbour, 0) & ~(download.held | inflow.inside)
+        room = 2 * SITE_PIECES // len(self._sites.gateways) - before.bit_count()
+        indices = claim.indices[: max(room, 0)]
+        inflow.by_mate[neighbour] = before | self._note(download, neighbour, indices)
+        inflow.hear_of_feeding(claim.is_fed)
+
+    def offers_changed(self, download: Download) -> None:
+        download.inflow.inside = 0
+        for neighbour, offer in download.offers.items():
+            download.inflow.inside |= offer if neighbour.is_mate else 0
+
+    def left(self, download: Download, neighbour: Neighbour) -> None:
+        if neighbour.is_mate:
+            self._keep(download, [c for c in download.inflow.claims if c[1] is not neighbour])
+        download.inflow.hear_of_feeding(False if neighbour.is_origin else None)
+
+    def arrived(self, download: Download) -> None:
+        inflow, now = download.inflow, self.context.now
+        gap_s = (now - inflow.moved_at) / (1 if inflow.arrivals else 2)  # half is slow start
+        inflow.longest_gap_s = max(inflow.longest_gap_s, gap_s, 1e-6)
+        inflow.moved_at = now
+        inflow.arrivals.append(now)
+
+    def tick(self, download: Download) -> float:
+        """Returns when it is next due."""
+        context, inflow = self.context, download.inflow
+        if not (self._sites.mates or inflow.is_fed):
+            return NEVER
+        if inflow.look_at > context.now:
+            return inflow.look_at
+        self._watch(download)
+        if self._sites.rank is None and not inflow.stalls:
+            return NEVER  # each second will do
+        inflow.ripe |= inflow.waiting
+        for neighbour, offer in download.offers.items():
+            inflow.waiting |= 0 if neighbour.is_mate else offer
+        inflow.look_at = context.now + LOOK_S[download.is_blocks] * (0.5 + context.rng.random())
+        return inflow.look_at
+
+    def _watch(self, download: Download) -> None:
+        """Once nothing has come for a while the link is idle, and asking twice costs no time."""
+        now, inflow, kind = self.context.now, download.inflow, download.is_blocks
+        is_expected = inflow.is_fed or inflow.claimed & ~download.held or download.obtainable
+        if download.version.is_provisional or download.on_hold or not is_expected:
+            inflow.moved_at = now
+        inflow.moved_at = min(inflow.moved_at, now)
+        patience_s = max(PATIENCE_S[kind], inflow.longest_gap_s)
+        patience_s *= MEMBER_PATIENCE if self._sites.rank is None else 1
+        if inflow.claimed and not inflow.longest_gap_s and not inflow.stalls:
+            patience_s = FIRST_PATIENCE_S[kind]
+        if now - inflow.moved_at <= patience_s:
+            return
+        outside = (n for askers in download.requests.values() for n in askers if not n.is_mate)
+        if any(now - neighbour.delivered_at <= patience_s for neighbour in outside):
+            return
+        lapsed = [claim for claim in inflow.claims if now - claim[0] >= patience_s]
+        inflow.lapses.update({who for _, who, mask in lapsed if who and mask & ~download.held})
+        self._keep(download, inflow.claims[len(lapsed) :])
+        inflow.doubted |= inflow.inside & ~download.held
+        inflow.moved_at, inflow.stalls = now, inflow.stalls + 1
+
+    def _note(self, download: Download, claimant: Neighbour | None, indices: list[int]) -> int:
+        inflow, mask = download.inflow, 0
+        for index in indices:
+            mask |= 1 << index if index < download.count else 0
+        inflow.claimed |= mask
+        inflow.claims.append((self.context.now, claimant, mask))
+        if len(inflow.claims) > MAX_CLAIMS:
+            self._keep(download, inflow.claims[MAX_CLAIMS // 2 :])
+        return mask
+
+    def _keep(self, download: Download, claims: list[tuple[float, Neighbour | None, int]]) -> None:
+        inflow = download.inflow
+        inflow.claims, inflow.claimed = [c for c in claims if c[2] & ~download.held], 0
+        for _, _, mask in inflow.claims:
+            inflow.claimed |= mask

@@ -1,0 +1,109 @@
+"""Which neighbours share this node's site, and which members of it are gateways.
+
+A site's members are ranked by a hash of their ids, and the first few are its *gateways*. Nobody is
+elected: each node ranks its own mates and those that they list, and gateways link to each other.
+A list holds only live links, so a member that has gone drops out of every view with no timeout.
+"""
+
+from functools import lru_cache
+
+from blake3 import blake3
+
+from pulsecast.protocol.address_book import AddressBook
+from pulsecast.protocol.context import Context, Neighbour
+from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.messages import GATEWAYS, Contact, Site
+
+
+@lru_cache(maxsize=1 << 15)
+def rank_of(peer: PeerId) -> bytes:
+    return blake3(peer.encode()).digest(8)
+
+
+@lru_cache(maxsize=1024)
+def stripes(rank: int | None, gateways: int, count: int = GATEWAYS) -> int:
+    """That gateway's own units. There are 16 stripes, and stripe s has every 16th unit from s."""
+    own = () if rank is None else range(rank, GATEWAYS, max(gateways, 1))
+    repeats = ((1 << (count // GATEWAYS + 1) * GATEWAYS) - 1) // ((1 << GATEWAYS) - 1)
+    return sum(1 << stripe for stripe in own) * repeats & (1 << count) - 1
+
+
+class Sites:
+    """The part of the core that knows who is in its site."""
+
+    def __init__(self, context: Context, address_book: AddressBook) -> None:
+        self.context = context
+        self.mates: list[Neighbour] = []  # by rank
+        self.gateways = [Contact(context.me, ())]
+        self.rank: int | None = 0  # None if this node is no gateway
+        self.has_changed = True  # or may have, since `SiteLinks` last looked
+        self._address_book = address_book
+
+    @property
+    def name(self) -> str:
+        return self.context.settings.site or self.gateways[0].peer[-12:]
+
+    @property
+    def is_gateway(self) -> bool:
+        """Of a site that has other members."""
+        return self.rank is not None and bool(self.mates)
+
+    def own(self, count: int = GATEWAYS) -> int:
+        return stripes(self.rank, len(self.gateways), count)
+
+    def gateway_of(self, member: PeerId) -> Contact:
+        return self.gateways[rank_of(member)[-1] % len(self.gateways)]
+
+    def on_site(self, neighbour: Neighbour, message: Site) -> None:
+        neighbour.site, self.has_changed = message, True
+        if entry := self._address_book.entries.get(neighbour.id):
+            entry.site = message.name
+        self.judge(neighbour)
+
+    def judge(self, neighbour: Neighbour) -> None:
+        """Decide whether it is a mate. A name on either side overrides the round trip."""
+        settings, site = self.context.settings, neighbour.site
+        is_near = bool(settings.site) or neighbour.rtt_s < settings.site_rtt_s
+        is_mate = site is not None and site.name == settings.site and is_near and not neighbour.via
+        self.has_changed |= neighbour.timings == 1
+        if is_mate != neighbour.is_mate:
+            neighbour.is_mate, self.has_changed = is_mate, True
+            self.rank_members()
+
+    def left(self, neighbour: Neighbour | None) -> None:
+        """A link has closed, or a dial has failed."""
+        self.has_changed = True
+        if neighbour and neighbour.is_mate:
+            self.rank_members()
+
+    def rank_members(self) -> None:
+        context = self.context
+        self.mates = [n for n in context.neighbours.values() if n.is_mate]
+        self.mates.sort(key=lambda n: rank_of(n.id))
+        known = self._listed() | {n.id: Contact(n.id, n.addresses) for n in self.mates}
+        known[context.me] = Contact(context.me, ())
+        ranked = sorted(known.keys() - {context.publisher}, key=rank_of)[:GATEWAYS] or [context.me]
+        self.gateways = [known[peer] for peer in ranked]
+        self.rank = ranked.index(context.me) if context.me in ranked else None
+
+    def _listed(self) -> dict[PeerId, Contact]:
+        """Members that only mates have links to. One that does not answer is dead, or made up."""
+        context, entries = self.context, self._address_book.entries
+        listers: dict[Contact, list[Neighbour]] = {}
+        for mate in self.mates:
+            if mate.doubted_until > context.now:
+                self.has_changed = True
+            elif mate.site:
+                for contact in mate.site.mates:
+                    if contact.peer not in context.neighbours:
+                        listers.setdefault(contact, []).append(mate)
+        listed = {}
+        for contact, mates in listers.items():
+            entry = entries.get(contact.peer)
+            if not (entry and entry.is_silent and entry.retry_at > context.now):
+                listed[contact.peer] = contact
+                continue
+            self.has_changed = True
+            if len(mates) == 1 and not entry.was_neighbour:
+                mates[0].doubted_until = context.now + context.settings.ban_s
+        return listed

@@ -1,0 +1,156 @@
+"""What each neighbour is worth asking for, of all that it offers.
+
+The origin's uplink is the scarcest, a near copy comes sooner than a far one, and a connection that
+has been idle takes several round trips over its first piece.
+"""
+
+from pulsecast.protocol.context import Context, Neighbour
+from pulsecast.protocol.download import Download
+from pulsecast.protocol.sharing import SITE_PIECES, Sharing
+from pulsecast.protocol.site_links import SiteLinks
+from pulsecast.protocol.sites import Sites
+
+NEAR_S = 0.025  # a round trip within a region, or to the next
+NEAR_BACKLOG_PIECES = 16  # in simulation, 8 to 32 do about as well
+ENDGAME_PIECES = 6  # so few that asking twice costs little
+FEW_NEIGHBOURS = 4  # as behind a NAT; with so few, the origin takes its share of the load
+BACKLOG_SHARE = 0.25  # of a patch, still not asked for when the origin has sent its first copy
+LATE_SHARE = 0.4  # of a patch; with less left to claim, a cold connection would finish last
+QUICK_BLOCK_S = 1.0  # a gateway whose blocks come sooner asks for more at once
+MAX_BLOCKS = 16
+SETTLING_S = 3.0  # in which a new node finds its mates
+
+
+class Sources:
+    """The part of the core that narrows a neighbour's offer to what should be asked of it."""
+
+    def __init__(self, context: Context, sites: Sites, links: SiteLinks) -> None:
+        self.context, self._sites, self._links = context, sites, links
+        self.sharing = Sharing(context, sites)
+        self._settled_at = context.now + SETTLING_S
+        self._block_window = 1.0
+
+    def wanted(
+        self, download: Download, source: Neighbour, lateness_s: float, may_steal: bool
+    ) -> int:
+        wanted = download.offers.get(source, 0) & ~download.taken
+        if not download.is_blocks:
+            wanted = self._of_patch(download, source, wanted, lateness_s)
+        if wanted and not source.is_mate:
+            wanted &= self.sharing.allowed(download, may_steal)
+            if wanted and not (download.is_blocks or download.inflow.stalls > 1):
+                wanted = self._worth_importing(download, source, wanted)
+        return wanted
+
+    def room_outside(self, download: Download) -> int:
+        """How many more units may be asked of other sites."""
+        kind, sites = download.is_blocks, self._sites
+        flying = sum(n.asked[kind] for n in self.context.neighbours.values() if not n.is_mate)
+        if kind and self.context.now < self._settled_at:  # mates may be asking for the same
+            return 1 - flying
+        if not sites.mates:
+            return download.count
+        if kind:
+            return (
+                max(int(self._block_window), MAX_BLOCKS // 2 // len(sites.gateways))
+                + download.inflow.stalls
+                - flying
+            )
+        return SITE_PIECES // len(sites.gateways) * (1 + download.inflow.stalls) - flying
+
+    def delivered(self, download: Download, source: Neighbour, latency_s: float) -> None:
+        """A unit that was asked for outside has come."""
+        download.inflow.sources.add(source)
+        if download.is_blocks:
+            step = 0.5 if latency_s < QUICK_BLOCK_S else -0.5 * (latency_s > 2 * QUICK_BLOCK_S)
+            self._block_window = min(max(self._block_window + step, 1), MAX_BLOCKS)
+
+    def keeps_busy(self, source: Neighbour) -> bool:
+        """Whether a long link should never wait for its next request, or it would stay cold."""
+        return self._sites.is_gateway and not (source.is_mate or source.is_origin)
+
+    def stragglers(self, download: Download) -> list[int]:
+        """Once all is claimed and the site's link falls idle, this gateway's slowest requests."""
+        inflow, now = download.inflow, self.context.now
+        if download.is_blocks or download.version.is_provisional or not self._sites.is_gateway:
+            return []
+        if download.unclaimed or len(inflow.arrivals) != inflow.arrivals.maxlen:
+            return []
+        pace_s = (inflow.arrivals[-1] - download.started_at) / download.held.bit_count()
+        if now - inflow.arrivals[0] < 1.5 * pace_s * len(inflow.arrivals):
+            return []
+        due_at = now - 0.1 - 16 * pace_s
+        return [
+            index
+            for index, askers in download.requests.items()
+            if len(askers) < 3
+            and all(not n.is_mate and at < due_at - 2 * n.rtt_s for n, at in askers.items())
+        ]
+
+    def _of_patch(
+        self, download: Download, source: Neighbour, wanted: int, lateness_s: float
+    ) -> int:
+        if source.is_origin:
+            if download.is_stalled:
+                wanted = download.offers.get(source, 0) & ~download.held
+            return wanted and self._spare_origin(download, source, wanted, lateness_s)
+        if source.rtt_s >= NEAR_S and not source.is_mate:
+            # A near copy comes sooner and costs less, unless near neighbours cannot keep up.
+            is_behind = (download.nearby & ~download.taken).bit_count() >= NEAR_BACKLOG_PIECES
+            return wanted if is_behind else wanted & (~download.nearby | download.inflow.doubted)
+        if not wanted and download.count - download.held.bit_count() <= ENDGAME_PIECES:
+            return _worth_racing(download, source)
+        return wanted
+
+    def _spare_origin(
+        self, download: Download, origin: Neighbour, wanted: int, lateness_s: float
+    ) -> int:
+        """It has already sent every piece to someone."""
+        context, tally = self.context, download.tally
+        is_home = origin.is_mate and origin.site is not None and origin.site.is_spared
+        if is_home or len(context.neighbours) == 1:
+            return wanted
+        is_gateway = self._sites.is_gateway and not origin.is_mate
+        if is_gateway or len(context.neighbours) <= FEW_NEIGHBOURS:
+            backlog = wanted & download.unclaimed if is_gateway else wanted
+            download.needs_origin |= backlog.bit_count() > download.count * BACKLOG_SHARE
+        if self._sites.is_gateway and download.inflow.stalls:  # a mate took some to its grave
+            download.needs_origin |= is_gateway or wanted.bit_count() <= 4 * ENDGAME_PIECES
+        wait_s = max(context.settings.origin_wait_s, lateness_s)
+        is_starved = download.may_ask_origin and context.now - download.active_at > 2 * wait_s
+        if download.needs_origin or is_starved:
+            return wanted
+        if download.is_stalled:  # what is still rare went to a worker that is slow to upload
+            return wanted & ~tally.more_than_once()
+        return wanted & ~tally.anywhere() if download.may_ask_origin else 0
+
+    def _worth_importing(self, download: Download, source: Neighbour, wanted: int) -> int:
+        inflow, site, is_upstream = download.inflow, source.site, self._links.is_upstream
+        if site and site.is_spared and not source.is_origin:
+            return 0
+        if not self._sites.is_gateway:
+            return wanted
+        others = {
+            n: mask for n, mask in download.offers.items() if not n.is_mate and n is not source
+        }
+        if site and site.has_origin:  # whose link every site is waiting on
+            if wanted.bit_count() > ENDGAME_PIECES:
+                for other, offer in others.items():
+                    wanted &= ~offer if other.site and not other.site.has_origin else wanted
+            return wanted
+        is_cold = source not in inflow.sources and source.rtt_s >= NEAR_S
+        if is_cold and download.unclaimed.bit_count() < download.count * LATE_SHARE:
+            for other, offer in others.items():
+                if other in inflow.sources:
+                    wanted &= 0 if is_upstream(other) and offer != download.full else ~offer
+        return wanted
+
+
+def _worth_racing(download: Download, source: Neighbour) -> int:
+    """Those of the last pieces that were asked of far neighbours, and that this one has."""
+    offered, mask = download.offers.get(source, 0), 0
+    for index, askers in download.requests.items():
+        if offered >> index & 1 and all(asker.rtt_s >= NEAR_S for asker in askers):
+            mask |= 1 << index
+    is_large = download.count > 8 * ENDGAME_PIECES
+    return mask if is_large and not download.version.is_provisional else 0

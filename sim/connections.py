@@ -1,0 +1,94 @@
+"""A simulated link between two hosts, as each end sees it."""
+
+from collections import deque
+from typing import Protocol
+
+from pulsecast.protocol import events
+from pulsecast.protocol.messages import Message, Priority
+from pulsecast.sim.network import Flow, Network, Place
+from pulsecast.sim.run_log import RunLog
+
+
+class Party(Protocol):
+    """What an end needs of a host."""
+
+    id: str
+    place: Place
+    network: Network
+    run_log: RunLog
+    ends: dict[str, "End"]
+
+    def handle(self, event: events.Event) -> None: ...
+
+
+class End:
+    """One host's end of a connection."""
+
+    other: "End"
+    flow: Flow  # the first connection, which alone carries control messages
+
+    def __init__(self, host: Party, peer: Party, dialled: bool) -> None:
+        self.host, self.peer, self.dialled = host, peer, dialled
+        self.flows: list[Flow] = []
+        self._outbox: deque[tuple[int, Message]] = deque()  # pieces, until a connection is free
+        self._drained = [events.Drained(peer.id, p) for p in (Priority.PIECE, Priority.BLOCK)]
+
+    @property
+    def is_live(self) -> bool:
+        return self.host.ends.get(self.peer.id) is self
+
+    def count(self, size: int, is_block: bool) -> None:
+        """Note bytes that are being sent, wherever they cross a border."""
+        source, target = self.host.place, self.peer.place
+        if source.region != target.region:
+            self.host.run_log.cross_region_bytes += size
+        if source.site is not target.site:
+            if source.site:
+                source.site.bytes_out += size
+            if target.site and is_block:
+                target.site.snapshot_bytes_in += size
+            elif target.site:
+                target.site.bytes_in += size
+
+    def add_flow(self) -> None:
+        places, other = (self.host.place, self.peer.place), self.other
+        network = self.host.network
+        self.flows.append(Flow(network, *places, other.deliver, self.drained, other.progress))
+        self.flow = self.flows[0]
+
+    def close(self) -> None:
+        for flow in self.flows:
+            flow.is_open = False
+
+    def send_bulk(self, size: int, message: Message, is_block: bool) -> None:
+        if is_block or len(self.flows) == 1:
+            self.flow.send_bulk(size, message, is_block)
+        else:
+            self._outbox.append((size, message))
+            self._take_pieces()
+
+    def _take_pieces(self) -> None:
+        for flow in self.flows:
+            if self._outbox and not flow.has_piece:
+                flow.send_bulk(*self._outbox.popleft(), False)
+
+    def deliver(self, message: Message) -> None:
+        host, peer = self.host, self.peer.id
+        if host.ends.get(peer) is self:
+            host.handle(events.Received(peer, message))
+
+    def drained(self, is_block: bool) -> None:
+        if self._outbox:
+            self._take_pieces()
+        if self.is_live:
+            self.host.handle(self._drained[is_block])
+
+    def progress(self, _: None) -> None:
+        if self.is_live:
+            self.host.handle(events.Receiving(self.peer.id))
+
+    def hung_up(self, _: None) -> None:
+        if self.is_live:
+            del self.host.ends[self.peer.id]
+            self.close()
+            self.host.handle(events.Disconnected(self.peer.id))
