@@ -13,6 +13,8 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
+from benchmarks import torrents
+
 PORT = 4100
 
 
@@ -25,14 +27,29 @@ def orders() -> Any:
     return map(json.loads, sys.stdin)
 
 
+def times_of(owner: Any, method: str) -> list[float]:
+    """A list that gets the time of each call from now on."""
+    times, original = [], getattr(owner, method)
+
+    def noted(*arguments: Any) -> Any:
+        times.append(time.monotonic())
+        return original(*arguments)
+
+    setattr(owner, method, noted)
+    return times
+
+
 def publisher(ip: str, state: str) -> None:
     from pulsecast.node import BlockingPublisher
+    from pulsecast.protocol.seeding import Seeding
 
+    seeded = times_of(Seeding, "add")
     with BlockingPublisher(state, listen=f"/ip4/{ip}/tcp/{PORT}") as node:
         for order in orders():
             started = time.monotonic()
+            seeded.clear()
             version = node.publish(order["path"]).result()
-            say(started=started, signed=time.monotonic(), patch_bytes=version.patch_bytes)
+            say(started=started, sending=min(seeded, default=None), patch_bytes=version.patch_bytes)
 
 
 def worker(ip: str, state: str) -> None:
@@ -40,37 +57,52 @@ def worker(ip: str, state: str) -> None:
     import pulsecast.node.net.p2p.host  # noqa: F401
     from pulsecast.codec.patch.frames import warm_up
     from pulsecast.node import BlockingSubscriber
+    from pulsecast.protocol.patches import Patches
 
+    pieces = times_of(Patches, "on_piece")
     warm_up(["BF16"])
     order = next(orders())
     with BlockingSubscriber(
         order["invite"], state, store="disk", seed=order.get("seed"), listen=f"/ip4/{ip}/tcp/{PORT}"
     ) as node:
         for _ in node:
-            say(done=time.monotonic())
+            say(done=time.monotonic(), delivered=max(pieces, default=None))
+            pieces.clear()
 
 
 def torrent(ip: str, folder: str) -> None:
+    """Connects to its peers while it wants no piece, and wants them all when it is told to."""
     import libtorrent
 
-    off = dict.fromkeys(("enable_dht", "enable_lsd", "enable_upnp", "enable_natpmp"), False)
-    tcp_only = dict.fromkeys(("enable_outgoing_utp", "enable_incoming_utp"), False)
-    session = libtorrent.session({"listen_interfaces": f"{ip}:{PORT}", **off, **tcp_only})
-    for order in orders():
+    flags = libtorrent.torrent_flags
+    session = libtorrent.session(torrents.settings(f"{ip}:{PORT}"))
+    for order in (lines := orders()):
         params = libtorrent.load_torrent_file(order["torrent"])
-        params.save_path = order.get("source", folder)
-        params.flags &= ~(libtorrent.torrent_flags.auto_managed | libtorrent.torrent_flags.paused)
+        params.save_path, count = order.get("source", folder), params.ti.num_pieces()
+        params.flags &= ~(flags.auto_managed | flags.paused)
+        session.apply_settings(order["settings"])
         if "source" in order:
-            params.flags |= libtorrent.torrent_flags.seed_mode
+            params.flags |= flags.seed_mode | (flags.super_seeding if order["is_super"] else 0)
+        else:
+            params.piece_priorities = [0] * count
         handle = session.add_torrent(params)
-        while handle.status().state.name not in ("downloading", "seeding"):
+        while handle.status().state.name not in ("finished", "seeding"):
             time.sleep(0.002)
         say(added=True)
-        for peer in json.loads(sys.stdin.readline())["peers"]:
+        peers = next(lines)
+        for peer in peers["dial"]:
             handle.connect_peer((peer, PORT))
+        while handle.status().num_peers < peers["expect"]:
+            time.sleep(0.01)
+        say(connected=True)
+        next(lines)
+        if "source" not in order:
+            handle.prioritize_pieces([4] * count)
         while not handle.status().is_seeding:
             time.sleep(0.005)
         say(done=time.monotonic())
+        next(lines)
+        session.remove_torrent(handle)
 
 
 def http(ip: str, folder: str) -> None:

@@ -31,12 +31,22 @@ def sh(command: str) -> str:
     return subprocess.run(command.split(), check=True, capture_output=True, text=True).stdout
 
 
+def _shape(namespace: str, device: str, mbit: float) -> None:
+    shaping = f"tbf rate {mbit}mbit burst {max(int(mbit * 250), 5000)} latency 50ms"  # 2 ms
+    sh(f"tc -n {namespace} qdisc add dev {device} root {shaping}")
+
+
+def _route(host: TestHost, router: int) -> None:
+    sh(f"ip -n {host.namespace} route add 192.168.{router}.0/24 via 10.77.0.{router}")
+
+
 class Lan:
     """Everything that it makes or starts is gone when it closes."""
 
     def __init__(self) -> None:
         self.cleanup = ExitStack()
         self.hosts: list[TestHost] = []
+        self._routers: list[int] = []  # of sites, by number
         self.folder = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         self._hub = self.namespace("hub")
         sh(f"ip -n {self._hub} link add lan up type bridge")
@@ -62,9 +72,9 @@ class Lan:
         sh(f"ip -n {host.namespace} addr add {host.ip}/24 dev wan")
         sh(f"ip -n {host.namespace} link set wan up")
         if up_mbit:
-            burst = max(int(up_mbit * 250), 5000)  # 2 ms
-            shaping = f"tbf rate {up_mbit}mbit burst {burst} latency 50ms"
-            sh(f"tc -n {host.namespace} qdisc add dev wan root {shaping}")
+            _shape(host.namespace, "wan", up_mbit)
+        for router in self._routers:
+            _route(host, router)
         if rtt_ms:
             self._delay(number, rtt_ms / 4)
         else:
@@ -76,13 +86,19 @@ class Lan:
         self, up_mbit: float | None = None, rtt_ms: float = 0, symmetric: bool = False
     ) -> TestHost:
         """Needs nftables. A symmetric NAT takes a new port for each destination: no hole opens."""
-        router, number = self.add(up_mbit, rtt_ms), len(self.hosts)
-        sh(f"ip -n {router.namespace} link add in up type bridge")
-        sh(f"ip -n {router.namespace} addr add 192.168.{number}.1/24 dev in")
-        sh(f"{' '.join(router.prefix)} sysctl -w net.ipv4.ip_forward=1")
+        router, number = self._add_router(up_mbit, rtt_ms), len(self.hosts)
         rules = NAT_RULES % ("fully-random" if symmetric else "")
         subprocess.run([*router.prefix, "nft", "-f", "-"], input=rules, text=True, check=True)
         return self._add_home(number, 2)
+
+    def add_site(self, count: int, mbit: float, rtt_ms: float) -> tuple[TestHost, list[TestHost]]:
+        """A router whose link is shaped both ways, and the hosts behind it, which all can reach."""
+        router, number = self._add_router(mbit, rtt_ms), len(self.hosts)
+        _shape(self._hub, f"v{number}", mbit)
+        for host in self.hosts[:-1]:
+            _route(host, number)
+        self._routers.append(number)
+        return router, [self._add_home(number, 2 + place) for place in range(count)]
 
     def add_beside(self, home: TestHost) -> TestHost:
         """On the same side of the same NAT as `home`, at the next address."""
@@ -98,6 +114,16 @@ class Lan:
     def sent_bytes(self, host: TestHost) -> int:
         """On the wire, headers included."""
         return int(sh(f"ip netns exec {host.namespace} cat /sys/class/net/wan/statistics/tx_bytes"))
+
+    def received_bytes(self, host: TestHost) -> int:
+        return int(sh(f"ip netns exec {host.namespace} cat /sys/class/net/wan/statistics/rx_bytes"))
+
+    def _add_router(self, up_mbit: float | None, rtt_ms: float) -> TestHost:
+        router, number = self.add(up_mbit, rtt_ms), len(self.hosts)
+        sh(f"ip -n {router.namespace} link add in up type bridge")
+        sh(f"ip -n {router.namespace} addr add 192.168.{number}.1/24 dev in")
+        sh(f"{' '.join(router.prefix)} sysctl -w net.ipv4.ip_forward=1")
+        return router
 
     def _add_home(self, number: int, place: int) -> TestHost:
         router = self.hosts[number - 1].namespace

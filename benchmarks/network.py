@@ -3,20 +3,29 @@
 Needs root, iproute2, nftables, vde-switch, vde-wirefilter and the `bench` extra.
 """
 
-import json
-import subprocess
-import sys
+import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import click
 import libtorrent
 from safetensors.numpy import save_file
 
-from benchmarks import baselines
+from benchmarks import baselines, sites, torrents
 from benchmarks.agents import PORT
+from benchmarks.fleets import (
+    ROUNDS,
+    Agent,
+    Round,
+    by_pulsecast,
+    end,
+    middle,
+    ready,
+    save_versions,
+    swarm,
+)
 from benchmarks.hosts import Lan, TestHost
 from benchmarks.measuring import machine, show
 from benchmarks.weights import models
@@ -24,149 +33,121 @@ from pulsecast.codec import diff
 from pulsecast.node import read_status
 from pulsecast.sim import load_scenario, simulate
 
-WORKERS, UP_MBIT, ROUNDS = 8, 10, 3
+WORKERS, UP_MBIT = 8, 10
 
 
-class Agent:
-    def __init__(self, lan: Lan, host: TestHost, kind: str, folder: Path | None = None) -> None:
-        self.host, self.folder = host, folder or lan.folder / f"{kind}-{host.ip}"
-        command = [sys.executable, "-m", "benchmarks.agents", kind, host.ip, self.folder]
-        errors = subprocess.DEVNULL if kind == "http" else None
-        self.process = lan.start(
-            host, command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors
-        )
-
-    def tell(self, **fields: Any) -> None:
-        print(json.dumps(fields, default=str), file=self.process.stdin, flush=True)
-
-    def hear(self) -> Any:
-        assert self.process.stdout
-        return json.loads(self.process.stdout.readline())
-
-
-def ready(lan: Lan, hosts: list[TestHost], kind: str, folder: Path | None = None) -> list[Agent]:
-    agents = [Agent(lan, host, kind, folder) for host in hosts]
-    for agent in agents:
-        agent.hear()
-    return agents
-
-
-def end(agents: list[Agent]) -> None:
-    for agent in agents:
-        agent.process.kill()
-        agent.process.wait()
-
-
-def swarm(lan: Lan, hosts: list[TestHost], model: Path) -> tuple[Agent, list[Agent]]:
-    (origin,), workers = ready(lan, hosts[:1], "publisher"), ready(lan, hosts[1:], "worker")
-    origin.tell(path=model)
-    origin.hear()
-    for worker in workers:
-        worker.tell(invite=origin.folder / "invite", seed=model)
-    for worker in workers:
-        worker.hear()
-    return origin, workers
-
-
-def by_torrent(agents: list[Agent], file: Path) -> float:
-    """From the moment that all hold the torrent and are told of each other."""
+def by_torrent(agents: list[Agent], file: Path, tuning: torrents.Tuning) -> float:
+    """From when connected peers start to want the file, until the last has checked it."""
     files = libtorrent.list_files(str(file))
-    creator = libtorrent.create_torrent(files, 0, libtorrent.create_torrent.v1_only)
+    creator = libtorrent.create_torrent(
+        files, tuning.piece_bytes, libtorrent.create_torrent.v1_only
+    )
     libtorrent.set_piece_hashes(creator, str(file.parent))
     torrent = file.with_suffix(".torrent")
     torrent.write_bytes(libtorrent.bencode(creator.generate()))
     for number, agent in enumerate(agents):
-        agent.tell(torrent=torrent, **({} if number else {"source": file.parent}))
+        role = {} if number else {"source": file.parent, "is_super": tuning.is_super}
+        agent.tell(torrent=torrent, settings=tuning.settings, **role)
         agent.hear()
-    started = time.monotonic()
     for number, agent in enumerate(agents):
-        agent.tell(peers=[other.host.ip for other in agents[:number]])
-    return float(max(agent.hear()["done"] for agent in agents) - started)
-
-
-def save_versions(lan: Lan) -> list[Any]:
-    versions = [weights for weights, _ in zip(models(16), range(ROUNDS + 1), strict=False)]
-    for number, weights in enumerate(versions):
-        save_file(weights, lan.folder / f"{number}.safetensors")
-    return versions
-
-
-def by_pulsecast(
-    lan: Lan, origin: Agent, workers: list[Agent]
-) -> tuple[list[tuple[float, float]], int]:
-    """For each patch, the last worker's time and the origin's copies; and a patch's size."""
-    found = []
-    for number in range(1, ROUNDS + 1):
-        sent = lan.sent_bytes(origin.host)
-        origin.tell(path=lan.folder / f"{number}.safetensors")
-        published, last = origin.hear(), max(worker.hear()["done"] for worker in workers)
-        size = published["patch_bytes"]
-        found.append((last - published["started"], (lan.sent_bytes(origin.host) - sent) / size))
-        time.sleep(2)
-    end([origin, *workers])
-    return found, size
+        agent.tell(dial=[other.host.ip for other in agents[:number]], expect=len(agents) - 1)
+    for agent in agents:
+        agent.hear()
+    time.sleep(2)
+    started = time.monotonic()
+    for agent in agents:
+        agent.tell(go=True)
+    seconds = float(max(agent.hear()["done"] for agent in agents) - started)
+    for agent in agents:
+        agent.tell(remove=True)
+    return seconds
 
 
 def patch_run(rtt_ms: float) -> None:
     with Lan() as lan:
         hosts = [lan.add(UP_MBIT, rtt_ms) for _ in range(WORKERS + 1)]
-        versions = save_versions(lan)
+        versions, wire = save_versions(lan), partial(lan.sent_bytes, hosts[0])
         origin, workers = swarm(lan, hosts, lan.folder / "0.safetensors")
-        time.sleep(5)
-        (ours, size), theirs = by_pulsecast(lan, origin, workers), []
+        time.sleep(8)
+        ours, size = by_pulsecast(lan, origin, workers, wire)
+        end([origin, *workers])
+        results = {"pulsecast": ours}
 
         agents = ready(lan, hosts, "torrent")
-        for number in range(1, ROUNDS + 1):
-            (file := lan.folder / f"{number}.patch").write_bytes(
-                diff(*versions[number - 1 : number + 1])
-            )
-            sent = lan.sent_bytes(hosts[0])
-            theirs.append((by_torrent(agents, file), (lan.sent_bytes(hosts[0]) - sent) / size))
+        for place, tuning in enumerate(torrents.FOR_PATCHES):
+            found = results[f"libtorrent, {tuning.name}"] = []
+            for number in range(1, ROUNDS + 1):
+                file, before = lan.folder / f"{place}-{number}.patch", wire()
+                file.write_bytes(diff(*versions[number - 1 : number + 1]))
+                found.append(Round(0, by_torrent(agents, file, tuning), (wire() - before) / size))
         end(agents)
 
         (lan.folder / "pulse").write_bytes(baselines.pulse_diff(*versions[:2])[0])
         agents = ready(lan, hosts, "http", lan.folder)
-        sent, started = lan.sent_bytes(hosts[0]), time.monotonic()
+        before, started = wire(), time.monotonic()
         for agent in agents[1:]:
             agent.tell(url=f"http://{hosts[0].ip}:{PORT}/pulse")
         http_s = max(agent.hear()["done"] for agent in agents[1:]) - started
-        http = [(http_s, (lan.sent_bytes(hosts[0]) - sent) / size)]
+        results["PULSE by HTTP"] = [Round(0, http_s, (wire() - before) / size)]
 
     same = {"workers": WORKERS, "model_mb": 16, "patch_mb": size / 1e6, "settle_s": 10}
     same |= {"workers.regions": ["us-east-1"], "network.local_rtt_ms": rtt_ms or 0.2}
     same |= {"origin.up_mbit": UP_MBIT, "workers.up_mbit": UP_MBIT, "workers.down_mbit": 1e4}
     same |= {"network.slow_start_after_idle": True}
     runs = [simulate(load_scenario("geo-1000", same | {"seed": seed})) for seed in range(5)]
+    results["simulated"] = [Round(0, run.last_s, run.origin_copies) for run in runs]
     bound_s = runs[0].bound_s
-    rows = [("", "last worker", "x bound", "origin's bytes, in our patches")]
-    simulated = [(run.usable_last_s, run.origin_copies) for run in runs]
-    for name, found in (
-        ("pulsecast", ours),
-        ("simulated", simulated),
-        ("libtorrent", theirs),
-        ("PULSE by HTTP", http),
-    ):
-        last_s, copies = map(median, zip(*found, strict=True))
-        rows.append((name, f"{last_s:.2f} s", f"{last_s / bound_s:.2f}", f"{copies:.2f}"))
+    rows = [("", "delivery", "x bound", "publish to current", "origin's bytes, in our patches")]
+    for name, found in results.items():
+        usable_s, last_s, copies = middle(found)
+        times = f"{last_s:.2f} s", f"{last_s / bound_s:.2f}", f"{usable_s:.2f} s" * bool(usable_s)
+        rows.append((name, *times, f"{copies:.2f}"))
     title = f"{WORKERS} workers, {UP_MBIT} Mbit/s up, {rtt_ms:g} ms, {size / 1e6:.2f} MB"
     show(f"{title}: the bound is {bound_s:.2f} s", rows)
 
 
 def homes(rtt_ms: float = 100) -> None:
-    rows = [("NATs", "links among workers", "last worker", "x bound", "origin's copies")]
-    for symmetric in (False, True):
+    rows = [
+        ("NATs", "reachable workers", "delivery", "x bound", "origin's copies", "theirs", "star")
+    ]
+    for symmetric, reachable in ((False, 0), (True, 0), (True, 2)):
         with Lan() as lan:
-            hosts = [lan.add(UP_MBIT, rtt_ms)]
+            hosts = [lan.add(UP_MBIT, rtt_ms) for _ in range(1 + reachable)]
             hosts += [lan.add_behind_nat(UP_MBIT, rtt_ms, symmetric) for _ in range(WORKERS)]
             save_versions(lan)
             origin, workers = swarm(lan, hosts, lan.folder / "0.safetensors")
-            time.sleep(20)
-            links = sum(read_status(worker.folder).peers - 1 for worker in workers) // 2
-            found, size = by_pulsecast(lan, origin, workers)
-        last_s, copies = map(median, zip(*found, strict=True))
+            time.sleep(25)
+            is_star, before = read_status(origin.folder).star, list(map(lan.sent_bytes, lan.hosts))
+            found, size = by_pulsecast(lan, origin, workers, partial(lan.sent_bytes, hosts[0]))
+            sent = [lan.sent_bytes(hosts[n]) - before[n] for n in range(1, 1 + reachable)]
+        _, last_s, copies = middle(found)
+        theirs = ", ".join(f"{count / size / ROUNDS:.2f}" for count in sent)
         figures = f"{last_s:.2f} s", f"{last_s * UP_MBIT * 1e6 / (8 * size):.2f}", f"{copies:.2f}"
-        rows.append(("symmetric" if symmetric else "ordinary", str(links), *figures))
+        kind = "symmetric" if symmetric else "ordinary"
+        rows.append((kind, str(reachable), *figures, theirs, "said" if is_star else "no"))
     show(f"{WORKERS} workers behind NATs, {UP_MBIT} Mbit/s up, {rtt_ms:g} ms", rows)
+
+
+def few_blocks() -> None:
+    """Every joiner is told at once. Their bound is one snapshot on the origin's uplink."""
+    times_s, sizes = [], []
+    for _ in range(ROUNDS):
+        with Lan() as lan:
+            hosts = [lan.add(UP_MBIT) for _ in range(WORKERS + 1)]
+            save_versions(lan, 0)
+            origin, _ = swarm(lan, hosts[:1], lan.folder / "0.safetensors")
+            joiners, started = ready(lan, hosts[1:], "worker"), time.monotonic()
+            for joiner in joiners:
+                joiner.tell(invite=origin.folder / "invite")
+            times_s.append(max(joiner.hear()["done"] for joiner in joiners) - started)
+            time.sleep(2.5)
+            sizes.append(min(read_status(joiner.folder).bytes_received for joiner in joiners))
+    bound_s = 8 * min(sizes) / (UP_MBIT * 1e6)
+    rows = [(f"{seconds:.1f} s", f"{seconds / bound_s:.2f}x the bound") for seconds in times_s]
+    show(
+        f"{WORKERS} cold joiners of 4 blocks, {UP_MBIT} Mbit/s up: the bound is {bound_s:.1f} s",
+        rows,
+    )
 
 
 def join_s(lan: Lan, host: TestHost, through: Agent) -> float:
@@ -188,15 +169,17 @@ def cold_join(size_mb: int = 1000) -> None:
         time.sleep(2)
         ours = median(join_s(lan, hosts[1], origin) for _ in range(ROUNDS))
         end([origin])
-        theirs = []
-        for number in range(ROUNDS):
-            agents = ready(lan, hosts, "torrent", lan.folder / f"torrent-{number}")
-            theirs.append(by_torrent(agents, model))
-            end(agents)
-    rows = [
-        ("pulsecast", f"{size_mb / ours:.0f}"),
-        ("libtorrent", f"{size_mb / median(theirs):.0f}"),
-    ]
+        rows = [("pulsecast, from the invite to `current`", f"{size_mb / ours:.0f}")]
+        for tuning in torrents.FOR_MODELS:
+            theirs = []
+            for _ in range(ROUNDS):
+                with tempfile.TemporaryDirectory(dir=lan.folder) as folder:
+                    agents = ready(lan, hosts, "torrent", Path(folder))
+                    theirs.append(by_torrent(agents, model, tuning))
+                    end(agents)
+            rows.append(
+                (f"libtorrent, connected, {tuning.name}", f"{size_mb / median(theirs):.0f}")
+            )
     show(f"Cold join of {size_mb} MB, unshaped: MB of the model per second", rows)
 
 
@@ -224,7 +207,9 @@ def many_sources(size_mb: int = 268, up_mbit: int = 100) -> None:
 RUNS = {
     "patch": lambda: patch_run(0),
     "patch-100ms": lambda: patch_run(100),
+    "sites": sites.real_sites,
     "homes": homes,
+    "few-blocks": few_blocks,
     "cold": cold_join,
     "sources": many_sources,
 }

@@ -1,4 +1,4 @@
-"""`sim`: size a deployment before renting it."""
+"""`sim` and `calibrate`: size a deployment before renting it."""
 
 import dataclasses
 import json
@@ -20,12 +20,14 @@ from pulsecast.cli.tables import table
 @click.option("--workers", type=int, metavar="N", help="Workers in each of the scenario's groups.")
 @click.option("--topology", help="Force star, chain, tree or random, instead of auto.")
 @click.option("--analysis", type=PATH, help="Take sizes from `pulsecast analyze --json` output.")
+@click.option("--machine", type=PATH, help="Take rates from what `pulsecast calibrate` wrote.")
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change any key.")
 @click.option("--report", type=PATH, help="Also write one self-contained HTML page.")
 @options.as_json
 def sim(
     scenario: str | None,
     analysis: Path | None,
+    machine: Path | None,
     settings: tuple[str, ...],
     report: Path | None,
     as_json: bool,
@@ -40,7 +42,7 @@ def sim(
     """
     from pulsecast import sim as simulator
     from pulsecast.sim import loading
-    from pulsecast.sim.report import comparison, details, headline
+    from pulsecast.sim import report as view
 
     if scenario is None:
         click.echo(table([(n, loading.load_scenario(n).about) for n in loading.built_in_names()]))
@@ -49,6 +51,7 @@ def sim(
         raise click.ClickException(f"{report} must be a file in a folder that exists")
     try:
         changes = loading.sizes_from_analysis(analysis) if analysis else {}
+        changes |= loading.rates_from_calibration(machine) if machine else {}
         changes |= {key: value for key, value in given.items() if value is not None}
         loaded = simulator.load_scenario(scenario, changes | dict(map(_setting, settings)))
         with click.progressbar(
@@ -62,11 +65,35 @@ def sim(
         del fields["first_version"]
         click.echo(json.dumps(fields, indent=2))
     else:
-        click.echo(
-            "\n\n".join([headline(result), table(comparison(result)), table(details(result))])
-        )
+        parts = view.verdict, view.stages, view.sites, view.comparison, view.details
+        tables = [table(rows) for part in parts if (rows := part(result))]
+        click.echo("\n\n".join([view.headline(result), *tables, view.notes(result)]))
     if report:
         report.write_text(simulator.html_report(result), encoding="utf-8")
+
+
+@click.command()
+@click.option("--output", "-o", type=PATH, help="Write the rates to this file.")
+@click.option("--disk", type=PATH, help="A folder on the workers' disk, to time writing too.")
+@options.threads
+def calibrate(output: Path | None, disk: Path | None, threads: int) -> None:
+    """Measure this machine's rates, for `sim --machine`. It takes under a minute and 2 GB.
+
+    \b
+    Examples:
+      pulsecast calibrate -o mine.toml
+      pulsecast sim 70b --machine mine.toml
+    """
+    from pulsecast.sim.calibration import as_toml, measure
+
+    if output and (output.is_dir() or not output.parent.is_dir()):
+        raise click.ClickException(f"{output} must be a file in a folder that exists")
+    if disk and not disk.is_dir():
+        raise click.ClickException(f"--disk must be a folder, and {disk} is not")
+    text = as_toml(measure(threads, disk), threads)
+    if output:
+        output.write_text(text, encoding="utf-8")
+    click.echo(text, nl=False, err=output is not None)
 
 
 def _setting(text: str) -> tuple[str, Any]:

@@ -71,6 +71,12 @@ class Neighbour:
             and not (self.is_mate or self.is_origin)
         )
 
+    @property
+    def is_abroad(self) -> bool:
+        """Whether it is in another site, of several members, that no special link leads to."""
+        is_sited = self.site is not None and self.site.gateways > 1
+        return is_sited and not (self.is_mate or self.is_origin or self.is_wide)
+
     def can_read(self, version: Version) -> bool:
         """Whether it may be offered that version's patch."""
         return self.features.issuperset(version.manifest.needs)

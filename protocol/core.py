@@ -424,7 +424,7 @@ class Core:
         # A mask for a version that is not known yet is kept only if it is of the usual size.
         if len(message.mask) <= (version.manifest.pieces // 8 + 1 if version else 64):
             self.patches.offered(neighbour, message.version, int.from_bytes(message.mask, "little"))
-        if self.seeding.waiting:
+        if self.signer:
             self.seeding.confirmed(neighbour)
 
     def _on_claim(self, neighbour: Neighbour, message: messages.Claim) -> None:

@@ -18,8 +18,10 @@ class Inflow:
     claims: list[tuple[float, Neighbour | None, int]] = field(default_factory=list)  # oldest first
     by_mate: dict[Neighbour, int] = field(default_factory=dict)  # all that each has claimed
     lapses: Counter[Neighbour] = field(default_factory=Counter)  # of each mate's claims
-    waiting: int = 0  # offered outside at the last look
-    ripe: int = 0  # and at the one before, so whichever gateway has room may take it
+    seen: deque[int] = field(
+        default_factory=deque
+    )  # offered outside at the last looks, newest first
+    ripe: int = 0  # others' units that have lain long enough for this node to take
     look_at: float = 0.0
     sources: set[Neighbour] = field(default_factory=set)  # outside, that have delivered
     arrivals: deque[float] = field(default_factory=lambda: deque(maxlen=8))  # the last few
@@ -52,6 +54,8 @@ class Download:
     full: int = 0
     taken: int = 0  # held, being checked, or asked for and not yet late
     unannounced: int = 0
+    untold: int = 0  # to other sites
+    told_at: float = 0.0
     offers: dict[Neighbour, int] = field(default_factory=dict)
     tally: masks.Tally = field(default_factory=masks.Tally)  # of offers other than the origin's
     requests: dict[int, dict[Neighbour, float]] = field(default_factory=dict)

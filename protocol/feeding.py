@@ -12,16 +12,21 @@ from dataclasses import dataclass, field
 
 from pulsecast.protocol import masks
 from pulsecast.protocol.context import NEVER, WIDE_CONNECTIONS, Context, Neighbour
+from pulsecast.protocol.feeding_choice import FeedingChoice
 from pulsecast.protocol.messages import Coming
 from pulsecast.protocol.records import Version
 
 FIRST_RATE = 25e6  # bytes a second that a site's link is taken to carry, until it shows otherwise
+FIRST_QUEUE_S, FIRST_PIECES = 0.05, 56  # its first window is that long a queue, and no more pieces
+LEAST_BYTES = 256 << 10  # of a window; delay on a busy host can pass for a queue
 SHORT_QUEUE_S, LONG_QUEUE_S = 0.02, 0.06  # routers commonly buffer 0.1
-JUDGING_TRIPS = 4.5  # slow start has to end before a rate means anything
-TRADING_TRIPS = 12.0  # that sites take to trade a patch, on connections that are cold
+GROWTH, SHRINKAGE = 0.3, 0.4  # of a window, in pieces, for each that is confirmed
+# How much of a piece is in flight, during slow start and in its last round trip.
+SLOW_SHARE, TAIL_SHARE = 0.45, 0.2
 FIRST_PATIENCE_S = 10.0  # as gateways have
 SILENT_S = 0.25  # a live gateway tells of each piece that reaches its site, sooner than this
 RACED_SHARE = 0.08  # of a patch, that may be sent to a site twice
+COLD_TRIPS = 4.0  # that a piece takes on a connection that has been idle
 
 
 @dataclass(slots=True, eq=False)
@@ -55,42 +60,34 @@ class Feeding:
     def __init__(self, context: Context, send: Callable[[Neighbour, int], None]) -> None:
         self.context = context
         self.is_on = False
+        self.choice = FeedingChoice(context)
         self._send = send
         self._sites: dict[Neighbour, _Site] = {}
         self._window_bytes: dict[str, float] = {}  # these outlast a patch
-        self._last: tuple[int, float] | None = None  # the further copies' bytes, and the rate
-        self._began_at = self._drained_at = self._rate = 0.0
-        self._drained_bytes, self._patch_bytes, self._piece_bytes = 0, 0, 1
+        self._began_at, self._piece_bytes, self._confirmed = 0.0, 1, 0
 
     def begin(self, gateways: list[Neighbour], version: Version, has_mates: bool) -> None:
         named: dict[str, _Site] = {}
-        self._sites = {}
+        self._sites, self._piece_bytes = {}, version.manifest.piece_bytes
         for gateway in gateways:
             assert gateway.site
             site = named.setdefault(gateway.site.first, _Site(gateway.site.first))
             site.gateways.append(gateway)
             site.rtt_s = min(site.rtt_s, gateway.rtt_s)
             self._sites[gateway] = site
-        known = self._window_bytes
+        known, most = self._window_bytes, FIRST_PIECES * self._piece_bytes
         self._window_bytes = {
-            name: known.get(name, FIRST_RATE * (site.rtt_s + 0.05)) for name, site in named.items()
+            name: known.get(name, min(FIRST_RATE * (site.rtt_s + FIRST_QUEUE_S), most))
+            for name, site in named.items()
         }
-        self._began_at, self._drained_bytes, self._rate = self.context.now, 0, 0.0
-        self._piece_bytes = version.manifest.piece_bytes
-        self._patch_bytes = max(
-            version.manifest.patch_bytes, self._patch_bytes * version.is_provisional
-        )
-        is_worth_it = not has_mates if self._last is None else self._is_quicker(*self._last)
-        self.is_on = bool(gateways) and is_worth_it
+        self._began_at, self._confirmed = self.context.now, 0
+        rtts_s = {name: site.rtt_s for name, site in named.items()}
+        self.is_on = self.choice.begin(version, rtts_s, has_mates)
 
-    def end(self, version: Version) -> None:
-        """Remember the rate, so that the next patch starts the better way."""
-        self._stop(version)
-        self._patch_bytes = version.manifest.patch_bytes
-        spent_s = self._drained_at - self._began_at
-        if self._sites and spent_s > 0:
-            owed_bytes = (len(self._distinct()) - 1) * version.manifest.patch_bytes
-            self._last = owed_bytes, max(self._rate, self._drained_bytes / spent_s)
+    def stop(self, version: Version) -> None:
+        for gateway in self._sites if self.is_on else ():
+            self.context.send(gateway, Coming(version.id, [], False))
+        self.is_on = False
 
     def paces(self, neighbour: Neighbour) -> bool:
         return self.is_on and neighbour in self._sites
@@ -114,9 +111,6 @@ class Feeding:
     def drained(self, gateway: Neighbour) -> None:
         """Which piece has left is not known, so it is taken to be the oldest."""
         site = self._sites.get(gateway)
-        if site:
-            self._drained_bytes += self._piece_bytes
-            self._drained_at = self.context.now
         for flight in site.flights if site else ():
             if flight.gateway is gateway and flight.drained_at == NEVER:
                 flight.drained_at = self.context.now
@@ -129,8 +123,10 @@ class Feeding:
         site.first_moved_at = min(site.first_moved_at, site.moved_at)
         site.covered |= held
         for flight in [flight for flight in site.flights if held >> flight.index & 1]:
-            self._learn(site, flight)
+            if self.is_on:  # or else trading fills the queue
+                self._learn(site, flight)
             site.flights.remove(flight)
+            self._confirmed += 1
 
     def is_moving(self, gateway: Neighbour, patience_s: float) -> bool:
         """Whether its site is taking pieces. A thin link makes every one of them late."""
@@ -169,27 +165,10 @@ class Feeding:
                 self._send(min(free, key=lambda n: n.sending[0]), index)
 
     def review(self, version: Version) -> None:
-        """Stop, if sites would be done sooner by trading."""
-        sites, spent_s = self._distinct(), self.context.now - self._began_at
-        if not self.is_on or len(sites) < 2 or spent_s < JUDGING_TRIPS * self._trip_s():
-            return
-        owed = sum(version.manifest.pieces - site.covered.bit_count() for site in sites)
-        self._rate = max(self._rate, self._drained_bytes / spent_s)  # slow sites finish alone
-        if not self._is_quicker(owed * self._piece_bytes, self._rate):
-            self._stop(version)
-
-    def _stop(self, version: Version) -> None:
-        for gateway in self._sites if self.is_on else ():
-            self.context.send(gateway, Coming(version.id, [], False))
-        self.is_on = False
-
-    def _is_quicker(self, owed_bytes: int, rate: float) -> bool:
-        return owed_bytes <= rate * (
-            TRADING_TRIPS * self._trip_s() + self._patch_bytes / FIRST_RATE
-        )
-
-    def _trip_s(self) -> float:
-        return max((site.rtt_s for site in self._sites.values()), default=0.0)
+        if self.is_on:
+            owed = sum(version.manifest.pieces - site.held.bit_count() for site in self._distinct())
+            if not self.choice.goes_on(self._confirmed, owed):
+                self.stop(version)
 
     def _distinct(self) -> list[_Site]:
         return list(dict.fromkeys(self._sites.values()))
@@ -198,22 +177,25 @@ class Feeding:
         """The share of its window in use. A piece that leaves slowly is only partly in flight."""
         pieces, now, rtt_s = 0.0, self.context.now, site.rtt_s
         for flight in site.flights:
-            if flight.sent_at > self._began_at + 1.0 * rtt_s:
-                slow = min(flight.drained_at, now) - flight.sent_at > 1.0 * rtt_s
-                pieces += 0.45 if slow else 1
+            leaving_s = min(flight.drained_at, now) - flight.sent_at
+            if flight.sent_at > self._began_at + rtt_s:
+                pieces += SLOW_SHARE if leaving_s > rtt_s else 1
             elif flight.drained_at == NEVER:
-                pieces += 0.45 if now - flight.sent_at > 0.5 * rtt_s else 1
+                pieces += SLOW_SHARE if leaving_s > rtt_s / 2 else 1
             else:
-                pieces += 0.2 if flight.drained_at - flight.sent_at > 1.5 * rtt_s else 1
+                pieces += TAIL_SHARE if leaving_s > 1.5 * rtt_s else 1
         return pieces / max(self._window_bytes[site.name] / self._piece_bytes, 2)
 
     def _learn(self, site: _Site, flight: _Flight) -> None:
-        queue_s = self.context.now - flight.drained_at - site.rtt_s
-        if queue_s + site.rtt_s >= 0 and queue_s < SHORT_QUEUE_S and self._load(site) > 0.8:
-            self._window_bytes[site.name] += 0.3 * self._piece_bytes
-        elif queue_s > LONG_QUEUE_S:
-            less = self._window_bytes[site.name] - 0.4 * self._piece_bytes
-            self._window_bytes[site.name] = max(less, 2 * self._piece_bytes)
+        trip_s, window = self.context.now - flight.drained_at, self._window_bytes[site.name]
+        if 0 <= trip_s < site.rtt_s + SHORT_QUEUE_S and self._load(site) > 0.8:
+            window += GROWTH * self._piece_bytes
+        elif trip_s > site.rtt_s + LONG_QUEUE_S:
+            excess = 1 - (site.rtt_s + LONG_QUEUE_S) / trip_s
+            window -= max(SHRINKAGE, excess) * self._piece_bytes
+        self._window_bytes[site.name] = max(
+            window, min(LEAST_BYTES, FIRST_PIECES * self._piece_bytes)
+        )
 
     def _stragglers(self, site: _Site, version: Version) -> int:
         """Pieces that are worth sending again, now that the site's link is falling idle."""
@@ -222,7 +204,7 @@ class Feeding:
             or site.raced.bit_count() >= RACED_SHARE * version.manifest.pieces
         ):
             return 0
-        due_at = self.context.now - 4.0 * site.rtt_s - LONG_QUEUE_S
+        due_at = self.context.now - COLD_TRIPS * site.rtt_s - LONG_QUEUE_S
         return sum({1 << f.index for f in site.flights if f.sent_at < due_at}) & ~site.raced
 
 

@@ -82,15 +82,14 @@ class History:
         head = verify_head(signed, self.context.publisher)
         if self.head and _rank(head) <= _rank(self.head):
             return False
+        is_origin = self.context.me == self.context.publisher
         is_heartbeat = self.head is not None and self.head.order == head.order
         self.head, self.signed_head, self.newest = head, signed, self.versions[head.manifest]
-        self.signed_at = self.context.now - age_s
+        self.signed_at = max(self.signed_at, self.context.now - age_s)
         for neighbour in self.context.neighbours.values():
-            if neighbour.is_fed_at_home:  # it can ask for the manifest, if its site fails it
-                if is_heartbeat and neighbour.head < _rank(head):
-                    self._tell(neighbour, may_attach=False)
-            elif neighbour.head < _rank(head):
-                self._tell(neighbour)
+            if neighbour.head < _rank(head) and (is_heartbeat or not neighbour.is_fed_at_home):
+                # Its own site will give it the manifest, and failing that it can ask.
+                self._tell(neighbour, may_attach=is_origin or not neighbour.is_abroad)
         return True
 
     def on_announce(self, neighbour: Neighbour, message: Announce) -> Version | None:

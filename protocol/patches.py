@@ -16,6 +16,7 @@ from pulsecast.protocol.site_links import SiteLinks
 from pulsecast.protocol.sites import stripes
 from pulsecast.protocol.uploads import Uploads
 
+HAVES_ABROAD, ABROAD_S = 32, 0.15  # to a neighbour in another site: for each patch, or this often
 MAX_FORWARDS = 8  # sites, the farthest; that is half a copy from each gateway, and the rest pull
 
 
@@ -148,19 +149,31 @@ class Patches:
         return is_new and download.is_finished
 
     def tick(self) -> None:
-        """Send the haves that have collected, to those who can use them."""
-        context = self.context
+        """Send the haves that have collected, to those who can use them.
+
+        Every member of a site has much the same to tell, so other sites are told less often.
+        """
+        context, waiting = self.context, {}
         for name, download in self._unannounced.items():
-            news = Have(name, masks.to_bytes(download.held))
+            news, is_finished = Have(name, masks.to_bytes(download.held)), download.is_finished
+            download.untold |= download.unannounced
+            is_due = download.untold.bit_count() * HAVES_ABROAD >= download.count
+            is_due |= context.now >= download.told_at + ABROAD_S
+            is_due &= not download.inflow.is_fed  # then other sites are fed too
             for neighbour in context.neighbours.values():
-                lacking = download.unannounced & ~neighbour.pieces.get(name, 0)
-                lacking *= not neighbour.is_fed_at_home
-                is_of_use = lacking or download.is_finished or neighbour.is_origin
+                fresh = download.untold * is_due if neighbour.is_abroad else download.unannounced
+                lacking = fresh & ~neighbour.pieces.get(name, 0) and not neighbour.is_fed_at_home
+                is_of_use = lacking or (fresh and neighbour.is_origin) or is_finished
                 if is_of_use and neighbour.can_read(download.version):
                     context.send(neighbour, news)
             download.unannounced = 0
-        self._unannounced = {}
-        self._announced_at, self.deadline = context.now, NEVER
+            if is_due or is_finished:
+                download.untold, download.told_at = 0, context.now
+            elif any(neighbour.is_abroad for neighbour in context.neighbours.values()):
+                waiting[name] = download
+        self._unannounced = {n: d for n, d in waiting.items() if self.downloads.get(n) is d}
+        self._announced_at = context.now
+        self.deadline = context.now + ABROAD_S if self._unannounced else NEVER
 
     def in_transfer(self) -> set[bytes]:
         """Patches that a neighbour is part of the way through fetching."""

@@ -66,6 +66,7 @@ class Seeding:
         if len(self.waiting) == 1:
             self._unsent.extend(range(before, version.manifest.pieces))
             self._never_sent |= (1 << version.manifest.pieces) - (1 << before)
+            self.feeding.choice.note(version)
             self._offer_at_home()
             self.push()
 
@@ -77,6 +78,7 @@ class Seeding:
 
     def confirmed(self, neighbour: Neighbour) -> None:
         """The neighbour has told us of more pieces."""
+        self.feeding.choice.heard(neighbour)
         target = self._targets.get(neighbour)
         if target is None:
             return
@@ -155,7 +157,7 @@ class Seeding:
             wait_s = FEEDING_TICK_S if self.feeding.is_on else MIN_PATIENCE_S / 4
             self.deadline = self.deadline if now < self.deadline < NEVER else now + wait_s
             return
-        self.feeding.end(self.waiting[0])
+        self.feeding.stop(self.waiting[0])
         self._offer(self.waiting.popleft())
         self._begin()
 

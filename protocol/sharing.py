@@ -8,7 +8,7 @@ gateway loses its share. When units stop coming, a mate's claims and offers coun
 from pulsecast.protocol.context import ALL, NEVER, Context, Neighbour
 from pulsecast.protocol.download import Download
 from pulsecast.protocol.messages import Claim
-from pulsecast.protocol.sites import Sites
+from pulsecast.protocol.sites import Sites, stripes
 
 # These are for pieces and for blocks.
 LOOK_S = (0.04, 0.2)  # on average; far longer than a claim takes to reach a mate
@@ -17,6 +17,7 @@ FIRST_PATIENCE_S = (10.0, 60.0)  # for the first unit, if some are claimed: the 
 
 SITE_PIECES = 128  # that a site's gateways may have asked for outside, all together
 MEMBER_PATIENCE = 3.0  # times a gateway's, so that gateways repair a fault first
+TURNS = 4  # looks, after which any gateway may take a unit
 MAX_LAPSES = 2  # of one mate's claims in one download; then they are ignored
 MAX_CLAIMS = 4096  # remembered for one download
 
@@ -92,11 +93,26 @@ class Sharing:
         self._watch(download)
         if self._sites.rank is None and not inflow.stalls:
             return NEVER  # each second will do
-        inflow.ripe |= inflow.waiting
-        for neighbour, offer in download.offers.items():
-            inflow.waiting |= 0 if neighbour.is_mate else offer
-        inflow.look_at = context.now + LOOK_S[download.is_blocks] * (0.5 + context.rng.random())
+        self._ripen(download)
+        wait_s = LOOK_S[download.is_blocks]
+        if len(inflow.arrivals) == inflow.arrivals.maxlen:  # on a thin link there is no hurry
+            wait_s = min(max(inflow.arrivals[-1] - inflow.arrivals[0], wait_s), 3 * wait_s)
+        inflow.look_at = context.now + wait_s * (0.5 + context.rng.random())
         return inflow.look_at
+
+    def _ripen(self, download: Download) -> None:
+        """The gateway after a unit's owner may take it first, so that two seldom do at once."""
+        inflow, rank, gateways = download.inflow, self._sites.rank, len(self._sites.gateways)
+        for distance, mask in enumerate(inflow.seen, 1):
+            is_open = distance == TURNS or rank is None
+            owner = None if rank is None else (rank - distance) % gateways
+            inflow.ripe |= mask if is_open else mask & stripes(owner, gateways, download.count)
+        offered = 0
+        for neighbour, offer in download.offers.items():
+            offered |= 0 if neighbour.is_mate else offer
+        inflow.seen.appendleft(offered)
+        if len(inflow.seen) > TURNS:
+            inflow.seen.pop()
 
     def _watch(self, download: Download) -> None:
         """Once nothing has come for a while the link is idle, and asking twice costs no time."""

@@ -80,7 +80,8 @@ class Streams:
         stream.blocks += len(segment.frame_sizes)
         self._patches.extend(stream.version.id, stream.version)
         for neighbour in context.neighbours.values():
-            has_it = neighbour is sender or neighbour.is_origin or neighbour.is_fed_at_home
+            has_it = neighbour is sender or neighbour.is_origin
+            has_it |= neighbour.is_fed_at_home or (neighbour.is_abroad and sender is not None)
             if not has_it and neighbour.can_read(stream.version):
                 context.send(neighbour, NextSegment(signed))
         return stream.version

@@ -42,6 +42,8 @@ class End:
         source, target = self.host.place, self.peer.place
         if source.region != target.region:
             self.host.run_log.cross_region_bytes += size
+        if source.region != target.region or source.site is not target.site:
+            self.host.run_log.cross_site_bytes += size
         if source.site is not target.site:
             if source.site:
                 source.site.bytes_out += size

@@ -18,9 +18,10 @@ from pulsecast.protocol.settings import Settings
 from pulsecast.protocol.sites import rank_of
 from pulsecast.sim.clock import Clock
 from pulsecast.sim.connections import End
+from pulsecast.sim.costs import Costs
 from pulsecast.sim.network import PACKET_OVERHEAD_BYTES, Network, Place
 from pulsecast.sim.run_log import RunLog
-from pulsecast.sim.scenario import Scenario
+from pulsecast.sim.scenario import RATED_CORES, Scenario
 from pulsecast.sim.stores import SimulatedStore
 
 HANDSHAKE_TRIPS = 10  # TCP, multistream, Noise, yamux, our hello, and TCP and TLS again
@@ -41,8 +42,8 @@ class Environment(Protocol):
     key: Key
     by_id: dict[str, "Host"]
     snapshot_bytes: int
+    costs: Costs
 
-    def apply_s(self, patch_sizes: Sequence[int]) -> float: ...
     def alarm(self, action: object) -> None: ...
 
 
@@ -61,7 +62,7 @@ class Host:
         self.started_at = 0.0
         self.reachable = self.honest = True
         self.lying = self.is_impostor = self.frozen = False
-        self.slowdown = 1.0
+        self.slowdown, self.cores = 1.0, RATED_CORES
         self._timer_at = NEVER
         self._ahead_s: dict[bytes, float] = {}  # work on a patch that was begun before `Apply`
         self._busy_until = 0.0
@@ -279,15 +280,13 @@ class Host:
             )
             return events.BlockChecked(anchor.id, action.index, sound)
 
-        self.later(self.world.apply_s([]) / manifest.blocks, store)
+        self.later(self._apply_s([]) / manifest.blocks, store)
 
     def _decode_ahead(self, action: actions.DecodeAhead) -> None:
         name, now = action.version.patch_name, self.clock.now
         self.store.decode_ahead(action.version, action.frames)
         size = self.run_log.streams[name].version.manifest.patch_bytes
-        work_s = (
-            self.world.apply_s([size]) * sum(frame.size_bytes for frame in action.frames) / size
-        )
+        work_s = self._apply_s([size]) * sum(frame.size_bytes for frame in action.frames) / size
         self._ahead_s = {name: self._ahead_s.get(name, 0.0) + work_s}
         self._busy_until = max(self._busy_until, now) + work_s * self.slowdown
 
@@ -305,7 +304,10 @@ class Host:
         sizes = [link.manifest.patch_bytes for link in action.chain]
         done_s = sum(self._ahead_s.pop(link.patch_name, 0.0) for link in action.chain)
         wait_s = max(self._busy_until - self.clock.now, 0.0) / self.slowdown
-        self.later(wait_s + max(self.world.apply_s(sizes) - done_s, 0.0) if sizes else 0.0, apply)
+        self.later(wait_s + max(self._apply_s(sizes) - done_s, 0.0) if sizes else 0.0, apply)
+
+    def _apply_s(self, patch_sizes: Sequence[int]) -> float:
+        return self.world.costs.apply_s(patch_sizes, self.cores)
 
     def _count_payload(self, size: int) -> None:
         self.run_log.payload_bytes += size

@@ -72,6 +72,19 @@ def sizes_from_analysis(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ScenarioError(f"{path} is not the output of `pulsecast analyze --json`") from None
 
 
+def rates_from_calibration(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The changes that give a scenario the rates in what `pulsecast calibrate` wrote."""
+    if not Path(path).is_file():
+        raise ScenarioError(f"{path} is not a file; `pulsecast calibrate -o {path}` makes it")
+    try:
+        rates = _fields_of(str(path), Path(), depth=0).get("machine")
+    except ScenarioError as error:
+        raise ScenarioError(f"{path}: {error}") from None
+    if not isinstance(rates, dict):
+        raise ScenarioError(f"{path} has no [machine] table, as `pulsecast calibrate` writes")
+    return {f"machine.{key}": value for key, value in rates.items()}
+
+
 def _read(path: Path, max_bytes: int) -> bytes:
     try:
         return read_whole(path, max_bytes)
@@ -175,6 +188,10 @@ def _checked(scenario: Scenario) -> Scenario:
             raise ScenarioError(f"`faults[{index}].at_s` must be from -settle_s to 1,000,000")
         if fault.kind in ("churn", "joiners") and scenario.topology != "auto":
             raise ScenarioError(f'`faults[{index}]` adds workers, so it needs `topology = "auto"`')
+    if scenario.origin.in_site and scenario.origin_group is None:
+        raise ScenarioError(
+            f"`origin.in_site` needs workers in {scenario.origin.region} that have a `site_mbit`"
+        )
     if scenario.topology != "auto" and any(group.dial_out_only for group in scenario.workers):
         raise ScenarioError('`dial_out_only` needs `topology = "auto"`')
     if scenario.real_bytes and scenario.model_bytes * scenario.worker_count > MAX_REAL_BYTES:

@@ -16,6 +16,12 @@ LABELS = {
     "full_from_origin": "full sync from one origin",
 }
 COLOURS = dict(zip(LABELS, ("#777", "#0072b2", "#009e73", "#e69f00", "#d55e00"), strict=True))
+REMEDIES = {
+    "hand-over": "give the trainer more ranks or cores",
+    "encoding": "give the trainer more ranks or cores, or use the fast codec",
+    "delivery": "widen the links, or use the small codec or a budget",
+    "applying": "give workers more cores, a memory store, or the fast codec",
+}
 FRAMES = 5
 _STYLE = """
 body{font:15px/1.5 system-ui,sans-serif;max-width:860px;margin:2em auto;padding:0 1em;color:#222}
@@ -31,8 +37,53 @@ def headline(result: Result) -> str:
     )
 
 
+def verdict(result: Result) -> list[tuple[str, ...]]:
+    usable = map(seconds, (result.usable_last_s, result.usable_p50_s, result.usable_p99_s))
+    rows: list[tuple[str, ...]] = [
+        ("publish to usable", "{} for the last worker; p50 {}, p99 {}".format(*usable)),
+        ("GPU use", f"{result.usable_gpu_use:.1%}, if each step waits for all of that"),
+    ]
+    if result.bottleneck:
+        rows.insert(1, ("bottleneck", f"{result.bottleneck}; {REMEDIES[result.bottleneck]}"))
+    if usd := result.usd_per_version:
+        daily = usd * 86_400 / (result.step_s + result.usable_last_s)
+        rows.append(("traffic costs", f"${usd:,.3g} a version, ${daily:,.0f} a day"))
+    if result.projection:
+        rows.append(("A PROJECTION", result.projection))
+    return rows
+
+
+def stages(result: Result) -> list[tuple[str, ...]]:
+    whole_s = result.usable_last_s or 1.0
+    rows = [
+        (s.name, seconds(s.adds_s), f"{s.adds_s / whole_s:.0%}", seconds(s.alone_s))
+        for s in result.stages
+    ]
+    return [("stage", "adds", "share", "by itself"), *rows]
+
+
+def sites(result: Result) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [
+        ("site", "workers", "delivery", "x its bound", "copies in", "out", "snapshots in")
+    ]
+    for site in result.sites:
+        times = (
+            (seconds(site.last_s), f"{site.last_s / site.bound_s:.2f}")
+            if site.last_s
+            else ("-", "-")
+        )
+        traffic = f"{site.copies_in:.2f}", human_bytes(site.bytes_out), f"{site.snapshots_in:.2f}"
+        rows.append((site.name, str(site.workers), *times, *traffic))
+    return rows if result.sites else []
+
+
+def notes(result: Result) -> str:
+    apart = " Stages ran in turn here; real nodes overlap them, as `overlap = true` does."
+    return "* As the PULSE paper defines it, from delivery alone." + apart * (not result.overlap)
+
+
 def comparison(result: Result) -> list[tuple[str, ...]]:
-    header = ("delivery", "p50", "p99", "last", "origin sends", "GPU use", "for 90% use")
+    header = ("delivery", "p50", "p99", "last", "origin sends", "paper's GPU use*", "for 90% of it")
     return [header] + [
         (
             LABELS[name],
@@ -47,15 +98,13 @@ def comparison(result: Result) -> list[tuple[str, ...]]:
 
 def details(result: Result) -> list[tuple[str, ...]]:
     payload = max(result.payload_bytes, 1)
-    usable = map(seconds, (result.usable_p50_s, result.usable_p99_s, result.usable_last_s))
     rows: list[tuple[str, ...]] = [
         (
-            "last worker",
+            "last delivery",
             f"{result.last_s / result.bound_s:.2f}x the bound" if result.bound_s else "-",
         ),
-        ("publish to usable", "p50 {}, p99 {}, last {}".format(*usable)),
         ("origin upload", f"{result.origin_copies:.2f} copies of each patch"),
-        ("across regions", f"{human_bytes(result.cross_region_bytes)} a version"),
+        ("between sites", f"{human_bytes(result.cross_site_bytes)} a version"),
         ("duplicate bytes", f"{result.duplicate_bytes / payload:.1%} of payload"),
         ("control bytes", f"{result.control_bytes / payload:.1%} of payload"),
         ("staleness", f"{result.staleness_versions:.2f} versions behind the trainer, on average"),
@@ -81,14 +130,17 @@ def html_report(result: Result) -> str:
     return f"""<!doctype html><html lang="en"><meta charset="utf-8">
 <title>pulsecast sim: {escape(result.scenario)}</title><style>{_STYLE}</style>
 <h1>pulsecast simulation</h1><p>{escape(headline(result))}</p>
-{_table(comparison(result), "th")}
-<p>Delivery runs from the signing of a head to the last piece verified. pulsecast is simulated;
+{_table(verdict(result), "td")}{_table(stages(result), "th")}
+<h2>Delivery</h2>{_table(sites(result), "th")}{_table(comparison(result), "th")}
+<p>{escape(notes(result))}
+Delivery runs from the signing of a head to the last piece verified. pulsecast is simulated;
 the other rows are calculated on the same links with no faults or TCP ramp-up.</p>
 {_table(details(result), "td")}
 <h2>The first version spreading</h2><p>Each dot is a worker, filled once it has the whole patch.</p>
 {_spreading(result)}
 <h2>Workers that have it</h2>{_arrivals(result)}
-<h2>GPU use against bandwidth</h2><p>With every link scaled along with the origin's uplink.</p>
+<h2>The paper's GPU use against bandwidth</h2>
+<p>With every link scaled along with the origin's uplink.</p>
 {_gpu_use(result)}</html>
 """
 

@@ -8,6 +8,7 @@ from statistics import mean
 
 from pulsecast.codec.collector import collector_paused
 from pulsecast.sim import baselines, faults
+from pulsecast.sim.costs import Stage, stages_of
 from pulsecast.sim.run_log import CheckFailedError, Propagation
 from pulsecast.sim.scenario import Scenario
 from pulsecast.sim.world import World
@@ -32,8 +33,22 @@ class Method:
 class Joiners:
     count: int
     last_s: float
-    worst_over_bound: float  # a joiner's time, over one snapshot on its own downlink
+    worst_over_bound: float  # a joiner's time, over one snapshot on its own downlink, or its site's
     origin_snapshots: float
+
+
+@dataclass(frozen=True)
+class SiteResult:
+    """One site that shares a link. Its figures are per version, but for the snapshots."""
+
+    name: str
+    workers: int
+    last_s: float
+    bound_s: float
+    copies_in: float  # of the patch, control messages included
+    bytes_in: float
+    bytes_out: float
+    snapshots_in: float
 
 
 @dataclass(frozen=True)
@@ -65,10 +80,19 @@ class Result:
     duplicate_bytes: float
     control_bytes: float
     staleness_versions: float  # how far behind the trainer a worker is, on average
-    gpu_use: float
+    gpu_use: float  # as the PULSE paper defines it, from delivery alone
     joiners: Joiners | None
     methods: dict[str, Method]
     first_version: list[Arrival] = field(repr=False)
+    stages: list[Stage] = field(default_factory=list)  # of the last worker; they add up to usable
+    bottleneck: str = ""  # the stage that takes longest by itself
+    overlap: bool = False
+    usable_gpu_use: float = 0.0  # if GPUs wait until the last worker can use each version
+    sites: list[SiteResult] = field(default_factory=list)
+    site_copies: float | None = None  # the mean of `copies_in`, but for the origin's own site
+    cross_site_bytes: float = 0.0  # per version, between sites or regions
+    usd_per_version: float = 0.0
+    projection: str = ""  # what it assumes, if no such hardware was measured
 
 
 def simulate(scenario: Scenario, on_progress: Callable[[float], None] = lambda _: None) -> Result:
@@ -126,7 +150,14 @@ def _summary(world: World) -> Result:
     where, count = (world.network, world.origin.place, places), len(places)
     pulse_bytes = (scenario.pulse_patch_mb or 0) * 1e6 or PULSE_FACTOR * patch_bytes
     ours, tree = method(delivery, origin_bytes), baselines.tree_s(*where, patch_bytes)
-    first = propagations[0]
+    first, usable_last_s = propagations[0], percentile(usable, 1)
+    stages = _stages(world, propagations, bound_s)
+    sites = _sites(world, propagations, patch_bytes)
+    home = world.origin.place.site
+    copies = [
+        site.copies_in for site in sites if site.workers and not (home and home.name == site.name)
+    ]
+    crossing_bytes = run_log.cross_site_bytes / len(propagations)
     return Result(
         scenario=scenario.name,
         seed=scenario.seed,
@@ -140,7 +171,7 @@ def _summary(world: World) -> Result:
         last_s=ours.last_s,
         usable_p50_s=percentile(usable, 0.5),
         usable_p99_s=percentile(usable, 0.99),
-        usable_last_s=percentile(usable, 1),
+        usable_last_s=usable_last_s,
         origin_copies=origin_bytes / patch_bytes,
         cross_region_bytes=run_log.cross_region_bytes / len(propagations),
         payload_bytes=run_log.payload_bytes / len(propagations),
@@ -162,7 +193,52 @@ def _summary(world: World) -> Result:
             Arrival(world.hosts[n].place.region, first.delivered_at[n] - first.signed_at)
             for n in _counted(world, first)
         ],
+        stages=stages,
+        bottleneck=max(stages, key=lambda stage: stage.alone_s).name if stages else "",
+        overlap=scenario.overlap,
+        usable_gpu_use=scenario.step_s / (scenario.step_s + usable_last_s),
+        sites=sites,
+        site_copies=mean(copies) if copies else None,
+        cross_site_bytes=crossing_bytes,
+        usd_per_version=crossing_bytes / 1e9 * scenario.network.usd_per_gb,
+        projection=scenario.projection,
     )
+
+
+def _stages(world: World, propagations: list[Propagation], bound_s: float) -> list[Stage]:
+    waits = [(s, n) for s in propagations for n in _counted(world, s)]
+    if not waits:
+        return []
+    spread, last = max(waits, key=lambda wait: wait[0].usable_at[wait[1]] - wait[0].handed_over_at)
+    size = spread.version.manifest.patch_bytes
+    return stages_of(world.costs, spread, last, size, world.group_of[last].cores, bound_s)
+
+
+def _sites(world: World, propagations: list[Propagation], patch_bytes: float) -> list[SiteResult]:
+    found, origin, count = [], world.origin.place, len(propagations)
+    delays = baselines.shortest_delays_s(world.network, origin, [h.place for h in world.hosts[1:]])
+    for site in world.sites.values():
+        members = {host.number: host.place for host in world.hosts[1:] if host.place.site is site}
+        times = {
+            (n, s.version.id): s.delivered_at[n] - s.signed_at
+            for s in propagations
+            for n in _counted(world, s)
+            if n in members
+        }
+        bounds = (baselines.own_bound_s(origin, p, patch_bytes, delays) for p in members.values())
+        found.append(
+            SiteResult(
+                name=site.name,
+                workers=len({number for number, _ in times}),
+                last_s=max(times.values(), default=0.0),
+                bound_s=max(bounds, default=0.0),
+                copies_in=site.bytes_in / count / patch_bytes,
+                bytes_in=site.bytes_in / count,
+                bytes_out=site.bytes_out / count,
+                snapshots_in=site.snapshot_bytes_in / world.snapshot_bytes,
+            )
+        )
+    return found
 
 
 def _joiners(world: World) -> Joiners | None:
@@ -175,9 +251,10 @@ def _joiners(world: World) -> Joiners | None:
     if not late:
         return None
     times_s = [usable_at[host.number] - host.started_at for host in late]
-    worst = max(
-        s * h.place.down.rate / world.snapshot_bytes for s, h in zip(times_s, late, strict=True)
-    )
+    rates = [
+        min(h.place.down.rate, h.place.site.into.rate if h.place.site else math.inf) for h in late
+    ]
+    worst = max(s * rate / world.snapshot_bytes for s, rate in zip(times_s, rates, strict=True))
     return Joiners(
         len(late), max(times_s), worst, world.run_log.origin_snapshot_bytes / world.snapshot_bytes
     )

@@ -21,6 +21,7 @@ class Propagation:
     delivered_at: dict[int, float] = field(default_factory=dict)
     usable_at: dict[int, float] = field(default_factory=dict)
     origin_bytes: int = 0
+    encoded_at: float = 0.0
 
 
 @dataclass
@@ -35,11 +36,12 @@ class RunLog:
     duplicate_bytes: int = 0
     control_bytes: int = 0
     cross_region_bytes: int = 0
+    cross_site_bytes: int = 0  # between regions too
     origin_snapshot_bytes: int = 0
 
     def start_counting(self) -> None:
         self.payload_bytes = self.duplicate_bytes = 0
-        self.control_bytes = self.cross_region_bytes = 0
+        self.control_bytes = self.cross_region_bytes = self.cross_site_bytes = 0
 
     def stored_piece(self, node: int, version: Version, index: int, now: float) -> None:
         spread = self.streams[version.patch_name]

@@ -24,6 +24,7 @@ FaultKind: TypeAlias = Literal[
     "publisher-restart",
     "joiners",
 ]
+RATED_CORES = 2  # that the rates of a `Machine` are for
 
 
 class ScenarioError(ValueError):
@@ -41,6 +42,8 @@ class Origin(_Table):
     up_mbit: Positive = 200
     down_mbit: Positive = 200
     extra_rtt_ms: NotNegative = 0  # of its last mile
+    ranks: Count = 1  # of a sharded trainer
+    cores: Count = RATED_CORES  # of each
     in_site: bool = False  # behind the link of the first group that has a site in its region
 
 
@@ -54,6 +57,7 @@ class Workers(_Table):
     up_mbit: Positive = 200
     down_mbit: Positive = 200
     extra_rtt_ms: NotNegative = 0  # of the last mile
+    cores: Count = RATED_CORES
     dial_out_only: Share = 0
     site_mbit: Positive | None = None  # those in one region share one such link to the world
     site_rtt_ms: NotNegative = 0  # that this link adds to a round trip
@@ -67,10 +71,11 @@ class Network(_Table):
     loss: Annotated[float, Meta(ge=0, le=0.2)] = 0
     window_mb: Positive = 3  # what Linux's 4 MiB send buffer leaves for data
     local_rtt_ms: Positive = 2
+    usd_per_gb: NotNegative = 0  # of traffic between sites or regions
 
 
 class Machine(_Table):
-    """Rates in MB per second. Defaults are for two cores, from docs/benchmarks.md."""
+    """Rates in MB per second, on two cores. Defaults are from docs/benchmarks.md."""
 
     receive_mb_s: Positive = 250  # of the wire
     hand_over_mb_s: Positive = 3600  # of the model, while the trainer stands still
@@ -80,6 +85,8 @@ class Machine(_Table):
     fast_code_mb_s: Positive = 41  # the same with `codec = "fast"`
     write_mb_s: NotNegative = 0  # 0 for a store in memory
     message_ms: NotNegative = 0.1
+    serial_share: Share = 0.13  # of the work, that more cores do not divide
+    shard_tensor_ms: NotNegative = 0.6  # that each rank of a sharded trainer spends on each tensor
 
 
 class Fault(_Table):
@@ -101,8 +108,10 @@ class Scenario(_Table, kw_only=True):
 
     name: str = "scenario"
     about: str = ""
+    projection: str = ""  # what it assumes, if no such hardware was measured
     seed: int = 0
     model_mb: Positive = 14_000
+    tensors: Annotated[int, Meta(ge=1, le=1 << 22)] = 300
     patch_mb: Positive | Annotated[list[Positive], Meta(min_length=1)] = 30
     pulse_patch_mb: Positive | None = None  # by default 3.6 times ours
     step_s: Positive = 50

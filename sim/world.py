@@ -1,6 +1,6 @@
 """One run: the hosts that a scenario describes, its publisher's schedule, and its end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from random import Random
 
@@ -12,6 +12,7 @@ from pulsecast.protocol.messages import Contact
 from pulsecast.protocol.records import Version
 from pulsecast.protocol.settings import Settings
 from pulsecast.sim.clock import Clock
+from pulsecast.sim.costs import Costs
 from pulsecast.sim.host import Host
 from pulsecast.sim.network import Network, Place, Queue, Site
 from pulsecast.sim.run_log import CheckFailedError, Propagation, RunLog
@@ -36,6 +37,7 @@ class World:
         if scenario.topology != "auto":
             links = scenario.worker_count + 1
             self.settings = Settings(scenario.keep_patches, explore=False, max_links=links)
+        self.costs = Costs(scenario)
         self.snapshot_bytes = round(SNAPSHOT_SHARE * scenario.model_bytes)
         self.hosts: list[Host] = []
         self.by_id: dict[str, Host] = {}
@@ -54,25 +56,12 @@ class World:
         """Those that are running."""
         return [host for host in self.hosts[1:] if host.core]
 
-    def encode_s(self, patch_bytes: int) -> float:
-        machine = self.scenario.machine
-        return (
-            self.scenario.model_mb / machine.encode_mb_s
-            + patch_bytes / 1e6 / self.scenario.code_mb_s
-        )
-
-    def apply_s(self, patch_sizes: Sequence[int]) -> float:
-        """Each patch of a chain is a pass over the model, which is written once."""
-        machine, size_mb = self.scenario.machine, self.scenario.model_mb
-        passes_s = max(len(patch_sizes), 1) * size_mb / machine.apply_mb_s
-        write_s = machine.write_mb_s and size_mb / machine.write_mb_s
-        return passes_s + sum(patch_sizes) / 1e6 / self.scenario.code_mb_s + write_s
-
     def add_worker(self, group: Workers, region: str) -> Host:
         links = Queue(group.up_mbit * MBIT), Queue(group.down_mbit * MBIT)
         place = Place(region, *links, group.extra_rtt_ms / 1000, self._site(group, region))
         host = self._add(f"w{len(self.hosts)}", place)
         self._name_site(host, group)
+        host.cores = group.cores
         host.reachable = self.rng.random() >= group.dial_out_only
         host.bootstrap = [_contact(self.origin)]
         self.group_of[host.number] = group
@@ -83,7 +72,9 @@ class World:
         clock.at(scenario.settle_s, self._begin)
         moved_at, moved, target = 0.0, 0, scenario.worker_count * scenario.versions
         sizes = map(scenario.patch_bytes, range(scenario.versions))
-        all_work_s = sum(self.encode_s(size) + self.apply_s([size]) for size in sizes)
+        all_work_s = sum(
+            self.costs.encode_s(size) + self.costs.apply_s([size], 1) for size in sizes
+        )
         while self.published < scenario.versions or clock.now < self.calm_at or self._behind():
             clock.run_until(clock.now + SLICE_S)
             if self.run_log.payload_bytes != moved or clock.now < self.calm_at:
@@ -186,10 +177,10 @@ class World:
         version = origin.store.publish(
             self.key, self.published, order, heartbeat, segments if can_stream else None
         )
-        encode_s = self.encode_s(version.manifest.patch_bytes)
+        encode_s = self.costs.encode_s(version.manifest.patch_bytes)
         ahead_s = encode_s * can_stream  # or else the encoding has been done by now
-        hand_over_s = scenario.model_mb / scenario.machine.hand_over_mb_s
-        self._record(version, due_at - hand_over_s - encode_s + ahead_s)
+        self._record(version, due_at - self.costs.hand_over_s() - encode_s + ahead_s)
+        self.run_log.propagations[version.id].encoded_at = clock.now + ahead_s
         for number, segment in enumerate(segments, 1):
             at = clock.now + ahead_s * number / (len(segments) + 0.01)
             clock.at(at, origin.handle, events.Encoded(segment))
@@ -198,12 +189,14 @@ class World:
             if origin.core is None:
                 clock.at(clock.now + SLICE_S, finish)
                 return
-            is_applied = scenario.real_bytes  # a real store has changed its host copy already
-            if is_applied:
-                self.run_log.expose(0, version, version.manifest.result, clock.now)
-            origin.handle(events.Published(version, is_applied))
+            if not scenario.real_bytes:  # a real store has changed its host copy already
+                origin.store.apply(None, [version])
+            self.run_log.expose(0, version, version.manifest.result, clock.now)
+            origin.handle(events.Published(version, True))
             if self.published < scenario.versions:
-                next_s = self.encode_s(scenario.patch_bytes(self.published)) * (not can_stream)
+                next_s = self.costs.encode_s(scenario.patch_bytes(self.published)) * (
+                    not can_stream
+                )
                 next_at = max(due_at + scenario.step_s, clock.now + next_s)
                 clock.at(next_at, self._publish, next_at)
 

@@ -1,0 +1,72 @@
+"""Whether the origin feeds each site a copy of its own, or sends one copy for sites to trade.
+
+From the origin, a full uplink of its own looks just like full links at every site. So it times
+trading, and feeds for as long as that promises to be quicker.
+"""
+
+from pulsecast.protocol.context import Context, Neighbour
+from pulsecast.protocol.records import Version
+
+JUDGING_TRIPS = 4.5  # slow start has to end before a rate means anything
+# Until trading has been timed: its round trips on cold connections, and its bytes a second.
+TRADING_TRIPS, TRADING_RATE = 14.0, 25e6
+RETRY_EVERY = 16  # patches; a try that fails costs those first round trips
+
+
+class FeedingChoice:
+    """The part of a publisher's core that learns, from patch to patch, which way is quicker."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._traded: tuple[float, int] | None = None  # how long that last took, and for what size
+        self._skips: int | None = None  # patches until feeding is next tried
+        self._is_trading = False
+        self._finished_s: dict[str, float | None] = {}  # by site
+        self._began_at = self._trip_s = self._rate = 0.0
+        self._patch_bytes = 0
+        self._version: Version | None = None
+
+    def begin(self, version: Version, rtts_s: dict[str, float], has_mates: bool) -> bool:
+        """`rtts_s` is by site. Mates could send for the origin, so with them it trades first."""
+        if self._skips is None and rtts_s:
+            self._skips = int(has_mates)
+        self._is_trading = bool(self._skips) or not rtts_s
+        self._skips = self._skips and self._skips - 1
+        self._finished_s = dict.fromkeys(rtts_s)
+        self._began_at, self._rate = self.context.now, 0.0
+        self._trip_s = max(rtts_s.values(), default=0.0)
+        self.note(version)
+        return not self._is_trading
+
+    def note(self, version: Version) -> None:
+        """A stream's size is not known until it ends, so until then it is taken as the last's."""
+        self._version = version
+        self._patch_bytes = max(
+            version.manifest.patch_bytes, self._patch_bytes * version.is_provisional
+        )
+
+    def goes_on(self, confirmed: int, owed: int) -> bool:
+        """`confirmed` and `owed` count pieces, over all sites."""
+        spent_s = self.context.now - self._began_at
+        if len(self._finished_s) < 2 or spent_s < JUDGING_TRIPS * self._trip_s:
+            return True
+        self._rate = max(self._rate, confirmed / (spent_s - self._trip_s))  # slow sites end alone
+        trading_s = TRADING_TRIPS * self._trip_s + self._patch_bytes / TRADING_RATE
+        if self._traded:
+            trading_s = self._traded[0] * (1 + self._patch_bytes / self._traded[1]) / 2
+        if owed <= self._rate * trading_s or (self._traded and spent_s < trading_s / 4):
+            return True
+        self._is_trading, self._skips = True, RETRY_EVERY * (self._traded is not None)
+        return False
+
+    def heard(self, gateway: Neighbour) -> None:
+        """It has told of more pieces. Time the middle site, so that a slow one does not decide."""
+        version, site, times = self._version, gateway.site, self._finished_s
+        if not (version and site and self._is_trading) or times.get(site.first, 0) is not None:
+            return
+        lacking = (1 << version.manifest.pieces) - 1 & ~gateway.pieces.get(version.id, 0)
+        if not lacking and not version.is_provisional:
+            times[site.first] = self.context.now - self._began_at
+            done = [seconds for seconds in times.values() if seconds is not None]
+            if 2 * len(done) > len(times):
+                self._traded, self._is_trading = (max(done), self._patch_bytes), False
