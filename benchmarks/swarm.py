@@ -1,6 +1,7 @@
-"""Delivery in variants of geo-1000, as medians over seeds: python -m benchmarks.swarm"""
+"""Simulated delivery, as medians over seeds: python -m benchmarks.swarm"""
 
 import multiprocessing
+import random
 import resource
 import time
 from statistics import median
@@ -10,51 +11,92 @@ import click
 
 from benchmarks.measuring import machine
 from pulsecast.sim import Result, load_scenario, simulate
+from pulsecast.sim.regions import REGIONS
 
 SMALL_MODEL = {"model_mb": 2000}  # a 14 GB snapshot takes many minutes to simulate
 JOINERS = {"faults": [{"kind": "joiners", "count": 100, "at_s": -10}]}
-CASES: dict[str, dict[str, Any]] = {
+WARM = {"network.slow_start_after_idle": False}
+FAULTY = {"workers": 300}  # geo-1000's faults are tried on a fleet that is quicker to simulate
+NEW_SITE = {"kind": "joiners", "count": 32, "new_site": True, "regions": ["ap-south-1"], "at_s": 5}
+
+
+def site(count: int, region: str, mbit: float) -> dict[str, Any]:
+    links = {"up_mbit": 1e4, "down_mbit": 1e4, "site_mbit": mbit, "site_rtt_ms": 10}
+    return {"count": count, "regions": [region], **links}
+
+
+def mix(seed: int) -> dict[str, Any]:
+    """2 to 20 sites of 1 to 100 workers, with as many small ones as large."""
+    rng = random.Random(seed)
+    sizes = [round(100 ** rng.random()) for _ in range(rng.randint(2, 20))]
+    links = [100, 200, 500, 1000]
+    return {"workers": [site(count, rng.choice(REGIONS), rng.choice(links)) for count in sizes]}
+
+
+GEO: dict[str, dict[str, Any]] = {
     "10": {"workers": 10},
     "100": {"workers": 100},
     "calm": {},
     "slow-start": {"network.slow_start_after_idle": True},
-    "108MB": {"patch_mb": 108},
-    "replaced": SMALL_MODEL | {"faults": [{"kind": "churn", "share": 0.01}]},
-    "silent": {"faults": [{"kind": "silent"}]},
-    "liars": {"faults": [{"kind": "liars"}]},
-    "joiners": SMALL_MODEL | JOINERS,
-    "joiners-14GB": JOINERS,
+    "300": FAULTY,
+    "108MB": FAULTY | {"patch_mb": 108},
+    "replaced": FAULTY | SMALL_MODEL | {"faults": [{"kind": "churn", "share": 0.01}]},
+    "silent": FAULTY | {"faults": [{"kind": "silent"}]},
+    "liars": FAULTY | {"faults": [{"kind": "liars"}]},
+    "joiners": FAULTY | SMALL_MODEL | JOINERS,
 }
+SITES: dict[str, dict[str, Any]] = {
+    "thin-links": {},
+    "thin-warm": WARM,
+    "thin-origin": {"origin.up_mbit": 200},
+    "origin-inside": {"origin.in_site": True, "origin.region": "us-west-2"},
+    "mix": {},
+    "mix-warm": WARM,
+    "slow-site": {
+        "workers": [site(16, *p) for p in zip(REGIONS[1:], (10, 200, 200), strict=False)]
+    },
+    "cold-site": {"model_mb": 500, "faults": [NEW_SITE]},
+    "deaths": {"faults": [{"kind": "deaths", "at_s": 0.5}]},
+    "site-liars": {"faults": [{"kind": "liars"}]},
+    "impostors": {"faults": [{"kind": "impostors", "at_s": -10}]},
+}
+ON_REQUEST = {"10000": {"workers": [site(500, REGIONS[n % 8], 200) for n in range(20)]}}
 
 
-def one(changes: dict[str, Any]) -> dict[str, float]:
+def one(job: tuple[str, int]) -> dict[str, float]:
+    name, seed = job
+    changes = (GEO | SITES | ON_REQUEST)[name] | (mix(seed) if name.startswith("mix") else {})
     started = time.process_time()
-    result: Result = simulate(load_scenario("geo-1000", changes))
+    base = "geo-1000" if name in GEO else "thin-links"
+    result: Result = simulate(load_scenario(base, changes | {"seed": seed}))
     figures = {
-        "p50_s": result.p50_s,
         "p99_s": result.p99_s,
+        "last_s": result.last_s,
         "last/bound": result.last_s / result.bound_s,
         "origin_copies": result.origin_copies,
         "overhead_%": 100 * (result.duplicate_bytes + result.control_bytes) / result.payload_bytes,
         "cpu_s": time.process_time() - started,
         "memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
     }
+    if result.site_copies:
+        figures["site_copies"] = result.site_copies
+        figures["worst_site"] = max(s.copies_in for s in result.sites if s.workers)
+        figures["middle_site_s"] = median(s.last_s for s in result.sites if s.workers)
     if result.joiners:
         figures["joiner/bound"] = result.joiners.worst_over_bound
         figures["origin_snapshots"] = result.joiners.origin_snapshots
+        figures["site_snapshots"] = max((s.snapshots_in for s in result.sites), default=0)
     return figures
 
 
 @click.command(help=__doc__)
 @click.option("--seeds", default=5, show_default=True)
-@click.option("--only", type=click.Choice(list(CASES)), multiple=True)
+@click.option("--only", type=click.Choice([*GEO, *SITES, *ON_REQUEST]), multiple=True)
 def main(seeds: int, only: tuple[str, ...]) -> None:
     print(machine())
-    names = only or list(CASES)
+    names = only or [*GEO, *SITES]
     with multiprocessing.Pool(maxtasksperchild=1) as pool:
-        runs = pool.imap(
-            one, [CASES[name] | {"seed": seed} for name in names for seed in range(seeds)]
-        )
+        runs = pool.imap(one, [(name, seed) for name in names for seed in range(seeds)])
         for name in names:
             found = []
             for seed in range(seeds):

@@ -191,8 +191,7 @@ class Feeding:
         if 0 <= trip_s < site.rtt_s + SHORT_QUEUE_S and self._load(site) > 0.8:
             window += GROWTH * self._piece_bytes
         elif trip_s > site.rtt_s + LONG_QUEUE_S:
-            excess = 1 - (site.rtt_s + LONG_QUEUE_S) / trip_s
-            window -= max(SHRINKAGE, excess) * self._piece_bytes
+            window -= SHRINKAGE * self._piece_bytes
         self._window_bytes[site.name] = max(
             window, min(LEAST_BYTES, FIRST_PIECES * self._piece_bytes)
         )

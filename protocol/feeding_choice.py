@@ -4,10 +4,13 @@ From the origin, a full uplink of its own looks just like full links at every si
 trading, and feeds for as long as that promises to be quicker.
 """
 
+from collections import deque
+
 from pulsecast.protocol.context import Context, Neighbour
 from pulsecast.protocol.records import Version
 
-JUDGING_TRIPS = 4.5  # slow start has to end before a rate means anything
+RATE_TRIPS = 2.0  # over which a rate is taken, from the first piece that is confirmed
+JUDGING_TRIPS = 6.0  # by which slow start has let some through, unless the uplink is thin
 # Until trading has been timed: its round trips on cold connections, and its bytes a second.
 TRADING_TRIPS, TRADING_RATE = 14.0, 25e6
 RETRY_EVERY = 16  # patches; a try that fails costs those first round trips
@@ -23,6 +26,7 @@ class FeedingChoice:
         self._is_trading = False
         self._finished_s: dict[str, float | None] = {}  # by site
         self._began_at = self._trip_s = self._rate = 0.0
+        self._counts: deque[tuple[float, int]] = deque()  # when, and the pieces confirmed by then
         self._patch_bytes = 0
         self._version: Version | None = None
 
@@ -33,7 +37,7 @@ class FeedingChoice:
         self._is_trading = bool(self._skips) or not rtts_s
         self._skips = self._skips and self._skips - 1
         self._finished_s = dict.fromkeys(rtts_s)
-        self._began_at, self._rate = self.context.now, 0.0
+        self._began_at, self._rate, self._counts = self.context.now, 0.0, deque([(0.0, 0)])
         self._trip_s = max(rtts_s.values(), default=0.0)
         self.note(version)
         return not self._is_trading
@@ -47,10 +51,15 @@ class FeedingChoice:
 
     def goes_on(self, confirmed: int, owed: int) -> bool:
         """`confirmed` and `owed` count pieces, over all sites."""
-        spent_s = self.context.now - self._began_at
-        if len(self._finished_s) < 2 or spent_s < JUDGING_TRIPS * self._trip_s:
+        spent_s, counts = self.context.now - self._began_at, self._counts
+        counts.append((spent_s, confirmed))
+        while len(counts) > 1 and counts[1][0] <= spent_s - RATE_TRIPS * self._trip_s:
+            counts.popleft()
+        is_measured = counts[0][1] > 0 or spent_s > JUDGING_TRIPS * self._trip_s
+        if len(self._finished_s) < 2 or not is_measured:
             return True
-        self._rate = max(self._rate, confirmed / (spent_s - self._trip_s))  # slow sites end alone
+        lately = (confirmed - counts[0][1]) / max(spent_s - counts[0][0], 0.01)
+        self._rate = max(self._rate, lately)  # the best, since slow sites end alone
         trading_s = TRADING_TRIPS * self._trip_s + self._patch_bytes / TRADING_RATE
         if self._traded:
             trading_s = self._traded[0] * (1 + self._patch_bytes / self._traded[1]) / 2

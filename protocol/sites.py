@@ -68,7 +68,7 @@ class Sites:
         self.has_changed |= neighbour.timings == 1
         if is_mate != neighbour.is_mate:
             neighbour.is_mate, self.has_changed = is_mate, True
-            self.rank_members()
+            self._find_mates()
 
     def left(self, neighbour: Neighbour | None) -> None:
         """A link has closed, or a dial has failed."""
@@ -78,13 +78,16 @@ class Sites:
 
     def rank_members(self) -> None:
         context = self.context
-        self.mates = [n for n in context.neighbours.values() if n.is_mate]
-        self.mates.sort(key=lambda n: rank_of(n.id))
+        self._find_mates()
         known = self._listed() | {n.id: Contact(n.id, n.addresses) for n in self.mates}
         known[context.me] = Contact(context.me, ())
         ranked = sorted(known.keys() - {context.publisher}, key=rank_of)[:GATEWAYS] or [context.me]
         self.gateways = [known[peer] for peer in ranked]
         self.rank = ranked.index(context.me) if context.me in ranked else None
+
+    def _find_mates(self) -> None:
+        mates = (neighbour for neighbour in self.context.neighbours.values() if neighbour.is_mate)
+        self.mates = sorted(mates, key=lambda n: rank_of(n.id))
 
     def _listed(self) -> dict[PeerId, Contact]:
         """Members that only mates have links to. One that does not answer is dead, or made up."""

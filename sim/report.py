@@ -18,9 +18,9 @@ LABELS = {
 COLOURS = dict(zip(LABELS, ("#777", "#0072b2", "#009e73", "#e69f00", "#d55e00"), strict=True))
 REMEDIES = {
     "hand-over": "give the trainer more ranks or cores",
-    "encoding": "give the trainer more ranks or cores, or use the fast codec",
-    "delivery": "widen the links, or use the small codec or a budget",
-    "applying": "give workers more cores, a memory store, or the fast codec",
+    "encoding": "give the trainer more ranks or cores",
+    "delivery": "widen the links, or make patches smaller",
+    "applying": "give workers more or faster cores, and a memory store",
 }
 FRAMES = 5
 _STYLE = """
