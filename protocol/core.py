@@ -428,7 +428,6 @@ class Core:
             self.seeding.confirmed(neighbour)
 
     def _on_claim(self, neighbour: Neighbour, message: messages.Claim) -> None:
-        self.seeding.claimed(neighbour, message)
         for download in self.scheduler.downloads:
             # Mates at different anchors still trade blocks, which keep their places.
             is_it = message.block or download.version.id == message.version

@@ -46,7 +46,7 @@ class _Site:
     name: str
     gateways: list[Neighbour] = field(default_factory=list)
     rtt_s: float = 0.5
-    covered: int = 0  # what it has, has claimed or is being sent
+    covered: int = 0  # what it has, or is being sent
     held: int = 0
     raced: int = 0
     moved_at: float = 0.0  # when it last confirmed a piece
@@ -69,9 +69,9 @@ class Feeding:
     def begin(self, gateways: list[Neighbour], version: Version, has_mates: bool) -> None:
         named: dict[str, _Site] = {}
         self._sites, self._piece_bytes = {}, version.manifest.piece_bytes
-        for gateway in gateways:
-            assert gateway.site
-            site = named.setdefault(gateway.site.first, _Site(gateway.site.first))
+        names = _site_names(gateways)
+        for gateway, name in names.items():
+            site = named.setdefault(name, _Site(name))
             site.gateways.append(gateway)
             site.rtt_s = min(site.rtt_s, gateway.rtt_s)
             self._sites[gateway] = site
@@ -81,8 +81,8 @@ class Feeding:
             for name, site in named.items()
         }
         self._began_at, self._confirmed = self.context.now, 0
-        rtts_s = {name: site.rtt_s for name, site in named.items()}
-        self.is_on = self.choice.begin(version, rtts_s, has_mates)
+        trip_s = max((site.rtt_s for site in named.values()), default=0.0)
+        self.is_on = self.choice.begin(version, names, trip_s, has_mates)
 
     def stop(self, version: Version) -> None:
         for gateway in self._sites if self.is_on else ():
@@ -103,10 +103,6 @@ class Feeding:
         if site := self._sites.get(gateway):
             site.covered |= 1 << index
             site.flights.append(_Flight(gateway, index, self.context.now))
-
-    def claimed(self, gateway: Neighbour, mask: int) -> None:
-        if site := self._sites.get(gateway):
-            site.covered |= mask
 
     def drained(self, gateway: Neighbour) -> None:
         """Which piece has left is not known, so it is taken to be the oldest."""
@@ -205,6 +201,18 @@ class Feeding:
             return 0
         due_at = self.context.now - COLD_TRIPS * site.rtt_s - LONG_QUEUE_S
         return sum({1 << f.index for f in site.flights if f.sent_at < due_at}) & ~site.raced
+
+
+def _site_names(gateways: list[Neighbour]) -> dict[Neighbour, str]:
+    """Two that list each other share a site, even while they differ on who is first in it."""
+    told = {n.id: n.site for n in gateways if n.site}
+    lists = {peer: {contact.peer for contact in site.mates} for peer, site in told.items()}
+    names = {peer: site.first for peer, site in told.items()}
+    for peer, listed in lists.items():
+        for mate in sorted(listed & lists.keys()):
+            if peer in lists[mate] and (gone := names[mate]) != (kept := names[peer]):
+                names = {p: kept if name == gone else name for p, name in names.items()}
+    return {gateway: names[gateway.id] for gateway in gateways}
 
 
 def _is_free(gateway: Neighbour) -> bool:

@@ -24,21 +24,24 @@ class FeedingChoice:
         self._traded: tuple[float, int] | None = None  # how long that last took, and for what size
         self._skips: int | None = None  # patches until feeding is next tried
         self._is_trading = False
+        self._sites: dict[Neighbour, str] = {}  # by gateway
         self._finished_s: dict[str, float | None] = {}  # by site
         self._began_at = self._trip_s = self._rate = 0.0
         self._counts: deque[tuple[float, int]] = deque()  # when, and the pieces confirmed by then
         self._patch_bytes = 0
         self._version: Version | None = None
 
-    def begin(self, version: Version, rtts_s: dict[str, float], has_mates: bool) -> bool:
-        """`rtts_s` is by site. Mates could send for the origin, so with them it trades first."""
-        if self._skips is None and rtts_s:
+    def begin(
+        self, version: Version, sites: dict[Neighbour, str], trip_s: float, has_mates: bool
+    ) -> bool:
+        """`trip_s` is the longest. Mates could send for the origin, so with any it trades first."""
+        if self._skips is None and sites:
             self._skips = int(has_mates)
-        self._is_trading = bool(self._skips) or not rtts_s
+        self._is_trading = bool(self._skips) or not sites
         self._skips = self._skips and self._skips - 1
-        self._finished_s = dict.fromkeys(rtts_s)
+        self._sites, self._finished_s = sites, dict.fromkeys(sites.values())
         self._began_at, self._rate, self._counts = self.context.now, 0.0, deque([(0.0, 0)])
-        self._trip_s = max(rtts_s.values(), default=0.0)
+        self._trip_s = trip_s
         self.note(version)
         return not self._is_trading
 
@@ -70,12 +73,12 @@ class FeedingChoice:
 
     def heard(self, gateway: Neighbour) -> None:
         """It has told of more pieces. Time the middle site, so that a slow one does not decide."""
-        version, site, times = self._version, gateway.site, self._finished_s
-        if not (version and site and self._is_trading) or times.get(site.first, 0) is not None:
+        version, site, times = self._version, self._sites.get(gateway), self._finished_s
+        if not (version and site and self._is_trading) or times[site] is not None:
             return
         lacking = (1 << version.manifest.pieces) - 1 & ~gateway.pieces.get(version.id, 0)
         if not lacking and not version.is_provisional:
-            times[site.first] = self.context.now - self._began_at
+            times[site] = self.context.now - self._began_at
             done = [seconds for seconds in times.values() if seconds is not None]
             if 2 * len(done) > len(times):
                 self._traded, self._is_trading = (max(done), self._patch_bytes), False

@@ -224,7 +224,7 @@ class Site(Message, frozen=True):
 
 
 class Claim(Message, frozen=True):
-    """The sender's site is fetching these units from outside, so nobody else there needs to."""
+    """The sender is fetching these units from outside its site, so its mates need not."""
 
     version: Hash
     indices: Indices

@@ -95,7 +95,7 @@ class Scheduler:
             sender.asked[False] += sender not in askers
             askers.setdefault(sender, self.context.now)
             download.taken |= 1 << index
-        self.sharing.claim(download, indices, sender)
+        self.sharing.claim(download, indices)
         self.deadline = min(self.deadline, self.sharing.tick(download))
 
     def refused(self, download: Download, index: int, neighbour: Neighbour) -> None:
@@ -194,7 +194,7 @@ class Scheduler:
         if self.deadline == NEVER:
             self.deadline = context.now + self._lateness_s(download.is_blocks) / 3
         if not neighbour.is_mate:
-            self.sharing.claim(download, indices, neighbour)
+            self.sharing.claim(download, indices)
         version = download.version
         if download.hashes is None:
             context.send(neighbour, Want(version.id, indices))

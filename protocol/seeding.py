@@ -14,7 +14,7 @@ from pulsecast.protocol import masks
 from pulsecast.protocol.actions import ServePiece
 from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.feeding import Feeding
-from pulsecast.protocol.messages import GATEWAYS, Claim, Coming, Have
+from pulsecast.protocol.messages import GATEWAYS, Coming, Have
 from pulsecast.protocol.records import Version
 from pulsecast.protocol.site_links import SiteLinks
 from pulsecast.protocol.sites import stripes
@@ -99,13 +99,6 @@ class Seeding:
                 max(target.window + (1 if prompt else -0.5), 2), settings.max_window
             )
         self.push()
-
-    def claimed(self, neighbour: Neighbour, claim: Claim) -> None:
-        if neighbour in self._targets and claim.version == self.waiting[0].id and not claim.block:
-            count = self.waiting[0].manifest.pieces
-            self.feeding.claimed(
-                neighbour, sum({1 << index for index in claim.indices if index < count})
-            )
 
     def drained(self, neighbour: Neighbour) -> None:
         if self.waiting:

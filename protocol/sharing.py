@@ -38,8 +38,8 @@ class Sharing:
         mine = self._sites.own(download.count) | (inflow.ripe if may_steal else 0)
         return mine & ~(inflow.inside & ~inflow.doubted | inflow.claimed)
 
-    def claim(self, download: Download, indices: list[int], source: Neighbour) -> None:
-        """This node has asked `source`, which is outside, or is being sent these by it."""
+    def claim(self, download: Download, indices: list[int]) -> None:
+        """This node has asked for these outside, or is being sent them."""
         context, is_fed = self.context, download.inflow.is_fed
         if not (self._sites.mates or is_fed):
             return
@@ -48,12 +48,6 @@ class Sharing:
         for mate in self._sites.mates:
             if not mate.is_origin:
                 context.send(mate, claim)
-        if (
-            is_fed
-            and not source.is_origin
-            and (origin := context.neighbours.get(context.publisher))
-        ):
-            context.send(origin, claim)
 
     def on_claim(self, download: Download, neighbour: Neighbour, claim: Claim) -> None:
         """No honest gateway has more than about twice its share on the way."""

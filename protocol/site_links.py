@@ -156,11 +156,13 @@ class SiteLinks:
 
     def _wanted(self) -> list[Contact]:
         context, sites = self.context, self._sites
+        is_candidate = any(contact.peer == context.me for contact in sites.candidates)
+        heard_of = sites.candidates if is_candidate else [sites.gateway_of(context.me)]
         if sites.rank is None:
-            return [sites.gateway_of(context.me)]
+            return heard_of
         origin = context.neighbours.get(context.publisher)
         if len(sites.gateways) > 1 or sites.mates:
-            return sites.gateways + self._upstream(sites.rank, origin)
+            return heard_of + sites.gateways + self._upstream(sites.rank, origin)
         is_welcome = origin and origin.site and origin.site.welcomes_loners
         return [Contact(origin.id, origin.addresses)] if origin and is_welcome else []
 

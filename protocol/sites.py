@@ -10,9 +10,11 @@ from functools import lru_cache
 from blake3 import blake3
 
 from pulsecast.protocol.address_book import AddressBook
-from pulsecast.protocol.context import Context, Neighbour
+from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.identity import PeerId
 from pulsecast.protocol.messages import GATEWAYS, Contact, Site
+
+RELIEF_S = 3.0  # that a member which has lost its gateway takes to link to the next
 
 
 @lru_cache(maxsize=1 << 15)
@@ -34,10 +36,11 @@ class Sites:
     def __init__(self, context: Context, address_book: AddressBook) -> None:
         self.context = context
         self.mates: list[Neighbour] = []  # by rank
-        self.gateways = [Contact(context.me, ())]
+        self.gateways = self.candidates = [Contact(context.me, ())]  # as taken, and as heard of
         self.rank: int | None = 0  # None if this node is no gateway
         self.has_changed = True  # or may have, since `SiteLinks` last looked
         self._address_book = address_book
+        self._relieved_until = -NEVER
 
     @property
     def name(self) -> str:
@@ -52,7 +55,7 @@ class Sites:
         return stripes(self.rank, len(self.gateways), count)
 
     def gateway_of(self, member: PeerId) -> Contact:
-        return self.gateways[rank_of(member)[-1] % len(self.gateways)]
+        return self.candidates[rank_of(member)[-1] % len(self.candidates)]
 
     def on_site(self, neighbour: Neighbour, message: Site) -> None:
         neighbour.site, self.has_changed = message, True
@@ -77,13 +80,27 @@ class Sites:
             self.rank_members()
 
     def rank_members(self) -> None:
+        """Hearsay says whom to dial. Only a gateway that answers relieves this node of the job."""
         context = self.context
         self._find_mates()
-        known = self._listed() | {n.id: Contact(n.id, n.addresses) for n in self.mates}
-        known[context.me] = Contact(context.me, ())
-        ranked = sorted(known.keys() - {context.publisher}, key=rank_of)[:GATEWAYS] or [context.me]
-        self.gateways = [known[peer] for peer in ranked]
+        linked = {n.id: Contact(n.id, n.addresses) for n in self.mates}
+        linked[context.me] = Contact(context.me, ())
+        self.candidates = self._first_of(self._listed() | linked)
+        is_outranked = all(contact.peer != context.me for contact in self.candidates)
+        if is_outranked and self.gateway_of(context.me).peer in linked:
+            self._relieved_until = NEVER
+        else:
+            self._relieved_until = min(self._relieved_until, context.now + RELIEF_S)
+            self.has_changed |= is_outranked
+        is_member = is_outranked and context.now < self._relieved_until
+        self.gateways = self.candidates if is_member else self._first_of(linked)
+        ranked = [contact.peer for contact in self.gateways]
         self.rank = ranked.index(context.me) if context.me in ranked else None
+
+    def _first_of(self, members: dict[PeerId, Contact]) -> list[Contact]:
+        context = self.context
+        ranked = sorted(members.keys() - {context.publisher}, key=rank_of)[:GATEWAYS]
+        return [members[peer] for peer in ranked or [context.me]]
 
     def _find_mates(self) -> None:
         mates = (neighbour for neighbour in self.context.neighbours.values() if neighbour.is_mate)

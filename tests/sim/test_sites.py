@@ -1,0 +1,155 @@
+"""Sites, in virtual time, so that every figure here is exact for its seed."""
+
+import json
+
+import pytest
+
+from pulsecast.protocol.features import FEATURES, SITES
+from pulsecast.protocol.settings import Settings
+from pulsecast.sim import load_scenario, results, simulate
+from pulsecast.sim.world import World
+from tests.fleet import error_line, run
+
+FAR = ["us-west-2", "eu-central-1", "sa-east-1"]
+
+
+def site(count, region, mbit=200, **more):
+    return {
+        "count": count,
+        "regions": [region],
+        "up_mbit": 1e4,
+        "down_mbit": 1e4,
+        "site_mbit": mbit,
+        **more,
+    }
+
+
+def scenario(sites, **changes):
+    fields = {"workers": sites, "patch_mb": 10, "model_mb": 100, "settle_s": 12}
+    return load_scenario(
+        "thin-links", fields | {k.replace("__", "."): v for k, v in changes.items()}
+    )
+
+
+def three(count=6, **changes):
+    return simulate(scenario([site(count, region) for region in FAR], **changes))
+
+
+def ran(world):
+    world.run(lambda _: None)
+    return results._summary(world)
+
+
+def test_sites_of_any_size_are_found_and_each_gets_one_copy():
+    sizes = [1, 2, 5, 24]
+    world = World(
+        scenario(
+            [site(n, region) for n, region in zip(sizes, [*FAR, "ap-south-1"], strict=True)],
+            settle_s=20,
+        )
+    )
+    result = ran(world)
+    for place in world.sites.values():
+        cores = [host.core for host in world.workers if host.place.site is place]
+        assert len({core.sites.name for core in cores}) == 1
+        ranks = sorted(core.sites.rank for core in cores if core.sites.rank is not None)
+        assert ranks == list(range(min(len(cores), 16)))
+    assert len({host.core.sites.name for host in world.workers}) == 4
+    assert [s.workers for s in result.sites] == sizes
+    assert all(1 <= s.copies_in < 1.2 for s in result.sites)
+
+
+def test_without_sites_each_link_carries_several_copies():
+    world = World(scenario([site(6, region) for region in FAR]))
+    for host in world.hosts:
+        host.settings = Settings(features=FEATURES - {SITES})
+    assert ran(world).site_copies > 2 * three().site_copies
+
+
+def test_names_part_sites_that_round_trips_cannot():
+    def copies(named):
+        groups = [site(6, "eu-central-1", named_sites=named) for _ in range(3)]
+        return simulate(scenario(groups)).site_copies
+
+    assert copies(True) < 1.2 < 1.8 < copies(False)
+
+
+def test_a_name_joins_members_that_are_far_apart():
+    slow_inside = {"extra_rtt_ms": 8}
+    named = simulate(scenario([site(6, r, named_sites=True, **slow_inside) for r in FAR]))
+    unnamed = simulate(scenario([site(6, r, **slow_inside) for r in FAR]))
+    assert named.site_copies < 1.3 < 2 < unnamed.site_copies
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_thin_origin_stops_feeding_and_sites_trade(overlap):
+    wide = three(patch_mb=30, overlap=overlap, codec="fast")
+    thin = three(patch_mb=30, overlap=overlap, codec="fast", origin__up_mbit=50)
+    assert wide.origin_copies == pytest.approx(3, abs=0.25)
+    assert thin.origin_copies < 1.6
+    assert max(wide.site_copies, thin.site_copies) < 1.3
+
+
+def test_an_origin_inside_a_site_learns_to_spare_its_link():
+    def sent(versions):
+        groups = [site(10, region) for region in [*FAR, "ap-northeast-1"]]
+        inside = {"origin__in_site": True, "origin__region": FAR[0], "patch_mb": 30}
+        result = simulate(scenario(groups, versions=versions, step_s=20, **inside))
+        return result.sites[0].bytes_out * versions / result.patch_bytes
+
+    first = sent(1)
+    assert first > 2.5
+    assert (sent(3) - first) / 2 < 0.75 * first
+
+
+@pytest.mark.parametrize("origin_mbit", [200, 1000])
+def test_a_slow_site_does_not_hold_back_fast_ones(origin_mbit):
+    fast, same = (
+        [site(6, region) for region in FAR[1:]],
+        {"origin__up_mbit": origin_mbit, "patch_mb": 30},
+    )
+    alone = simulate(scenario(fast, **same)).last_s
+    *others, slow = simulate(scenario([*fast, site(6, FAR[0], 10)], **same)).sites
+    assert max(s.last_s for s in others) < 1.25 * alone < slow.last_s / 4
+
+
+def test_a_cold_site_takes_one_snapshot():
+    cold = {"kind": "joiners", "count": 20, "new_site": True, "regions": ["ap-south-1"], "at_s": 3}
+    result = three(3, model_mb=400, faults=[cold])
+    assert result.joiners.count == 20
+    assert 1 <= round(result.sites[-1].snapshots_in, 3) <= 1.2
+
+
+@pytest.mark.parametrize("origin_mbit", [200, 1000])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"kind": "deaths", "at_s": 0.5, "share": 0.2},
+        {"kind": "liars", "share": 0.2},
+        {"kind": "impostors", "share": 0.2, "at_s": -8},
+    ],
+    ids=lambda fault: fault["kind"],
+)
+def test_members_that_die_or_lie_cost_a_short_delay(fault, origin_mbit):
+    same = {"patch_mb": 30, "settle_s": 15, "origin__up_mbit": origin_mbit}
+    assert three(10, faults=[fault], **same).last_s < 2 * three(10, **same).last_s
+
+
+def test_joiners_of_a_model_of_few_blocks_pass_them_on():
+    links = {"origin.up_mbit": 10, "workers.up_mbit": 10, "workers.regions": ["us-east-1"]}
+    faults = [
+        {"kind": "deaths", "share": 1, "at_s": -13},
+        {"kind": "joiners", "count": 8, "at_s": 1},
+    ]
+    fields = {"workers": 1, "model_mb": 16.7, "patch_mb": 0.001, "settle_s": 20, "faults": faults}
+    joiners = simulate(load_scenario("geo-1000", fields | links)).joiners
+    bound_s = 16.7 * 0.67 * 8 / 10
+    assert joiners.last_s < 2.3 * bound_s
+    assert joiners.origin_snapshots <= 2
+
+
+def test_the_command_shows_each_site():
+    command = "sim", "thin-links", "--workers", 8, "--set", "settle_s=8", "--set", "patch_mb=2"
+    assert "copies in" in run(*command).stdout
+    assert [s["workers"] for s in json.loads(run(*command, "--json").stdout)["sites"]] == [2] * 4
+    assert "needs workers in us-east-1" in error_line(run(*command, "--set", "origin.in_site=true"))
