@@ -38,6 +38,7 @@ class Inflow:
     def release(self, index: int) -> None:
         """This node's own request has failed or is late, so it may make another."""
         self.claimed &= ~(1 << index)
+        self.claims = [(at, who, m if who else m & ~(1 << index)) for at, who, m in self.claims]
         self.ripe |= 1 << index
 
 

@@ -13,6 +13,7 @@ RATE_TRIPS = 2.0  # over which a rate is taken, from the first piece that is con
 JUDGING_TRIPS = 6.0  # by which slow start has let some through, unless the uplink is thin
 # Until trading has been timed: its round trips on cold connections, and its bytes a second.
 TRADING_TRIPS, TRADING_RATE = 14.0, 25e6
+HOPE = 4  # a try that missed by no more than this factor is worth making again soon
 RETRY_EVERY = 16  # patches; a try that fails costs those first round trips
 
 
@@ -68,7 +69,12 @@ class FeedingChoice:
             trading_s = self._traded[0] * (1 + self._patch_bytes / self._traded[1]) / 2
         if owed <= self._rate * trading_s or (self._traded and spent_s < trading_s / 4):
             return True
-        self._is_trading, self._skips = True, RETRY_EVERY * (self._traded is not None)
+        has_hope = owed <= HOPE * self._rate * trading_s
+        if self._traded:
+            self._skips = RETRY_EVERY * (1 if has_hope else 4)
+        else:  # trading is about to be timed, and may prove slower than was assumed
+            self._skips = 0 if len(self._finished_s) <= HOPE or has_hope else RETRY_EVERY
+        self._is_trading = True
         return False
 
     def heard(self, gateway: Neighbour) -> None:

@@ -83,11 +83,11 @@ class History:
         if self.head and _rank(head) <= _rank(self.head):
             return False
         is_origin = self.context.me == self.context.publisher
-        is_heartbeat = self.head is not None and self.head.order == head.order
+        is_for_all = is_origin or (self.head is not None and self.head.order == head.order)
         self.head, self.signed_head, self.newest = head, signed, self.versions[head.manifest]
         self.signed_at = max(self.signed_at, self.context.now - age_s)
         for neighbour in self.context.neighbours.values():
-            if neighbour.head < _rank(head) and (is_heartbeat or not neighbour.is_fed_at_home):
+            if neighbour.head < _rank(head) and (is_for_all or not neighbour.is_fed_at_home):
                 # Its own site will give it the manifest, and failing that it can ask.
                 self._tell(neighbour, may_attach=is_origin or not neighbour.is_abroad)
         return True

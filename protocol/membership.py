@@ -11,6 +11,7 @@ from pulsecast.protocol.actions import Dial
 from pulsecast.protocol.address_book import NEARER_BY_S, AddressBook, Entry
 from pulsecast.protocol.circuits import Circuits
 from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.features import SITES
 from pulsecast.protocol.history import History
 from pulsecast.protocol.identity import PeerId
 from pulsecast.protocol.messages import MAX_ADDRESSES, Contact, Peers, Ping, Pong, WantPeers
@@ -56,7 +57,7 @@ class Membership:
             kept = entry.contact.addresses if entry.is_bootstrap or neighbour.dialled else ()
             addresses = tuple(dict.fromkeys(neighbour.addresses + kept))[:MAX_ADDRESSES]
             entry.contact, entry.was_neighbour = Contact(neighbour.id, addresses), True
-            entry.is_silent = False
+            entry.is_silent, entry.knows_sites = False, SITES in neighbour.features
         self._ping(neighbour)
 
     def left(self, peer: PeerId, neighbour: Neighbour | None) -> None:
@@ -297,7 +298,9 @@ class Membership:
         ]
         entries = list(self._address_book.entries.values())
         if context.me == context.publisher:
-            listed += [(e.contact, round(e.rtt_s * 1000)) for e in self._alike(to, entries)]
+            listed += [
+                (e.contact, round(min(e.rtt_s, 60) * 1000)) for e in self._alike(to, entries)
+            ]
         others = context.rng.sample(entries, min(len(entries), LISTED_OTHERS))
         listed += [
             (entry.contact, None)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pulsecast.protocol import masks
 from pulsecast.protocol.actions import ServePiece, StorePiece
 from pulsecast.protocol.context import ALL, NEVER, Context, Neighbour
-from pulsecast.protocol.download import Download
+from pulsecast.protocol.download import Download, Inflow
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.features import SEGMENTS
 from pulsecast.protocol.history import History
@@ -117,7 +117,7 @@ class Patches:
             is_of_use = n.applied and not n.pieces.get(version.id, 0) >> index & 1
             if is_its_own and is_of_use and n.can_read(version) and not n.queued[0]:
                 context.send(n, Coming(version.id, [index], False))
-                self._uploads.add(n, ServePiece(n.id, version, index))
+                self._uploads.push(n, ServePiece(n.id, version, index))
 
     def on_piece(self, neighbour: Neighbour, message: Piece) -> bool:
         """Returns whether that completed a patch."""
@@ -144,6 +144,7 @@ class Patches:
                 not version.is_provisional
             )
             if download.is_finished:
+                download.inflow = Inflow()
                 self._on_downloaded(download.timed_bytes, context.now - download.known_at)
         self._scheduler.fill(neighbour, may_steal=True)
         return is_new and download.is_finished
@@ -159,7 +160,7 @@ class Patches:
             download.untold |= download.unannounced
             is_due = download.untold.bit_count() * HAVES_ABROAD >= download.count
             is_due |= context.now >= download.told_at + ABROAD_S
-            is_due &= not download.inflow.is_fed  # then other sites are fed too
+            is_due &= not download.inflow.is_fed or download.inflow.stalls > 0  # others are fed too
             for neighbour in context.neighbours.values():
                 fresh = download.untold * is_due if neighbour.is_abroad else download.unannounced
                 lacking = fresh & ~neighbour.pieces.get(name, 0) and not neighbour.is_fed_at_home

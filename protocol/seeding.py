@@ -182,7 +182,7 @@ class Seeding:
         self.feeding.sent(neighbour, index)
         if neighbour.site and not neighbour.is_mate:
             self.context.send(neighbour, Coming(version.id, [index], self.feeding.paces(neighbour)))
-        self._uploads.add(neighbour, ServePiece(neighbour.id, version, index))
+        self._uploads.push(neighbour, ServePiece(neighbour.id, version, index))
 
     def _give_up(self, neighbour: Neighbour, target: _Target) -> None:
         lost = (index for index in target.unconfirmed if not self._confirmed >> index & 1)

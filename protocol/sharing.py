@@ -73,6 +73,7 @@ class Sharing:
     def arrived(self, download: Download) -> None:
         inflow, now = download.inflow, self.context.now
         gap_s = (now - inflow.moved_at) / (1 if inflow.arrivals else 2)  # half is slow start
+        gap_s = min(gap_s, FIRST_PATIENCE_S[download.is_blocks])  # a partition says nothing of pace
         inflow.longest_gap_s = max(inflow.longest_gap_s, gap_s, 1e-6)
         inflow.moved_at = now
         inflow.arrivals.append(now)

@@ -169,7 +169,7 @@ class SiteLinks:
     def _upstream(self, rank: int, origin: Neighbour | None) -> list[Contact]:
         context, sites = self.context, self._sites
         entry = self._address_book.entries.get(context.publisher)
-        to_origin = [entry.contact] if entry else []
+        to_origin = [entry.contact] if entry and entry.knows_sites else []
         if any(n.site and n.site.has_origin for n in sites.mates):
             return to_origin
         helpers: dict[PeerId, Contact] = {}

@@ -124,9 +124,15 @@ class Sources:
             return wanted & ~tally.more_than_once()
         return wanted & ~tally.anywhere() if download.may_ask_origin else 0
 
+    def _has_no_other(self, download: Download) -> bool:
+        """Whether the origin's site is all that this node can reach, or nothing else has come."""
+        abroad = (n for n in self.context.neighbours.values() if not n.is_mate)
+        is_cut_off = all(n.site and n.site.is_spared and not n.is_origin for n in abroad)
+        return download.may_ask_origin or (is_cut_off and not download.inflow.claimed)
+
     def _worth_importing(self, download: Download, source: Neighbour, wanted: int) -> int:
         inflow, site, is_upstream = download.inflow, source.site, self._links.is_upstream
-        if site and site.is_spared and not source.is_origin:
+        if site and site.is_spared and not (source.is_origin or self._has_no_other(download)):
             return 0
         if not self._sites.is_gateway:
             return wanted

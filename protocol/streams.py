@@ -81,7 +81,7 @@ class Streams:
         self._patches.extend(stream.version.id, stream.version)
         for neighbour in context.neighbours.values():
             has_it = neighbour is sender or neighbour.is_origin
-            has_it |= neighbour.is_fed_at_home or (neighbour.is_abroad and sender is not None)
+            has_it |= sender is not None and (neighbour.is_fed_at_home or neighbour.is_abroad)
             if not has_it and neighbour.can_read(stream.version):
                 context.send(neighbour, NextSegment(signed))
         return stream.version

@@ -47,6 +47,11 @@ class Uploads:
         neighbour.queued[kind].append(action)
         self._serve(neighbour, kind)
 
+    def push(self, neighbour: Neighbour, action: ServePiece) -> None:
+        """Send a piece unasked. The limit on requests is not for these."""
+        neighbour.queued[False].append(action)
+        self._serve(neighbour, False)
+
     def add_block(self, neighbour: Neighbour, action: ServeBlock, blocks: int | None) -> None:
         """`blocks` is how many the model has, if that is known."""
         if blocks is not None and blocks <= FEW_BLOCKS and SITES in neighbour.features:

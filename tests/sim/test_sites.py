@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from pulsecast.protocol.actions import ServePiece
 from pulsecast.protocol.features import FEATURES, SITES
 from pulsecast.protocol.settings import Settings
 from pulsecast.sim import load_scenario, results, simulate
@@ -153,3 +154,26 @@ def test_the_command_shows_each_site():
     assert "copies in" in run(*command).stdout
     assert [s["workers"] for s in json.loads(run(*command, "--json").stdout)["sites"]] == [2] * 4
     assert "needs workers in us-east-1" in error_line(run(*command, "--set", "origin.in_site=true"))
+
+
+def test_a_worker_that_reaches_only_the_origins_mates_still_gets_patches():
+    groups = [site(3, "us-east-1"), site(1, "eu-central-1")]
+    edges = {"topology": "edges", "edges": [[0, 1], [0, 2], [0, 3], [3, 4]]}
+    world = World(scenario(groups, origin__in_site=True, versions=3, step_s=10, **edges))
+    result = ran(world)
+    assert world.hosts[3].core.links.told.is_spared
+    assert result.sites[1].snapshots_in == 0
+    assert result.last_s < 3
+
+
+def test_a_mate_with_a_full_queue_cannot_stop_the_origin():
+    world = World(scenario([site(2, "us-east-1")], versions=2, step_s=5))
+
+    def flood(_):
+        core = world.origin.core
+        for mate in core.sites.mates:
+            stuck = ServePiece(mate.id, core.history.newest, 0)
+            mate.queued[0].extend([stuck] * core.context.settings.max_queued)
+
+    world.clock.at(16.99, flood)
+    assert ran(world).versions == 2
