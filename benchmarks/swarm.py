@@ -55,7 +55,7 @@ SITES: dict[str, dict[str, Any]] = {
     "slow-site": {
         "workers": [site(16, *p) for p in zip(REGIONS[1:], (10, 200, 200), strict=False)]
     },
-    "cold-site": {"model_mb": 500, "faults": [NEW_SITE]},
+    "cold-site": SMALL_MODEL | {"workers": 16, "faults": [NEW_SITE]},
     "deaths": {"faults": [{"kind": "deaths", "at_s": 0.5}]},
     "site-liars": {"faults": [{"kind": "liars"}]},
     "impostors": {"faults": [{"kind": "impostors", "at_s": -10}]},

@@ -35,6 +35,8 @@ class Sharing:
             return 0
         if not self._sites.mates:
             return ALL
+        if self._sites.rank is None and not inflow.stalls:
+            return 0
         mine = self._sites.own(download.count) | (inflow.ripe if may_steal else 0)
         return mine & ~(inflow.inside & ~inflow.doubted | inflow.claimed)
 
@@ -86,6 +88,8 @@ class Sharing:
         if inflow.look_at > context.now:
             return inflow.look_at
         self._watch(download)
+        if download.is_blocks:
+            self._tell_new_mates(download)
         if self._sites.rank is None and not inflow.stalls:
             return NEVER  # each second will do
         self._ripen(download)
@@ -94,6 +98,15 @@ class Sharing:
             wait_s = min(max(inflow.arrivals[-1] - inflow.arrivals[0], wait_s), 3 * wait_s)
         inflow.look_at = context.now + wait_s * (0.5 + context.rng.random())
         return inflow.look_at
+
+    def _tell_new_mates(self, download: Download) -> None:
+        """A joiner asks for its first blocks before it has met its site."""
+        told = download.inflow.told
+        fresh = [mate for mate in self._sites.mates if mate.anchor and mate not in told]
+        told.update(fresh)
+        asked = [i for i, askers in download.requests.items() if not all(n.is_mate for n in askers)]
+        for mate in fresh if asked else ():
+            self.context.send(mate, Claim(download.version.id, asked[:SITE_PIECES], True))
 
     def _ripen(self, download: Download) -> None:
         """The gateway after a unit's owner may take it first, so that two seldom do at once."""

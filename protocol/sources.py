@@ -18,7 +18,7 @@ BACKLOG_SHARE = 0.25  # of a patch, still not asked for when the origin has sent
 LATE_SHARE = 0.4  # of a patch; with less left to claim, a cold connection would finish last
 QUICK_BLOCK_S = 1.0  # a gateway whose blocks come sooner asks for more at once
 MAX_BLOCKS = 16
-SETTLING_S = 3.0  # in which a new node finds its mates
+SETTLING_S = 5.0  # from the start of a snapshot, in which a new node finds its mates
 
 
 class Sources:
@@ -27,7 +27,6 @@ class Sources:
     def __init__(self, context: Context, sites: Sites, links: SiteLinks) -> None:
         self.context, self._sites, self._links = context, sites, links
         self.sharing = Sharing(context, sites)
-        self._settled_at = context.now + SETTLING_S
         self._block_window = 1.0
 
     def wanted(
@@ -46,8 +45,10 @@ class Sources:
         """How many more units may be asked of other sites."""
         kind, sites = download.is_blocks, self._sites
         flying = sum(n.asked[kind] for n in self.context.neighbours.values() if not n.is_mate)
-        if kind and self.context.now < self._settled_at:  # mates may be asking for the same
-            return 1 - flying
+        if (
+            kind and self.context.now < download.known_at + SETTLING_S
+        ):  # mates may be asking for the same
+            return int(self._block_window) - flying
         if not sites.mates:
             return download.count
         if kind:

@@ -76,7 +76,7 @@ def test_wire_messages_and_what_later_releases_may_add():
     assert messages.decode(b"\xf0\x90") is None
     for kind, fields in [
         (messages.Contact, ["peer", []]),
-        (messages.Report, ["worker", 1, "name", None, None, [], 0, False]),
+        (messages.Report, ["worker", 1, "name", None, None, [], 0, False, "", [0, 0], False]),
         (File, ["name", bytes(32), 1]),
         (FileEntry, ["name", bytes(32), 1]),
     ]:

@@ -115,9 +115,9 @@ def test_a_slow_site_does_not_hold_back_fast_ones(origin_mbit):
 
 
 def test_a_cold_site_takes_one_snapshot():
-    cold = {"kind": "joiners", "count": 20, "new_site": True, "regions": ["ap-south-1"], "at_s": 3}
-    result = three(3, model_mb=400, faults=[cold])
-    assert result.joiners.count == 20
+    cold = {"kind": "joiners", "count": 32, "new_site": True, "regions": ["ap-south-1"], "at_s": 3}
+    result = three(12, model_mb=1000, faults=[cold])
+    assert result.joiners.count == 32
     assert 1 <= round(result.sites[-1].snapshots_in, 3) <= 1.2
 
 
@@ -157,13 +157,13 @@ def test_the_command_shows_each_site():
 
 
 def test_a_worker_that_reaches_only_the_origins_mates_still_gets_patches():
-    groups = [site(3, "us-east-1"), site(1, "eu-central-1")]
+    groups = [site(3, "us-east-1"), site(1, "eu-central-1", 20)]
     edges = {"topology": "edges", "edges": [[0, 1], [0, 2], [0, 3], [3, 4]]}
     world = World(scenario(groups, origin__in_site=True, versions=3, step_s=10, **edges))
     result = ran(world)
     assert world.hosts[3].core.links.told.is_spared
     assert result.sites[1].snapshots_in == 0
-    assert result.last_s < 3
+    assert result.last_s < 2.5 * result.bound_s
 
 
 def test_a_mate_with_a_full_queue_cannot_stop_the_origin():
