@@ -158,7 +158,7 @@ def test_the_command_shows_each_site():
 
 def test_a_worker_that_reaches_only_the_origins_mates_still_gets_patches():
     groups = [site(3, "us-east-1"), site(1, "eu-central-1", 20)]
-    edges = {"topology": "edges", "edges": [[0, 1], [0, 2], [0, 3], [3, 4]]}
+    edges = {"topology": "edges", "edges": [[0, 1], [0, 2], [0, 3], [1, 2], [1, 3], [2, 3], [3, 4]]}
     world = World(scenario(groups, origin__in_site=True, versions=3, step_s=10, **edges))
     result = ran(world)
     assert world.hosts[3].core.links.told.is_spared
