@@ -99,6 +99,10 @@ class Context:
     neighbours: dict[PeerId, Neighbour] = field(default_factory=dict)
     actions: list[Action] = field(default_factory=list)
 
+    @property
+    def is_publisher(self) -> bool:
+        return self.me == self.publisher
+
     def send(self, neighbour: Neighbour, message: Message) -> None:
         self.actions.append(Send(neighbour.id, message))
 

@@ -15,6 +15,7 @@ from pulsecast.protocol.context import NEVER, WIDE_CONNECTIONS, Context, Neighbo
 from pulsecast.protocol.feeding_choice import FeedingChoice
 from pulsecast.protocol.messages import Coming
 from pulsecast.protocol.records import Version
+from pulsecast.protocol.sharing import FIRST_PATIENCE_S
 
 FIRST_RATE = 25e6  # bytes a second that a site's link is taken to carry, until it shows otherwise
 FIRST_QUEUE_S, FIRST_PIECES = 0.05, 56  # its first window is that long a queue, and no more pieces
@@ -23,7 +24,6 @@ SHORT_QUEUE_S, LONG_QUEUE_S = 0.02, 0.06  # routers commonly buffer 0.1
 GROWTH, SHRINKAGE = 0.3, 0.4  # of a window, in pieces, for each that is confirmed
 # How much of a piece is in flight, during slow start and in its last round trip.
 SLOW_SHARE, TAIL_SHARE = 0.45, 0.2
-FIRST_PATIENCE_S = 10.0  # as gateways have
 SILENT_S = 0.25  # a live gateway tells of each piece that reaches its site, sooner than this
 RACED_SHARE = 0.08  # of a patch, that may be sent to a site twice
 COLD_TRIPS = 4.0  # that a piece takes on a connection that has been idle
@@ -129,7 +129,7 @@ class Feeding:
         site = self._sites.get(gateway)
         if site is None or not self.is_on:
             return False
-        patience_s = patience_s + 5 * site.rtt_s if site.held else FIRST_PATIENCE_S
+        patience_s = patience_s + 5 * site.rtt_s if site.held else FIRST_PATIENCE_S[False]
         return self.context.now - max(site.moved_at, self._began_at) < patience_s
 
     def is_dead(self, gateway: Neighbour) -> bool:

@@ -82,7 +82,7 @@ class History:
         head = verify_head(signed, self.context.publisher)
         if self.head and _rank(head) <= _rank(self.head):
             return False
-        is_origin = self.context.me == self.context.publisher
+        is_origin = self.context.is_publisher
         is_for_all = is_origin or (self.head is not None and self.head.order == head.order)
         self.head, self.signed_head, self.newest = head, signed, self.versions[head.manifest]
         self.signed_at = max(self.signed_at, self.context.now - age_s)

@@ -137,7 +137,7 @@ class Membership:
             self._improve()
         if stale and context.now >= self._rescue_at:
             self._rescue()
-        if context.me == context.publisher:
+        if context.is_publisher:
             for neighbour in self._links.take_surplus():
                 self._send_peers(neighbour)
         if entry := self._circuits.tick(is_applying, self._dialling):
@@ -204,7 +204,7 @@ class Membership:
 
     def _rivals(self, with_joiners: bool = False) -> int:
         """Neighbours that compete for this node's uplink, and could go elsewhere."""
-        is_origin = self.context.me == self.context.publisher
+        is_origin = self.context.is_publisher
         return sum(
             (with_joiners or n.applied is not None)
             and (is_origin or not n.is_fed_at_home)
@@ -297,7 +297,7 @@ class Membership:
             for n in context.rng.sample(linked, min(len(linked), LISTED_NEIGHBOURS))
         ]
         entries = list(self._address_book.entries.values())
-        if context.me == context.publisher:
+        if context.is_publisher:
             listed += [
                 (e.contact, round(min(e.rtt_s, 60) * 1000)) for e in self._alike(to, entries)
             ]
@@ -309,5 +309,5 @@ class Membership:
         ]
         # A crowd of joiners must not push out the neighbours that can pass a patch on at once.
         rivals = self._rivals(with_joiners=not to.applied)
-        is_spare = context.me == context.publisher and self._links.is_surplus(to)
+        is_spare = context.is_publisher and self._links.is_surplus(to)
         context.send(to, Peers(listed, is_spare or rivals > context.settings.crowded_links))

@@ -67,7 +67,7 @@ class FleetReports:
 
     def on_reports(self, _: Neighbour, message: Reports) -> None:
         context = self.context
-        if context.me != context.publisher:
+        if not context.is_publisher:
             for report in message.reports:
                 queued = self._outgoing.get(report.worker)
                 is_news = queued is None or report.number >= queued.number

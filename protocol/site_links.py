@@ -81,7 +81,7 @@ class SiteLinks:
     def serves(self, neighbour: Neighbour) -> bool:
         """Whether either end needs the link."""
         context = self.context
-        if context.me == context.publisher:
+        if context.is_publisher:
             return self.is_welcome(neighbour)
         if neighbour.id in self.needed:
             return True
@@ -111,7 +111,7 @@ class SiteLinks:
             self.told = site
             for neighbour in context.neighbours.values():
                 self.greet(neighbour)
-        if context.me != context.publisher:
+        if not context.is_publisher:
             self.needed = {c.peer: c for c in self._wanted() if c.peer != context.me}
         for neighbour in context.neighbours.values():
             is_long = LONG_S < neighbour.rtt_s < NEVER and not neighbour.is_mate
@@ -124,7 +124,7 @@ class SiteLinks:
         mates = [Contact(n.id, n.addresses) for n in sites.mates if not n.is_origin][:GATEWAYS]
         first = sites.gateways[0].peer
         site = Site(context.settings.site, mates, first, sites.rank, len(sites.gateways))
-        if context.me == context.publisher:
+        if context.is_publisher:
             return self._with_welcome(site)
         # What the origin says is passed on once by its neighbours, and once more by other members.
         source = context.neighbours.get(context.publisher)

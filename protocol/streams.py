@@ -105,16 +105,14 @@ class Streams:
     def drop(self) -> None:
         if version := self.provisional:
             self._patches.downloads.pop(version.id, None)
-            if self.context.me != self.context.publisher:  # whose encoder may still want the bytes
+            if not self.context.is_publisher:  # whose encoder may still want the bytes
                 self.context.actions.append(Forget([version.id], []))
         self._stream = None
 
     def expire(self) -> bool:
         """Returns whether a stream was dropped. Only the publisher knows that it gave one up."""
         context, stream = self.context, self._stream
-        is_waiting = (
-            stream is not None and stream.is_provisional and context.me != context.publisher
-        )
+        is_waiting = stream is not None and stream.is_provisional and not context.is_publisher
         if is_waiting and stream and context.now - stream.heard_at > EXPIRY_S:
             self.drop()
             return True
