@@ -44,13 +44,13 @@ class SavedModule:
 
     def split(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The live tensors that are saved as they are, and meta tensors for all the others."""
-        shapes, renamed = modules.saved_shapes(None if self.is_adapter else self.model, self.state)
-        direct = {
-            saved: self.state[name]
-            for saved, name in renamed.items()
-            # ZeRO-3 has some parameters whole at one step and not at another.
-            if not (id(self.state[name]) in self._adapted or hasattr(self.state[name], "ds_id"))
-        }
+        model = None if self.is_adapter else self.model
+        # ZeRO-3 has some parameters whole at one step and not at another.
+        odd = {n for n, t in self.state.items() if id(t) in self._adapted or hasattr(t, "ds_id")}
+        if not (odd or modules.is_pretrained(model)):
+            return self.state, {}
+        shapes, renamed = modules.saved_shapes(model, self.state)
+        direct = {saved: self.state[name] for saved, name in renamed.items() if name not in odd}
         return direct, {name: shape for name, shape in shapes.items() if name not in direct}
 
     def converted(self, besides: Container[str]) -> Iterator[tuple[str, Any]]:
@@ -81,6 +81,9 @@ class SavedModule:
             model, configs = self.model, copy.deepcopy(self._configs())
             if self.is_adapter:
                 configs[0].inference_mode = True
+                # PEFT writes a set in the order of its hashes, which differs between processes.
+                fields = vars(configs[0])
+                fields.update({k: sorted(v) for k, v in fields.items() if isinstance(v, set)})
             elif configs:
                 configs[0].architectures = [type(model).__name__.removeprefix("FSDP")]
                 configs[0].dtype = str(model.dtype).removeprefix("torch.")

@@ -72,6 +72,13 @@ def test_peft_publishes_its_adapter_or_merged_weights(tmp_path):
     assert same(transformers.AutoModelForCausalLM.from_pretrained(merged), model.merge_and_unload())
 
 
+def test_an_adapters_config_is_the_same_in_every_process(tmp_path):
+    targets = ["down_proj", "gate_proj", "k_proj", "o_proj", "q_proj", "up_proj", "v_proj"]
+    model = peft.get_peft_model(model_of("tied"), peft.LoraConfig(target_modules=targets))
+    config = (published(tmp_path, model) / "adapter_config.json").read_text()
+    assert json.loads(config)["target_modules"] == targets
+
+
 def test_casting_keeps_integers_and_fp32_only_tensors_and_refuses_bare_fp8(tmp_path):
     model = model_of("tied", dtype=torch.float32)
     model._keep_in_fp32_modules_strict = ["norm"]
