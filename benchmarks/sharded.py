@@ -26,7 +26,7 @@ from benchmarks.end_to_end_agents import LOOPBACK, PeakMemory
 from benchmarks.measuring import machine, show
 from pulsecast.node import BlockingPublisher, ShardedPublisher, contribute
 
-VERSIONS, FIRST_TIMED = 5, 2
+VERSIONS, FIRST_TIMED = 7, 2
 CUTS = {"rows": 0, "columns": -1}
 
 

@@ -86,9 +86,14 @@ class SourceReader:
         """The folder that these tensors are published as. Raises if they are no whole model."""
         if not layout.tensors:
             raise NodeError("there are no tensors to publish")
-        trainers.check_placeholders(layout)
-        self.advise(layout)
-        return Listing.for_layout(layout, self.corrected(files), file_name)
+
+        def work_out() -> Listing:
+            trainers.check_placeholders(layout)
+            self.advise(layout)
+            return Listing.for_layout(layout, self.corrected(files), file_name)
+
+        listing: Listing = self.recall("listing", (layout.hash, dict(files), file_name), work_out)
+        return listing
 
     def of_checkpoint(self, checkpoint: Checkpoint) -> tuple[Weights, Listing]:
         if self.transform:

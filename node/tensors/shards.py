@@ -18,8 +18,6 @@ from pulsecast.node.tensors.casting import Cast
 from pulsecast.node.tensors.sampling import Sample
 from pulsecast.node.tensors.saving import SavedModule
 
-_boxes: dict[Hashable, Box] = {}  # torch takes 0.1 ms to place a shard, and a model has few kinds
-
 
 class Slice(NamedTuple):
     """A plain tensor that is part of a larger one of `shape`, in which it starts at `offsets`."""
@@ -40,6 +38,14 @@ class Holding(msgspec.Struct, array_like=True, frozen=True):
     is_gathered: bool = False  # every rank will have all of it, once its turn comes
 
 
+class _Placing(NamedTuple):
+    """Where this rank's part of a DTensor lies."""
+
+    box: Box
+    peers: tuple[int, ...]
+    is_replica: bool  # of a part that an earlier rank of the mesh has
+
+
 class Shards:
     """One rank's share of one version. Making it checks the tensors, and copies none."""
 
@@ -50,17 +56,18 @@ class Shards:
         self.gathered: Callable[[], Iterable[tuple[str, Any]]] = tuple
         self._cast, self._names = cast, dict[Hashable, str]()
         self._originals: list[tuple[str, Box]] = []
-        self._meshes: dict[int, tuple[int, ...]] = {}
-        if isinstance(source, SavedModule):
-            self._add_module(source)
-        elif isinstance(source, Mapping):
-            for name, value in source.items():
-                self._add(modules.plain_name(name) if isinstance(name, str) else name, value, True)
-        else:
+        self._placings: dict[Hashable, _Placing] = {}  # a model has few kinds
+        if not isinstance(source, SavedModule | Mapping):
             raise CheckpointError(
                 f"cannot publish a {type(source).__name__} in shards; give a module or a mapping, "
                 "or hand it to a `Publisher` on one rank"
             )
+        with sys.modules["torch"].no_grad():
+            if isinstance(source, SavedModule):
+                self._add_module(source)
+                return
+            for name, value in source.items():
+                self._add(modules.plain_name(name) if isinstance(name, str) else name, value, True)
 
     def sample_parts(self) -> dict[str, bytes]:
         """Of the parts that are not known to be replicas, lest two tensors share a name."""
@@ -81,29 +88,33 @@ class Shards:
             self.gathered = lambda: saved.converted(direct)
 
     def _add(self, name: str, value: Any, must_agree: bool) -> None:
-        parts = [(Tensor(name, array), box) for array, box in _parts_of(name, value)]
+        peers, is_replica = tuple[int, ...](), False
+        if hasattr(value, "full_tensor"):
+            local = value.to_local()
+            key = id(value.device_mesh), value.placements, value.shape, local.shape
+            placing = self._placings.get(key) or _placing(name, value, local)
+            box, peers, is_replica = self._placings[key] = placing
+            found = [(local if box.volume else local.new_empty(box.sizes), box)]
+        else:
+            found = [*_parts_of(name, value)]
+        parts = [(Tensor(name, array), box) for array, box in found]
         specs = {_whole_spec(tensor, box) for tensor, box in parts}
         if len(specs) != 1:
             raise CheckpointError(f"the slices of tensor {name!r} differ in dtype or whole shape")
         (spec,), parts = specs, [(tensor, box) for tensor, box in parts if box.volume]
         self.parts |= {(name, box): tensor for tensor, box in parts}
         first = self._names.setdefault(tuple((t.place, box) for t, box in parts) or name, name)
-        mesh = getattr(value, "device_mesh", None)
-        if mesh is not None and id(mesh) not in self._meshes:
-            self._meshes[id(mesh)] = tuple(mesh.mesh.flatten().tolist())
-        peers = self._meshes.get(id(mesh), ())
         boxes, same_as = tuple(box for _, box in parts), None if first == name else first
         self.holdings.append(Holding(spec, self._dtypes(spec), boxes, peers, same_as))
-        at_mesh = value.device_mesh.get_coordinate() if peers else None
-        places = zip(at_mesh, value.placements, strict=True) if at_mesh else ()
         if must_agree and parts and parts[0][0].array is value:
             self.samples[name] = _sample(parts[0][0])
-        elif must_agree and not any(at and placement.is_replicate() for at, placement in places):
+        elif must_agree and not is_replica:
             self._originals += [(name, box) for _, box in parts]
 
     def _dtypes(self, spec: TensorSpec) -> tuple[str, str]:
-        plain, quantised = (self._cast.spec(spec, q) if self._cast else spec for q in (False, True))
-        return plain.dtype, quantised.dtype
+        if self._cast is None:
+            return spec.dtype, spec.dtype
+        return self._cast.spec(spec, False).dtype, self._cast.spec(spec, True).dtype
 
 
 def _sample(tensor: Tensor) -> bytes:
@@ -111,15 +122,7 @@ def _sample(tensor: Tensor) -> bytes:
 
 
 def _parts_of(name: str, value: Any) -> Iterator[tuple[Any, Box]]:
-    if hasattr(value, "full_tensor"):
-        with sys.modules["torch"].no_grad():
-            local = value.to_local()
-        if value.device_mesh.get_coordinate() is None:  # as for another pipeline stage's tensor
-            local = local.new_empty((0,) * max(value.ndim, 1))
-            yield local, Box(tuple(value.shape), (0,) * value.ndim, (0,) * max(value.ndim, 1))
-        else:
-            yield _placed(name, Slice(local, _box_of(name, value).offsets, value.shape))
-    elif hasattr(value, "local_shards"):
+    if hasattr(value, "local_shards"):
         shards = [(each.tensor, each.metadata.shard_offsets) for each in value.local_shards()]
         empty = sys.modules["torch"].empty((0,) * len(value.size()), dtype=value.dtype)
         for tensor, offsets in shards or [(empty, empty.shape)]:
@@ -145,30 +148,32 @@ def _placed(name: str, part: Slice) -> tuple[Any, Box]:
     return part.tensor, box
 
 
-def _box_of(name: str, tensor: Any) -> Box:
+def _placing(name: str, tensor: Any, local: Any) -> _Placing:
     mesh, placements = tensor.device_mesh, tensor.placements
-    key = mesh.shape, tuple(mesh.get_coordinate()), placements, tensor.shape
-    if key not in _boxes:
-        for axis, placement in enumerate(placements):
-            # FSDP over tensor parallelism is strided only in name: each rank has one run of rows.
-            later = [
-                size
-                for size, other in zip(mesh.shape[axis + 1 :], placements[axis + 1 :], strict=True)
-                if getattr(other, "dim", None) == getattr(placement, "dim", -1)
-            ]
-            stride = getattr(placement, "split_factor", None)
-            if placement.is_partial() or stride not in (None, math.prod(later)):
-                raise CheckpointError(
-                    f"tensor {name!r} is placed as {placement!r}; redistribute it to Shard or "
-                    "Replicate first"
-                )
-        (chunk,) = tensor.__create_chunk_list__()
-        _boxes[key] = Box(tuple(tensor.shape), tuple(chunk.offsets), tuple(chunk.sizes))
-    return _boxes[key]
+    peers, at_mesh = tuple(mesh.mesh.flatten().tolist()), mesh.get_coordinate()
+    if at_mesh is None:  # as for another pipeline stage's tensor
+        nothing = Box(tuple(tensor.shape), (0,) * tensor.ndim, (0,) * max(tensor.ndim, 1))
+        return _Placing(nothing, peers, False)
+    for axis, placement in enumerate(placements):
+        # FSDP over tensor parallelism is strided only in name: each rank has one run of rows.
+        later = [
+            size
+            for size, other in zip(mesh.shape[axis + 1 :], placements[axis + 1 :], strict=True)
+            if getattr(other, "dim", None) == getattr(placement, "dim", -1)
+        ]
+        stride = getattr(placement, "split_factor", None)
+        if placement.is_partial() or stride not in (None, math.prod(later)):
+            raise CheckpointError(
+                f"tensor {name!r} is placed as {placement!r}; redistribute it to Shard or "
+                "Replicate first"
+            )
+    (chunk,) = tensor.__create_chunk_list__()
+    is_replica = any(at and how.is_replicate() for at, how in zip(at_mesh, placements, strict=True))
+    return _Placing(_placed(name, Slice(local, chunk.offsets, tensor.shape))[1], peers, is_replica)
 
 
 def _whole_spec(tensor: Tensor, box: Box) -> TensorSpec:
     shape = box.whole
     if DTYPES[tensor.spec.dtype].bits == 4:  # torch counts pairs where safetensors counts values
         shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
-    return tensor.spec._replace(shape=shape)
+    return TensorSpec(tensor.spec.name, tensor.spec.dtype, shape)

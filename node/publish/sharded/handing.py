@@ -13,6 +13,7 @@ import numpy as np
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.model.arrays import Tensor
 from pulsecast.codec.model.dtypes import DTYPES
+from pulsecast.codec.model.layout import TensorSpec
 from pulsecast.codec.model.table import Bytes
 from pulsecast.codec.parallel import ordered_map
 from pulsecast.codec.patch.host_copy import Arena, HostCopy
@@ -88,7 +89,7 @@ class Handing:
             if not (pieces := self.plan.pieces.get(key)):
                 return []
             dtype = self.plan.layout.tensors[key[0]].dtype
-            reader = TensorReader(tensor, tensor.spec._replace(dtype=dtype))
+            reader = TensorReader(tensor, TensorSpec(key[0], dtype, tensor.spec.shape))
             for piece in pieces:
                 if piece not in self._sent and not self._is_own_block(piece):
                     self._sent[piece] = self._arena.take(piece.length * DTYPES[dtype].lane_bytes)
@@ -122,8 +123,11 @@ class Handing:
         if not len(found.positions):
             return None
         found.write_to(sent)
-        places = piece.box.places_of(np.add(found.positions, piece.start, dtype=np.int64))
-        positions = (places + piece.shift).astype(np.uint32)
+        if len(piece.box.sizes) == 1:  # one run, as rows are
+            positions = found.positions + (piece.box.offsets[0] + piece.start + piece.shift)
+        else:
+            places = piece.box.places_of(np.add(found.positions, piece.start, dtype=np.int64))
+            positions = (places + piece.shift).astype(np.uint32)
         return _Parcel(piece.block, found.values.data.cast("B"), positions.data.cast("B"))
 
     def _exchange(self, parcels: Iterator[_Parcel]) -> bool:
