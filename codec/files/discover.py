@@ -35,7 +35,7 @@ _TRAINER_STATE = (
     *("trainer_state.json", "global_step*", "checkpoint-*", "events.out.*", "latest"),
 )
 _OTHER_WEIGHTS = ("*.onnx*", "*.h5", "*.msgpack", "*.ot", "*.gguf", "*.tflite", "*.bin.index.json")
-_SCRATCH = (".*", "*.tmp", "*.part", "*.incomplete", "__pycache__")
+_SCRATCH = (".*", "*.tmp", "*.part", "*.incomplete", "__pycache__", "NCCL_READY")  # prime-rl's
 _LEFT_OUT = re.compile(
     "|".join(map(fnmatch.translate, _PICKLES + _TRAINER_STATE + _OTHER_WEIGHTS + _SCRATCH))
 )

@@ -22,6 +22,7 @@ HOLES_S = 60.0  # the same for a file with holes, which a copy of a whole one ca
 RETRY_S = 2.0
 SWEEP_S = 1.0
 RECENT = 4  # folders looked at on every poll; the rest, on each sweep
+FINISHED = "STABLE"  # the file that prime-rl writes last
 _CONFIGS = {"config.json", "adapter_config.json"}
 
 log = logging.getLogger("pulsecast")
@@ -129,8 +130,8 @@ class Watcher:
 
     def _open(self, path: Path, seen: _Folder) -> Found | None:
         now = time.monotonic()
-        quiet_s = now - seen.since
-        if quiet_s < SETTLE_S or now < seen.look_at:
+        quiet_s, is_marked = now - seen.since, _is_marked_finished(seen.stamps)
+        if (quiet_s < SETTLE_S and not is_marked) or now < seen.look_at:
             return None
         try:
             checkpoint = trainers.open_model(path)
@@ -173,7 +174,8 @@ class Watcher:
         doubts += sorted(self._last_tensors - listing.layout.tensors.keys())[:1]
         doubts += ["config.json"] * (last_files is None and not has_config)
         doubts += ["its index"] * trainers.lacks_index(listing)
-        if doubts and quiet_s < DOUBT_S:
+        is_new_and_marked = last_files is None and _is_marked_finished(seen.stamps)
+        if doubts and quiet_s < DOUBT_S and not is_new_and_marked:
             raise IncompleteCheckpointError(f"it lacks {doubts[0]}")
         if doubts and last_files is not None:
             log.warning("%s still lacks %s; publishing it as it is", path.name, doubts[0])
@@ -210,6 +212,12 @@ class Watcher:
                 continue
             self._misnamed.add(path)
             log.warning("passing over %s: %s", path.name, advice)
+
+
+def _is_marked_finished(stamps: Stamps) -> bool:
+    """A mark that is older than any other file is left from an earlier save."""
+    last_ns = max((stamp.written_at_ns for stamp in stamps), default=0)
+    return any(stamp.name == FINISHED and stamp.written_at_ns == last_ns for stamp in stamps)
 
 
 def check_run_dir(run_dir: Path) -> None:

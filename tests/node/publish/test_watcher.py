@@ -1,5 +1,6 @@
 """Which folders of a trainer's output are taken for new checkpoints."""
 
+import os
 import shutil
 
 import pytest
@@ -50,3 +51,15 @@ def test_rewriting_spoils_a_read_but_deleting_does_not(watching, name):
     is_intact = writing.guard(path / name)
     shutil.rmtree(path)
     assert is_intact()
+
+
+def test_prime_rls_mark_ends_the_wait_unless_it_is_from_an_earlier_save(tmp_path, monkeypatch):
+    monkeypatch.setattr(watcher, "SETTLE_S", 1000.0)
+    folder, path = watcher.Watcher(tmp_path), save(Trainee(rows=4).step(), tmp_path / "step_1")
+    (path / "config.json").unlink()
+    (path / "STABLE").touch()
+    os.utime(path / "STABLE", (1, 1))
+    assert folder.poll() is None
+    (path / "STABLE").touch()
+    (path / "NCCL_READY").touch()  # as its orchestrator does, in any mode
+    assert set(folder.poll().checkpoint.listing.contents) == {"model.safetensors", "STABLE"}

@@ -1,0 +1,128 @@
+"""slime's own disk updater and train group, over a real Megatron model on two gloo ranks.
+
+It runs where slime's source is on the path, with megatron-core and Ray. A CPU stands in for the
+accelerator, and transformers for SGLang.
+"""
+
+import importlib.util
+import os
+import sys
+import types
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+from pulsecast.codec import hash_checkpoint
+from tests.fleet import LOOPBACK, run
+from tests.integrations.tiny import SIZES, model_of, nudge
+from tests.node.publish.sharded.ranks import on_ranks
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("slime"), reason="no slime")
+
+
+def use_the_cpu():
+    from slime.utils import accelerator
+
+    methods = dict.fromkeys(accelerator.Accelerator.__abstractmethods__, lambda *_: None)
+    methods |= {"is_available": lambda _: True, "current_device": lambda _: "cpu"}
+    accelerator.set_accelerator(type("Cpu", (accelerator.Accelerator,), methods)())
+    sys.modules["slime.backends.megatron_utils.sglang"] = mock.MagicMock()
+
+
+def megatron_model():
+    from megatron.core import mpu
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.transformer import TransformerConfig
+
+    mpu.initialize_model_parallel(tensor_model_parallel_size=2)
+    config = TransformerConfig(
+        num_layers=2,
+        hidden_size=128,
+        ffn_hidden_size=128,
+        num_attention_heads=4,
+        num_query_groups=2,
+        tensor_model_parallel_size=2,
+        gated_linear_unit=True,
+        add_bias_linear=False,
+        normalization="RMSNorm",
+        use_cpu_initialization=True,
+    )
+    torch.manual_seed(0)
+    spec = get_gpt_layer_local_spec(normalization="RMSNorm")
+    model = GPTModel(config, spec, SIZES["vocab_size"], 64, position_embedding_type="none")
+    for layer in model.decoder.layers:  # slime knows this norm by Transformer Engine's name
+        layer.self_attention.linear_qkv.layer_norm_weight = layer.input_layernorm.weight
+        del layer.input_layernorm
+    wrapped = torch.nn.ModuleDict({"module": model.bfloat16()})
+    wrapped.config = config
+    return wrapped
+
+
+def remotely(**methods):
+    """A stand-in for a Ray actor's handle."""
+    remote = {name: types.SimpleNamespace(remote=method) for name, method in methods.items()}
+    return mock.MagicMock(**remote)
+
+
+def train(rank, root):
+    os.environ.update(PULSECAST_DIR=str(root / "trainer"), PULSECAST_WAIT_FOR="1")
+    use_the_cpu()
+    from slime.backends.megatron_utils.update_weight.update_weight_from_disk import (
+        UpdateWeightFromDisk,
+    )
+    from slime.ray import actor_group
+    from slime.utils.distributed_utils import init_gloo_group
+
+    init_gloo_group()
+    args = types.SimpleNamespace(
+        **SIZES,
+        **dict.fromkeys(["num_experts", "kv_channels", "q_lora_rank", "ci_test", "release_train"]),
+        **dict.fromkeys(["offload_rollout", "update_weight_local_checkpoint_dir"]),
+        num_query_groups=2,
+        hf_checkpoint=str(root / "base"),
+        actor_num_gpus_per_node=2,
+        update_weight_buffer_size=400_000,
+        update_weight_mode="full",
+        update_weight_transport="disk",
+        update_weight_disk_dir=str(root / "sync"),
+        update_weight_disk_keep_files=False,
+        custom_update_weight_post_write_path="pulsecast.integrations.slime.publish",
+    )
+    model, loaded = megatron_model(), []
+    updater = UpdateWeightFromDisk(
+        args, [model], dict, model_name="llama", quantization_config=None
+    )
+
+    def load(model_path, weight_version):
+        theirs = root / "engine" / os.path.relpath(model_path, root)
+        assert hash_checkpoint(theirs) == hash_checkpoint(model_path)
+        served = transformers.AutoModelForCausalLM.from_pretrained(theirs)
+        assert torch.equal(served.model.norm.weight, model.module.decoder.final_layernorm.weight)
+        loaded.append((weight_version, hash_checkpoint(theirs)))
+
+    group = actor_group.RayTrainGroup(args, 1, 2, None)
+    group._actor_handlers = [remotely(update_weights=updater.update_weights)]
+    engines = [remotely(update_weights_from_disk=load)]
+    group._rollout_manager = remotely(get_updatable_engines_and_lock=lambda: (engines, None))
+    with mock.patch.object(actor_group.ray, "get", lambda result: result):
+        for _ in range(3):
+            nudge(model)
+            (updater if rank else group).update_weights()
+    return loaded
+
+
+def test_each_version_is_on_the_engines_host_when_slime_reloads(fleet):
+    config = model_of("tied").config
+    config.tie_word_embeddings = False
+    config.save_pretrained(fleet.root / "base")
+    invite = run("init", "--dir", fleet.root / "trainer", "--listen", LOOPBACK).stdout
+    (sync := fleet.root / "engine/sync").mkdir(parents=True)
+    link = f'ln -sfn "$PULSECAST_FOLDER" {sync}/weight_v$(printf %06d $PULSECAST_STEP)'
+    node = fleet.worker("node", invite, "--on-update", link)
+    versions, hashes = zip(*on_ranks(2, fleet.root, train, fleet.root)[0], strict=True)
+    assert versions == ("1", "2", "3")
+    assert len(set(hashes)) == 3
+    assert node.status.patches_applied == 2
