@@ -9,6 +9,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import click
 from transformers import AutoConfig, AutoTokenizer
@@ -18,21 +19,27 @@ from benchmarks.hosts import LOOPBACK
 from benchmarks.measuring import machine, show
 from benchmarks.vllm_server import VllmServer
 from pulsecast.integrations._driver import Driver
+from pulsecast.integrations._servers import QUICK_S
 from pulsecast.integrations._vllm_server import Vllm
-from pulsecast.node import BlockingPublisher, BlockingSubscriber, Update
+from pulsecast.node import BlockingPublisher, BlockingSubscriber
 
 VERSIONS, FIRST_TIMED = 12, 3
 
 
 class TimedVllm(Vllm):
-    """`load` lasts from asking for the pause until the server has resumed."""
+    """Times the last pause, from asking for it until the server has resumed."""
 
-    pause_s = 0.0
+    pause_s = workers_s = _paused_at = 0.0
 
-    def load(self, update: Update) -> bool:
-        started, is_verified = time.monotonic(), super().load(update)
-        self.pause_s = time.monotonic() - started
-        return is_verified
+    def _call(self, route: str, body: object = None, timeout_s: float = QUICK_S) -> Any:
+        started, answer = time.monotonic(), super()._call(route, body, timeout_s)
+        if route.startswith("/pause"):
+            self._paused_at = started
+        elif route == "/collective_rpc":
+            self.workers_s = time.monotonic() - started
+        elif route == "/resume":
+            self.pause_s = time.monotonic() - self._paused_at
+        return answer
 
 
 @click.command(help=__doc__)
@@ -47,7 +54,7 @@ def main(recorded: Path, repack: bool) -> None:
             for folder in folders:
                 kind.from_pretrained(traces.MODEL).save_pretrained(folder)
         server = stack.enter_context(VllmServer(folders[0], root / "log", repack=repack))
-        expected, dense_s, ours_s, served_s = {}, [], [], []
+        expected, dense_s, ours_s, routes_s, served_s = {}, [], [], [], []
         for number in range(VERSIONS):
             started = time.monotonic()
             server.reload(folders[number % 2])
@@ -63,6 +70,7 @@ def main(recorded: Path, repack: bool) -> None:
             publisher.wait_for(version, 1, timeout=120)
             served_s.append(time.monotonic() - started)
             ours_s.append(engine.pause_s)
+            routes_s.append(engine.pause_s - engine.workers_s)
             if server.log_probabilities() != expected[number % 2] or expected[0] == expected[1]:
                 raise click.ClickException("the log-probabilities are not those of this version")
         is_verified = node.status().verified_step is not None
@@ -74,6 +82,7 @@ def main(recorded: Path, repack: bool) -> None:
             f"{ours * 1000:.0f} ms",
             f"{ours / dense:.2f}x",
         ),
+        ("  of which vLLM's other routes", f"{median(routes_s[FIRST_TIMED:]) * 1000:.0f} ms", ""),
         ("the first, which learns the map", f"{ours_s[0] * 1000:.0f} ms", ""),
         ("from `publish` of a folder until served", f"{served * 1000:.0f} ms", ""),
     ]

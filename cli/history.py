@@ -105,7 +105,11 @@ def export(state_dir: Path, step: int | None, output: Path) -> None:
 @click.argument("checkpoint", type=PATH, required=False)
 @options.state_dir
 @click.option("--step", type=int, metavar="N", help="A kept version, or the label for CHECKPOINT.")
-def rollback(checkpoint: Path | None, state_dir: Path, step: int | None) -> None:
+@click.option("--hold", is_flag=True, help="Publish nothing newer until --release.")
+@click.option("--release", is_flag=True, help="End a hold, and go on with the trainer's latest.")
+def rollback(
+    checkpoint: Path | None, state_dir: Path, step: int | None, hold: bool, release: bool
+) -> None:
     """Have the running publisher publish an older checkpoint again, as an ordinary patch.
 
     With neither CHECKPOINT nor --step, it goes back to the last kept version of an earlier step.
@@ -113,13 +117,19 @@ def rollback(checkpoint: Path | None, state_dir: Path, step: int | None) -> None
     \b
     Examples:
       pulsecast rollback --dir state runs/grpo/checkpoint-500
-      pulsecast rollback --dir state --step 40
+      pulsecast rollback --dir state --step 40 --hold
+      pulsecast rollback --dir state --release
     """
     from pulsecast.node.publish import requests
     from pulsecast.node.publish.watcher import step_in
     from pulsecast.node.runtime.state import require_publisher
 
     require_publisher(state_dir)
+    if release and (checkpoint or hold or step is not None):
+        raise click.UsageError("--release takes no CHECKPOINT, --step or --hold.")
+    if release:
+        click.echo(requests.ask(state_dir, requests.Request("release")))
+        return
     expected = ""
     if checkpoint is None:
         folder = _earlier(state_dir) if step is None else _chosen(state_dir, step)
@@ -128,7 +138,8 @@ def rollback(checkpoint: Path | None, state_dir: Path, step: int | None) -> None
     step = step_in((path.parent if path.is_file() else path).name) if step is None else step
     if step is None and path.exists():
         raise click.ClickException(f"{checkpoint} has no step in its name; give one with --step")
-    click.echo(requests.ask(state_dir, requests.Request("publish", str(path), step, expected)))
+    request = requests.Request("hold" if hold else "publish", str(path), step, expected)
+    click.echo(requests.ask(state_dir, request))
 
 
 def _kept(state_dir: Path) -> "list[VersionFolder]":

@@ -35,11 +35,15 @@ class _ToStderr(logging.Handler):
             return
 
 
+def silence() -> None:
+    logging.getLogger().handlers = [logging.NullHandler()]
+    logging.captureWarnings(True)
+
+
 def set_up(log_format: str, verbose: bool) -> None:
     handler = _ToStderr()
     handler.setFormatter(_Lines(log_format == "json"))
-    logging.getLogger().handlers = [logging.NullHandler()]
-    logging.captureWarnings(True)
+    silence()
     ours = logging.getLogger("pulsecast")
     ours.handlers = [handler]
     ours.setLevel(logging.DEBUG if verbose else logging.INFO)

@@ -4,7 +4,17 @@ import sys
 
 import click
 
-from pulsecast.cli import analyze, demo, history, nodes, patches, simulate, states
+from pulsecast.cli import (
+    analyze,
+    demo,
+    fetching,
+    history,
+    nodes,
+    patches,
+    simulate,
+    states,
+    timelines,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -20,7 +30,7 @@ def pulsecast() -> None:
     """
 
 
-for module in (analyze, demo, history, nodes, patches, simulate, states):
+for module in (analyze, demo, fetching, history, nodes, patches, simulate, states, timelines):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             pulsecast.add_command(command)

@@ -60,6 +60,10 @@ class _Metrics(Collector):
         yield GaugeMetricFamily(
             "pulsecast_star", "1 if only the publisher is reached.", bool(status.star)
         )
+        if mirror := status.mirror:
+            lag = "Versions between the mirror's and the newest known."
+            yield GaugeMetricFamily("pulsecast_mirror_lag_versions", lag, mirror.lag)
+            yield GaugeMetricFamily("pulsecast_mirror_failing", "1 or 0.", bool(mirror.error))
         if status.site:
             site = GaugeMetricFamily("pulsecast_site", "This node's site.", labels=["site"])
             site.add_metric([status.site], 1)
@@ -88,7 +92,8 @@ class _Metrics(Collector):
             behind = sum(worker.lag != 0 for worker in status.fleet)
             yield GaugeMetricFamily("pulsecast_workers", "Live workers.", len(status.fleet))
             yield GaugeMetricFamily("pulsecast_workers_behind", "Not serving the newest.", behind)
-            verified = sum(worker.verified and worker.lag == 0 for worker in status.fleet)
+            verified = sum(w.verified and w.lag == 0 and not w.held for w in status.fleet)
+            yield GaugeMetricFamily("pulsecast_rollback_held", "1 or 0.", status.rollback_held)
             yield GaugeMetricFamily("pulsecast_workers_verified", "On the newest.", verified)
 
 

@@ -44,6 +44,21 @@ log = logging.getLogger("pulsecast")
 )
 @option("--budget-exempt", multiple=True, metavar="PATTERN", help="Tensors always sent in full.")
 @option("--budget-weight", multiple=True, type=options.Weighting(), help="Favour some tensors.")
+@option(
+    "--mirror", metavar="URL", help="Also write to this folder, or s3://, gs:// or az:// bucket."
+)
+@option(
+    "--mirror-keep",
+    type=click.IntRange(0),
+    metavar="N",
+    help="The mirror keeps at least this many versions; 0 is all.  [default: 64]",
+)
+@option(
+    "--mirror-snapshot-every",
+    type=click.IntRange(1, 1024),
+    metavar="N",
+    help="Versions between the mirror's snapshots, at most.  [default: 64]",
+)
 @options.running
 def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **given: Any) -> None:
     """Publish each checkpoint that appears in RUN_DIR.
@@ -64,6 +79,8 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
         from pulsecast.node.runtime.state import require_facts
 
         check_run_dir(run_dir)
+        if given["mirror"] is None and any(n.startswith("mirror_") for n in _chosen(given)):
+            raise click.UsageError("--mirror-keep and --mirror-snapshot-every need a --mirror.")
         exempt, weights = given.pop("budget_exempt"), dict(given.pop("budget_weight"))
         if (exempt or weights) and not given["budget"]:
             raise click.UsageError("--budget-exempt and --budget-weight need a --budget.")
@@ -90,7 +107,9 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
     "It is remembered in the state folder.",
 )
 @options.state_dir
-@option("--publisher", metavar="PEER_ID", help="Whom to trust, when joining by a multiaddr.")
+@options.sources
+@option("--pin", type=int, metavar="STEP", help="Hold this step, and only pass later ones on.")
+@option("--every", type=click.IntRange(1), metavar="K", help="Take only steps that K divides.")
 @option(
     "--join-timeout",
     type=click.FloatRange(0),
@@ -127,6 +146,7 @@ def node(
     Examples:
       pulsecast node --bootstrap pulsecast1_... --dir state
       pulsecast node --bootstrap /ip4/192.0.2.7/tcp/4100/p2p/12D3Koo... --dir state
+      pulsecast node --bootstrap invite --dir state --mirror s3://bucket/run --pin 400
     """
     logs.set_up(log_format, verbose)
     with _until_signalled():

@@ -98,6 +98,10 @@ reachability = several(
         help="The address that others reach this node by, if it is behind a port mapping.",
     ),
 )
+sources = several(
+    option("--mirror", metavar="URL", help="A folder, bucket or web server that has the versions."),
+    option("--publisher", metavar="PEER_ID", help="Whom to trust, if no invite says."),
+)
 running = several(
     reachability,
     option("--name", help="What status calls this node.  [default: the host name]"),

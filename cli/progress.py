@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
     from pulsecast.node import BlockingSubscriber, Update
+    from pulsecast.node.runtime.status import Progress as Download
 
 REFRESH_S = 0.2
 
@@ -31,12 +32,24 @@ def follow(
     while not (with_bar and sys.stderr.isatty()):
         on_update(subscriber.wait())
 
-    with _bars(auto_refresh=False) as bars:
-        task, shown = bars.add_task("", visible=False), None
+    with downloads() as show:
         while True:
             with contextlib.suppress(TimeoutError):
                 on_update(subscriber.wait(timeout=REFRESH_S))
-            download = subscriber.status().download
+            show(subscriber.status().download)
+
+
+@contextlib.contextmanager
+def downloads() -> "Iterator[Callable[[Download | None], None]]":
+    """What to call with a node's download, as its status gives it."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    with _bars(auto_refresh=False) as bars:
+        task, shown = bars.add_task("", visible=False), None
+
+        def show(download: "Download | None") -> None:
+            nonlocal shown
             title = f"{download.kind} of step {download.step}" if download else None
             if title != shown:
                 bars.reset(task, description=title, visible=title is not None)
@@ -45,6 +58,8 @@ def follow(
                 bars.update(
                     task, completed=download.done_bytes, total=download.total_bytes, refresh=True
                 )
+
+        yield show
 
 
 def _bars(auto_refresh: bool) -> "Progress":

@@ -24,6 +24,21 @@ def describe(status: Status) -> str:
         )
     if status.running and status.verified_step is not None:
         rows.append(("verified", f"the live weights are step {status.verified_step}"))
+    if status.pin is not None or status.every:
+        rows.append(
+            (
+                "held",
+                f"on step {status.pin}" if not status.every else f"to multiples of {status.every}",
+            )
+        )
+    if status.rollback_held:
+        rows.append(("HELD", "on a rollback, until `pulsecast rollback --release`"))
+    if mirror := status.mirror:
+        state = "no version yet" if mirror.step is None else f"step {mirror.step}"
+        state += f", {mirror.lag} behind" * bool(mirror.lag) + f"; it {mirror.error}" * bool(
+            mirror.error
+        )
+        rows.append(("mirror", f"{mirror.url}: {state}"))
     if status.owed_weights:
         rows.append(("budget", f"lags the trainer by {status.owed_weights:,} weights, still owed"))
     if download := status.download:
@@ -64,10 +79,11 @@ def describe(status: Status) -> str:
         parts.append(table([("", "engine", "state", "step", "error"), *engines]))
     if status.fleet:
         fleet = [("serving", "workers", "verified")]
-        for step, group in groupby(status.fleet, key=lambda worker: worker.step):
+        workers = sorted(status.fleet, key=lambda w: (w.held, w.held and -(w.step or 0)))
+        for (step, held), group in groupby(workers, key=lambda w: (w.step, w.held)):
             names, verdicts = zip(*((w.name, w.verified) for w in group), strict=True)
             served = "nothing" if step is None else f"step {step}"
-            fleet.append((served, _some([*names]), str(sum(verdicts))))
+            fleet.append((served + " (held)" * held, _some([*names]), str(sum(verdicts))))
         parts.append(table(fleet))
         releases = sorted({worker.release for worker in status.fleet})
         if releases != [status.release]:
@@ -107,10 +123,12 @@ def _some(names: list[str]) -> str:
 
 
 def _lag(status: Status) -> str:
-    text = f"{status.lag} behind step {status.newest_step}" if status.lag else "none known"
+    is_held = status.pin is not None or status.every
+    text = f"{status.lag} behind" + f" step {status.newest_step}" * (not is_held)
+    text = text if status.lag else "none known"
     if status.stale:
         age = "" if status.heartbeat_age_s is None else f" for {status.heartbeat_age_s:.0f} s"
         return f"{text}; STALE, no word from the publisher{age}"
-    if not status.peers:
+    if not (status.peers or status.mirror):
         return f"{text}; it has no peers to hear from"
     return text if status.lag or status.hash is None else "up to date"

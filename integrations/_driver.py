@@ -13,6 +13,7 @@ from pulsecast.node import BlockingSubscriber, Update, journal
 from pulsecast.node.runtime.status import EngineStatus
 from pulsecast.node.store.weights import locked
 from pulsecast.node.subscribe.attaching.host import Host, Reader
+from pulsecast.protocol.events import Spent
 from pulsecast.protocol.history import NO_ORDER
 from pulsecast.protocol.records import Version
 
@@ -80,7 +81,15 @@ class Driver:
             is_verified = bool(oldest and engines) and all(engine.verified for engine in engines)
             if (oldest, is_verified, engines) != self._reported:
                 self._reported = oldest, is_verified, engines
-                self._subscriber._report(oldest, is_verified, engines)
+                self._subscriber._report(oldest, is_verified, engines, self._spent_on(oldest))
+
+    def _spent_on(self, version: Version | None) -> Spent:
+        """By the slowest engine. One that is driven is timed here, but verifies in its workers."""
+        states = [r.state for r in self._host.readers if version and r.serving is version]
+        verification_s = max((state.verification_s for state in states), default=0.0)
+        there = [r for r in self._replicas if r.serving and r.serving._local.version is version]
+        pauses_s = [replica.pause_s - verification_s for replica in there]
+        return Spent(max([0.0, *pauses_s, *(state.pause_s for state in states)]), verification_s)
 
 
 def _status_of(reader: Reader) -> EngineStatus:
@@ -103,6 +112,7 @@ class _Replica:
     ) -> None:
         self.status = EngineStatus(name=engine.name, state="starting", since=time.time())
         self.serving: Update | None = None  # also while it loads the next
+        self.pause_s = 0.0  # of its last load
         self.waker = threading.Event()
         self._engine, self._subscriber, self._on_change = engine, subscriber, on_change
         self._loaded: Update | None = None  # also while it does not answer, or is half loaded
@@ -155,8 +165,9 @@ class _Replica:
         with contextlib.ExitStack() as lock:
             if update.folder:
                 lock.enter_context(locked(update.folder))
-            self._is_whole = False
+            self._is_whole, paused_at = False, time.monotonic()
             self._is_verified = engine.load(update)
+            self.pause_s = (time.monotonic() - paused_at) * engine.pauses
             self._loaded, self._is_whole = update, True
             self._folder_lock.close()
             if engine.pauses:  # SGLang goes back to this folder if its next load fails

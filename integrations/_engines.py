@@ -8,7 +8,7 @@ from typing import Protocol
 from pulsecast.node import Update
 
 KEY_VARIABLE = "PULSECAST_ENGINE_KEY"
-_SECRETS = ("PULSECAST_BOOTSTRAP", "PULSECAST_KEY", KEY_VARIABLE)
+_SECRETS = ("PULSECAST_BOOTSTRAP", "PULSECAST_KEY", "PULSECAST_MIRROR", KEY_VARIABLE)
 
 
 class EngineError(Exception):

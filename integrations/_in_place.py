@@ -1,6 +1,7 @@
 """Runs inside each of an engine's workers: taking its model from one version to the next."""
 
 import logging
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from pulsecast.integrations import _vetting
 from pulsecast.integrations._servers import LOADING, label
 from pulsecast.node import NodeError, Update, attach
 from pulsecast.node.tensors.engine_map import EngineMap, Loader, Step
+from pulsecast.protocol.events import Spent
 
 WAIT_S = 600.0  # for a version to reach this host, when an engine spans several
 
@@ -59,6 +61,7 @@ class InPlace:
         `found` is the engine's label, which shows whether someone else has loaded it meanwhile.
         If it raises, the engine must answer no request until a call has succeeded.
         """
+        started_at, self._verification_s = time.monotonic(), 0.0
         self.prepare(**wanted)
         assert self._next
         future, self._next = self._next[1], None
@@ -75,7 +78,8 @@ class InPlace:
         assert self._map
         self._is_torn, self._holds = False, update._local.table.version
         self._label, is_verified = label(update), not (self._map.whole or self._map.unfilled)
-        self._host._served(update._local, is_verified)
+        pause_s = max(time.monotonic() - started_at - self._verification_s, 0.0)
+        self._host._served(update._local, is_verified, Spent(pause_s, self._verification_s))
         return is_verified
 
     def close(self) -> None:
@@ -112,7 +116,10 @@ class InPlace:
             self._needs_all = True
             self._load_in_full(update, was_torn=True)
             return True
-        if wrong := known.differing() if is_right else ["the old values"]:
+        written_at = time.monotonic()
+        wrong = known.differing() if is_right else ["the old values"]
+        self._verification_s = time.monotonic() - written_at
+        if wrong:
             log.warning(
                 "something else has written to the model (see %s); loading step %d in full",
                 ", ".join(wrong[:3]),

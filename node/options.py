@@ -31,6 +31,7 @@ class Keywords(TypedDict, total=False):
     bulk_lane: bool
     upload_limit: float | None
     download_limit: float | None
+    mirror: PathLike | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,11 +50,19 @@ class Options:
     bulk_lane: bool = True
     upload_limit: float | None = None  # bytes per second
     download_limit: float | None = None
+    mirror: PathLike | None = field(default=None, repr=False)  # its query may be a token
+    pin: int | None = None  # this and `every` are for workers only
+    every: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("keep", "keep_patches", "threads", "upload_limit", "download_limit"):
+        for name in ("keep", "keep_patches", "threads", "upload_limit", "download_limit", "every"):
             if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise NodeError(f"{name} must be above 0, not {getattr(self, name)}")
+        for name in ("pin", "every"):
+            if type(getattr(self, name)) not in (int, type(None)):
+                raise NodeError(f"{name} must be an integer, not {getattr(self, name)!r}")
+        if self.pin is not None and self.every is not None:
+            raise NodeError("give pin or every, not both")
         if self.keep_patches > MAX_KEEP_PATCHES:
             raise NodeError(f"keep_patches can be at most {MAX_KEEP_PATCHES}")
         if self.store not in ("disk", "memory"):

@@ -57,6 +57,7 @@ class ServePiece(Action, frozen=True):
 class ServeBlock(Action, frozen=True):
     peer: PeerId
     request: WantBlock
+    exactly: Version | None = None  # the anchor, if only that will do
 
 
 class ServeBlob(Action, frozen=True):
@@ -134,6 +135,12 @@ class Forget(Action, frozen=True):
 
 class Alarm(Action, frozen=True):
     """Something that a person should look at."""
+
+    text: str
+
+
+class Warn(Action, frozen=True):
+    """Something that keeps this node from its goal, for now."""
 
     text: str
 

@@ -46,11 +46,11 @@ class Blobs:
         for name, fetch in self._fetches.items():
             if source := fetch.source:
                 quiet_s = context.now - max(fetch.asked_at, source.delivered_at)
-                alive = context.neighbours.get(source.id) is source
+                alive = context.source(source.id) is source
                 if alive and quiet_s < context.settings.request_timeout_s / 2:
                     continue
             fresh = [n for n in likely if n.id not in fetch.tried] or [
-                n for n in context.neighbours.values() if n.id not in fetch.tried
+                n for n in context.sources if n.id not in fetch.tried
             ]
             if not fresh:
                 fetch.source, fetch.went_round = None, bool(fetch.tried)

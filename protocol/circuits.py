@@ -68,7 +68,7 @@ class Circuits:
         """Returns a member to try by any means, if the node is starved and it is time to."""
         context, history = self.context, self._history
         neighbours = context.neighbours.values()
-        if is_applying or history.applied is history.goal:
+        if is_applying or not history.is_behind:
             self._fed_at = context.now
         else:
             self._fed_at = max([self._fed_at, *(n.delivered_at for n in neighbours)])

@@ -11,6 +11,7 @@ from pulsecast.protocol.records import Version
 from pulsecast.protocol.settings import Settings
 
 NEVER = float("inf")
+MIRROR = "mirror"  # in place of a peer id
 ALL = -1  # the mask of every piece, however many there are
 
 WIDE_CONNECTIONS = 6  # 16 such links fill 200 Mbit/s two round trips into slow start
@@ -34,6 +35,7 @@ class Neighbour:
     ping: tuple[int, float] | None = None
     is_random: bool = False
     was_called: bool = False  # we reached it by way of a circuit
+    is_mirror: bool = False  # no link, but a source that only answers
     crowded: bool = False
     reassured_at: float = 0.0
     site: Site | None = None
@@ -47,6 +49,8 @@ class Neighbour:
     pieces: dict[bytes, int] = field(default_factory=dict)
     anchor: bytes | None = None
     blocks: int = 0
+    kept: tuple[bytes, ...] = ()  # other versions that it can serve blocks of
+    is_held: bool = False
 
     # Our requests to it; the lists are indexed by whether they are for blocks.
     asked: list[int] = field(default_factory=lambda: [0, 0])
@@ -98,6 +102,16 @@ class Context:
     now: float
     neighbours: dict[PeerId, Neighbour] = field(default_factory=dict)
     actions: list[Action] = field(default_factory=list)
+    mirror: Neighbour | None = None
+
+    @property
+    def sources(self) -> list[Neighbour]:
+        """All that can be asked for data."""
+        neighbours = [*self.neighbours.values()]
+        return [*neighbours, self.mirror] if self.mirror else neighbours
+
+    def source(self, peer: PeerId) -> Neighbour | None:
+        return self.mirror if peer == MIRROR else self.neighbours.get(peer)
 
     @property
     def is_publisher(self) -> bool:

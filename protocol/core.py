@@ -12,17 +12,18 @@ from typing import Any
 import msgspec
 
 from pulsecast.protocol import events, messages
-from pulsecast.protocol.actions import Action, Drop, ServeBlob, ServeBlock, Upgrade
+from pulsecast.protocol.actions import Action, Drop, ServeBlob, ServeBlock, Upgrade, Warn
 from pulsecast.protocol.address_book import AddressBook
 from pulsecast.protocol.blobs import Blobs
-from pulsecast.protocol.context import ALL, Context, Neighbour
+from pulsecast.protocol.context import ALL, MIRROR, Context, Neighbour
 from pulsecast.protocol.errors import PeerError, TooNewError
 from pulsecast.protocol.follower import Follower
 from pulsecast.protocol.history import History
 from pulsecast.protocol.identity import Key, PeerId
 from pulsecast.protocol.membership import Membership
-from pulsecast.protocol.messages import MAX_LISTED_PATCHES, Contact, Holdings, Priority
+from pulsecast.protocol.messages import MAX_KEPT, MAX_LISTED_PATCHES, Contact, Holdings, Priority
 from pulsecast.protocol.metering import Handler, Meter
+from pulsecast.protocol.mirroring import Mirroring
 from pulsecast.protocol.patches import Patches
 from pulsecast.protocol.records import Version
 from pulsecast.protocol.reports import FleetReports
@@ -76,7 +77,8 @@ class Core:
         self.sites = sites = Sites(context, self.address_book)
         self.links = links = SiteLinks(context, self.address_book, sites)
         self.membership = Membership(context, self.address_book, history, sites, links, self._drop)
-        self.scheduler = scheduler = Scheduler(context, Sources(context, sites, links))
+        self.mirroring = mirroring = Mirroring(context, history, sites)
+        self.scheduler = scheduler = Scheduler(context, Sources(context, sites, links, mirroring))
         self.uploads = Uploads(context)
         self.reports = FleetReports(context, history, sites, self.address_book)
         self.patches = patches = Patches(
@@ -86,9 +88,9 @@ class Core:
         self.blobs = Blobs(context, saved.blobs)
         resume = history.versions.get(saved.anchor or b"")
         resume = resume if resume and resume.order >= history.applied_order else None
-        self.follower = Follower(
-            context, history, patches, self.blobs, scheduler, self.streams, resume
-        )
+        fetching = patches, self.blobs, scheduler, self.streams, mirroring
+        self.follower = Follower(context, history, *fetching, self.reports.stopwatch, resume)
+        self._kept: tuple[bytes, ...] = ()
         self.seeding = Seeding(context, self.uploads, links, self._offer)
         self._meter = meter = Meter(context)
         self.signer: Signer | None = None
@@ -120,6 +122,8 @@ class Core:
             events.Damaged: self._damaged,
             events.BlocksFound: self._blocks_found,
             events.Lost: self._lost,
+            events.Kept: self._keeps,
+            events.MirrorRead: self._mirror_read,
         }
         # A handler returns True if the plan may have to change.
         self._on_message: dict[type, Handler] = {
@@ -190,6 +194,7 @@ class Core:
                 self.links.weigh_routes(self.reports.live(context.now))
             self.links.tick()
             self.membership.tick(self.stale, busy, bool(self.follower.working))
+            self.mirroring.tick()
             self.scheduler.tick()
             history = self.history
             self._replan |= history.applied is not history.newest or self.follower.damaged
@@ -202,8 +207,9 @@ class Core:
         if peer in context.neighbours:
             self._forget(context.neighbours[peer])
         full = len(context.neighbours) >= context.settings.max_links and peer != context.publisher
-        if full or self.address_book.is_banned(peer):
-            context.actions.append(Drop(peer, "no room" if full else "banned", False))
+        is_banned = self.address_book.is_banned(peer)
+        if is_banned or (full and not self.membership.make_room()):
+            context.actions.append(Drop(peer, "banned" if is_banned else "no room", False))
             self.membership.left(peer, None)
             return
         is_origin = peer == context.publisher
@@ -251,7 +257,7 @@ class Core:
         self._replan = True
 
     def _received(self, event: events.Received) -> None:
-        neighbour = self.context.neighbours.get(event.peer)
+        neighbour = self.context.source(event.peer)
         handler = self._on_message.get(type(event.message))
         if neighbour and handler:
             neighbour.heard_at = self.context.now
@@ -261,7 +267,29 @@ class Core:
             except TooNewError as error:
                 self.context.actions.append(Upgrade(str(error)))
             except PeerError as error:
-                self._drop(neighbour, str(error), blamed=True)
+                if neighbour.is_mirror:
+                    self._distrust(neighbour, str(error), event.message)
+                else:
+                    self._drop(neighbour, str(error), blamed=True)
+
+    def _distrust(self, mirror: Neighbour, reason: str, message: messages.Message) -> None:
+        self.context.actions.append(Warn(f"the mirror {reason}"))
+        if isinstance(message, messages.Piece):
+            self._on_missing(mirror, messages.Missing(message.version, message.index, False))
+        elif isinstance(message, messages.BlobPart):
+            self.blobs.refused(mirror, message.blob)
+
+    def _mirror_read(self, event: events.MirrorRead) -> None:
+        self.mirroring.listed(event.entries)
+        self._received(events.Received(MIRROR, event.announce))
+        self._replan = True
+
+    def _keeps(self, event: events.Kept) -> None:
+        known = {version.order: version.id for version in self.history.versions.values()}
+        self._kept = tuple(known[o] for o in sorted(event.orders) if o in known)[-MAX_KEPT:]
+        for neighbour in self.context.neighbours.values():
+            if neighbour.is_held:
+                self.context.send(neighbour, self._holdings([]))
 
     def _renamed(self, message: Any) -> Any:
         """A neighbour that has not had the manifest yet still names a patch by its stream."""
@@ -274,9 +302,10 @@ class Core:
             self._drop(neighbour, event.reason, blamed=True)
 
     def _receiving(self, event: events.Receiving) -> None:
-        if neighbour := self.context.neighbours.get(event.peer):
+        if neighbour := self.context.source(event.peer):
             neighbour.heard_at = neighbour.delivered_at = self.context.now
-            self.membership.reassure(neighbour)
+            if not neighbour.is_mirror:
+                self.membership.reassure(neighbour)
 
     def _drained(self, event: events.Drained) -> None:
         if neighbour := self.context.neighbours.get(event.peer):
@@ -324,9 +353,13 @@ class Core:
                 self.reports.downloaded(
                     download.timed_bytes, download.active_at - download.known_at
                 )
+            if sender and sender.is_mirror and not event.sound:
+                self.mirroring.doubt(event.anchor, event.index, True)
             if sender and event.is_too_new:
                 self.context.actions.append(Upgrade("a block is coded by an unknown method"))
                 self.scheduler.rest(sender)
+            elif sender and sender.is_mirror and not event.sound:
+                self.context.actions.append(Warn("the mirror sent a block that is damaged"))
             elif sender and not event.sound:
                 self._drop(sender, "sent a block that is not the signed version's", blamed=True)
             self._replan = snapshot.needs_planning or not event.sound
@@ -361,13 +394,14 @@ class Core:
         self._replan = True
 
     def _prune(self) -> None:
-        in_use = self.follower.in_use() | self.patches.in_transfer()
+        in_use = self.follower.in_use() | self.patches.in_transfer() | set(self._kept)
         in_use.update(version.id for version in self.seeding.waiting)
-        for name in self.history.prune(in_use, self.blobs.held):
+        for name in self.history.prune(in_use, self.blobs.held, self.follower.start):
             self.patches.downloads.pop(name, None)
 
     def _holdings(self, patches: list[bytes]) -> Holdings:
-        return Holdings(self.history.applied.id if self.history.applied else None, patches)
+        applied = self.history.applied.id if self.history.applied else None
+        return Holdings(applied, patches, self._kept, self.context.settings.is_held)
 
     def _on_announce(self, neighbour: Neighbour, message: messages.Announce) -> bool:
         version = self.history.on_announce(neighbour, message)
@@ -414,6 +448,7 @@ class Core:
     def _on_holdings(self, neighbour: Neighbour, message: Holdings) -> bool:
         if message.applied != neighbour.applied:
             neighbour.applied, neighbour.anchor, neighbour.blocks = message.applied, None, 0
+        neighbour.kept, neighbour.is_held = message.kept, message.is_held
         for name in message.patches:
             self.patches.offered(neighbour, name, ALL)
         self.seeding.confirmed(neighbour)
@@ -452,7 +487,8 @@ class Core:
     def _on_want_block(self, neighbour: Neighbour, message: messages.WantBlock) -> None:
         anchor = self.history.versions.get(message.anchor)
         blocks = anchor.manifest.blocks if anchor else None
-        self.uploads.add_block(neighbour, ServeBlock(neighbour.id, message), blocks)
+        action = ServeBlock(neighbour.id, message, anchor if message.is_exact else None)
+        self.uploads.add_block(neighbour, action, blocks)
 
     def _on_block(self, neighbour: Neighbour, message: messages.Block) -> None:
         if self.follower.snapshot:
@@ -460,6 +496,8 @@ class Core:
             self.scheduler.fill(neighbour, may_steal=True)
 
     def _on_missing(self, neighbour: Neighbour, message: messages.Missing) -> bool:
+        if neighbour.is_mirror and message.name in self.mirroring.entries:
+            self.mirroring.doubt(message.name, message.index, message.block)
         if not message.block:
             neighbour.pieces.pop(message.name, None)
         for download in self.scheduler.downloads:

@@ -70,6 +70,7 @@ class Download:
     is_stalled: bool = False  # overdue, and what is left has slowed to a trickle
     on_hold: bool = False  # the store is behind, so nothing more is asked for
     needs_origin: bool = False  # the other sources are too few or too slow
+    needs_mirror: bool = False  # even for what neighbours offer, or a mate should read
     inflow: Inflow = field(default_factory=Inflow)
 
     def __post_init__(self) -> None:

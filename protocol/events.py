@@ -1,12 +1,14 @@
 """What a driver tells the core."""
 
 from enum import Enum
+from typing import NamedTuple
 
 import msgspec
 
+from pulsecast.protocol.catalogue import Entry
 from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.messages import Message, Priority
-from pulsecast.protocol.records import Version
+from pulsecast.protocol.messages import Announce, Message, Priority
+from pulsecast.protocol.records import Order, Version
 
 
 class Event(msgspec.Struct, frozen=True, gc=False):
@@ -95,12 +97,36 @@ class Applied(Event, frozen=True):
     version: bytes
 
 
+class Spent(NamedTuple):
+    """What taking a version has cost an engine."""
+
+    pause_s: float = 0.0  # besides any verification within it
+    verification_s: float = 0.0
+
+
+NOTHING_SPENT = Spent()
+
+
 class Serving(Event, frozen=True):
     """What this worker's engine now runs, which may be behind what it has applied."""
 
     name: str
     version: Version | None
     is_verified: bool = False
+    spent: Spent = NOTHING_SPENT
+
+
+class Kept(Event, frozen=True):
+    """The versions that the store could serve whole."""
+
+    orders: list[Order]
+
+
+class MirrorRead(Event, frozen=True):
+    """The mirror's head has changed. None of this has been checked."""
+
+    announce: Announce
+    entries: list[Entry]
 
 
 class Fault(Enum):

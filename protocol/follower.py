@@ -2,20 +2,25 @@
 
 `plan` looks at the whole situation and starts whatever is missing. It runs after anything that
 could change the answer, and each second, so no step depends on having seen some earlier event.
+
+A node that is *held* fetches like any other, but commits only the steps that it wants.
 """
 
 from itertools import takewhile
 
 from pulsecast.protocol.actions import Apply, OpenSnapshot
+from pulsecast.protocol.anchors import Anchors
 from pulsecast.protocol.blobs import Blobs
-from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.context import ALL, NEVER, Context
 from pulsecast.protocol.download import Download
 from pulsecast.protocol.events import Failed, Fault, SnapshotOpened
 from pulsecast.protocol.history import History
+from pulsecast.protocol.mirroring import Mirroring
 from pulsecast.protocol.patches import Patches
-from pulsecast.protocol.records import Version
+from pulsecast.protocol.records import Order, Version
 from pulsecast.protocol.scheduler import Scheduler
 from pulsecast.protocol.snapshot import Snapshot
+from pulsecast.protocol.stopwatch import Stopwatch
 from pulsecast.protocol.streams import Streams
 
 MAX_ACTIVE_PATCHES = 8  # at once, so that the earliest of a long chain is whole soon
@@ -33,6 +38,8 @@ class Follower:
         blobs: Blobs,
         scheduler: Scheduler,
         streams: Streams,
+        mirroring: Mirroring,
+        stopwatch: Stopwatch,
         resume: Version | None,
     ) -> None:
         self.context = context
@@ -44,6 +51,8 @@ class Follower:
         self.deadline = NEVER
         self._history, self._patches = history, patches
         self._blobs, self._scheduler, self._streams = blobs, scheduler, streams
+        self._mirroring, self._stopwatch = mirroring, stopwatch
+        self.anchors = Anchors(context, history, patches, mirroring)
         self.unusable: set[bytes] = set()
         self._paused_until, self._pause_s = -NEVER, 0.0
         self._stuck_since = self._ready_since = NEVER
@@ -53,9 +62,23 @@ class Follower:
         """Whether no patches that can be had lead from the applied version to the newest."""
         return self._stuck_since < NEVER and not (self.snapshot or self.working or self.damaged)
 
+    @property
+    def start(self) -> Order:
+        """Where the way to the goal begins. Only a held node is sure not to go back from it."""
+        applied = self._history.applied_order
+        anchor = self.snapshot.anchor.order if self.snapshot else applied
+        return anchor if self.context.settings.is_held else min(anchor, applied)
+
     def in_use(self) -> set[bytes]:
         anchor = [self.snapshot.anchor] if self.snapshot else []
-        return {version.id for version in (*anchor, *self.path, *self.working)}
+        names = {version.id for version in (*anchor, *self.path, *self.working)}
+        return names | self.anchors.names() if self._is_searching() else names
+
+    def steps(self) -> list[int]:
+        """All that this node could get now."""
+        download = self.snapshot.download if self.snapshot else None
+        own = download.version if download and download.complete else None
+        return self.anchors.steps(filter(None, (own, self._history.applied)))
 
     def plan(self) -> None:
         context, history = self.context, self._history
@@ -63,8 +86,9 @@ class Follower:
         if self.may_find_blocks and not self.working:
             self.may_find_blocks = False
             self.lost_snapshot()
-        self._learn_neighbours_versions()
-        stuck = self._trace()
+        if self._is_searching():
+            self.anchors.learn()
+        stuck = self._trace() or self._is_overfull()
         self._stuck_since = min(self._stuck_since, context.now) if stuck else NEVER
         lost = self.snapshot is None and (history.applied is None or self.damaged)
         give_up_at = self._stuck_since + context.settings.chain_wait_s
@@ -76,6 +100,8 @@ class Follower:
             self.deadline = give_up_at
 
         stored = tuple(takewhile(lambda version: self._patches.of(version).complete, self.path))
+        for version in () if self.snapshot else stored:
+            self._stopwatch.downloaded(version.order, context.now)
         if self.snapshot:
             self.snapshot.follow(self.path, stored)
         if self._paused_until > context.now:
@@ -89,6 +115,7 @@ class Follower:
 
     def decode_ahead(self) -> None:
         is_idle = not (self.working or self.snapshot or self.damaged)
+        is_idle &= not self.context.settings.is_held
         if is_idle and self._paused_until <= self.context.now and not self._history.own:
             self._streams.decode_ahead()
 
@@ -99,6 +126,7 @@ class Follower:
 
     def applied(self, version: Version) -> None:
         self._history.applied = version
+        self._stopwatch.applied(version.order, self.context.now)
         self.working, self.snapshot, self.damaged = (), None, False
         self._stuck_since = self._ready_since = NEVER
         self._pause_s = 0.0
@@ -129,31 +157,35 @@ class Follower:
             self._pause_s = min(max(2 * self._pause_s, settings.retry_s), settings.last_retry_s)
             self._paused_until = now + self._pause_s
 
-    def _learn_neighbours_versions(self) -> None:
-        history = self._history
-        for neighbour in self.context.neighbours.values():
-            # A neighbour that is behind names a version that we have pruned, or never need.
-            may_help = history.applied is None or self._stuck_since < NEVER
-            if may_help and neighbour.applied and neighbour.applied not in history.versions:
-                history.ask_for(neighbour.applied, (1 << 62, 0), [neighbour])
+    def _is_searching(self) -> bool:
+        history, pin = self._history, self.context.settings.pin
+        if history.applied is None or self._stuck_since < NEVER:
+            return True
+        return pin not in (None, history.applied.manifest.step)
+
+    def _is_overfull(self) -> bool:
+        """Whether a held node has gathered more patches than a fresh snapshot would cost."""
+        settings = self.context.settings
+        if not settings.is_held or any(settings.wants(v.manifest.step) for v in self.path):
+            return False
+        size_bytes = sum(version.manifest.patch_bytes for version in self.path)
+        return bool(self.path) and size_bytes > self.path[-1].manifest.model_bytes
 
     def _trace(self) -> bool:
         """Find the path to the newest version. Returns whether the next step is out of reach."""
         history, snapshot = self._history, self.snapshot
-        start = snapshot.anchor if snapshot else history.applied
-        if start is None or history.goal is None:
+        start, goal = snapshot.anchor if snapshot else history.applied, history.goal
+        if start is None or goal is None:
             self.path = []
             return False
-        path, unknown = history.path_from(start)
+        (path, unknown), neighbours = history.path_from(start), self.context.sources
         if unknown:
-            neighbours = list(self.context.neighbours.values())
             holders = [n for n in neighbours if n.pieces.get(unknown) or n.applied == unknown]
             history.ask_for(unknown, start.order, holders or neighbours)
             path = [version for version in self.path if version.order > start.order]
             path = path if path and path[0].manifest.previous == start.id else []
         self.path = list(takewhile(self._can_patch_to, path))
 
-        neighbours = list(self.context.neighbours.values())
         for version in self.path:
             download = self._patches.of(version)
             if not download.complete:
@@ -167,7 +199,7 @@ class Follower:
         if snapshot and snapshot.download is None:
             return not self.working and not self._blobs.is_moving()
         reached = self.path[-1] if self.path else start
-        return reached.order < history.goal.order
+        return reached.order < goal.order
 
     def _can_patch_to(self, version: Version) -> bool:
         is_readable = self.context.settings.features.issuperset(version.manifest.needs)
@@ -180,71 +212,91 @@ class Follower:
         return active and waited_s > 6 * self.context.settings.request_timeout_s
 
     def _choose_anchor(self) -> bool:
-        """The newest version that a neighbour has applied, if that gets us further."""
-        history, neighbours = self._history, list(self.context.neighbours.values())
-        names = [n.applied for n in neighbours] + [n.anchor for n in neighbours if n.blocks]
-        known = [history.versions[n] for n in names if n and n in history.versions]
-        reached = self.snapshot.anchor.order if self.snapshot else history.applied_order
+        """The newest version that a source has whole, if that gets us further."""
+        history, snapshot = self._history, self.snapshot
+        reached = snapshot.anchor.order if snapshot else history.applied_order
         stored = takewhile(lambda version: self._patches.of(version).complete, self.path)
-        if self.snapshot is None and not self.damaged:
+        if snapshot is None and not (self.damaged or self._is_overfull()):
             reached = max([reached, *(version.order for version in stored)])
-        better = [v for v in known if v.order > reached and v.id not in self.unusable]
-        if self.damaged and self.snapshot is None and history.applied:
-            anchor = history.applied
-        elif better:
-            anchor = self._shared_anchor(max(better, key=lambda v: v.order), better, neighbours)
+        if self.damaged and snapshot is None and history.applied:
+            anchor: Version | None = history.applied
         else:
+            anchor = self.anchors.after(reached, self.unusable, may_share=not snapshot)
+        if anchor is None and self._must_start_earlier():
+            anchor = self.anchors.in_mirror(besides=snapshot.anchor if snapshot else None)
+        if anchor is None or anchor.id in self.unusable:
             return False
         self.snapshot = Snapshot(self.context, self._scheduler, anchor)
         return True
 
-    def _shared_anchor(
-        self, newest: Version, options: list[Version], neighbours: list[Neighbour]
-    ) -> Version:
-        """Joiners can trade blocks only from the later anchor on, so take an earlier joiner's."""
-        anchors = {neighbour.anchor for neighbour in neighbours}
-        for version in sorted(options, key=lambda v: v.order):
-            if version.id in anchors and version.manifest.layout == newest.manifest.layout:
-                path, _ = self._history.path_from(version)
-                cost = sum(step.manifest.patch_bytes for step in path)
-                if newest in path and cost < newest.manifest.model_bytes / 20 and not self.snapshot:
-                    return version
-        return newest
+    def _must_start_earlier(self) -> bool:
+        """Whether the rest of a snapshot cannot be had, or the run has left this node's branch."""
+        if snapshot := self.snapshot:
+            download = snapshot.download
+            return download is None or not (download.complete or download.obtainable)
+        applied, last = self._history.applied, self._mirroring.target
+        if applied is None or last is None or last.order <= applied.order:
+            return False
+        return self._history.path_from(applied) == ([], None)
+
+    def _only_to_pass_on(self) -> list[Version]:
+        """The versions after the one that this node is pinned to, which neighbours may want."""
+        context, history, goal = self.context, self._history, self._history.goal
+        if context.settings.pin is None or goal is history.newest or not context.neighbours:
+            return []
+        recent = history.last_patches(history.newest)
+        recent = recent[: 1 if history.is_behind else None]  # its own step comes first
+        return [
+            version
+            for version in reversed(recent)
+            if version.order > (goal.order if goal else history.applied_order)
+            and self._can_patch_to(version)
+            and (version is history.newest or self.anchors.has_patch(version))
+        ]
 
     def _fetch(self, stored: tuple[Version, ...]) -> None:
         snapshot, scheduler = self.snapshot, self._scheduler
-        neighbours = list(self.context.neighbours.values())
-        downloads = [self._patches.of(version) for version in self.path[len(stored) :]]
+        neighbours, passed_on = self.context.sources, self._only_to_pass_on()
+        downloads = [self._patches.of(v) for v in (*self.path[len(stored) :], *passed_on)]
         downloads = [download for download in downloads if not download.complete]
         del downloads[MAX_ACTIVE_PATCHES:]
         coming, last = self._streams.provisional, [self._history.applied, *self.path][-1]
+        last = self._history.newest if self.context.settings.pin is not None else last
         if coming and last and coming.manifest.previous == last.id and not snapshot:
             downloads.append(self._patches.of(coming))
         for download in downloads:
             if download not in scheduler.downloads:
                 download.active_at = self.context.now
-            if download not in scheduler.downloads or download.version.manifest.stream:
-                for neighbour in neighbours:
-                    scheduler.offer(
-                        download, neighbour, neighbour.pieces.get(download.version.id, 0)
-                    )
+            is_news = download not in scheduler.downloads or download.version.manifest.stream
+            for neighbour in neighbours if is_news else filter(None, [self.context.mirror]):
+                scheduler.offer(download, neighbour, neighbour.pieces.get(download.version.id, 0))
         if snapshot and snapshot.download and not snapshot.download.complete:
             snapshot.download.on_hold = snapshot.paused
             downloads.append(snapshot.download)
-            for neighbour in neighbours:
+            for neighbour in self.context.neighbours.values():
                 snapshot.update_offer(neighbour, afresh=self._stuck_since + 1 < self.context.now)
+            if mirror := self.context.mirror:
+                entry = self._mirroring.entries.get(snapshot.anchor.id)
+                blocks = ALL if entry and entry.has_snapshot else 0
+                doubted = self._mirroring.doubted_blocks(snapshot.anchor.id)
+                scheduler.offer(snapshot.download, mirror, blocks & ~doubted)
         scheduler.set_downloads(downloads)
         scheduler.fill_all()
 
         sizes = {}
         if snapshot and snapshot.download is None:
             sizes = _blobs_of(snapshot.anchor, with_table=True)
-        for version in (*stored[-1:], *self.path[len(stored) :][:1]):
+        for version in (*self._wanted(stored)[-1:], *self.path[len(stored) :][:1], *passed_on[-1:]):
             sizes |= _blobs_of(version)
         wanted = {v.id for v in self.path} | ({snapshot.anchor.id} if snapshot else set())
-        self._blobs.want(
-            sizes, [n for n in neighbours if n.applied in wanted or n.anchor in wanted]
-        )
+        likely = [n for n in neighbours if n.applied in wanted or n.anchor in wanted]
+        self._blobs.want(sizes, likely or [n for n in neighbours if wanted.intersection(n.kept)])
+
+    def _wanted(self, chain: tuple[Version, ...]) -> tuple[Version, ...]:
+        """As much of it as ends in a step that this node applies."""
+        while chain and not self.context.settings.wants(chain[-1].manifest.step):
+            chain = chain[:-1]
+        return chain
 
     def _start_work(self, stored: tuple[Version, ...]) -> None:
         context, snapshot, held = self.context, self.snapshot, self._blobs.held
@@ -253,16 +305,19 @@ class Follower:
                 self.working = (snapshot.anchor, *stored)
                 context.actions.append(OpenSnapshot(snapshot.anchor, stored))
             return
-        chain = stored
+        chain = self._wanted(stored)
         while chain and not held.issuperset(_blobs_of(chain[-1])):
-            chain = chain[:-1]
+            chain = self._wanted(chain[:-1])
         if snapshot and snapshot.download:
             last = chain[-1] if chain else snapshot.anchor
             if snapshot.download.complete and last.order >= snapshot.latest:
-                self.working = (snapshot.anchor, *chain)
-                context.actions.append(Apply(snapshot.anchor, chain))
+                is_wanted = last is self._history.applied or self._wanted((last,))
+                if is_wanted and last.order >= self._history.applied_order:
+                    self.working = (snapshot.anchor, *chain)
+                    self._stopwatch.downloaded(last.order, context.now)
+                    context.actions.append(Apply(snapshot.anchor, chain))
             elif snapshot.download.complete and not any(
-                v.order >= snapshot.latest for v in self.path
+                v.order >= snapshot.latest for v in (snapshot.anchor, *self.path)
             ):
                 self.lost_snapshot()  # some blocks are of a branch that was abandoned
         elif chain and not self.damaged:

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 from pulsecast.protocol.actions import Forget, StoreVersion
 from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.messages import Announce, Missing, WantManifests
-from pulsecast.protocol.records import Head, Order, Version, verify_head
+from pulsecast.protocol.records import Head, Order, Version, verify_head, versions_between
 
 NO_ORDER: Order = (0, 0)
 FREE_BYTES = 16 << 20  # of patches, which are too few to be worth saving
@@ -39,9 +39,41 @@ class History:
         return self.applied.order if self.applied else NO_ORDER
 
     @property
+    def target(self) -> Version | None:
+        """The latest known version of a step that this node applies."""
+        settings = self.context.settings
+        if not settings.is_held:
+            return self.own or self.newest
+        wanted = (v for v in self.versions.values() if settings.wants(v.manifest.step))
+        return max(wanted, key=lambda version: version.order, default=None)
+
+    @property
     def goal(self) -> Version | None:
-        """The version to get to. A publisher that has signed one follows nobody else's."""
-        return self.own or self.newest
+        """The version to fetch up to. A publisher that has signed one follows nobody else's."""
+        pin, newest = self.context.settings.pin, self.newest
+        if pin is None:
+            return self.own or newest
+        return self.target or (newest if newest and newest.manifest.step < pin else None)
+
+    @property
+    def is_behind(self) -> bool:
+        return self.applied is not (self.target or self.goal)
+
+    def lag_of(self, version: Version) -> int:
+        target = self.target if self.context.settings.is_held else self.newest
+        return versions_between(version.order, target.order) if target else 0
+
+    def last_patches(self, version: Version | None) -> list[Version]:
+        """That version and those before it, newest first, as far as patches are kept."""
+        kept: list[Version] = []
+        size_bytes = 0
+        while version and len(kept) < self.context.settings.keep_patches:
+            size_bytes += version.manifest.patch_bytes
+            if kept and size_bytes > self._patch_room_bytes(version.manifest.model_bytes):
+                break
+            kept.append(version)
+            version = self.versions.get(version.manifest.previous or b"")
+        return kept
 
     def path_from(self, start: Version) -> tuple[list[Version], bytes | None]:
         """The versions after `start` up to the newest, or else the manifest that would tell."""
@@ -142,19 +174,18 @@ class History:
             del self._asked[next(iter(self._asked))]
         self.context.send(chosen, WantManifests(name, after))
 
-    def prune(self, in_use: Container[bytes], blobs: set[bytes]) -> list[bytes]:
-        """Forget what is older than the patches to keep and not in use. Returns those versions."""
-        kept: set[bytes] = set()
-        size_bytes, version = 0, self.applied
-        while version and len(kept) < self.context.settings.keep_patches:
-            size_bytes += version.manifest.patch_bytes
-            if kept and size_bytes > self._patch_room_bytes(version.manifest.model_bytes):
-                break
-            kept.add(version.id)
-            version = self.versions.get(version.manifest.previous or b"")
-        ahead = [v for v in self.versions.values() if v.order > self.applied_order]
+    def prune(self, in_use: Container[bytes], blobs: set[bytes], start: Order) -> list[bytes]:
+        """Forget what is older than the patches to keep and not in use. Returns those versions.
+
+        `start` is where the way to the goal begins.
+        """
+        is_held, goal = self.context.settings.is_held, self.goal
+        kept = {v.id for v in self.last_patches(self.newest if is_held else self.applied)}
+        ahead = [v for v in self.versions.values() if v.order > start]
+        if goal is not self.newest and is_held:
+            ahead = [version for version in ahead if goal and version.order <= goal.order]
         kept.update(v.id for v in sorted(ahead, key=lambda v: v.order)[-MAX_VERSIONS_AHEAD:])
-        kept.update(version.id for version in (self.applied, self.newest, self.own) if version)
+        kept.update(version.id for version in (self.applied, self.newest, goal) if version)
         gone = [name for name in self.versions if name not in kept and name not in in_use]
         streams = [self.versions[name].manifest.stream for name in gone]
         for name in gone:

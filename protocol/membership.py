@@ -24,6 +24,7 @@ LISTED_ALIKE = 4
 MAX_BACKOFF_S = 30.0  # so that a member which is back is found within an RL step
 BOOTSTRAP_BACKOFF_S = 3.0  # for peers without which the node may have no swarm
 MAX_FAILURES = 12  # in a row, which takes minutes; then the member is forgotten
+INFORMED_S = 0.1  # besides two round trips, by which a new neighbour has had a list of peers
 SETTLE_S = 2.0  # a new link is left alone for this long
 
 
@@ -78,6 +79,16 @@ class Membership:
         kept = entry.is_bootstrap or entry.was_neighbour or peer == context.publisher
         if entry.failures > MAX_FAILURES and not kept and entry.call_at <= context.now:
             del self._address_book.entries[peer]
+
+    def make_room(self) -> bool:
+        """A crowd that knows only this node could not join, so let go of one that knows others."""
+        now = self.context.now
+        for neighbour in reversed(self.context.neighbours.values()):  # the mesh keeps the oldest
+            is_informed = now - neighbour.since > 2 * neighbour.rtt_s + INFORMED_S
+            if is_informed and not (neighbour.dialled or self._links.serves(neighbour)):
+                self._leave(neighbour, "to make room")
+                return True
+        return False
 
     def reassure(self, neighbour: Neighbour) -> None:
         """On a slow link its pings may be stuck behind bulk data, so answer them unasked."""

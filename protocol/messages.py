@@ -16,12 +16,13 @@ from pulsecast.protocol.records import MAX_PIECE_BYTES, MAX_UNITS, Count, Featur
 from pulsecast.protocol.segments import MAX_SEGMENT_BYTES
 
 MAX_ADDRESSES = 16  # of one node
+MAX_INDICES = 1024
 GATEWAYS = 16  # members that fetch for a site; each is linked to all the others
 
 Text: TypeAlias = Annotated[str, Meta(max_length=300)]
 Addresses: TypeAlias = Annotated[tuple[Text, ...], Meta(max_length=MAX_ADDRESSES)]
 Index: TypeAlias = Annotated[int, Meta(ge=0, lt=MAX_UNITS)]
-Indices: TypeAlias = Annotated[list[Index], Meta(max_length=1024)]
+Indices: TypeAlias = Annotated[list[Index], Meta(max_length=MAX_INDICES)]
 Rank: TypeAlias = Annotated[int, Meta(ge=0, le=GATEWAYS)]
 Mask: TypeAlias = Annotated[bytes, Meta(max_length=MAX_UNITS // 8)]
 SignedHead: TypeAlias = Annotated[bytes, Meta(max_length=1024)]
@@ -29,6 +30,8 @@ SignedHead: TypeAlias = Annotated[bytes, Meta(max_length=1024)]
 BLOB_PART_BYTES = 4 << 20
 MAX_REPORTS = 1024
 MAX_LISTED_PATCHES = 1024
+MAX_KEPT = 64
+MAX_TIMINGS = 8
 
 
 class Priority(IntEnum):
@@ -129,6 +132,8 @@ class Holdings(Message, frozen=True):
 
     applied: Hash | None
     patches: Annotated[list[Hash], Meta(max_length=MAX_LISTED_PATCHES)]
+    kept: Annotated[tuple[Hash, ...], Meta(max_length=MAX_KEPT)] = ()  # for an exact `WantBlock`
+    is_held: bool = False  # it applies only some steps
 
 
 class Have(Message, frozen=True):
@@ -164,6 +169,7 @@ class WantBlock(Message, frozen=True):
     index: Index
     hash: Hash
     layout: Hash
+    is_exact: bool = False  # a later version is of no use, so keep the anchor at hand
 
 
 class Block(Message, frozen=True):
@@ -221,6 +227,7 @@ class Site(Message, frozen=True):
     is_spared: bool = False  # the origin sends to other sites itself, and its mates should not
     welcome: Rank = 0  # gateways of each site that the origin has room for, or 0 for none
     welcomes_loners: bool = False  # and whether it has for sites of one worker
+    reads_mirror: bool = False  # it would for the whole site
 
 
 class Claim(Message, frozen=True):
@@ -240,6 +247,17 @@ class Coming(Message, frozen=True):
     is_fed: bool  # from the origin: so it will all that the site lacks, until it says otherwise
 
 
+class Timing(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """How one version went on one worker, in microseconds. A stage that is not over is None."""
+
+    order: tuple[Count, Count]
+    downloaded_ago: Count  # before the report was made
+    applying: Count | None = None
+    waiting: Count | None = None
+    pause: Count | None = None
+    verification: Count | None = None
+
+
 class Report(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """What one worker serves. A relay of the first release drops the fields after `step`."""
 
@@ -254,6 +272,13 @@ class Report(msgspec.Struct, array_like=True, frozen=True, gc=False):
     site: Text = ""  # its name, or else the end of its first gateway's peer id
     site_bytes: tuple[Count, Count] = (0, 0)  # from other sites and to them, since it started
     is_isolated: bool = False  # it can reach no member but the publisher
+    is_held: bool = False  # it applies only some steps, so nobody should wait for it
+    timings: Annotated[tuple[Timing, ...], Meta(max_length=MAX_TIMINGS)] = ()
+    age_us: Count = 0  # since it was made, which each hop adds to
+
+    @property
+    def peer(self) -> str:
+        return self.worker.partition(" ")[0]
 
     @property
     def release(self) -> str:

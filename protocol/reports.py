@@ -2,10 +2,12 @@
 
 Reports retrace the last heartbeat's path, and are merged into one message at each hop. So a node
 sends to one neighbour however large the swarm is, and no route has to be set up or repaired: a
-report that is lost is made again, and one that is not renewed expires.
+report that is lost is made again, and one that is not renewed expires. Each hop adds to a report's
+age, which places its timings on the publisher's clock without comparing any two clocks.
 """
 
 from collections import deque
+from collections.abc import Callable
 
 import msgspec
 
@@ -16,6 +18,7 @@ from pulsecast.protocol.features import RELEASE
 from pulsecast.protocol.history import History
 from pulsecast.protocol.messages import MAX_REPORTS, Report, Reports
 from pulsecast.protocol.sites import Sites
+from pulsecast.protocol.stopwatch import Stopwatch, microseconds
 
 MIN_TIMED_BYTES = 512 << 10  # less could fit in a shaper's burst, or a socket's buffer
 RENEW_S = 5.0  # 1,000 workers then send the publisher about 15 kB a second
@@ -34,9 +37,11 @@ class FleetReports:
         self.context = context
         self.deadline = NEVER
         self.site_bytes = (0, 0)  # from other sites and to them, which the driver counts
+        self.stopwatch = Stopwatch()
+        self.on_timings: Callable[[Report, float], None] = lambda *_: None  # and when it was made
         self._history, self._sites, self._address_book = history, sites, address_book
         self._heard: dict[str, tuple[Report, float]] = {}  # on the publisher
-        self._outgoing: dict[str, Report] = {}
+        self._outgoing: dict[str, tuple[Report, float]] = {}  # and when each was made
         self._own: Report | None = None
         self._rates: deque[int] = deque(maxlen=3)  # a download is often slower than its link
         self._renew_at, self._renew_s = NEVER, RENEW_S
@@ -47,7 +52,9 @@ class FleetReports:
         count = self._own.number + 1 if self._own else 0
         worker, features = f"{self.context.me[-12:]} {RELEASE}", self.context.settings.features
         said = event.name, order, step, tuple(sorted(features))
-        self._own = Report(worker, count, *said, is_verified=event.is_verified)
+        is_held = self.context.settings.is_held
+        self._own = Report(worker, count, *said, is_verified=event.is_verified, is_held=is_held)
+        self.stopwatch.served(event, self.context.now)
         self._renew_at, self._renew_s = self.context.now, 0.25
         self.tick()
 
@@ -65,23 +72,25 @@ class FleetReports:
     def live(self, now: float) -> list[Report]:
         return [report for report, heard_at in self._heard.values() if now - heard_at < EXPIRY_S]
 
-    def on_reports(self, _: Neighbour, message: Reports) -> None:
+    def on_reports(self, sender: Neighbour, message: Reports) -> None:
         context = self.context
+        sent_at = context.now - (sender.rtt_s / 2 if sender.rtt_s < NEVER else 0.0)
         if not context.is_publisher:
             for report in message.reports:
                 queued = self._outgoing.get(report.worker)
-                is_news = queued is None or report.number >= queued.number
+                is_news = queued is None or report.number >= queued[0].number
                 if is_news and len(self._outgoing) < MAX_GATHERED:
-                    self._outgoing[report.worker] = report
+                    self._outgoing[report.worker] = report, sent_at - report.age_us / 1e6
             self.deadline = min(self.deadline, context.now + GATHER_S)
             return
         for report in message.reports:
-            worker = report.worker.partition(" ")[0]
+            worker = report.peer
             known, heard_at = self._heard.get(worker, (report, -NEVER))
             # A lower number is an overtaken report, or after a while a worker that has restarted.
             is_news = report.number >= known.number or context.now - heard_at > RENEW_S
             if is_news and len(self._heard) < MAX_WORKERS:
                 self._heard[worker] = report, context.now
+                self.on_timings(report, sent_at - report.age_us / 1e6)
         self.deadline = min(self.deadline, context.now + EXPIRY_S)
 
     def tick(self) -> None:
@@ -89,16 +98,22 @@ class FleetReports:
         self._heard = {w: h for w, h in self._heard.items() if context.now - h[1] < EXPIRY_S}
         if self._own and self._renew_at <= context.now:
             rate = max(self._rates, default=0)
-            self._outgoing[self._own.worker] = msgspec.structs.replace(
+            own = msgspec.structs.replace(
                 self._own,
                 link_rate=rate,
                 site=self._sites.name,
                 site_bytes=self.site_bytes,
                 is_isolated=self._address_book.is_isolated(),
+                timings=() if self._own.is_held else self.stopwatch.timings(context.now),
             )
+            self._outgoing[own.worker] = own, context.now
             self._renew_s = min(2 * self._renew_s, RENEW_S)
             self._renew_at = context.now + self._renew_s
-        neighbours, reports = context.neighbours, list(self._outgoing.values())
+        neighbours = context.neighbours
+        reports = [
+            msgspec.structs.replace(report, age_us=microseconds(context.now - made_at))
+            for report, made_at in self._outgoing.values()
+        ]
         upstream = neighbours.get(context.publisher) or neighbours.get(self._history.upstream)
         if upstream:
             for start in range(0, len(reports), MAX_REPORTS):

@@ -8,7 +8,8 @@ that no unit waits long behind a busy peer. A unit that is late all the same is 
 from pulsecast.protocol import masks
 from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.download import Download
-from pulsecast.protocol.messages import Busy, Cancel, Want, WantBlock
+from pulsecast.protocol.messages import MAX_INDICES, Busy, Cancel, Want, WantBlock
+from pulsecast.protocol.mirroring import WINDOWS
 from pulsecast.protocol.sharing import LOOK_S
 from pulsecast.protocol.sources import NEAR_S, Sources
 
@@ -48,6 +49,8 @@ class Scheduler:
         if neighbour.is_origin and mask and download.overdue_at == NEVER:
             seeding_s = now - download.started_at
             download.overdue_at = now + max(seeding_s, self.context.settings.origin_wait_s)
+        if neighbour.is_mirror:
+            return
         if not neighbour.is_origin:
             download.tally.add(mask & ~before)
             if neighbour.rtt_s < NEAR_S:
@@ -77,11 +80,11 @@ class Scheduler:
         neighbour.strikes = 0
         self.sharing.arrived(download)
         asked_at = download.requests.get(index, {}).pop(neighbour, None)
-        if asked_at is not None:
+        neighbour.asked[kind] -= asked_at is not None
+        if asked_at is not None and not neighbour.is_mirror:
             self._learn(neighbour, kind, context.now - asked_at)
             if not neighbour.is_mate:
                 self._sources.delivered(download, neighbour, context.now - asked_at)
-            neighbour.asked[kind] -= 1
         freed = self._withdraw(download, index)
         download.taken |= 1 << index
         for other in freed:
@@ -119,7 +122,7 @@ class Scheduler:
 
     def fill_all(self, may_steal: bool = False) -> None:
         if self.downloads:
-            for neighbour in sorted(self.context.neighbours.values(), key=lambda n: n.rtt_s):
+            for neighbour in sorted(self.context.sources, key=lambda n: n.rtt_s):
                 self.fill(neighbour, may_steal)
 
     def fill(self, neighbour: Neighbour, may_steal: bool = False) -> None:
@@ -129,6 +132,9 @@ class Scheduler:
         for download in self.downloads:
             kind = download.is_blocks
             room = int(neighbour.window[kind]) - neighbour.asked[kind]
+            if neighbour.is_mirror:  # pieces are asked for in long runs, as its files hold them
+                room = WINDOWS[kind] - neighbour.asked[kind]
+                room = room if kind else MAX_INDICES * (room >= MAX_INDICES)
             if room <= 0 or download.on_hold:
                 continue
             if kind and neighbour.busy_until > context.now:
@@ -136,7 +142,7 @@ class Scheduler:
                 continue
             lateness_s = self._lateness_s(False) if neighbour.is_origin else 0.0
             if wanted := self._sources.wanted(download, neighbour, lateness_s, may_steal):
-                if not neighbour.is_mate:
+                if not (neighbour.is_mate or neighbour.is_mirror):
                     room = min(room, self._sources.room_outside(download))
                 self._ask(download, neighbour, wanted, room)
 
@@ -181,7 +187,8 @@ class Scheduler:
         context = self.context
         indices: list[int] = []
         while wanted and len(indices) < room:
-            index = masks.pick(download.tally.rarest(wanted), context.rng)
+            choice = wanted & -wanted if neighbour.is_mirror else download.tally.rarest(wanted)
+            index = masks.pick(choice, context.rng)
             wanted ^= 1 << index
             askers = download.requests.setdefault(index, {})
             if neighbour not in askers:
@@ -200,8 +207,8 @@ class Scheduler:
             context.send(neighbour, Want(version.id, indices))
             return
         for index in indices:
-            request = WantBlock(version.id, index, download.hashes[index], version.manifest.layout)
-            context.send(neighbour, request)
+            subject = version.id, index, download.hashes[index], version.manifest.layout
+            context.send(neighbour, WantBlock(*subject, context.settings.pin is not None))
 
     def _learn(self, neighbour: Neighbour, kind: bool, latency_s: float) -> None:
         settings = self.context.settings

@@ -12,6 +12,9 @@ class Settings:
     keep_patches: int = 64  # a worker further behind than this takes a snapshot
     patch_share: float = 1.0  # of the model's size, that those may take; past 1 a snapshot is less
     features: frozenset[str] = FEATURES
+    has_mirror: bool = False
+    pin: int | None = None  # the one step to apply
+    every: int | None = None  # apply only steps that are multiples of this
 
     site: str = ""  # its name; without one, a site is found from round trips
     site_rtt_s: float = 0.01  # zones of a cloud region are 1 to 2 ms apart, and regions over 10
@@ -44,3 +47,10 @@ class Settings:
     chain_wait_s: float = 3.0  # for a missing patch to turn up, before a snapshot is taken
     retry_s: float = 2.0  # after the store has failed; it doubles until a version is applied
     last_retry_s: float = 30.0  # so that freed space is noticed within an RL step
+
+    @property
+    def is_held(self) -> bool:
+        return self.pin is not None or self.every is not None
+
+    def wants(self, step: int) -> bool:
+        return self.pin in (None, step) and step % (self.every or 1) == 0

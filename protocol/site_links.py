@@ -126,6 +126,8 @@ class SiteLinks:
         site = Site(context.settings.site, mates, first, sites.rank, len(sites.gateways))
         if context.is_publisher:
             return self._with_welcome(site)
+        if context.settings.has_mirror and not context.settings.is_held:
+            site = msgspec.structs.replace(site, reads_mirror=True)
         # What the origin says is passed on once by its neighbours, and once more by other members.
         source = context.neighbours.get(context.publisher)
         if source is None and sites.rank is None:

@@ -5,6 +5,7 @@ elected: each node ranks its own mates and those that they list, and gateways li
 A list holds only live links, so a member that has gone drops out of every view with no timeout.
 """
 
+from bisect import insort
 from functools import lru_cache
 
 from blake3 import blake3
@@ -71,19 +72,23 @@ class Sites:
         self.has_changed |= neighbour.timings == 1
         if is_mate != neighbour.is_mate:
             neighbour.is_mate, self.has_changed = is_mate, True
-            self._find_mates()
+            if is_mate:
+                insort(self.mates, neighbour, key=lambda mate: rank_of(mate.id))
+            else:
+                self.mates.remove(neighbour)
 
     def left(self, neighbour: Neighbour | None) -> None:
         """A link has closed, or a dial has failed."""
         self.has_changed = True
         if neighbour and neighbour.is_mate:
-            self.rank_members()
+            self.mates.remove(neighbour)
+            if any(contact.peer == neighbour.id for contact in (*self.gateways, *self.candidates)):
+                self.rank_members()
 
     def rank_members(self) -> None:
         """Hearsay says whom to dial. Only a gateway that answers relieves this node of the job."""
         context = self.context
-        self._find_mates()
-        linked = {n.id: Contact(n.id, n.addresses) for n in self.mates}
+        linked = {n.id: Contact(n.id, n.addresses) for n in self.mates[: GATEWAYS + 1]}
         linked[context.me] = Contact(context.me, ())
         self.candidates = self._first_of(self._listed() | linked)
         is_outranked = all(contact.peer != context.me for contact in self.candidates)
@@ -102,23 +107,22 @@ class Sites:
         ranked = sorted(members.keys() - {context.publisher}, key=rank_of)[:GATEWAYS]
         return [members[peer] for peer in ranked or [context.me]]
 
-    def _find_mates(self) -> None:
-        mates = (neighbour for neighbour in self.context.neighbours.values() if neighbour.is_mate)
-        self.mates = sorted(mates, key=lambda n: rank_of(n.id))
-
     def _listed(self) -> dict[PeerId, Contact]:
         """Members that only mates have links to. One that does not answer is dead, or made up."""
         context, entries = self.context, self._address_book.entries
-        listers: dict[Contact, list[Neighbour]] = {}
+        listers: dict[PeerId, tuple[Contact, list[Neighbour]]] = {}
+        neighbours = context.neighbours
         for mate in self.mates:
             if mate.doubted_until > context.now:
                 self.has_changed = True
             elif mate.site:
                 for contact in mate.site.mates:
-                    if contact.peer not in context.neighbours:
-                        listers.setdefault(contact, []).append(mate)
+                    if contact.peer in listers:
+                        listers[contact.peer][1].append(mate)
+                    elif contact.peer not in neighbours:
+                        listers[contact.peer] = contact, [mate]
         listed = {}
-        for contact, mates in listers.items():
+        for contact, mates in listers.values():
             entry = entries.get(contact.peer)
             if not (entry and entry.is_silent and entry.retry_at > context.now):
                 listed[contact.peer] = contact

@@ -62,7 +62,8 @@ class Snapshot:
         download = self.download
         if download is None:
             return
-        whole = self._is_usable(neighbour.applied)
+        is_kept = self.context.settings.pin is not None and self.anchor.id in neighbour.kept
+        whole = is_kept or self._is_usable(neighbour.applied)
         seen = (whole, neighbour.applied, neighbour.blocks)
         # Unless something has changed, leave out the blocks that it has said it lacks.
         if afresh or neighbour not in download.offers or self._seen.get(neighbour) != seen:

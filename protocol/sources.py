@@ -6,6 +6,7 @@ has been idle takes several round trips over its first piece.
 
 from pulsecast.protocol.context import Context, Neighbour
 from pulsecast.protocol.download import Download
+from pulsecast.protocol.mirroring import Mirroring
 from pulsecast.protocol.sharing import SITE_PIECES, Sharing
 from pulsecast.protocol.site_links import SiteLinks
 from pulsecast.protocol.sites import Sites
@@ -24,8 +25,10 @@ SETTLING_S = 5.0  # from the start of a snapshot, in which a new node finds its 
 class Sources:
     """The part of the core that narrows a neighbour's offer to what should be asked of it."""
 
-    def __init__(self, context: Context, sites: Sites, links: SiteLinks) -> None:
-        self.context, self._sites, self._links = context, sites, links
+    def __init__(
+        self, context: Context, sites: Sites, links: SiteLinks, mirroring: Mirroring
+    ) -> None:
+        self.context, self._sites, self._links, self._mirroring = context, sites, links, mirroring
         self.sharing = Sharing(context, sites)
         self._block_window = 1.0
 
@@ -33,6 +36,8 @@ class Sources:
         self, download: Download, source: Neighbour, lateness_s: float, may_steal: bool
     ) -> int:
         wanted = download.offers.get(source, 0) & ~download.taken
+        if source.is_mirror:
+            return wanted and self._mirroring.worth_asking(download, wanted)
         if not download.is_blocks:
             wanted = self._of_patch(download, source, wanted, lateness_s)
         if wanted and not source.is_mate:

@@ -83,6 +83,7 @@ class Host:
             actions.DecodeAhead: self._decode_ahead,
             actions.Apply: self._apply,
             actions.Upgrade: lambda _: None,
+            actions.Warn: lambda _: None,
             actions.Forget: lambda action: store.content.forget(action.versions, action.blobs),
             actions.Alarm: world.alarm,
             actions.Outranked: world.alarm,

@@ -51,7 +51,8 @@ def error_line(result):
     """The one line that a failed command ends with."""
     assert result.returncode != 0
     assert "Traceback" not in result.stderr
-    (line,) = result.stderr.splitlines()
+    line, *more = result.stderr.splitlines()
+    assert not more, result.stderr
     assert line.startswith("error: ")
     return line
 

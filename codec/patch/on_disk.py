@@ -97,7 +97,7 @@ def apply_to_checkpoint(
 ) -> str:
     """Write the patched checkpoint at `out`, whole or not at all, and return its version hash."""
     target = Path(out)
-    _require_unused(target)
+    require_unused(target)
     with open_patch(patch) as opened, Checkpoint(old) as base, _staging(target) as scratch:
         listing = _listing_after(base, opened, layout_after(base, opened))
         as_file = target.name.endswith(WEIGHTS_SUFFIX) or not (
@@ -119,7 +119,7 @@ def apply_to_checkpoint(
 
 def copy_checkpoint(source: Path, out: Path, hash_prefix: str) -> str:
     """Copy a folder, whole or not at all, if its version hash begins as expected."""
-    _require_unused(out)
+    require_unused(out)
     with _staging(out) as scratch:
         shutil.copytree(source, scratch)
         found = hash_checkpoint(scratch)
@@ -157,7 +157,7 @@ def open_patch(path: PathLike) -> Iterator[Patch]:
             raise PatchError(f"{path}: {error}") from None
 
 
-def _require_unused(target: Path) -> None:
+def require_unused(target: Path) -> None:
     if target.is_symlink() or target.is_file() or (target.is_dir() and any(target.iterdir())):
         raise FileExistsError(f"{target} already exists; remove it or choose another output")
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import errno
-import importlib
 import logging
 import socket
 import time
@@ -21,6 +20,7 @@ from pulsecast.node.net.lane import PREAMBLE
 from pulsecast.node.net.link import Link, LinkContext
 from pulsecast.node.net.punching import Puncher
 from pulsecast.node.net.traffic import RateLimiter
+from pulsecast.node.net.unused import import_libp2p
 from pulsecast.node.options import Options
 from pulsecast.protocol import events
 from pulsecast.protocol.actions import DialThrough
@@ -74,7 +74,7 @@ class Transport:
 
     async def start(self) -> None:
         # libp2p takes a second to import, so only a node that starts pays for it.
-        await asyncio.to_thread(importlib.import_module, "pulsecast.node.net.p2p.host")
+        await asyncio.to_thread(import_libp2p)
         await self._start_host()
         self._spawn(self._supervise())
         for listener in self._listeners:

@@ -33,8 +33,13 @@ async def wait_for(
     core = service.core
     assert core
 
+    def counted() -> list[Report]:
+        """One that takes only some steps counts only by name."""
+        live = core.reports.live(core.context.now)
+        return [report for report in live if not report.is_held or report.name in (named or ())]
+
     def sides() -> tuple[list[Report], list[Report]]:
-        serving = [(r.serving, r) for r in core.reports.live(core.context.now) if r.serving]
+        serving = [(r.serving, r) for r in counted() if r.serving]
         order = version.epoch, version.sequence
         return [r for at, r in serving if at >= order], [r for at, r in serving if at < order]
 
@@ -52,7 +57,7 @@ async def wait_for(
         return sorted(report.name for report in there)
     late = {r.name: f"at step {r.step}" for r in behind if named is None or r.name in named}
     present = {report.name for report in there + behind}
-    idle = [report.name for report in core.reports.live(core.context.now) if not report.serving]
+    idle = [report.name for report in counted() if not report.serving]
     late |= {
         name: "not serving" for name in (idle if named is None else named) if name not in present
     }

@@ -9,7 +9,9 @@ from pathlib import Path
 from pulsecast.codec.errors import CodecError
 from pulsecast.codec.files import trainers, writing
 from pulsecast.codec.files.checkpoint import Checkpoint
+from pulsecast.codec.files.listing import Listing, describes_shards
 from pulsecast.codec.model.table import BlockTable
+from pulsecast.node import tasks
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.publish import requests, watcher
 from pulsecast.node.publish.pipeline import Job, Pipeline
@@ -27,18 +29,31 @@ def job_for(path: Path, step: int | None, sources: SourceReader) -> Job:
     return Job(*sources.of_checkpoint(trainers.open_model(path)), step, is_intact)
 
 
+def _with_side_files(listing: Listing, served: Listing) -> Listing:
+    """A bare file of weights would take the config and tokenizer away from every engine."""
+    if listing.layout.hash != served.layout.hash:
+        return listing
+    side = {n: data for n, data in served.contents.items() if n not in served.headers}
+    return Listing({n: d for n, d in side.items() if not describes_shards(n)} | listing.contents)
+
+
 class FolderPublisher:
     """The part of a publisher that takes its versions from disk. Use it on the node's loop."""
 
     def __init__(self, service: Service, pipeline: Pipeline, sources: SourceReader) -> None:
         self._service, self._pipeline, self._sources = service, pipeline, sources
         self._state = service.endpoint.state
+        pipeline.is_held = self._state.facts.is_held
+        if pipeline.is_held:
+            log.warning("a rollback is being held; `pulsecast rollback --release` ends that")
 
     async def watch(self, folder: watcher.Watcher) -> None:
         """Publish what `folder` finds, until the node is closed."""
         service, facts = self._service, self._state.facts
         assert service.core
         while not await service.until(lambda: False, watcher.POLL_S):
+            if self._pipeline.is_held:
+                continue
             versions = sorted(service.core.history.versions.values(), key=lambda v: v.order)
             objection = partial(self._objection, [version.manifest for version in versions])
             found = await asyncio.to_thread(folder.poll, objection)
@@ -51,7 +66,7 @@ class FolderPublisher:
             try:
                 weights = await asyncio.to_thread(self._sources.of_checkpoint, found.checkpoint)
                 is_intact = writing.guard(found.folder, found.stamps)
-                await self._publish(Job(*weights, found.step, is_intact))
+                await self._publish(Job(*weights, found.step, is_intact, began_at=found.since))
             except ClosedError:
                 raise
             except (CodecError, NodeError, OSError) as error:
@@ -59,12 +74,29 @@ class FolderPublisher:
                 folder.retry(found)
 
     async def roll_back(self, request: requests.Request) -> PublishedVersion:
-        job = await asyncio.to_thread(self._job_to_roll_back, request)
+        job, facts = await asyncio.to_thread(self._job_to_roll_back, request), self._state.facts
         log.info("rolling back to %s", request.path)
-        self._state.facts.withdrawn = self._state.facts.watched or self._state.facts.withdrawn
-        await asyncio.to_thread(self._state.save_facts)
+        was_held, facts.withdrawn = facts.is_held, facts.watched or facts.withdrawn
+        await self._hold(was_held or request.kind == "hold")
         job.in_full = True
-        return await self._publish(job)
+        try:
+            return await asyncio.shield(self._pipeline.interpose(job))
+        except (NodeError, CodecError):
+            await self._hold(was_held)
+            raise
+
+    async def release(self) -> None:
+        if not self._pipeline.is_held:
+            raise NodeError("no rollback is being held")
+        await self._hold(False)
+        log.info("the rollback is released")
+
+    async def _hold(self, is_held: bool) -> None:
+        if self._pipeline.is_held and not is_held:
+            tasks.spawn(self._pipeline.drain())
+        self._pipeline.is_held = self._state.facts.is_held = is_held
+        await asyncio.to_thread(self._state.save_facts)
+        self._service.reporter.save()
 
     def _job_to_roll_back(self, request: requests.Request) -> Job:
         path = Path(request.path)
@@ -72,7 +104,10 @@ class FolderPublisher:
             request.hash
         ):
             raise NodeError(f"{path} is damaged; roll back to the trainer's checkpoint")
-        return job_for(path, request.step, self._sources)
+        job, applied = job_for(path, request.step, self._sources), self._service.store.applied
+        if applied and not request.hash:
+            job.listing = _with_side_files(job.listing, applied.listing)
+        return job
 
     async def _publish(self, job: Job) -> PublishedVersion:
         publication = self._pipeline.submit(job)

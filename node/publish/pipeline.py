@@ -62,6 +62,8 @@ class Job:
     is_intact: Callable[[], bool] = lambda: True
     in_full: bool = False  # whatever the budget
     publications: list[Publication] = field(default_factory=list)
+    began_at: float = field(default_factory=time.monotonic)  # its hand-over
+    made_at: float = field(default_factory=time.monotonic)
 
 
 class Pipeline:
@@ -70,8 +72,12 @@ class Pipeline:
     Any thread may call the other methods.
     """
 
-    def __init__(self, producer: Producer) -> None:
-        self._producer = producer
+    def __init__(
+        self, producer: Producer, on_published: Callable[[PublishedVersion, Job, float], None]
+    ) -> None:
+        """`on_published` is also told when the encoding began."""
+        self.is_held = False  # what is handed over then waits
+        self._producer, self._on_published = producer, on_published
         self._lock = threading.Lock()
         self._waiting: Job | None = None
         self._failure: Exception | None = None
@@ -116,14 +122,14 @@ class Pipeline:
         while True:
             await self.drain()
             await self._producer.linger()
-            if not self._waiting:
+            if self.is_held or not self._waiting:
                 return await self._producer.save()
 
     async def drain(self, only: Job | None = None) -> None:
         async with self._turn:
             with self._lock:
                 job = self._waiting
-                if job is None or (only and job is not only):
+                if job is None or self.is_held or (only and job is not only):
                     return
                 self._waiting = None
             version = await self._publish(job)
@@ -133,6 +139,20 @@ class Pipeline:
                     wait_s = self._step_s * (2 if job.publications else 1)
                     self._waiting = Job(job.weights, job.listing, version.step, job.is_intact)
                     tasks.spawn(self._pay(self._waiting, wait_s))
+
+    async def interpose(self, job: Job) -> PublishedVersion:
+        """Publish `job` next, held or not. Nothing that is handed over meanwhile replaces it."""
+        async with self._turn:
+            with self._lock:
+                job.publications = [publication := Publication()]
+                if self._waiting and not (self.is_held and self._waiting.publications):
+                    job.publications, self._waiting = (
+                        [*self._waiting.publications, publication],
+                        None,
+                    )
+            if not await self._publish(job):
+                self._failure = None  # it is not the trainer's
+            return publication.result()
 
     async def _pay(self, job: Job, wait_s: float) -> None:
         owing = weakref.ref(job)  # a newer version frees it
@@ -144,6 +164,7 @@ class Pipeline:
     async def _publish(self, job: Job) -> PublishedVersion | None:
         for publication in job.publications:
             publication._step.set_result(job.step)
+        started_at = time.monotonic()
         try:
             version = await self._producer.publish(
                 job.weights, job.listing, job.step, job.is_intact, job.in_full
@@ -157,6 +178,7 @@ class Pipeline:
             if not isinstance(error, Exception):
                 raise
             return None
+        self._on_published(version, job, started_at)
         for publication in job.publications:
             publication._future.set_result(version)
         return version

@@ -23,6 +23,7 @@ from pulsecast.node.publish.encoder import Encoded, Encoder, Stream
 from pulsecast.node.runtime.service import Service
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.protocol import events
+from pulsecast.protocol.context import Neighbour
 from pulsecast.protocol.core import Core
 from pulsecast.protocol.records import Manifest, Version
 from pulsecast.protocol.signer import Signer
@@ -183,7 +184,7 @@ class Producer:
             newest = core.history.newest
             neighbours = core.context.neighbours.values()
             done = core.history.applied is newest or not core.follower.working
-            return newest is None or (done and all(n.applied == newest.id for n in neighbours))
+            return newest is None or (done and all(_has(n, newest) for n in neighbours))
 
         sent = -1 << 20
         # A neighbour that cannot store what it gets would fetch it again for ever.
@@ -264,6 +265,13 @@ def describe(version: Version) -> PublishedVersion:
     manifest = version.manifest
     sizes = manifest.model_bytes, manifest.patch_bytes, manifest.owed
     return PublishedVersion(manifest.step, manifest.result.hex(), *version.order, *sizes)
+
+
+def _has(neighbour: Neighbour, version: Version) -> bool:
+    """One that is held may never apply it."""
+    lacking = (1 << version.manifest.pieces) - 1 & ~neighbour.pieces.get(version.id, 0)
+    is_content = neighbour.is_held and neighbour.applied and not (neighbour.anchor or lacking)
+    return neighbour.applied == version.id or bool(is_content)
 
 
 def _repeats(base: LocalVersion, encoded: Encoded, listing: Listing, step: int) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import time
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -13,14 +14,19 @@ from typing import Any, Self, Unpack, get_args
 from pulsecast.codec.patch.budget import Budget
 from pulsecast.node import tasks
 from pulsecast.node.errors import NodeError
+from pulsecast.node.mirror.opening import open_place
+from pulsecast.node.mirror.places import WritablePlace
 from pulsecast.node.options import Keywords, Options, PathLike, Strings
 from pulsecast.node.publish import fleet, requests
 from pulsecast.node.publish.choice import Codec
 from pulsecast.node.publish.folders import FolderPublisher, job_for
 from pulsecast.node.publish.handover import Handover
+from pulsecast.node.publish.mirroring.keeping import KEEP, SNAPSHOT_EVERY, Keeping
+from pulsecast.node.publish.mirroring.writer import MirrorWriter
 from pulsecast.node.publish.pipeline import Job, Pipeline, Publication
 from pulsecast.node.publish.producer import Producer, PublishedVersion
 from pulsecast.node.publish.sources import SourceReader, TensorSource, Transform
+from pulsecast.node.publish.timeline.recorder import Recorder
 from pulsecast.node.publish.watcher import Watcher
 from pulsecast.node.runtime.endpoint import open_publisher_endpoint
 from pulsecast.node.runtime.handle import NodeHandle
@@ -48,11 +54,17 @@ class _PublisherBase(NodeHandle):
         files: Mapping[str, bytes] | None = None,
         budget: Budget | None = None,
         codec: Codec = "auto",
+        mirror_keep: int = KEEP,
+        mirror_snapshot_every: int = SNAPSHOT_EVERY,
         **options: Unpack[Keywords],
     ) -> None:
         if codec not in get_args(Codec):
             raise NodeError(f"codec must be 'auto', 'small' or 'fast', not {codec!r}")
         self._options, self._budget, self._codec = Options(**options), budget, codec
+        if self._options.pin is not None or self._options.every is not None:
+            raise NodeError("pin and every are for workers")
+        self._keeping = Keeping(mirror_keep, mirror_snapshot_every)
+        self._place = None if self._options.mirror is None else _writable(self._options.mirror)
         self._open_endpoint = partial(
             open_publisher_endpoint, state_dir, self._options, public, bootstrap, key_file
         )
@@ -65,27 +77,48 @@ class _PublisherBase(NodeHandle):
 
         Use the result in a `with` block, and call its `add`. `step` is as for `publish`.
         """
-        step = checked_step(step)
+        step, began_at = checked_step(step), time.monotonic()
 
         def start() -> TensorSource:
             self._running()
             self._pipeline.raise_failure()
             return TensorSource(self._sources, self._producer.host_copy, self._options.threads)
 
-        return Handover(start, lambda source: self._submit(Job(*source.finish(), step)))
+        def submit(source: TensorSource) -> Publication:
+            return self._submit(Job(*source.finish(), step, began_at=began_at))
+
+        return Handover(start, submit)
 
     def _start(self) -> NodeThread:
         def prepare(service: Service) -> None:
             self._producer = Producer(service, self._budget, self._codec)
-            self._pipeline = pipeline = Pipeline(self._producer)
+            self._pipeline = pipeline = Pipeline(self._producer, self._published)
             self._folders = FolderPublisher(service, pipeline, self._sources)
             service.ended.add_done_callback(lambda _: pipeline.close())
-            if folder := service.endpoint.state.path:
+            folder = service.endpoint.state.path
+            self._timeline = Recorder(service, folder)
+            self._mirror = (
+                MirrorWriter(service, self._place, self._keeping) if self._place else None
+            )
+            service.reporter.mirror = self._mirror
+            service.background += [part.run for part in (self._timeline, self._mirror) if part]
+            if folder:
                 service.background.append(
                     partial(requests.serve, folder, partial(self._carry_out, service))
                 )
 
         return NodeThread(self._open_endpoint(), self._options, prepare)
+
+    def _published(self, version: PublishedVersion, job: Job, started_at: float) -> None:
+        self._timeline.published(version, job.began_at, job.made_at, started_at)
+        if self._mirror:
+            self._mirror.published()
+
+    async def _wind_down(self, _: Service) -> None:
+        await self._pipeline.finish()
+        await self._timeline.finish()
+        if self._mirror:
+            await self._mirror.finish()
 
     def _hand_over(self, source: Any, step: int | None) -> Publication:
         if isinstance(source, str | os.PathLike):
@@ -109,8 +142,12 @@ class _PublisherBase(NodeHandle):
             service.transport.hang_up()
             log.info("the secret was rotated; workers need the new invite")
             return service.endpoint.invite
+        if request.kind == "release":
+            await self._folders.release()
+            return "released; the trainer's latest version since the rollback goes out"
         version = await self._folders.roll_back(request)
-        return f"published step {version.step}: {version.hash}"
+        held = "\nit is held until `pulsecast rollback --release`" * self._pipeline.is_held
+        return f"published step {version.step}: {version.hash}{held}"
 
     def _wait_for(
         self,
@@ -134,10 +171,16 @@ class _PublisherBase(NodeHandle):
         try:
             if linger and self._thread and not self._thread.is_inherited:
                 with contextlib.suppress(NodeError):
-                    self._thread.call(lambda _: self._pipeline.finish()).result()
+                    self._thread.call(self._wind_down).result()
                 self._pipeline.raise_failure()
         finally:
             self._stop()
+
+
+def _writable(mirror: PathLike) -> WritablePlace:
+    if not isinstance(place := open_place(mirror), WritablePlace):
+        raise NodeError("a web server can only be read; publish to its folder or bucket")
+    return place
 
 
 def checked_step(step: Any) -> int | None:

@@ -23,7 +23,7 @@ MAX_REQUEST_BYTES = 1_000_000
 class Request(msgspec.Struct):
     """What `pulsecast rollback` or `pulsecast rotate` asks of the publisher."""
 
-    kind: Literal["publish", "rotate"]
+    kind: Literal["publish", "rotate", "hold", "release"]  # an earlier release refuses to hold
     path: str = ""
     step: int | None = None
     hash: str = ""  # how the checkpoint's version hash must begin

@@ -35,6 +35,7 @@ class Found(NamedTuple):
     folder: Path
     checkpoint: Checkpoint
     stamps: Stamps
+    since: float  # when they last changed, on the monotonic clock
 
     @property
     def mark(self) -> str:
@@ -149,7 +150,7 @@ class Watcher:
             seen.done = True
             return None
         seen.lacks, seen.has_warned = "", False
-        return Found(step_of(path), path, checkpoint, seen.stamps)
+        return Found(step_of(path), path, checkpoint, seen.stamps, seen.since)
 
     def _check_whole(self, path: Path, seen: _Folder, model: Checkpoint, quiet_s: float) -> None:
         """Raise if there is a sign, which the files' contents do not show, of more to come."""

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import secrets
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -99,9 +100,14 @@ def open_worker_endpoint(
 ) -> Endpoint:
     """With no `bootstrap`, the one that the folder last used."""
     saved = Path(folder).expanduser() / "bootstrap" if folder else None
-    if not as_list(bootstrap) and not (saved and saved.exists()):
+    if as_list(bootstrap) or (saved and saved.exists()):
+        invite = _merge(as_list(bootstrap) or str(saved))
+    elif options.mirror is None:
         raise NodeError("give an invite or an address to join by (--bootstrap)")
-    invite = _merge(as_list(bootstrap) or str(saved))
+    elif publisher:  # with a secret of its own, or anyone could take the weights from this node
+        invite = Invite((), publisher, secrets.token_bytes(32))
+    else:
+        raise NodeError("a mirror is not trusted, so give an invite (--bootstrap) or --publisher")
     if publisher:
         _as_node_error(public_key_of, publisher)
         if invite.publisher not in (None, publisher):

@@ -37,6 +37,16 @@ class Joining:
         self._errors: dict[PeerId, JoinError] = {}
         self._bootstrap = {contact.peer for contact in endpoint.bootstrap}
 
+    @property
+    def has_tried(self) -> bool:
+        """Whether a peer has let this node in, or all that it was given have failed once."""
+        return bool(self._transport.links) or len(self._errors) == len(self._bootstrap)
+
+    @property
+    def _is_in(self) -> bool:
+        mirror = self._reporter.mirror
+        return bool(self._transport.links or (mirror and mirror.entries))
+
     def failed(self, peer: PeerId, error: JoinError) -> None:
         log.debug("cannot reach %s: %s", peer, error)
         if isinstance(error, DuplicateError):
@@ -48,20 +58,22 @@ class Joining:
             return
         is_news = str(error) != str(self._errors.get(peer))
         self._errors[peer] = error
-        if is_news and self._has_joined and error.stage in ("secret", "version") and error.lasting:
+        stays = self._has_joined or self._reporter.mirror
+        if is_news and stays and error.stage in ("secret", "version") and error.lasting:
             self._reporter.error(str(error))
-        elif is_news and not (self._transport.links or self._timeout_s or error.lasting):
+        elif is_news and not (self._is_in or self._timeout_s or error.lasting):
             self._reporter.error(f"{error}{STILL_TRYING}")
 
     async def run(self) -> None:
-        """Returns once the node has a neighbour. Raises `JoinError` on giving up."""
+        """Returns once the node has a neighbour or a mirror. Raises `JoinError` on giving up."""
         loop = asyncio.get_running_loop()
         started_at, next_dial_at = loop.time(), 0.0
         knows_others = await asyncio.to_thread(self._endpoint.state.contacts)
         patience_s = OTHER_PEERS_S if knows_others else 0.0
-        while self._endpoint.state.facts.role == "worker" and not self._transport.links:
+        while self._endpoint.state.facts.role == "worker" and not self._is_in:
             waited_s, errors = loop.time() - started_at, list(self._errors.values())
             refused = len(errors) == len(self._bootstrap) and all(e.lasting for e in errors)
+            refused &= not (self._reporter.mirror and self._reporter.core)
             late = self._timeout_s and waited_s > self._timeout_s
             if late or (errors and refused and waited_s >= patience_s):
                 raise errors[0] if errors else JoinError("connect", "no peer has answered")

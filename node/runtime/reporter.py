@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from typing import Protocol
 
 import msgspec
 from cachetools import TTLCache
@@ -16,6 +17,7 @@ from pulsecast.node.runtime.endpoint import Endpoint
 from pulsecast.node.runtime.site_view import SiteView
 from pulsecast.node.runtime.status import (
     EngineStatus,
+    MirrorStatus,
     NeighbourStatus,
     Progress,
     Status,
@@ -25,9 +27,11 @@ from pulsecast.node.runtime.status import (
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.store.store import Store
 from pulsecast.protocol.actions import Apply
+from pulsecast.protocol.catalogue import Entry
 from pulsecast.protocol.context import NEVER
 from pulsecast.protocol.core import Core
 from pulsecast.protocol.features import RELEASE
+from pulsecast.protocol.history import NO_ORDER
 from pulsecast.protocol.messages import Contact
 from pulsecast.protocol.records import Version, versions_between
 
@@ -38,6 +42,15 @@ REPEAT_S = 60.0  # an error that persists is logged this often
 log = logging.getLogger("pulsecast")
 
 
+class Mirror(Protocol):
+    """What a mirror's reader and its writer both know."""
+
+    shown: str
+    entries: list[Entry]
+    error: str | None
+    has_looked: bool
+
+
 class StatusReporter:
     """A node's counters and errors, and the files that show them. Use it on the node's loop."""
 
@@ -46,6 +59,7 @@ class StatusReporter:
         self.serving: Version | None = None
         self.is_verified = False
         self.engines: list[EngineStatus] = []
+        self.mirror: Mirror | None = None
         self.is_running = True
         self.last_error: str | None = None
         self._name, self._endpoint, self._store, self._transport = name, endpoint, store, transport
@@ -96,6 +110,7 @@ class StatusReporter:
                 list(transport.links),
                 self.last_error,
                 self._alarm,
+                self.mirror and self.mirror.entries[-1:],
                 core and core.history.newest,
                 core and core.reports.live(core.context.now),
             )
@@ -153,6 +168,7 @@ class StatusReporter:
             last_error=self.last_error,
             alarm=self._alarm,
             engines=self.engines,
+            rollback_held=endpoint.state.facts.is_held,
         )
         if local:
             manifest = local.version.manifest
@@ -172,18 +188,32 @@ class StatusReporter:
         if history.newest:
             status.newest_step = history.newest.manifest.step
             newest = history.newest.order
-            status.lag = versions_between(local.version.order, newest) if local else 1
+            status.lag = history.lag_of(local.version) if local else 1
             for report in reports:
                 lag = versions_between(report.serving, newest) if report.serving else None
                 status.fleet.append(
                     WorkerStatus(
                         name=report.name,
                         step=report.step,
-                        lag=lag,
+                        lag=0 if report.is_held else lag,
+                        held=report.is_held,
                         release=report.release,
                         verified=report.is_verified,
                     )
                 )
+        status.pin, status.every = core.context.settings.pin, core.context.settings.every
+        if mirror := self.mirror:
+            last = mirror.entries[-1] if mirror.entries else None
+            orders = (
+                last.order if last else NO_ORDER,
+                history.newest.order if history.newest else NO_ORDER,
+            )
+            status.mirror = MirrorStatus(
+                url=mirror.shown,
+                step=last.step if last else None,
+                lag=versions_between(*orders),
+                error=mirror.error,
+            )
         self._sites.describe(status, core, reports)
         status.fleet.sort(
             key=lambda worker: (worker.lag is not None, -(worker.lag or 0), worker.name)

@@ -1,6 +1,7 @@
 """One running node: the protocol core, wired to a real clock, transport and store."""
 
 import asyncio
+import contextlib
 import logging
 import random
 import threading
@@ -11,6 +12,8 @@ from typing import Any
 
 from pulsecast.node import tasks
 from pulsecast.node.errors import ClosedError, NodeError
+from pulsecast.node.mirror.opening import open_place
+from pulsecast.node.mirror.reader import MirrorReader
 from pulsecast.node.net.link import Link
 from pulsecast.node.net.transport import Transport
 from pulsecast.node.options import KEEP_PATCHES, Options
@@ -22,7 +25,9 @@ from pulsecast.node.runtime.storage import LOOK_S, StorageDriver
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.store.store import Store
 from pulsecast.protocol import actions, events, messages
+from pulsecast.protocol.context import MIRROR
 from pulsecast.protocol.core import Core, Saved
+from pulsecast.protocol.events import NOTHING_SPENT, Spent
 from pulsecast.protocol.identity import PeerId
 from pulsecast.protocol.records import Version
 from pulsecast.protocol.settings import Settings
@@ -38,6 +43,7 @@ _ROUTINE = (
     messages.Coming,
 )
 
+PEERS_FIRST_S, MEETING_S = 2.0, 0.3  # for a peer to answer, and then to be timed
 MEMORY_PATCH_SHARE = 0.06  # of a model: about ten patches, unless more are asked for
 
 log = logging.getLogger("pulsecast")
@@ -51,7 +57,7 @@ class Service:
 
     def __init__(self, endpoint: Endpoint, options: Options, join_timeout_s: float | None) -> None:
         self.endpoint, self.options = endpoint, options
-        self.settings = _settings(options)
+        self.settings = _settings(options, endpoint.state.facts.role == "worker")
         self.core: Core | None = None  # once the publisher is known
         self.on_applied: list[Callable[[LocalVersion], None]] = []
         self.on_outranked: Callable[[], None] = lambda: None
@@ -69,6 +75,12 @@ class Service:
             lambda text: self.reporter.alarm(text),
         )
         self.reporter = StatusReporter(options.name, endpoint, self.store, self.transport)
+        self.mirror: MirrorReader | None = None
+        if options.mirror is not None and endpoint.state.facts.role == "worker":
+            place, download = open_place(options.mirror), self.transport.download
+            self.reporter.mirror = self.mirror = MirrorReader(
+                place, self.emit, download.book, download.is_open, self.reporter.error
+            )
         self.joining = Joining(endpoint, self.transport, self.reporter, join_timeout_s)
         self.storage = StorageDriver(
             self.store,
@@ -85,16 +97,17 @@ class Service:
         self.background: list[Callable[[], Coroutine[Any, Any, None]]] = [
             self.reporter.run,
             self.joining.run,
+            self.storage.look_after,
         ]
-        if endpoint.state.path:
-            self.background += [self.storage.look_after, self._guard_state]
+        self.background += [self._guard_state] if endpoint.state.path else []
+        self.background += [self._read_mirror] if self.mirror else []
         self._tasks: list[asyncio.Task[None]] = []
         self._perform: dict[type, Callable[[Any], None]] = {
             actions.Dial: lambda action: self.transport.dial(action.contact),
             actions.DialThrough: self.transport.dial_through,
             actions.Drop: self._drop,
             actions.Widen: self._on_link(lambda _, link: link.widen()),
-            actions.Send: self._on_link(lambda action, link: link.send(action.message)),
+            actions.Send: self._send,
             actions.ServePiece: self._on_link(self.storage.serve_piece),
             actions.ServeBlock: self._on_link(self.storage.serve_block),
             actions.ServeBlob: self._on_link(self.storage.serve_blob),
@@ -107,6 +120,7 @@ class Service:
             actions.Upgrade: lambda action: self.reporter.error(
                 f"upgrade pulsecast: {action.cause}"
             ),
+            actions.Warn: lambda action: self.reporter.error(action.text),
             actions.Apply: self.storage.apply,
             actions.Forget: self.storage.forget,
             actions.Alarm: lambda action: self.reporter.alarm(action.text),
@@ -151,10 +165,11 @@ class Service:
         version: Version | None,
         is_verified: bool = False,
         engines: Sequence[EngineStatus] = (),
+        spent: Spent = NOTHING_SPENT,
     ) -> None:
         self.reporter.engines = list(engines)
         self.reporter.serving, self.reporter.is_verified = version, is_verified
-        self.emit(events.Serving(self.options.name, version, is_verified))
+        self.emit(events.Serving(self.options.name, version, is_verified, spent))
         self.reporter.save(with_peers=False)
 
     async def until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
@@ -209,12 +224,27 @@ class Service:
             await asyncio.sleep(LOOK_S)
             await asyncio.to_thread(self.endpoint.state.check)
 
+    async def _read_mirror(self) -> None:
+        """Peers get a moment first, since they may have the weights or be reading them."""
+        with contextlib.suppress(ClosedError):
+            await self.until(lambda: self.core)
+            await self.until(lambda: self.joining.has_tried, PEERS_FIRST_S)
+            await asyncio.sleep(MEETING_S if self.transport.links else 0)
+            assert self.mirror and self.core
+            await self.mirror.run(self.core)
+
     def _load(self, publisher: PeerId) -> Saved:
         try:
             saved = self.store.load(publisher)
         except OSError as error:
             raise NodeError(f"cannot read {error.filename}: {error.strerror}") from None
-        saved.contacts = self.endpoint.state.contacts()
+        saved.contacts, pin = self.endpoint.state.contacts(), self.options.pin
+        step = next((v.manifest.step for v in saved.versions if v.id == saved.applied), None)
+        if pin is not None and step is not None and step > pin:
+            raise NodeError(
+                f"{self.endpoint.state.path} has step {step}, and a worker never goes back; "
+                f"pin step {pin} in a new folder"
+            )
         return saved
 
     def _make_core(self, publisher: PeerId, saved: Saved) -> None:
@@ -260,6 +290,12 @@ class Service:
             log.debug("dropped %s: %s", name, action.reason)
         self.transport.drop(action.peer)
 
+    def _send(self, action: actions.Send) -> None:
+        if link := self.transport.links.get(action.peer):
+            link.send(action.message)
+        elif self.mirror and action.peer == MIRROR:
+            self.mirror.ask(action.message)
+
     def _on_link(self, perform: Callable[[Any, Link], None]) -> Callable[[Any], None]:
         def on_link(action: Any) -> None:
             if link := self.transport.links.get(action.peer):
@@ -279,7 +315,14 @@ class Service:
             self.end(error)
 
 
-def _settings(options: Options) -> Settings:
+def _settings(options: Options, is_worker: bool) -> Settings:
     is_spare = options.store == "memory" and options.keep_patches == KEEP_PATCHES
     share = MEMORY_PATCH_SHARE if is_spare else 1.0
-    return Settings(options.keep_patches, patch_share=share, site=options.site_name)
+    return Settings(
+        options.keep_patches,
+        patch_share=share,
+        site=options.site_name,
+        has_mirror=is_worker and options.mirror is not None,
+        pin=options.pin,
+        every=options.every,
+    )

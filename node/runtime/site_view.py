@@ -41,7 +41,7 @@ class SiteView:
         """`status.fleet` must still be in the order of `reports`."""
         self.count(core)
         names = {peer[-12:]: link.name for peer, link in self._links.items()}
-        names |= {report.worker.partition(" ")[0]: report.name for report in reports}
+        names |= {report.peer: report.name for report in reports}
         names[core.context.me[-12:]] = self._name
 
         def shown(site: str) -> str:

@@ -42,6 +42,7 @@ class Facts(msgspec.Struct):
     has_published: bool = False
     watched: str = ""  # the mark of the last checkpoint that was found in the trainer's folder
     withdrawn: str = ""  # the mark of the checkpoint that a rollback replaced
+    is_held: bool = False  # no version may replace the last rollback
     in_memory: bool = False
 
 

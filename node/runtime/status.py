@@ -42,6 +42,16 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     release: str = FIRST_RELEASE
     verified: bool = False
     site: str | None = None
+    held: bool = False  # it takes only some steps, so its lag is 0
+
+
+class MirrorStatus(msgspec.Struct, kw_only=True):
+    """The mirror that a publisher writes, or that a worker reads."""
+
+    url: str
+    step: int | None  # of its head
+    lag: int  # versions between that and the newest known
+    error: str | None = None
 
 
 class SiteStatus(msgspec.Struct, kw_only=True):
@@ -92,8 +102,12 @@ class Status(msgspec.Struct, kw_only=True):
     verified_step: int | None = None  # `served_step`, once the live weights have been checked
     engines: list[EngineStatus] = []
     abandoned: bool = False  # the run has since gone back, or has made this step again
+    rollback_held: bool = False  # on the publisher: newer versions wait
     newest_step: int | None = None
     lag: int = 0  # versions between the applied one and the newest known
+    pin: int | None = None  # with this or `every`, `lag` is up to the newest such step
+    every: int | None = None
+    mirror: MirrorStatus | None = None
     stale: bool = False
     heartbeat_age_s: float | None = None
     download: Progress | None = None

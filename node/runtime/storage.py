@@ -26,7 +26,7 @@ from pulsecast.node.store.store import Store
 from pulsecast.protocol import actions, blobs, events
 from pulsecast.protocol.events import Fault
 from pulsecast.protocol.messages import Message, Missing, Piece, Priority
-from pulsecast.protocol.records import Version
+from pulsecast.protocol.records import Order, Version
 
 Result = TypeVar("Result")
 
@@ -88,13 +88,16 @@ class StorageDriver:
         await asyncio.to_thread(self.store.close)
 
     async def look_after(self) -> None:
-        """Repair the applied version if someone deletes its folder, until cancelled."""
+        """Repair the applied version if someone deletes its folder, and tell of the shelf."""
 
         def find_missing() -> LocalVersion | None:
             local = self.store.applied
             return local if local and not self.store.is_in_place(local) else None
 
+        told: list[Order] = []
         while True:
+            if (orders := await self.in_turn(self.store.shelf.orders)) != told:
+                self._emit(events.Kept(told := orders))
             await asyncio.sleep(LOOK_S)
             if (local := await self.in_turn(find_missing)) and local is self.store.applied:
                 self.rotted(local)
@@ -222,9 +225,8 @@ class StorageDriver:
     def serve_block(self, action: actions.ServeBlock, link: Link) -> None:
         request, compress = action.request, not link.outruns_compression
         missing = Missing(request.anchor, request.index, True)
-        self._serve(
-            lambda: self.store.serve_block(request, compress), link, missing, Priority.BLOCK
-        )
+        job = partial(self.store.serve_block, request, compress, action.exactly)
+        self._serve(job, link, missing, Priority.BLOCK)
 
     def _serve(
         self, job: Callable[[], Message | None], link: Link, missing: Missing, priority: Priority

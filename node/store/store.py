@@ -18,6 +18,7 @@ from pulsecast.node.errors import ClosedError
 from pulsecast.node.options import Options
 from pulsecast.node.store.content import BadVersionError, ContentStore, LostError
 from pulsecast.node.store.local import Difference, LocalVersion, read_or_none
+from pulsecast.node.store.shelf import Shelf, reopened
 from pulsecast.node.store.snapshots import OpenSnapshot, serve_block
 from pulsecast.node.store.staging import BadFrameError, DiskStaging, Staging
 from pulsecast.node.store.weights import DiskWeightStore, MemoryWeightStore, WeightStore
@@ -44,6 +45,7 @@ class Store:
         self.weights: WeightStore = (
             DiskWeightStore(folder, options.keep) if folder else MemoryWeightStore()
         )
+        self.shelf = Shelf(folder, self.content)
         self.applied: LocalVersion | None = None
         self.trainers_copy: Weights | None = None  # on a publisher: a last source of blocks
         self.unwritten: dict[bytes, Weights] = {}  # on a publisher: its own versions, by id
@@ -138,9 +140,15 @@ class Store:
         snapshot.put(index, data, table.hashes[index], chain[-1] if chain else anchor)
         return True
 
-    def serve_block(self, request: messages.WantBlock, compress: bool) -> messages.Block | None:
+    def serve_block(
+        self, request: messages.WantBlock, compress: bool, exactly: Version | None = None
+    ) -> messages.Block | None:
         """Raises `DamagedBlockError` if the applied version has rotted."""
-        return serve_block(request, self.applied, self._snapshot, compress)
+        applied = self.applied
+        if exactly and (kept := self.shelf.borrow(exactly, applied)) and kept is not applied:
+            with contextlib.suppress(DamagedBlockError):
+                return serve_block(request, kept, None, compress)
+        return serve_block(request, applied, self._snapshot, compress)
 
     def decode_ahead(self, version: Version, places: Sequence[FramePlace]) -> None:
         """Decode some frames of the next patch. Whatever goes wrong, `apply` will find again."""
@@ -305,13 +313,9 @@ class Store:
                 self.weights.prune(keep=1)
 
     def _reopen(self, version: Version, folder: Path) -> None:
-        with contextlib.suppress(LostError, BadVersionError, CodecError, OSError):
-            table = self.content.table(version)
-            listing = self.content.listing(version, table)
-            self.applied = LocalVersion(
-                version, table, listing, Checkpoint(folder, listing), folder
-            )
-            self.content.spare_blobs = listing.blobs | {table.version: table.encoded}
+        if local := reopened(self.content, version, folder):
+            self.applied, table = local, local.table
+            self.content.spare_blobs = local.listing.blobs | {table.version: table.encoded}
 
     def _chain(self, base: BlockTable, versions: Sequence[Version]) -> Chain:
         chain = Chain(base)

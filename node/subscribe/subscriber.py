@@ -9,6 +9,7 @@ from functools import partial
 from typing import Self, Unpack
 
 from pulsecast.node.errors import ClosedError, NodeError
+from pulsecast.node.mirror.opening import open_place
 from pulsecast.node.options import Keywords, Options, PathLike, Strings
 from pulsecast.node.runtime.endpoint import open_worker_endpoint
 from pulsecast.node.runtime.handle import NodeHandle
@@ -17,8 +18,10 @@ from pulsecast.node.runtime.status import EngineStatus
 from pulsecast.node.runtime.thread import NodeThread
 from pulsecast.node.store.local import Difference, LocalVersion
 from pulsecast.node.subscribe.inbox import Inbox
+from pulsecast.node.subscribe.pinning import PinWatch
 from pulsecast.node.subscribe.update import Update, send_ahead
 from pulsecast.node.subscribe.wanted import Wanted
+from pulsecast.protocol.events import NOTHING_SPENT, Spent
 from pulsecast.protocol.history import NO_ORDER
 from pulsecast.protocol.records import Order, Version
 
@@ -31,7 +34,7 @@ MISSED_S = 10.0  # a run that has resumed may be about to publish the same weigh
 class _SubscriberBase(NodeHandle, Inbox):
     """What both subscribers do. `_arrived` runs on the node's loop; any thread may wait."""
 
-    _keeps_changes = True
+    _keeps_changes = _prepares_folders = True
 
     def __init__(
         self,
@@ -40,10 +43,14 @@ class _SubscriberBase(NodeHandle, Inbox):
         *,
         publisher: str | None = None,
         join_timeout: float | None = None,
+        pin: int | None = None,
+        every: int | None = None,
         **options: Unpack[Keywords],
     ) -> None:
         options.setdefault("store", "memory")
-        self._options = Options(**options)
+        self._options = Options(pin=pin, every=every, **options)
+        if self._options.mirror is not None:
+            open_place(self._options.mirror)  # so that a bad one is refused before anything is made
         if self._options.store == "disk" and state_dir is None:
             raise NodeError("store='disk' needs a state_dir")
         self._open_endpoint = partial(
@@ -65,8 +72,10 @@ class _SubscriberBase(NodeHandle, Inbox):
         def prepare(service: Service) -> None:
             service.store.keep_differences = self._keeps_changes
             service.storage.before_announcing = send_ahead
-            service.storage.prepares_folders = True
+            service.storage.prepares_folders = self._prepares_folders
             service.on_applied.append(self._arrived)
+            self._pin_watch = PinWatch(service)
+            service.background.append(self._pin_watch.run)
 
         self._latest = self._taken = None  # a node that is opened again starts from its store
         self._furthest = NO_ORDER
@@ -96,15 +105,21 @@ class _SubscriberBase(NodeHandle, Inbox):
         if thread := self._thread:
             thread.soon(repair)
 
-    def _served(self, local: LocalVersion | None, is_verified: bool = False) -> None:
-        self._report(local.version if local else None, is_verified)
+    def _served(
+        self, local: LocalVersion | None, is_verified: bool = False, spent: Spent = NOTHING_SPENT
+    ) -> None:
+        self._report(local.version if local else None, is_verified, (), spent)
 
     def _report(
-        self, version: Version | None, is_verified: bool, engines: Sequence[EngineStatus] = ()
+        self,
+        version: Version | None,
+        is_verified: bool,
+        engines: Sequence[EngineStatus],
+        spent: Spent,
     ) -> None:
         self._served_hash = version.manifest.result if version else None
         if thread := self._thread:
-            thread.soon(lambda service: service.serve(version, is_verified, engines))
+            thread.soon(lambda service: service.serve(version, is_verified, engines, spent))
 
     def _keep_changes(self, used_elsewhere: Callable[[], set[bytes]]) -> None:
         """From now on, and also from the versions that other processes are using."""

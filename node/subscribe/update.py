@@ -4,6 +4,7 @@ import contextlib
 import logging
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import filterfalse
@@ -24,6 +25,7 @@ from pulsecast.node.tensors.binding import Binding
 from pulsecast.node.tensors.matching import Match, Only, checked_patterns
 from pulsecast.node.tensors.scattering import Delta, split, worth_scattering
 from pulsecast.node.tensors.verifying import Verifier, WrongWeightsError
+from pulsecast.protocol.events import NOTHING_SPENT, Spent
 
 log = logging.getLogger("pulsecast")
 _bindings: "weakref.WeakKeyDictionary[Any, Binding]" = weakref.WeakKeyDictionary()
@@ -36,7 +38,9 @@ class Source(Protocol):
     _verifier: Verifier
     _served_hash: bytes | None
 
-    def _served(self, local: LocalVersion | None, is_verified: bool = False) -> None: ...
+    def _served(
+        self, local: LocalVersion | None, is_verified: bool = False, spent: Spent = NOTHING_SPENT
+    ) -> None: ...
 
 
 class Update:
@@ -59,7 +63,7 @@ class Update:
         self.sequence: int = manifest.sequence
         self.folder: Path | None = local.folder
         self._local, self._trail, self._source = local, trail, source
-        self._threads = threads
+        self._threads, self._pause_s = threads, 0.0
         self._previous: bytes | None = None  # the version that was handed out before this one
         self._in_mappings: dict[tuple[int, int], Only] = {}  # by each one's identity and length
 
@@ -74,7 +78,7 @@ class Update:
         match these shell patterns. Raises `CheckpointError`, before writing, if a name, shape or
         dtype does not match, or a pattern matches nothing.
         """
-        local, is_module = self._local, modules.is_module(model)
+        local, is_module, started_at = self._local, modules.is_module(model), time.monotonic()
         model = modules.unwrap(model) if is_module else model
         patterns = checked_patterns(only, local.layout)
         with _bindings_lock:
@@ -100,6 +104,7 @@ class Update:
             raise
         if not is_module:
             self._in_mappings[id(model), len(model)] = patterns
+        self._pause_s = time.monotonic() - started_at
         self.mark_served()
 
     def verify(self, model: Any, only: str | Iterable[str] | None = None) -> None:
@@ -111,6 +116,7 @@ class Update:
         and the next `apply_to` loads it in full.
         """
         local, binding, is_ours, applied = self._local, None, False, None
+        started_at = time.monotonic()
         if modules.is_module(model):
             model = modules.unwrap(model)
             with _bindings_lock:
@@ -135,7 +141,7 @@ class Update:
                 self.mark_served()  # and no longer verified
             raise
         if patterns in (None, applied):
-            self._source._served(local, True)
+            self._source._served(local, True, Spent(self._pause_s, time.monotonic() - started_at))
 
     def _write(self, binding: Binding, delta: Delta) -> bool:
         """Returns False, part of the way through, if the model is not what `delta` starts from."""
@@ -190,7 +196,7 @@ class Update:
 
     def mark_served(self) -> None:
         """Tell the publisher that this worker now serves this version. `apply_to` calls it."""
-        self._source._served(self._local)
+        self._source._served(self._local, spent=Spent(self._pause_s))
 
     def _since(self, version_hash: bytes | None) -> Delta:
         if version_hash == self._local.table.version:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pulsecast.node.errors import NodeError
 from pulsecast.protocol.history import History
-from pulsecast.protocol.records import Order, Version, versions_between
+from pulsecast.protocol.records import Order, Version
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Wanted:
             version.manifest.step < self.step or history.is_abandoned(version)
         ):
             return False
-        lag = versions_between(version.order, history.head.order) if history.head else 0
+        lag = history.lag_of(version)
         return self._has_hash(version) and (self.max_lag is None or lag <= self.max_lag)
 
     def is_missed(self, history: History, seen: Iterable[tuple[Order, str]]) -> bool:

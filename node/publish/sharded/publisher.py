@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import os
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import InvalidStateError, ThreadPoolExecutor
@@ -14,7 +15,7 @@ from typing import Any, Self
 import msgspec
 
 from pulsecast.codec.errors import CodecError
-from pulsecast.codec.files.listing import SINGLE_FILE, Listing
+from pulsecast.codec.files.listing import SINGLE_FILE
 from pulsecast.codec.model.table import digest
 from pulsecast.codec.parallel import usable_cores
 from pulsecast.codec.patch.frames import warm_up
@@ -154,7 +155,7 @@ class ShardedPublisher:
         `CheckpointError` if any rank's tensors are not whole, or the ranks disagree, and whatever
         the version before failed with; the next call can then succeed.
         """
-        agreement = self._running()
+        agreement, self._began_at = self._running(), time.monotonic()
         if last := self._last:
             self._on_signer("publish", lambda: None, None)
             self._last = None
@@ -221,7 +222,9 @@ class ShardedPublisher:
         self._count, self._last = number, publication
         publication._step.set_result(offer.mine.step)
         if listing:
-            self._helper.submit(self._sign, OwnedWeights(self._owners, plan, number), listing, step)
+            weights = OwnedWeights(self._owners, plan, number)
+            job = Job(weights, listing, checked_step(step), began_at=self._began_at)
+            self._helper.submit(self._sign, job, number)
         return publication
 
     def _compare(self, what: str, by_rank: Sequence[dict[str, bytes]], advice: str) -> None:
@@ -232,19 +235,19 @@ class ShardedPublisher:
         for name, found in samples.items():
             require_agreement(self._ranks, f"{what} {name!r}", found, advice)
 
-    def _sign(self, weights: OwnedWeights, listing: Listing, step: int | None) -> None:
+    def _sign(self, job: Job, number: int) -> None:
         """On the signer's helper thread."""
         publication = self._pending
         outcome: dict[str, Any] | str
         try:
-            signed = self._node._submit(Job(weights, listing, checked_step(step))).result()
+            signed = self._node._submit(job).result()
             outcome = dataclasses.asdict(signed)
         except (NodeError, CodecError) as error:
             outcome = str(error)
             with contextlib.suppress(NodeError, CodecError):  # every rank raises it instead
                 self._node._pipeline.raise_failure()
         try:
-            self._owners.tell_all(Settle(weights.number, outcome))
+            self._owners.tell_all(Settle(number, outcome))
             self._owners.beat()
         except Exception as error:
             if not isinstance(outcome, str):  # a rank was lost, but only once it was signed

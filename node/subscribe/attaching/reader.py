@@ -27,6 +27,7 @@ from pulsecast.node.subscribe.attaching import differences, wire
 from pulsecast.node.subscribe.inbox import Inbox
 from pulsecast.node.subscribe.update import Update, send_ahead
 from pulsecast.node.subscribe.wanted import Wanted
+from pulsecast.protocol.events import NOTHING_SPENT, Spent
 from pulsecast.protocol.records import Manifest, Order, Version
 
 RETRY_S = 0.1  # how soon a node that starts is found; a try costs microseconds
@@ -124,9 +125,12 @@ class Attachment(Inbox):
         self._tell()
         return update
 
-    def _served(self, local: LocalVersion | None, is_verified: bool = False) -> None:
+    def _served(
+        self, local: LocalVersion | None, is_verified: bool = False, spent: Spent = NOTHING_SPENT
+    ) -> None:
         self._served_hash = local.table.version if local else None
-        self._tell(serving=local.version.order if local else None, is_verified=is_verified)
+        serving = local.version.order if local else None
+        self._tell(serving=serving, is_verified=is_verified, **spent._asdict())
 
     def _tell(self, **news: Any) -> None:
         """Never waits. If the node is so far behind, it is told afresh on a new connection."""

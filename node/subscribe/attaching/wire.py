@@ -12,7 +12,7 @@ import struct
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 
@@ -23,6 +23,9 @@ from pulsecast.protocol.records import Order
 MAX_DESCRIPTORS = 64  # twice the longest trail
 MAX_REQUEST_BYTES = 1 << 20
 _LENGTH = struct.Struct("<Q")
+
+
+Seconds: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
 class _Message(msgspec.Struct, tag=True):
@@ -36,6 +39,8 @@ class State(_Message):
     serving: Order | None = None
     is_verified: bool = False
     using: list[bytes] = []
+    pause_s: Seconds = 0.0
+    verification_s: Seconds = 0.0
 
 
 class Wait(_Message):

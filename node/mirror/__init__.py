@@ -1,0 +1,1 @@
+"""Mirrors: the folders, buckets and web servers that hold versions, and reading from them."""

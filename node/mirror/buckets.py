@@ -1,0 +1,103 @@
+"""S3, GCS and Azure, through obstore, which retries requests and pages through listings."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import threading
+import urllib.parse
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from pulsecast.node.errors import NodeError
+from pulsecast.node.mirror.places import CHUNK_BYTES, RETRIES, SILENCE_S, MirrorError, WritablePlace
+
+SCHEMES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss")
+REQUEST_S = 300.0  # for up to 4 MiB, beside seven others; obstore's own 30 s would need 9 Mbit/s
+_STATUS = re.compile(r"(?:status code: |status )(\d{3}(?: [A-Z][a-z]+)*)")
+_CODE = re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
+_CAUSES = {
+    "timed out": "it does not answer",
+    "Connection refused": "connection refused",
+    "dns error": "name lookup failed",
+    "certificate": "its certificate is not trusted",
+    "api/token": "no credentials were found",
+    "error sending request": "no connection",
+}
+
+
+class Bucket(WritablePlace):
+    """Nothing is contacted, and no credential is looked for, until it is first used."""
+
+    def __init__(self, url: urllib.parse.SplitResult) -> None:
+        if not importlib.util.find_spec("obstore"):
+            raise NodeError(f"a {url.scheme}:// mirror needs the `mirror` extra: obstore and boto3")
+        if url.query or url.fragment:
+            raise NodeError("a bucket's URL takes no query; credentials come from the environment")
+        self.shown = f"{url.scheme}://{url.netloc}{url.path.rstrip('/')}"
+        self._is_s3 = url.scheme.startswith("s3")
+        self._opening, self._opened = threading.Lock(), None
+
+    def write(self, path: str, data: bytes) -> None:
+        # GCS would let caches keep a public head for an hour. Aborted multipart uploads linger.
+        attributes = {} if "/" in path else {"Cache-Control": "no-cache"}
+        with self._store("written") as store:
+            store.put(path, data, attributes=attributes, use_multipart=False)
+
+    def names(self, folder: str) -> list[str]:
+        with self._store("listed") as store:
+            found = store.list_with_delimiter(folder)
+        paths = [*found["common_prefixes"], *(each["path"] for each in found["objects"])]
+        return [path.rpartition("/")[2] for path in paths]
+
+    def delete(self, paths: Iterable[str]) -> None:
+        if paths := list(paths):
+            with self._store("pruned") as store:
+                store.delete(paths)
+
+    def delete_folder(self, folder: str) -> None:
+        self.delete(f"{folder}/{name}" for name in self.names(folder))
+
+    def _chunks(self, path: str) -> Iterator[bytes]:
+        with self._store("read") as store:
+            yield from store.get(path).stream(CHUNK_BYTES)
+
+    @contextlib.contextmanager
+    def _store(self, done: str) -> Iterator[Any]:
+        try:
+            with self._opening:
+                self._opened = self._opened or self._open()
+            yield self._opened
+        except Exception as error:  # obstore's, or those of whatever finds the credentials
+            text, kind = str(error), type(error).__name__
+            if done == "read" and "NotFound" in kind and "NoSuchBucket" not in text:
+                raise FileNotFoundError from None
+            said = [match[1] for pattern in (_STATUS, _CODE) if (match := pattern.search(text))]
+            known = (cause for sign, cause in _CAUSES.items() if sign in text)
+            raise MirrorError(f"cannot be {done}: {', '.join(said) or next(known, kind)}") from None
+
+    def _open(self) -> Any:
+        from obstore.store import from_url
+
+        options: dict[str, Any] = {
+            "client_options": {
+                "allow_http": True,  # which only an endpoint that the user names can be
+                "timeout": timedelta(seconds=REQUEST_S),
+            },
+            "retry_config": {"max_retries": RETRIES, "retry_timeout": timedelta(seconds=SILENCE_S)},
+        }
+        if self._is_s3 and _has_aws_profile():  # obstore itself reads no files of AWS's
+            import boto3
+            from obstore.auth.boto3 import Boto3CredentialProvider
+
+            options["credential_provider"] = Boto3CredentialProvider(boto3.Session())
+        return from_url(self.shown, **options)
+
+
+def _has_aws_profile() -> bool:
+    if os.environ.get("AWS_ACCESS_KEY_ID") or os.environ.get("AWS_SKIP_SIGNATURE"):
+        return False
+    is_named = os.environ.get("AWS_PROFILE") or os.environ.get("AWS_SHARED_CREDENTIALS_FILE")
+    return bool(is_named) or Path("~/.aws/credentials").expanduser().exists()

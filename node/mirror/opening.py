@@ -1,0 +1,74 @@
+"""From what a user typed to a place, and working on one without ever holding the node."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pulsecast.node.errors import NodeError
+from pulsecast.node.mirror import buckets, places
+from pulsecast.node.options import PathLike
+from pulsecast.protocol import catalogue
+from pulsecast.protocol.catalogue import Index, Pointer
+from pulsecast.protocol.errors import PeerError, TooNewError
+from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.records import verify_head
+
+Result = TypeVar("Result")
+
+AT_ONCE = 8  # requests, each of up to 4 MiB
+
+
+def open_place(given: PathLike) -> places.Place:
+    """It contacts nothing. Raises `NodeError`."""
+    url = places.parse(given)
+    if isinstance(url, Path):
+        return places.Folder(url)
+    if url.scheme in ("http", "https"):
+        return places.WebServer(url)
+    if url.scheme in buckets.SCHEMES:
+        return buckets.Bucket(url)
+    raise NodeError("bad mirror: expected a folder, or s3://, gs://, az://, https:// or file://")
+
+
+def read_pointer(place: places.Place, publisher: PeerId) -> Pointer | None:
+    """The mirror's head, if it has one. Raises `MirrorError` unless that is this publisher's."""
+    if (data := place.read(catalogue.HEAD, catalogue.MAX_HEAD_BYTES)) is None:
+        return None
+    try:
+        pointer = Pointer.decode(data)
+    except PeerError as error:
+        raise places.MirrorError(str(error)) from None
+    try:
+        verify_head(pointer.signed_head, publisher)
+    except TooNewError:
+        raise places.MirrorError("has a head that needs a later release") from None
+    except PeerError:
+        raise places.MirrorError("is another publisher's, or its head is damaged") from None
+    return pointer
+
+
+def read_index(place: places.Place, pointer: Pointer) -> Index | None:
+    """None if it is missing or damaged."""
+    data = place.read(catalogue.index_path(pointer.index), catalogue.MAX_INDEX_BYTES)
+    with contextlib.suppress(PeerError):
+        return Index.decode(data or b"", pointer.index)
+    return None
+
+
+async def apart(job: Callable[..., Result], *arguments: Any) -> Result:
+    """On a thread that nothing waits for at exit, since a server or a mount may never answer."""
+    outcome: Future[Result] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(job(*arguments))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="pulsecast-mirror", daemon=True).start()
+    return await asyncio.wrap_future(outcome)

@@ -1,0 +1,1 @@
+"""Keeping a mirror at the publisher's newest version, in the background."""

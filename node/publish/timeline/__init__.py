@@ -1,0 +1,1 @@
+"""Where the time went for each version, from the trainer to the last engine."""

@@ -1,0 +1,152 @@
+"""Collecting workers' timings on the publisher.
+
+Workers report only how long things took, and how long ago. So every instant here is on this
+node's own monotonic clock.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from pulsecast.node.publish.producer import PublishedVersion
+from pulsecast.node.publish.timeline import records
+from pulsecast.node.publish.timeline.records import WORKER_STAGES, Row, Timeline
+from pulsecast.node.runtime.service import Service
+from pulsecast.protocol.messages import Report, Timing
+from pulsecast.protocol.records import Order
+
+OPEN_VERSIONS = 32  # that late workers are still added to
+WRITE_S = 0.25
+REFRESH_S, GIVE_UP_S = 5.0, 600.0  # for a version that some worker has not finished
+PRUNE_EVERY = 50  # versions
+LAST_REPORTS_S = 0.3  # that a publisher which is closing waits for its workers' timings
+
+
+@dataclass(eq=False)
+class _Open:
+    """A version that is still being timed."""
+
+    timeline: Timeline
+    order: Order
+    signed_at: float
+    expected: dict[str, str]  # the name of each worker that was serving then
+    rows: dict[str, Row] = field(default_factory=dict)
+    untimed: set[str] = field(default_factory=set)
+    write_at: float = 0.0
+
+    @property
+    def is_finished(self) -> bool:
+        return all(peer in self.untimed or self.has_finished(peer) for peer in self.expected)
+
+    def has_finished(self, peer: str) -> bool:
+        return peer in self.rows and self.rows[peer].finished
+
+
+class Recorder:
+    """Use it on the node's loop."""
+
+    def __init__(self, service: Service, state_dir: Path | None) -> None:
+        self._service, self._state_dir = service, state_dir
+        self._open: deque[_Open] = deque(maxlen=OPEN_VERSIONS)
+        self._left: list[_Open] = []  # no longer open, and not yet written
+        self._writing = asyncio.Lock()
+
+    def published(self, version: PublishedVersion, *instants: float) -> None:
+        """`instants` are when the hand-over began, when it ended, and when encoding began."""
+        core, now, order = self._service.core, time.monotonic(), (version.epoch, version.sequence)
+        is_new = core and core.history.own and not (self._open and self._open[-1].order == order)
+        if not (core and is_new and self._state_dir):
+            return
+        core.reports.on_timings = self._heard
+        spans = zip(records.TRAINER_STAGES, instants, (*instants[1:], now), strict=True)
+        timeline = Timeline(
+            step=version.step,
+            hash=version.hash,
+            epoch=version.epoch,
+            sequence=version.sequence,
+            published_at=round(time.time(), 3),
+            patch_bytes=version.patch_bytes,
+            trainer={stage: round(end - start, 6) for stage, start, end in spans},
+        )
+        serving = (r for r in core.reports.live(now) if r.serving and not r.is_held)
+        self._left += [self._open[0]] if len(self._open) == OPEN_VERSIONS else []
+        self._open.append(_Open(timeline, order, now, {r.peer: r.name for r in serving}))
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(WRITE_S)
+            await self._write()
+
+    async def finish(self) -> None:
+        if self._open:
+            await self._service.until(lambda: self._open[-1].is_finished, LAST_REPORTS_S)
+        await self._write()
+
+    def _heard(self, report: Report, made_at: float) -> None:
+        peer = report.peer
+        for version in self._open:
+            # A version that was skipped is over for a worker once it serves a later one.
+            timing = next((t for t in report.timings if t.order >= version.order), None)
+            is_own = timing is not None and timing.order == version.order
+            if not (is_own or (peer in version.expected and not version.has_finished(peer))):
+                continue
+            before = version.rows.get(peer)
+            if timing and not (before and before.finished and _adds_nothing(timing, before)):
+                version.rows[peer] = _row(report.name, timing, made_at - version.signed_at, before)
+            elif not before and report.serving and report.serving >= version.order:
+                version.untimed.add(peer)
+            else:
+                continue
+            version.write_at = 0.0
+
+    async def _write(self) -> None:
+        async with self._writing:
+            now, left, self._left = time.monotonic(), self._left, []
+            for version in [v for v in (*left, *self._open) if v.write_at <= now]:
+                is_over = version.is_finished or now > version.signed_at + GIVE_UP_S
+                version.write_at = float("inf") if is_over else now + REFRESH_S
+                assert self._state_dir
+                await asyncio.to_thread(_store, self._state_dir, *self._so_far(version, now))
+
+    def _so_far(self, version: _Open, now: float) -> tuple[Timeline, list[Row]]:
+        rows = []
+        for peer, name in version.expected.items():
+            if peer in version.rows:
+                rows.append(version.rows[peer])
+            elif peer not in version.untimed:
+                rows.append(Row(name, {"delivery": now - version.signed_at}, False))
+        later = [row for peer, row in version.rows.items() if peer not in version.expected]
+        counts = {"untimed": len(version.untimed - version.rows.keys())}
+        counts["joined_later"] = len(later) if version.expected else 0
+        timeline = msgspec.structs.replace(version.timeline, **counts)
+        return timeline, rows if version.expected else later
+
+
+def _adds_nothing(timing: Timing, row: Row) -> bool:
+    return timing.verification is None or "verification" in row.stages
+
+
+def _row(name: str, timing: Timing, since_signing_s: float, before: Row | None) -> Row:
+    """The first word of a delivery stands, since later ones only repeat it."""
+    ago_s = timing.downloaded_ago / 1e6
+    stages = {"delivery": before.stages["delivery"] if before else max(since_signing_s - ago_s, 0)}
+    spent = timing.applying, timing.waiting, timing.pause, timing.verification
+    for stage, microseconds in zip(WORKER_STAGES[1:], spent, strict=True):
+        if microseconds is not None:
+            stages[stage] = microseconds / 1e6
+        elif stage != "verification":
+            stages[stage] = max(since_signing_s - sum(stages.values()), 0)
+            return Row(name, stages, False)
+    return Row(name, stages, True)
+
+
+def _store(state_dir: Path, timeline: Timeline, rows: list[Row]) -> None:
+    with contextlib.suppress(OSError):  # a full disk has louder symptoms
+        records.write(state_dir, records.with_rows(timeline, rows))
+        if timeline.sequence % PRUNE_EVERY == 0:
+            records.prune(state_dir)
