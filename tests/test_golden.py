@@ -12,7 +12,8 @@ from blake3 import blake3
 from pulsecast.codec import PatchError, apply, apply_to_checkpoint, version_hash
 from pulsecast.codec.files.listing import FileEntry
 from pulsecast.codec.model.layout import Layout, TensorSpec
-from pulsecast.node import BlockingPublisher, NodeError
+from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
+from pulsecast.node.publish.timeline import records
 from pulsecast.protocol import messages
 from pulsecast.protocol.identity import Key
 from pulsecast.protocol.invite import Invite
@@ -50,6 +51,16 @@ def test_a_state_folder_and_a_file_patch(tmp_path):
         assert until(lambda: publisher.status().hash) == FACTS["state"]
         version = publisher.publish({"w": pattern(64, "f2")}).result()
         assert (version.step, version.sequence, bool(version.patch_bytes)) == (3, 3, True)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_mirror_and_a_timeline(step):
+    facts, folder = json.loads((GOLDEN / "mirror/facts.json").read_text()), GOLDEN / "mirror"
+    options = {"mirror": folder / "files", "publisher": facts["publisher"], "pin": step}
+    with BlockingSubscriber(listen=LOOPBACK, **options) as worker:
+        assert version_hash(worker.wait(timeout=30).weights()) == facts["hashes"][str(step)]
+    timeline = records.read_all(folder)[step - 1]
+    assert (timeline.hash, timeline.slowest[0].name) == (facts["hashes"][str(step)], "gpu-1")
 
 
 def test_an_invite():
