@@ -46,6 +46,15 @@ def fetch(
     from pulsecast.node.subscribe import fetching
 
     logs.silence()  # the error, if there is one, says the cause
-    with downloads() as show:
-        update = fetching.fetch(bootstrap, output, step, timeout, show, **given)
+    try:
+        with downloads() as show:
+            update, status = fetching.fetch(bootstrap, output, step, timeout, show, **given)
+    except KeyboardInterrupt:
+        kept = fetching.work_folder(output.expanduser().absolute(), step)
+        click.echo(f"stopped; the same command goes on from what is in {kept}", err=True)
+        raise
     click.echo(f"{output}: step {update.step}, {update.hash}")
+    if (mirror := status.mirror) and mirror.error:
+        click.echo(f"warning: the mirror {mirror.url} {mirror.error}", err=True)
+    if owed := update._local.version.manifest.owed:
+        click.echo(f"warning: under its budget, it lags the trainer by {owed:,} weights", err=True)

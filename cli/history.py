@@ -117,14 +117,16 @@ def rollback(
     \b
     Examples:
       pulsecast rollback --dir state runs/grpo/checkpoint-500
-      pulsecast rollback --dir state --step 40 --hold
+      pulsecast rollback --dir state --hold
       pulsecast rollback --dir state --release
     """
     from pulsecast.node.publish import requests
     from pulsecast.node.publish.watcher import step_in
-    from pulsecast.node.runtime.state import require_publisher
+    from pulsecast.node.runtime.state import is_running, require_publisher
 
     require_publisher(state_dir)
+    if not is_running(state_dir):
+        raise click.ClickException(f"no publisher is running on {state_dir}; start it first")
     if release and (checkpoint or hold or step is not None):
         raise click.UsageError("--release takes no CHECKPOINT, --step or --hold.")
     if release:
@@ -159,7 +161,10 @@ def _chosen(state_dir: Path, step: int | None) -> "VersionFolder":
     matching = [version for version in kept if step in (None, version.step)]
     if not matching:
         steps = ", ".join(str(version.step) for version in kept) or "none"
-        raise click.ClickException(f"that version is not kept; steps here: {steps}. See --keep")
+        raise click.ClickException(
+            f"that version is not kept; steps here: {steps}. See --keep; "
+            "`pulsecast fetch` can get an older checkpoint from a mirror"
+        )
     return matching[-1]
 
 

@@ -23,6 +23,7 @@ _GAUGES = {
     "verified_step": ("verified_step", "The same, once its live weights have been checked."),
     "lag_versions": ("lag", "Versions between the applied one and the newest known."),
     "stale": ("stale", "1 if the publisher's heartbeat has stopped arriving."),
+    "abandoned": ("abandoned", "1 if the run has gone back from the applied version."),
     "heartbeat_age_seconds": ("heartbeat_age_s", "Since the newest head was signed."),
     "peers": ("peers", "Connected neighbours."),
     "model_bytes": ("model_bytes", "Size of the applied version."),
@@ -93,6 +94,8 @@ class _Metrics(Collector):
             yield GaugeMetricFamily("pulsecast_workers", "Live workers.", len(status.fleet))
             yield GaugeMetricFamily("pulsecast_workers_behind", "Not serving the newest.", behind)
             verified = sum(w.verified and w.lag == 0 and not w.held for w in status.fleet)
+            held = sum(worker.held for worker in status.fleet)
+            yield GaugeMetricFamily("pulsecast_workers_held", "With --pin or --every.", held)
             yield GaugeMetricFamily("pulsecast_rollback_held", "1 or 0.", status.rollback_held)
             yield GaugeMetricFamily("pulsecast_workers_verified", "On the newest.", verified)
 

@@ -2,7 +2,8 @@
 
 pip cannot override a dependency's pins, so both are installed bare, and then this list:
 
-    pip install --no-deps PULSECAST libp2p==0.8.1 && pip install $(python -m pulsecast.cli.needs)
+    pip install --no-deps PULSECAST libp2p==0.8.1
+    pip install --no-warn-conflicts $(python -m pulsecast.cli.needs)
 
 Extras may be named as arguments. It runs before anything else is there, so it imports nothing.
 """

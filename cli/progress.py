@@ -52,7 +52,8 @@ def downloads() -> "Iterator[Callable[[Download | None], None]]":
             nonlocal shown
             title = f"{download.kind} of step {download.step}" if download else None
             if title != shown:
-                bars.reset(task, description=title, visible=title is not None)
+                total = download.total_bytes if download else None
+                bars.reset(task, total=total, description=title, visible=title is not None)
                 shown = title
             if download:
                 bars.update(

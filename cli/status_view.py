@@ -32,13 +32,15 @@ def describe(status: Status) -> str:
             )
         )
     if status.rollback_held:
-        rows.append(("HELD", "on a rollback, until `pulsecast rollback --release`"))
+        rows.append(("ROLLBACK", "held until `pulsecast rollback --release`"))
     if mirror := status.mirror:
         state = "no version yet" if mirror.step is None else f"step {mirror.step}"
         state += f", {mirror.lag} behind" * bool(mirror.lag) + f"; it {mirror.error}" * bool(
             mirror.error
         )
         rows.append(("mirror", f"{mirror.url}: {state}"))
+    if status.abandoned:
+        rows.append(("ABANDONED", "the run has since gone back, or has made this step again"))
     if status.owed_weights:
         rows.append(("budget", f"lags the trainer by {status.owed_weights:,} weights, still owed"))
     if download := status.download:

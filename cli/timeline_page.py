@@ -7,14 +7,14 @@ from pulsecast.cli import timeline_view as view
 from pulsecast.node.publish.timeline.records import TRAINER_STAGES, WORKER_STAGES, Timeline
 
 # Okabe and Ito's palette, which stays distinct to the colour-blind, with grey for the two waits.
-_PALETTE = "#0072b2", "#999", "#56b4e9", "#009e73", "#e69f00", "#ccc", "#d55e00", "#cc79a7"
+_PALETTE = "#0072b2", "#555", "#56b4e9", "#009e73", "#e69f00", "#ccc", "#d55e00", "#cc79a7"
 COLOURS = dict(zip((*TRAINER_STAGES, *WORKER_STAGES), _PALETTE, strict=True))
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>pulsecast timeline</title>
 <meta name="viewport" content="width=device-width,initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <style>
 body{font:14px/1.5 system-ui,sans-serif;max-width:1000px;margin:2em auto;padding:0 1em;color:#222}
-summary{display:grid;grid-template-columns:6em 1fr 5em 17em;gap:.8em;align-items:center;
+summary{display:grid;grid-template-columns:6em 4.5em 1fr 5em 17em;gap:.8em;align-items:center;
 cursor:pointer;padding:.25em 0;border-top:1px solid #e5e5e5}summary:hover{background:#f6f6f6}
 summary>span{overflow:hidden;text-overflow:ellipsis;white-space:nowrap}
 .bar{display:flex;height:9px;margin:1px 0}.bar i{display:block}.key{margin-right:1.2em;
@@ -29,7 +29,9 @@ def page(timelines: Sequence[Timeline]) -> str:
     if not timelines:
         return f"{_HEAD}<p>{view.NOTHING}</p></html>"
     # The first version has no patch and is far slower, so it would flatten all the others.
-    usual = [each for each in timelines if each.patch_bytes and not each.unfinished] or timelines
+    usual = [
+        each for each in timelines if each.patch_bytes and not (each.unfinished or each.joining)
+    ] or timelines
     slowest = max(usual, key=_last)
     keys = "".join(
         f'<span class="key"><i style="background:{colour}"></i>{stage}</span> '
@@ -38,7 +40,7 @@ def page(timelines: Sequence[Timeline]) -> str:
     rows = "".join(_row(each, _last(slowest) or 1.0, each is slowest) for each in timelines[::-1])
     text = (
         "From the start of each hand-over until it is served, newest first. The upper bar has each "
-        "stage's median, and the lower is the slowest worker. Bars are cut off at "
+        "stage's median, and the lower is the slowest worker. A full bar is "
         f"{view.seconds(_last(slowest))}. Open a step for its percentiles."
     )
     return f"{_HEAD}<p>{text}</p><p>{keys}</p>{rows}</html>"
@@ -55,6 +57,7 @@ def _row(timeline: Timeline, width_s: float, is_open: bool) -> str:
     bars = "".join(_bar(timeline.trainer | stages, width_s) for stages in ends)
     cells = (
         f"step {timeline.step}",
+        view.clock(timeline),
         bars,
         view.seconds(_last(timeline)),
         escape(view.culprit(timeline)),

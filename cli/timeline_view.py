@@ -1,5 +1,6 @@
 """Timelines as rows of text, for the terminal and for the report."""
 
+import time
 from collections.abc import Sequence
 
 import msgspec
@@ -14,6 +15,8 @@ from pulsecast.node.publish.timeline.records import (
 )
 
 NOTHING = "Nothing has been published yet."
+LEGEND = """Workers' stages are medians; p50, p99 and last run from the hand-over until served.
+The slowest worker is named with the stage in which it lost most to the median."""
 Rows = list[tuple[str, ...]]
 
 
@@ -28,15 +31,23 @@ def seconds(value: float | None) -> str:
 def overview(timelines: Sequence[Timeline]) -> str:
     if not timelines:
         return NOTHING
-    rows: Rows = [("step", *TRAINER_STAGES, *WORKER_STAGES, "p50", "p99", "last", "slowest")]
+    rows: Rows = [("step", "at", "workers", *TRAINER_STAGES, *WORKER_STAGES)]
+    rows[0] += ("p50", "p99", "last", "slowest")
     for each in timelines:
         spreads = [each.fleet.get(stage) for stage in WORKER_STAGES]
         total = each.fleet.get("total")
         times = [*map(each.trainer.get, TRAINER_STAGES), *(s.p50 if s else None for s in spreads)]
         times += [total.p50, total.p99, total.max] if total else [None] * 3
-        rows.append((str(each.step), *map(seconds, times), culprit(each)))
-    legend = "Workers' stages are medians; p50, p99 and last are from hand-over to served."
-    return f"{table(rows)}\n\n{legend} --step N shows more."
+        rows.append((str(each.step), clock(each), count(each), *map(seconds, times), culprit(each)))
+    return f"{table(rows)}\n\n{LEGEND}"
+
+
+def clock(timeline: Timeline) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(timeline.published_at))
+
+
+def count(timeline: Timeline) -> str:
+    return f"{timeline.workers}{' joining' * (timeline.joining and timeline.workers > 0)}"
 
 
 def in_full(timeline: Timeline) -> str:
@@ -46,7 +57,8 @@ def in_full(timeline: Timeline) -> str:
 
 def heading(timeline: Timeline) -> str:
     size = f"a patch of {human_bytes(timeline.patch_bytes)}" if timeline.patch_bytes else "no patch"
-    text = f"step {timeline.step}, {timeline.hash[:12]}: {size}, {timeline.workers} worker"
+    text = f"step {timeline.step} at {clock(timeline)}, {timeline.hash[:12]}: {size}; "
+    text += f"{count(timeline)} worker"
     counts = {
         "unfinished": timeline.unfinished,
         "more that give no timings": timeline.untimed,

@@ -62,7 +62,7 @@ class Options:
             if type(getattr(self, name)) not in (int, type(None)):
                 raise NodeError(f"{name} must be an integer, not {getattr(self, name)!r}")
         if self.pin is not None and self.every is not None:
-            raise NodeError("give pin or every, not both")
+            raise NodeError("a worker takes one step (--pin) or every Kth (--every), not both")
         if self.keep_patches > MAX_KEEP_PATCHES:
             raise NodeError(f"keep_patches can be at most {MAX_KEEP_PATCHES}")
         if self.store not in ("disk", "memory"):

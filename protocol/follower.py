@@ -14,7 +14,7 @@ from pulsecast.protocol.blobs import Blobs
 from pulsecast.protocol.context import ALL, NEVER, Context
 from pulsecast.protocol.download import Download
 from pulsecast.protocol.events import Failed, Fault, SnapshotOpened
-from pulsecast.protocol.history import History
+from pulsecast.protocol.history import NO_ORDER, History
 from pulsecast.protocol.mirroring import Mirroring
 from pulsecast.protocol.patches import Patches
 from pulsecast.protocol.records import Order, Version
@@ -55,6 +55,7 @@ class Follower:
         self.anchors = Anchors(context, history, patches, mirroring)
         self.unusable: set[bytes] = set()
         self._paused_until, self._pause_s = -NEVER, 0.0
+        self._due = NO_ORDER  # the version that was wanted when the anchor was chosen
         self._stuck_since = self._ready_since = NEVER
 
     @property
@@ -88,6 +89,8 @@ class Follower:
             self.lost_snapshot()
         if self._is_searching():
             self.anchors.learn()
+        if context.mirror and history.applied and not (self.snapshot or self.working):
+            self._begin_snapshot(self.anchors.short_cut(history.applied))
         stuck = self._trace() or self._is_overfull()
         self._stuck_since = min(self._stuck_since, context.now) if stuck else NEVER
         lost = self.snapshot is None and (history.applied is None or self.damaged)
@@ -103,7 +106,7 @@ class Follower:
         for version in () if self.snapshot else stored:
             self._stopwatch.downloaded(version.order, context.now)
         if self.snapshot:
-            self.snapshot.follow(self.path, stored)
+            self.snapshot.follow(self.path, stored, self._due)
         if self._paused_until > context.now:
             self._scheduler.set_downloads([])
             self.deadline = min(self.deadline, self._paused_until)
@@ -126,6 +129,8 @@ class Follower:
 
     def applied(self, version: Version) -> None:
         self._history.applied = version
+        if not self._history.is_behind:
+            self.anchors.caught_up()
         self._stopwatch.applied(version.order, self.context.now)
         self.working, self.snapshot, self.damaged = (), None, False
         self._stuck_since = self._ready_since = NEVER
@@ -158,10 +163,9 @@ class Follower:
             self._paused_until = now + self._pause_s
 
     def _is_searching(self) -> bool:
-        history, pin = self._history, self.context.settings.pin
-        if history.applied is None or self._stuck_since < NEVER:
-            return True
-        return pin not in (None, history.applied.manifest.step)
+        """A run can make a step again, so a node that skips some never stops looking."""
+        is_lost = self._history.applied is None or self._stuck_since < NEVER
+        return is_lost or self.context.settings.skips_steps
 
     def _is_overfull(self) -> bool:
         """Whether a held node has gathered more patches than a fresh snapshot would cost."""
@@ -182,7 +186,8 @@ class Follower:
         if unknown:
             holders = [n for n in neighbours if n.pieces.get(unknown) or n.applied == unknown]
             history.ask_for(unknown, start.order, holders or neighbours)
-            path = [version for version in self.path if version.order > start.order]
+            path = self._as_far_as_mirrored(start, goal) or self.path
+            path = [version for version in path if version.order > start.order]
             path = path if path and path[0].manifest.previous == start.id else []
         self.path = list(takewhile(self._can_patch_to, path))
 
@@ -200,6 +205,15 @@ class Follower:
             return not self.working and not self._blobs.is_moving()
         reached = self.path[-1] if self.path else start
         return reached.order < goal.order
+
+    def _as_far_as_mirrored(self, start: Version, goal: Version) -> list[Version]:
+        """The last versions may have gone with the publisher before the mirror had them."""
+        history, mirror, listed = self._history, self.context.mirror, self._mirroring.target
+        end = history.versions.get(listed.id) if listed and listed.order < goal.order else None
+        path, unknown = history.path_from(start, end) if end else ([], None)
+        if unknown and mirror:
+            history.ask_for(unknown, start.order, [mirror])
+        return path
 
     def _can_patch_to(self, version: Version) -> bool:
         is_readable = self.context.settings.features.issuperset(version.manifest.needs)
@@ -221,11 +235,16 @@ class Follower:
         if self.damaged and snapshot is None and history.applied:
             anchor: Version | None = history.applied
         else:
-            anchor = self.anchors.after(reached, self.unusable, may_share=not snapshot)
+            anchor = self.anchors.after(reached, self.unusable, is_first=not snapshot)
         if anchor is None and self._must_start_earlier():
             anchor = self.anchors.in_mirror(besides=snapshot.anchor if snapshot else None)
+        return self._begin_snapshot(anchor)
+
+    def _begin_snapshot(self, anchor: Version | None) -> bool:
         if anchor is None or anchor.id in self.unusable:
             return False
+        target, is_repair = self._history.target, anchor is self._history.applied
+        self._due = target.order if target and not is_repair else NO_ORDER
         self.snapshot = Snapshot(self.context, self._scheduler, anchor)
         return True
 
@@ -298,6 +317,15 @@ class Follower:
             chain = chain[:-1]
         return chain
 
+    def _may_commit(self, version: Version, download: Download) -> bool:
+        """A snapshot may be far older than what is due, and no engine should load it on the way."""
+        history, settings = self._history, self.context.settings
+        is_wanted = version is history.applied or settings.wants(version.manifest.step)
+        downloads = (download, *map(self._patches.of, self.path))
+        quiet_s = self.context.now - max(each.active_at for each in downloads)
+        is_due = version.order >= self._due or quiet_s > settings.chain_wait_s
+        return is_wanted and is_due and version.order >= history.applied_order
+
     def _start_work(self, stored: tuple[Version, ...]) -> None:
         context, snapshot, held = self.context, self.snapshot, self._blobs.held
         if snapshot and snapshot.download is None:
@@ -311,8 +339,7 @@ class Follower:
         if snapshot and snapshot.download:
             last = chain[-1] if chain else snapshot.anchor
             if snapshot.download.complete and last.order >= snapshot.latest:
-                is_wanted = last is self._history.applied or self._wanted((last,))
-                if is_wanted and last.order >= self._history.applied_order:
+                if self._may_commit(last, snapshot.download):
                     self.working = (snapshot.anchor, *chain)
                     self._stopwatch.downloaded(last.order, context.now)
                     context.actions.append(Apply(snapshot.anchor, chain))

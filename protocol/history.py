@@ -75,10 +75,12 @@ class History:
             version = self.versions.get(version.manifest.previous or b"")
         return kept
 
-    def path_from(self, start: Version) -> tuple[list[Version], bytes | None]:
-        """The versions after `start` up to the newest, or else the manifest that would tell."""
+    def path_from(
+        self, start: Version, end: Version | None = None
+    ) -> tuple[list[Version], bytes | None]:
+        """The versions after `start` up to `end` or the goal, or else a manifest to ask for."""
         path: list[Version] = []
-        version = self.goal
+        version = end or self.goal
         while version and version.order > start.order:
             path.append(version)
             previous = version.manifest.previous

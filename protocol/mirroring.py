@@ -38,6 +38,10 @@ class Mirroring:
         return is_own_reader or (first is not None and rank_of(self.context.me) < rank_of(first.id))
 
     @property
+    def has_doubts(self) -> bool:
+        return bool(self._doubts)
+
+    @property
     def poll_s(self) -> float:
         history, settings = self._history, self.context.settings
         quiet_s = self.context.now - history.signed_at

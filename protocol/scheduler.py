@@ -208,7 +208,7 @@ class Scheduler:
             return
         for index in indices:
             subject = version.id, index, download.hashes[index], version.manifest.layout
-            context.send(neighbour, WantBlock(*subject, context.settings.pin is not None))
+            context.send(neighbour, WantBlock(*subject, context.settings.skips_steps))
 
     def _learn(self, neighbour: Neighbour, kind: bool, latency_s: float) -> None:
         settings = self.context.settings

@@ -52,5 +52,10 @@ class Settings:
     def is_held(self) -> bool:
         return self.pin is not None or self.every is not None
 
+    @property
+    def skips_steps(self) -> bool:
+        """Whether a later version cannot stand in for the one that is being fetched."""
+        return self.pin is not None or (self.every or 1) > 1
+
     def wants(self, step: int) -> bool:
         return self.pin in (None, step) and step % (self.every or 1) == 0

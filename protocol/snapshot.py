@@ -11,7 +11,7 @@ from pulsecast.protocol.context import ALL, Context, Neighbour
 from pulsecast.protocol.download import Download
 from pulsecast.protocol.events import SnapshotOpened
 from pulsecast.protocol.messages import Block, HaveBlocks
-from pulsecast.protocol.records import Version
+from pulsecast.protocol.records import Order, Version
 from pulsecast.protocol.scheduler import Scheduler
 
 MAX_UNCHECKED = 16  # blocks in memory; past this, asking pauses
@@ -50,8 +50,10 @@ class Snapshot:
         held = self.download.held if self.download else 0
         self.context.send(neighbour, HaveBlocks(self.anchor.id, masks.to_bytes(held)))
 
-    def follow(self, path: list[Version], stored: tuple[Version, ...]) -> None:
+    def follow(self, path: list[Version], stored: tuple[Version, ...], wanted: Order) -> None:
         """Take note of the versions after the anchor, and of those whose patches are whole."""
+        if self.context.settings.skips_steps and self.anchor.order <= wanted:
+            path = [version for version in path if version.order <= wanted]
         self._path = {version.id: version for version in (self.anchor, *path)}
         self._stored = stored
         early, self._early = self._early, []
@@ -62,7 +64,7 @@ class Snapshot:
         download = self.download
         if download is None:
             return
-        is_kept = self.context.settings.pin is not None and self.anchor.id in neighbour.kept
+        is_kept = self.context.settings.skips_steps and self.anchor.id in neighbour.kept
         whole = is_kept or self._is_usable(neighbour.applied)
         seen = (whole, neighbour.applied, neighbour.blocks)
         # Unless something has changed, leave out the blocks that it has said it lacks.
@@ -101,6 +103,10 @@ class Snapshot:
             for neighbour in self.context.neighbours.values():
                 if neighbour.anchor and not neighbour.blocks >> index & 1:
                     self.context.send(neighbour, news)
+            if self.download.complete and self.context.settings.is_held:  # it may not commit soon
+                self.context.broadcast(
+                    HaveBlocks(self.anchor.id, masks.to_bytes(self.download.held))
+                )
         else:
             self.download.taken &= ~(1 << index)
         return self.senders.pop(index)

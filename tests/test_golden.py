@@ -91,7 +91,8 @@ def test_wire_messages_and_what_later_releases_may_add():
         (File, ["name", bytes(32), 1]),
         (FileEntry, ["name", bytes(32), 1]),
     ]:
-        assert msgspec.convert([*fields, "new"], kind) == msgspec.convert(fields, kind)
+        known = msgspec.convert(fields, kind)
+        assert msgspec.convert([*msgspec.structs.astuple(known), "new"], kind) == known
 
 
 def test_an_unknown_format_version_says_to_upgrade(tmp_path):

@@ -31,7 +31,7 @@ def open_place(given: PathLike) -> places.Place:
         return places.WebServer(url)
     if url.scheme in buckets.SCHEMES:
         return buckets.Bucket(url)
-    raise NodeError("bad mirror: expected a folder, or s3://, gs://, az://, https:// or file://")
+    raise NodeError("bad mirror: expected a folder, or s3://, gs://, az://, http(s):// or file://")
 
 
 def read_pointer(place: places.Place, publisher: PeerId) -> Pointer | None:

@@ -163,8 +163,8 @@ def _cause(error: Exception) -> str:
 def parse(given: str | os.PathLike[str]) -> urllib.parse.SplitResult | Path:
     """A URL, or else a folder. Raises `NodeError`, without repeating what was given."""
     text = os.fspath(given).strip().strip("'\"")
-    if not text or re.match(r"(?i)(s3|gs|az|https?):/[^/]", text):
-        raise NodeError("bad mirror: expected a folder, or a URL such as s3://bucket/run")
+    if not text or re.match(r"[^/]*:(?!//)", text):  # host:8000, or s3:/bucket
+        raise NodeError("bad mirror: expected a folder, or a URL that begins as s3:// or https://")
     if "://" not in text:
         return Path(text)
     try:

@@ -39,7 +39,6 @@ class MirrorReader:
     ) -> None:
         self.shown = place.shown
         self.error: str | None = None
-        self.has_looked = False
         self.entries: list[Entry] = []
         self._place, self._emit, self._book = place, emit, book
         self._has_room, self._on_error = has_room, on_error
@@ -77,7 +76,6 @@ class MirrorReader:
                 await self._look()
             except MirrorError as error:
                 self._failed(error)
-            self.has_looked = True
             while self._loop.time() < min(looked_at + self._core.mirroring.poll_s, self._look_at):
                 await asyncio.sleep(LOOK_S)
 
@@ -85,7 +83,9 @@ class MirrorReader:
         last, entries = self._pointer, self.entries
         pointer = await apart(read_pointer, self._place, self._core.context.publisher)
         if pointer is None:
-            raise MirrorError(f"has no file `{catalogue.HEAD}` yet")
+            raise MirrorError(
+                f"has no file `{catalogue.HEAD}`: it is empty, or its address is wrong"
+            )
         if last is None or pointer.index != last.index:
             if (index := await apart(read_index, self._place, pointer)) is None:
                 raise MirrorError("has a head whose index is missing or damaged")
@@ -95,7 +95,7 @@ class MirrorReader:
             age_ms = 0 if last else UNKNOWN_AGE_MS  # only a change shows that the publisher lives
             announce = messages.Announce(pointer.signed_head, self._manifest, age_ms)
             self._emit(events.MirrorRead(announce, entries))
-        elif not self._core.history.is_behind:
+        elif not self._core.mirroring.has_doubts:
             self.error = None
 
     async def _work(self) -> None:

@@ -1,6 +1,7 @@
 """From a trainer's hand-over to the producer: one version is encoded, and at most one waits."""
 
 import asyncio
+import logging
 import threading
 import time
 import weakref
@@ -17,6 +18,8 @@ from pulsecast.node.publish.producer import Producer, PublishedVersion
 
 FIRST_STEP_S = 5.0  # the time between versions, until it has been seen
 STEP_RANGE_S = (0.2, 600.0)  # so that a burst or a long pause does not set the pace
+
+log = logging.getLogger("pulsecast")
 
 
 class Publication:
@@ -122,6 +125,8 @@ class Pipeline:
         while True:
             await self.drain()
             await self._producer.linger()
+            if self.is_held and self._waiting:
+                log.warning("the trainer's last version is not published, since a rollback is held")
             if self.is_held or not self._waiting:
                 return await self._producer.save()
 

@@ -269,8 +269,10 @@ def describe(version: Version) -> PublishedVersion:
 
 def _has(neighbour: Neighbour, version: Version) -> bool:
     """One that is held may never apply it."""
-    lacking = (1 << version.manifest.pieces) - 1 & ~neighbour.pieces.get(version.id, 0)
-    is_content = neighbour.is_held and neighbour.applied and not (neighbour.anchor or lacking)
+    manifest, anchor = version.manifest, neighbour.anchor
+    lacking = (1 << manifest.pieces) - 1 & ~neighbour.pieces.get(version.id, 0)
+    has_blocks = neighbour.blocks.bit_count() >= manifest.blocks if anchor else neighbour.applied
+    is_content = neighbour.is_held and has_blocks and (anchor == version.id or not lacking)
     return neighbour.applied == version.id or bool(is_content)
 
 

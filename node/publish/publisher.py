@@ -144,10 +144,16 @@ class _PublisherBase(NodeHandle):
             return service.endpoint.invite
         if request.kind == "release":
             await self._folders.release()
-            return "released; the trainer's latest version since the rollback goes out"
+            return "released; any version that the trainer has made since the rollback goes out"
         version = await self._folders.roll_back(request)
-        held = "\nit is held until `pulsecast rollback --release`" * self._pipeline.is_held
-        return f"published step {version.step}: {version.hash}{held}"
+        lines = [f"published step {version.step}: {version.hash}"]
+        lines += ["it is held until `pulsecast rollback --release`"] * self._pipeline.is_held
+        fleet = service.reporter.status().fleet
+        if later := [w.name for w in fleet if w.held and (w.step or 0) > version.step]:
+            lines.append(
+                f"with --pin or --every, these may stay on later steps: {', '.join(later[:20])}"
+            )
+        return "\n".join(lines)
 
     def _wait_for(
         self,

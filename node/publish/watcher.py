@@ -122,7 +122,8 @@ class Watcher:
             return  # it is still being written
         is_later = step_of(path) > best.step
         if is_later or not (seen.is_from_before or path == self._taken):
-            reason = seen.lacks or f"{best.folder.name} was written after it"
+            is_current = seen.look_at > 0  # or its files have changed since it was opened
+            reason = seen.lacks * is_current or f"{best.folder.name} was written after it"
             log.warning("passing over %s: %s", path.name, reason)
         if seen.lacks and not (is_later or seen.is_from_before):
             seen.overtaken_by = best.folder.name

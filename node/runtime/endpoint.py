@@ -221,7 +221,9 @@ def _read(text: str) -> str:
             and "pulsecast1_" not in text
             and not first.lstrip("'\"/").startswith(("ip", "dns"))
         ):
-            raise NodeError(f"bad address {text!r}: it is neither a multiaddr nor a file") from None
+            raise NodeError(
+                f"bad address {text!r}: it is neither a multiaddr nor a file with an invite"
+            ) from None
         return text
 
 

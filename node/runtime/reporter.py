@@ -48,7 +48,6 @@ class Mirror(Protocol):
     shown: str
     entries: list[Entry]
     error: str | None
-    has_looked: bool
 
 
 class StatusReporter:

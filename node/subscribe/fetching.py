@@ -27,6 +27,10 @@ class _StalledError(NodeError):
     """What has come so far is worth keeping."""
 
 
+def work_folder(output: Path, step: int | None) -> Path:
+    return output.with_name(f".{output.name[:100]}.{'newest' if step is None else step}.fetching")
+
+
 def fetch(
     invite: Strings,
     output: Path,
@@ -34,13 +38,13 @@ def fetch(
     timeout_s: float,
     on_progress: Callable[[Progress | None], None],
     **options: Any,
-) -> Update:
+) -> tuple[Update, Status]:
     """`output` appears whole or not at all. A fetch that is cut short goes on from where it was.
 
     It gives up once nothing has arrived for `timeout_s`, unless that is 0.
     """
     require_unused(output := output.expanduser().absolute())
-    state = output.with_name(f".{output.name[:100]}.{'newest' if step is None else step}.fetching")
+    state = work_folder(output, step)
     if is_running(state):
         raise NodeError(f"another fetch is writing {output}")
     options |= {"every": 1} if step is None else {"pin": step}  # so that no trainer waits for it
@@ -50,6 +54,7 @@ def fetch(
         with contextlib.ExitStack() as lock, subscriber:
             update = _wait(subscriber, timeout_s, on_progress)
             assert update.folder
+            status = subscriber.status()
             lock.enter_context(locked(update.folder))  # or a later version could replace it
     except NodeError as error:
         if not (isinstance(error, _StalledError) and any(state.glob("drafts/snapshot-*"))):
@@ -57,7 +62,7 @@ def fetch(
         raise
     durable.rename(update.folder, output)
     shutil.rmtree(state)
-    return update
+    return update, status
 
 
 def _wait(

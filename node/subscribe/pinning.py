@@ -22,13 +22,15 @@ class PinWatch:
         while pin is not None:
             await asyncio.sleep(LOOK_S)
             core, reporter = service.core, service.reporter
-            if core is None or (newest := core.history.newest) is None or core.follower.working:
+            if core is None or core.history.newest is None or core.follower.working:
                 continue
-            has_asked_all = service.mirror is None or service.mirror.has_looked
+            mirror = service.mirror  # a source that is only failing may yet have the step
+            is_known = any(neighbour.head[0] for neighbour in core.context.neighbours.values())
+            has_asked_all = bool(mirror.entries and not mirror.error) if mirror else is_known
             steps = core.follower.steps()
             missed_s = missed_s + LOOK_S if has_asked_all and pin not in steps else 0.0
             if missed_s > PATIENCE_S:
-                is_to_come = newest.manifest.step < pin
+                is_to_come = all(v.manifest.step < pin for v in core.history.versions.values())
                 verdict = "has not been published yet" if is_to_come else "is gone, or never was"
                 self.problem = f"step {pin} {verdict}; these steps are there: {listed(steps)}"
                 if not (is_to_come or (reporter.last_error or "").startswith(f"step {pin} ")):

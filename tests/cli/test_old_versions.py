@@ -73,7 +73,7 @@ def test_a_held_rollback_outlasts_checkpoints_and_a_restart(fleet):
     fleet.train(5)
     publisher.start().until(lambda: publisher.log.count("watching") == 2)
     time.sleep(1.5)
-    assert "HELD" in run("status", "--dir", publisher.state).stdout
+    assert "ROLLBACK" in run("status", "--dir", publisher.state).stdout
     assert "is held" in run(*rollback, fleet.run_dir / "step_0002").stdout
     fleet.holds(worker, 2)
     assert run(*rollback, "--release").returncode == 0

@@ -28,6 +28,7 @@ from pulsecast.protocol.history import NO_ORDER, History
 from pulsecast.protocol.records import Order, Version, verify_head
 
 HEARTBEAT_S = 5.0  # so that workers which have only the mirror know that the publisher lives
+CHECK_S = 60.0
 RETRY_S = (0.5, 15.0)
 STALL_S = 20.0  # with no file written, after which a publisher that is closing gives up
 LOOK_S = 0.05
@@ -41,7 +42,7 @@ class MirrorWriter:
     def __init__(self, service: Service, place: WritablePlace, keeping: Keeping) -> None:
         self.shown = place.shown
         self.error: str | None = None
-        self.has_looked = False
+        self._has_looked = False
         self.entries: list[Entry] = []  # that the mirror's head leads to
         self._service, self._place, self._keeping = service, place, keeping
         self._uploader = Uploader(service, place)
@@ -55,7 +56,7 @@ class MirrorWriter:
         self._pointer: Pointer | None = None
         self._indexes: list[bytes] = []  # the last two, since a reader may be between the files
         self._has_pruned = self._is_untidy = False
-        self._head_at = self._retry_at = 0.0
+        self._head_at = self._retry_at = self._check_at = 0.0
         self._failures = 0
         self._loop = asyncio.get_running_loop()
 
@@ -66,10 +67,11 @@ class MirrorWriter:
 
     def published(self) -> None:
         """Keep the first version at hand, in case the next comes before the mirror has answered."""
-        if not (self.has_looked or self.error):
+        if not (self._has_looked or self.error):
             self._source = self._source or self._service.store.applied
 
     async def run(self) -> None:
+        log.info("mirroring to %s, whose own policy decides who can read the weights", self.shown)
         try:
             with contextlib.suppress(ClosedError):
                 while True:
@@ -103,7 +105,7 @@ class MirrorWriter:
     async def _try(self) -> None:
         service = self._service
         try:
-            if not self.has_looked:
+            if not self._has_looked:
                 await self._look()
             seen = self._history.goal, service.store.applied
             await self._advance()
@@ -143,9 +145,20 @@ class MirrorWriter:
                 self._pointer, self._signed = pointer, {index.entries[-1].id: pointer.signed_head}
             else:
                 log.warning("the index of the mirror %s is damaged; starting another", self.shown)
-        self.has_looked, self._source = True, None if self.entries else self._source
+        self._has_looked, self._source = True, None if self.entries else self._source
+
+    async def _check_snapshot(self) -> None:
+        """Someone may have emptied the bucket, or it may expire old files."""
+        last = next((entry for entry in reversed(self._whole) if entry.has_snapshot), None)
+        if last and not self._snapshot and self._loop.time() > self._check_at:
+            path = f"{last.folder}/manifest"
+            if await apart(self._place.read, path, catalogue.MAX_MANIFEST_BYTES) is None:
+                log.warning("the mirror %s has lost its snapshot; writing another", self.shown)
+                self.entries, self._whole, self._blobs, self._pointer = [], [], {}, None
+            self._check_at = self._loop.time() + CHECK_S
 
     async def _advance(self) -> None:
+        await self._check_snapshot()
         self._take_finished_snapshot()
         has_gap = not await self._write_patches()
         await self._write_head()
@@ -212,8 +225,9 @@ class MirrorWriter:
         self._source, self._pending = None, []
 
     async def _write_blobs(self, version: Version, at_hand: dict[bytes, bytes]) -> None:
+        """A snapshot's, which are `at_hand`, are written again, so that no loss is for good."""
         for name in {*at_hand, *(file.blob for file in version.manifest.files)}:
-            if name not in self._blobs:
+            if name in at_hand or name not in self._blobs:
                 read = self._service.store.content.blob
                 await self._uploader.blob(name, at_hand.get(name) or await apart(read, name))
             self._blobs[name] = max(version.order, self._blobs.get(name, NO_ORDER))

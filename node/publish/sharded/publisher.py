@@ -118,6 +118,8 @@ class ShardedPublisher:
                 self._stopping.set()
                 self._background.join()
 
+        if self._is_signer and self._node._pipeline.is_held:  # or a version would wait for ever
+            self._node._pipeline.close()
         try:
             self._on_signer("close", finish, None)
         except BaseException as error:

@@ -123,7 +123,7 @@ class Recorder:
         later = [row for peer, row in version.rows.items() if peer not in version.expected]
         counts = {"untimed": len(version.untimed - version.rows.keys())}
         counts["joined_later"] = len(later) if version.expected else 0
-        timeline = msgspec.structs.replace(version.timeline, **counts)
+        timeline = msgspec.structs.replace(version.timeline, joining=not version.expected, **counts)
         return timeline, rows if version.expected else later
 
 

@@ -19,9 +19,9 @@ class Run:
         self.invite = self.publisher.invite
         return self
 
-    def train(self, *steps, is_mirrored=True):
+    def train(self, *steps, is_mirrored=True, rate=2e-6):
         for step in steps:
-            self.steps[step] = self.trainee.step(2e-6)
+            self.steps[step] = self.trainee.step(rate)
             self.publisher.publish(self.steps[step], step).result()
             if is_mirrored:
                 self.reaches(step)

@@ -121,6 +121,60 @@ def test_a_damaged_snapshot_is_got_round_by_an_earlier_one(run):
         run.gives(worker, 3)
 
 
+def test_with_both_ways_damaged_a_worker_settles_and_goes_on_once_one_heals(run, monkeypatch):
+    monkeypatch.setattr(mirroring, "DOUBT_S", 4.5)
+    run.start(mirror_snapshot_every=2).train(1, 2, 3).stop()
+    flip(block := run.files("block.0")[-1])
+    flip(run.files("patch.0")[-1])
+    with run.worker() as worker:
+        run.gives(worker, 2)
+        time.sleep(12)
+        assert worker.status().snapshots_applied == 1
+        flip(block)
+        run.gives(worker, 3)
+
+
+def test_a_worker_that_heard_of_later_versions_still_takes_all_that_the_mirror_has(run):
+    run.start().train(1, 2, 3).stop()
+    run.start(mirror=None, upload_limit=20_000, keep_patches=1)
+    run.train(4, 5, 6, is_mirrored=False)
+    hidden = run.mirror.rename(run.root / "hidden")
+    with run.worker() as worker:
+        until(lambda: worker.status().newest_step == 6)
+        run.publisher._stop()
+        hidden.rename(run.mirror)
+        run.gives(worker, 3)
+
+
+def test_a_worker_far_behind_takes_a_later_snapshot(run):
+    options = {"store": "disk", "state_dir": run.root / "worker"}
+    run.start().train(1).stop()
+    with run.worker(**options) as worker:
+        run.gives(worker, 1)
+    run.start().train(*range(2, 10), rate=0.1).stop()
+    with run.worker(**options) as worker:
+        run.gives(worker, 9)
+        assert worker.status().bytes_received < 2 * worker.status().model_bytes
+
+
+def test_every_kth_comes_from_the_mirror_though_peers_have_moved_on(run):
+    run.start(keep=1).train(*range(1, 8))
+    with run.worker(every=4) as worker:
+        assert worker.wait(timeout=30).step == 4
+        run.gives(worker, 4)
+
+
+def test_a_failing_source_does_not_make_a_step_gone(run):
+    run.start(keep=1).train(1, 2, 3, 4)
+    with web_server(run.mirror) as server:
+        server.trouble = lambda handler: handler.send_error(503) or True
+        with run.worker(mirror=server.url, pin=2) as worker:
+            time.sleep(5)
+            assert worker.status().last_error.endswith("answered 503")
+            server.trouble = lambda _: False
+            run.gives(worker, 2)
+
+
 def test_a_rotted_worker_is_repaired_from_the_mirror(run):
     run.start().train(1, 2, 3).stop()
     options = {"store": "disk", "state_dir": run.root / "worker"}
@@ -162,7 +216,16 @@ def test_another_publishers_mirror_is_neither_read_nor_written(run):
 
 
 @pytest.mark.parametrize(
-    "url", ["", "ftp://host/x", "s3:/bucket", "s3://", "https://u:hush@host/", "s3://b/x?sig=hush"]
+    "url",
+    [
+        "",
+        "ftp://host/x",
+        "s3:/bucket",
+        "127.0.0.1:8000",
+        "s3://",
+        "https://u:hush@host/",
+        "s3://b/x?sig=hush",
+    ],
 )
 def test_a_bad_url_is_refused_at_once_and_not_repeated(run, url):
     run.invite = ()

@@ -131,6 +131,25 @@ def test_a_snapshot_that_was_cut_short_is_resumed(run, monkeypatch):
     assert [path[-7:] for path in written if "block" in path] == ["block.2"]
 
 
+def test_a_mirror_that_is_emptied_is_written_again(run, monkeypatch):
+    monkeypatch.setattr(writer, "CHECK_S", 0.1)
+    run.start().train(1, 2)
+    until(run.publisher._mirror._is_at_rest)
+    run.mirror.rename(run.root / "gone")
+    until(lambda: run.files("block.0"))
+    run.train(3).stop()
+    with run.worker() as worker:
+        run.gives(worker, 3)
+
+
+def test_each_snapshot_replaces_side_files_that_were_lost(run):
+    run.start(mirror_snapshot_every=2).train(1)
+    shutil.rmtree(run.mirror / "blobs")
+    run.train(2, 3).stop()
+    with run.worker() as worker:
+        run.gives(worker, 3)
+
+
 def test_a_new_layout_and_a_resumed_run_are_mirrored(run):
     run.start().train(1, 2, 3)
     run.trainee.master["extra"] = run.trainee.master["norm.weight"].copy()

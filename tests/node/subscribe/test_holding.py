@@ -101,8 +101,9 @@ def test_a_slow_pinned_joiner_outlasts_a_publisher_in_memory_that_moves_on(tmp_p
 
 def test_every_kth_step_and_no_other(swarm):
     swarm.train(1, 2, 3, 4, 5)
+    until(lambda: len(swarm.publisher._running().service.core._kept) == 3)
     with swarm.worker(every=4) as worker:
-        until(lambda: worker.status().bytes_received > 500_000)
+        swarm.gives(worker, 4)  # from a kept folder
         for steps in ((6, 7, 8), (9, 10, 11, 12), (13, 16)):
             swarm.train(*steps)
             swarm.gives(worker, steps[-1])
@@ -120,6 +121,26 @@ def test_patches_do_not_pile_up_before_a_distant_step(swarm):
         until(lambda: worker.status().newest_step == 4 and not follower.path)
         swarm.train(100)
         swarm.gives(worker, 100)
+
+
+def test_joining_through_a_pinned_worker_does_not_give_its_old_weights(swarm):
+    swarm.train(1)
+    with swarm.worker(pin=1, keep_patches=2) as pinned:
+        swarm.gives(pinned, 1)
+        swarm.train(*range(2, 9))
+        until(lambda: len(pinned._running().service.core.history.versions) <= 3)
+        with swarm.worker(pinned.invite) as late:
+            swarm.gives(late, 8)
+
+
+def test_a_pinned_step_that_was_made_again_meanwhile_is_found(swarm, tmp_path):
+    options = {"store": "disk", "state_dir": tmp_path / "worker", "pin": 2}
+    swarm.train(1, 2)
+    with swarm.worker(**options) as worker:
+        swarm.gives(worker, 2)
+    swarm.train(1, 2, 3, 4)
+    with swarm.worker(**options) as worker:
+        until(lambda: worker.latest and bits(worker.latest.weights()) == bits(swarm.steps[2]))
 
 
 def test_a_pin_can_move_forward_but_not_back(swarm, tmp_path):
