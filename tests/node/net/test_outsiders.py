@@ -103,7 +103,7 @@ def test_a_peer_that_sends_a_wrong_block_is_dropped_and_the_rest_supply_it(
     version = publisher.publish(Trainee(layers=12).weights())
     liar.wait(timeout=30)
 
-    def wrong_block(request, compress):
+    def wrong_block(request, *_):
         data = np.zeros(liar.latest._local.layout.blocks[request.index].size_bytes, np.uint8)
         named = digest(data) if claim == "its own hash" else request.hash
         frame = memoryview(b"\0" + named + data.tobytes())
