@@ -140,6 +140,7 @@ class SiteLinks:
             has_origin=has_origin,
             is_spared=has_origin and heard.is_spared,
             welcome=heard.welcome * (sites.rank is not None or has_origin),
+            welcomes_loners=heard.welcomes_loners and source.is_origin,
         )
 
     def _with_welcome(self, site: Site) -> Site:
@@ -165,8 +166,11 @@ class SiteLinks:
         origin = context.neighbours.get(context.publisher)
         if len(sites.gateways) > 1 or sites.mates:
             return heard_of + sites.gateways + self._upstream(sites.rank, origin)
-        is_welcome = origin and origin.site and origin.site.welcomes_loners
-        return [Contact(origin.id, origin.addresses)] if origin and is_welcome else []
+        # It may have been sent away while members that had yet to meet looked like many sites.
+        heard_from = [origin] if origin else context.neighbours.values()
+        is_welcome = any(n.site and n.site.welcomes_loners for n in heard_from)
+        entry = self._address_book.entries.get(context.publisher)
+        return [entry.contact] if entry and is_welcome else []
 
     def _upstream(self, rank: int, origin: Neighbour | None) -> list[Contact]:
         context, sites = self.context, self._sites

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pulsecast.protocol.records import piece_bytes_for
 from pulsecast.sim.network import Network, Place
 
+MAX_COMPARED = 1024  # workers, for each parent; all of 10,000 would take minutes
 FAN_OUTS = (1, 2, 3, 4, 8)
 
 
@@ -90,7 +91,8 @@ def _tree_s(
     parents, times = [(origin, 0.0, origin.up.rate)], []  # first piece's delay, and the rate
     while waiting:
         place, delay_s, rate = parents.pop(0)
-        peers = waiting[: max(fan_out, sum(w.up.rate == waiting[0].up.rate for w in waiting))]
+        alike = sum(w.up.rate == waiting[0].up.rate for w in waiting[:MAX_COMPARED])
+        peers = waiting[: max(fan_out, alike)]
         children = sorted(peers, key=lambda w: network.rtt_s(place, w))[:fan_out]
         for child in children:
             waiting.remove(child)

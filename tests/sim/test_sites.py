@@ -177,3 +177,23 @@ def test_a_mate_with_a_full_queue_cannot_stop_the_origin():
 
     world.clock.at(16.99, flood)
     assert ran(world).versions == 2
+
+
+def test_a_crowd_gets_in_through_an_origin_that_is_full():
+    world = World(scenario([site(200, FAR[0])], settle_s=5))
+    world.origin.settings = Settings(max_links=30)
+    world.clock.run_until(7)
+    assert sum(bool(host.core.context.neighbours) for host in world.workers) > 190
+
+
+def test_a_lone_worker_that_was_sent_away_returns_to_be_fed():
+    world = World(scenario([site(1, FAR[2]), site(4, FAR[0]), site(4, FAR[1])], settle_s=20))
+    world.clock.run_until(12)
+    loner, origin = world.workers[0].core, world.origin.id
+    loner.membership._leave(loner.context.neighbours[origin], "it is crowded")
+    world.workers[0]._hang_up(origin)
+    loner.context.actions.clear()
+    loner.links.tick()
+    assert origin in loner.links.needed
+    world.clock.run_until(16)
+    assert origin in loner.context.neighbours

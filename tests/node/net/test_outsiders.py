@@ -110,10 +110,12 @@ def test_a_peer_that_sends_a_wrong_block_is_dropped_and_the_rest_supply_it(
         return messages.Block(request.anchor, request.index, request.anchor, frame)
 
     monkeypatch.setattr(liar._thread.service.store, "serve_block", wrong_block)
-    publisher._thread.service.transport.upload.limit = 4e6  # so that the liar is asked as well
+    upload = publisher._thread.service.transport.upload
+    upload.limit = 2e5  # until the liar has been asked as well
     with BlockingSubscriber([liar.invite, publisher.invite], listen=LOOPBACK) as worker:
+        until(lambda: "sent a block that is not the signed version's" in caplog.text)
+        upload.limit = None
         assert version_hash(worker.wait(timeout=30).weights()) == version.hash
-    assert "sent a block that is not the signed version's" in caplog.text
 
 
 def test_a_version_whose_files_would_leave_the_folder_is_refused_and_no_peer_is_blamed(
