@@ -3,6 +3,7 @@
 Needs root, iproute2, nftables, vde-switch, vde-wirefilter and the `bench` extra.
 """
 
+import shutil
 import tempfile
 import time
 from functools import partial
@@ -34,6 +35,7 @@ from pulsecast.node import read_status
 from pulsecast.sim import load_scenario, simulate
 
 WORKERS, UP_MBIT = 8, 10
+JOINS = 7  # the first few are slowed by the kernel finding memory
 
 
 def by_torrent(agents: list[Agent], file: Path, tuning: torrents.Tuning) -> float:
@@ -158,6 +160,7 @@ def join_s(lan: Lan, host: TestHost, through: Agent) -> float:
     joiner.tell(invite=through.folder / "invite")
     seconds: float = joiner.hear()["done"] - started
     end([joiner])
+    shutil.rmtree(joiner.folder)  # as libtorrent's is; memory that was never used is far slower
     return seconds
 
 
@@ -167,12 +170,12 @@ def cold_join(size_mb: int = 1000) -> None:
         save_file(next(models(size_mb)), model := lan.folder / "0.safetensors")
         origin, _ = swarm(lan, hosts[:1], model)
         time.sleep(2)
-        ours = median(join_s(lan, hosts[1], origin) for _ in range(ROUNDS))
+        ours = median(join_s(lan, hosts[1], origin) for _ in range(JOINS))
         end([origin])
         rows = [("pulsecast, from the invite to `current`", f"{size_mb / ours:.0f}")]
         for tuning in torrents.FOR_MODELS:
             theirs = []
-            for _ in range(ROUNDS):
+            for _ in range(JOINS):
                 with tempfile.TemporaryDirectory(dir=lan.folder) as folder:
                     agents = ready(lan, hosts, "torrent", Path(folder))
                     theirs.append(by_torrent(agents, model, tuning))
