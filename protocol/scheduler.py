@@ -80,11 +80,11 @@ class Scheduler:
         neighbour.strikes = 0
         self.sharing.arrived(download)
         asked_at = download.requests.get(index, {}).pop(neighbour, None)
-        neighbour.asked[kind] -= asked_at is not None
         if asked_at is not None and not neighbour.is_mirror:
             self._learn(neighbour, kind, context.now - asked_at)
             if not neighbour.is_mate:
                 self._sources.delivered(download, neighbour, context.now - asked_at)
+        neighbour.asked[kind] -= asked_at is not None  # only now: a window grows if it was full
         freed = self._withdraw(download, index)
         download.taken |= 1 << index
         for other in freed:

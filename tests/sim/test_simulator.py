@@ -134,3 +134,8 @@ def test_the_command_takes_sizes_from_analyze_and_writes_a_report(fleet):
     assert page.read_text().count("<svg") == 3
     assert "http" not in page.read_text()
     assert "did you mean" in error_line(run("sim", "chrun"))
+
+
+def test_windows_grow_to_fill_long_links():
+    result = simulate(load_scenario("geo-1000", {"workers": 10}))
+    assert result.last_s < 1.8 * result.bound_s
