@@ -85,8 +85,7 @@ $(BIN)/uv:
 	touch $@
 
 .s3/installed:
-	$(CONDA) create --quiet --yes --prefix "$$PWD/.s3" --channel conda-forge seaweedfs
-	touch $@
+	-$(CONDA) create --quiet --yes --prefix "$$PWD/.s3" --channel conda-forge seaweedfs && touch $@
 
 .frameworks/%/installed: | $(BIN)/uv
 	$(PYTHON) -m venv $(@D)

@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from pulsecast.node import BlockingPublisher, BlockingSubscriber
+from pulsecast.node import BlockingPublisher, BlockingSubscriber, attach
 from pulsecast.node.publish.timeline import records
 from tests.fleet import LOOPBACK, error_line, run, until
 from tests.models import Trainee
@@ -71,8 +71,9 @@ def test_a_nodes_engine_and_a_frozen_worker(fleet):
     assert "Nothing" in run("timeline", "--dir", publisher.invite and publisher.state).stdout
     fleet.worker("loading", publisher.invite, "--on-update", "sleep 1")
     frozen = fleet.worker("frozen", publisher.invite)
-    fleet.train(1)
-    publisher.until(lambda: [worker.step for worker in publisher.status.fleet] == [1, 1])
+    for step in (0, 1):  # by the second, their kernels are loaded
+        fleet.train(step)
+        publisher.until(lambda step=step: [w.step for w in publisher.status.fleet] == [step] * 2)
     frozen.popen.send_signal(signal.SIGSTOP)
     fleet.train(2)
     publisher.until(lambda: 2 in [worker.step for worker in publisher.status.fleet])
@@ -85,6 +86,21 @@ def test_a_nodes_engine_and_a_frozen_worker(fleet):
     ]
     assert found.slowest[0].stages["delivery"] > 2
     assert "publisher" in error_line(run("timeline", "--dir", frozen.state))
+
+
+def test_an_attached_process_is_timed_through_its_node(fleet):
+    trainee, state = Trainee(), fleet.root / "origin"
+    with BlockingPublisher(state, listen=LOOPBACK) as publisher:
+        node, model = fleet.worker("node", publisher.invite), trainee.weights()
+        node.until(node.takes_readers)
+        with attach(node.state) as host:
+            for step in (1, 2):
+                version = publisher.publish(trainee.step(), step)
+                (update := host.wait(step, timeout=30)).apply_to(model)
+                update.verify(model)
+                publisher.wait_for(version, 1, timeout=30)
+            until(lambda: any("verification" in t.fleet for t in records.read_all(state)[1:]))
+    assert records.read_all(state)[1].fleet["pause"].max > 0
 
 
 def test_percentiles_are_by_nearest_rank():

@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.vllm_server import VllmServer
 from pulsecast.node import BlockingPublisher
+from pulsecast.node.publish.timeline import records
 from tests.fleet import LOOPBACK, until
 from tests.integrations.tiny import model_of, nudge, tokenizer_of
 
@@ -80,6 +81,9 @@ def test_ten_versions_equal_its_own_loads(fleet, publisher, kind, ranks, store, 
         assert node.status.verified_step == (None if converts else 9)
         assert log.read_text().count("something else has written") == ranks
         assert "wants every tensor" not in log.read_text()
+        stages = records.read_all(fleet.root / "origin")[7].slowest[0].stages
+        assert stages["pause"] > 0.02  # vLLM's own route sleeps for that long
+        assert stages["verification"] > 0
 
 
 def test_no_answer_comes_from_mixed_weights_whoever_is_killed(fleet, publisher):

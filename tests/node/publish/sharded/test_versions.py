@@ -12,7 +12,15 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from pulsecast.codec import hash_checkpoint, version_hash
-from pulsecast.node import BlockingPublisher, BlockingSubscriber, ShardedPublisher, Slice
+from pulsecast.node import (
+    BlockingPublisher,
+    BlockingSubscriber,
+    NodeError,
+    ShardedPublisher,
+    Slice,
+    read_status,
+)
+from pulsecast.node.publish import requests
 from pulsecast.node.publish.sharded import handing
 from tests.fleet import LOOPBACK, until
 from tests.integrations.tiny import model_of
@@ -230,3 +238,26 @@ def serve_while_busy(rank, state, store):
 def test_a_late_joiner_is_served_while_the_trainer_is_in_a_collective(tmp_path, store):
     *_, hashes = on_ranks(3, tmp_path, serve_while_busy, tmp_path / "state", store)
     assert hashes == [version_hash(weights_at(step, 99)) for step in range(2, 6)]
+
+
+def mirror_and_hold(rank, root):
+    mesh = init_device_mesh("cpu", (2,))
+    publisher = ShardedPublisher(root / "state", listen=LOOPBACK, mirror=root / "mirror").open()
+    for step in (0, 1):
+        publisher.publish(spread(weights_at(step), mesh, [0]), step).result()
+    if rank == 0:
+        until(lambda: publisher._node.status().mirror.step == 1)
+        requests.ask(root / "state", requests.Request("hold", str(root / "whole/current"), 7))
+    dist.barrier()
+    publisher.publish(spread(weights_at(2), mesh, [0]), 2)
+    with pytest.raises(NodeError, match="closed"):  # and does not wait for a release
+        publisher.close()
+
+
+def test_shards_are_mirrored_and_a_held_rollback_lets_the_trainer_end(tmp_path):
+    whole(tmp_path / "whole", [weights_at(0)])
+    on_ranks(2, tmp_path, mirror_and_hold, tmp_path)
+    trusted = {"publisher": read_status(tmp_path / "state").peer_id, "mirror": tmp_path / "mirror"}
+    for step, made_at in ((1, 1), (7, 0)):
+        with BlockingSubscriber(listen=LOOPBACK, pin=step, **trusted) as worker:
+            assert worker.wait(timeout=30).hash == version_hash(weights_at(made_at))
