@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pulsecast.sim.run_log import Propagation
 from pulsecast.sim.scenario import RATED_CORES, Scenario
 
-SHARDED_WORK = 1.18  # times one process's, among all ranks; from docs/benchmarks.md
+SHARDED_WORK = 1.18  # times one process's, among all ranks; fitted to `benchmarks.sharded`
 
 
 def time_share(cores: int, serial_share: float) -> float:
