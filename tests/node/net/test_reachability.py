@@ -83,8 +83,9 @@ def test_a_long_full_path_gets_more_connections_and_the_same_weights(tmp_path, m
     monkeypatch.setattr(handshaking, "FULL_PIPE_BYTES", 0)
     trainee = Trainee(rows=2048, layers=8)
     with (
-        BlockingPublisher(tmp_path, listen=LOOPBACK) as publisher,
-        BlockingSubscriber(publisher.invite, listen=LOOPBACK) as worker,
+        # On a busy machine they could look far apart, and a link between sites has six at once.
+        BlockingPublisher(tmp_path, listen=LOOPBACK, site="one") as publisher,
+        BlockingSubscriber(publisher.invite, listen=LOOPBACK, site="one") as worker,
     ):
         for node in (worker, publisher):
             until(lambda node=node: [n.connections for n in node.status().neighbours] == [4])
