@@ -53,6 +53,11 @@ class LocalVersion:
     def layout(self) -> Layout:
         return self.table.layout
 
+    @property
+    def blobs(self) -> dict[bytes, bytes]:
+        """All that a holder of this version has besides its weights, by hash."""
+        return self.listing.blobs | {self.table.version: self.table.encoded}
+
     @cached_property
     def index_by_hash(self) -> dict[bytes, int]:
         return {name: index for index, name in enumerate(self.table.hashes)}

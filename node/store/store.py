@@ -247,7 +247,7 @@ class Store:
         self.applied, self._floor = local, local.version.order
         self._snapshot = self._next = self._seed = None
         self.unwritten.pop(local.version.id, None)
-        self.content.spare_blobs = local.listing.blobs | {local.table.version: local.table.encoded}
+        self.content.spare_blobs = local.blobs
         return local
 
     def write_folder(self) -> None:
@@ -314,8 +314,7 @@ class Store:
 
     def _reopen(self, version: Version, folder: Path) -> None:
         if local := reopened(self.content, version, folder):
-            self.applied, table = local, local.table
-            self.content.spare_blobs = local.listing.blobs | {table.version: table.encoded}
+            self.applied, self.content.spare_blobs = local, local.blobs
 
     def _chain(self, base: BlockTable, versions: Sequence[Version]) -> Chain:
         chain = Chain(base)

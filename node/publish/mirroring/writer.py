@@ -205,9 +205,7 @@ class MirrorWriter:
 
     async def _begin_snapshot(self, local: LocalVersion) -> None:
         version = local.version
-        await self._write_blobs(
-            version, local.listing.blobs | {local.table.version: local.table.encoded}
-        )
+        await self._write_blobs(version, local.blobs)
         if not self._pending and all(entry.id != version.id for entry in self._whole):
             self._pending = [Entry.of(version, has_patch=False, has_snapshot=True)]
             self._signed[version.id] = version.signed_head
