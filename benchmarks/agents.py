@@ -40,11 +40,13 @@ def times_of(owner: Any, method: str) -> list[float]:
 
 
 def publisher(ip: str, state: str) -> None:
+    from pulsecast.codec.collector import spare_what_is_loaded
     from pulsecast.node import BlockingPublisher
     from pulsecast.protocol.seeding import Seeding
 
     seeded = times_of(Seeding, "add")
     with BlockingPublisher(state, listen=f"/ip4/{ip}/tcp/{PORT}") as node:
+        spare_what_is_loaded()  # as `pulsecast publish` does
         for order in orders():
             started = time.monotonic()
             seeded.clear()
@@ -55,12 +57,14 @@ def publisher(ip: str, state: str) -> None:
 def worker(ip: str, state: str) -> None:
     """Told to join only once it has imported everything, as the torrent client is."""
     import pulsecast.node.net.p2p.host  # noqa: F401
+    from pulsecast.codec.collector import spare_what_is_loaded
     from pulsecast.codec.patch.frames import warm_up
     from pulsecast.node import BlockingSubscriber
     from pulsecast.protocol.patches import Patches
 
     pieces = times_of(Patches, "on_piece")
     warm_up(["BF16"])
+    spare_what_is_loaded()  # as `pulsecast node` does
     order = next(orders())
     with BlockingSubscriber(
         order["invite"], state, store="disk", seed=order.get("seed"), listen=f"/ip4/{ip}/tcp/{PORT}"

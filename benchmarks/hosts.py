@@ -32,7 +32,8 @@ def sh(command: str) -> str:
 
 
 def _shape(namespace: str, device: str, mbit: float) -> None:
-    shaping = f"tbf rate {mbit}mbit burst {max(int(mbit * 250), 5000)} latency 50ms"  # 2 ms
+    """The bucket holds 20 ms. With less, a link falls short of its rate whenever a VM is paused."""
+    shaping = f"tbf rate {mbit}mbit burst {max(int(mbit * 2500), 5000)} latency 50ms"
     sh(f"tc -n {namespace} qdisc add dev {device} root {shaping}")
 
 

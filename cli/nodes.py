@@ -74,6 +74,7 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
     logs.set_up(log_format, verbose)
     with _until_signalled():
         from pulsecast.cli.monitoring import serving
+        from pulsecast.codec.collector import spare_what_is_loaded
         from pulsecast.node import BlockingPublisher, Budget
         from pulsecast.node.publish.watcher import check_run_dir
         from pulsecast.node.runtime.state import require_facts
@@ -91,6 +92,7 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
             BlockingPublisher(state_dir, **_chosen(given)) as publisher,
             serving(http, publisher.status),
         ):
+            spare_what_is_loaded()
             log.info("listening on %s", publisher.addresses[0])
             log.info("watching %s; workers join by the invite in %s", run_dir, state_dir / "invite")
             if require_facts(state_dir).public:
@@ -152,6 +154,7 @@ def node(
     with _until_signalled():
         from pulsecast.cli.monitoring import serving
         from pulsecast.cli.progress import follow
+        from pulsecast.codec.collector import spare_what_is_loaded
         from pulsecast.integrations._driver import Driver
         from pulsecast.node import BlockingSubscriber
 
@@ -163,6 +166,7 @@ def node(
             serving(http, subscriber.status),
             Driver(subscriber, state_dir, engines) as driver,
         ):
+            spare_what_is_loaded()
             follow(subscriber, driver.arrived, with_bar=log_format == "text")
 
 

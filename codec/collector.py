@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector out of work that makes many objects and no cycles."""
+"""Keeping Python's garbage collector from holding up a version."""
 
 import gc
 from collections.abc import Iterator
@@ -15,3 +15,11 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def spare_what_is_loaded() -> None:
+    """For a command that owns its process, once it has started.
+
+    A full collection walks every object of libp2p and numba, and stops all threads for 0.15 s.
+    """
+    gc.freeze()

@@ -1,7 +1,7 @@
 """Background work whose failure cannot pass unseen."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 FATAL = "pulsecast_fatal"  # the key that marks a failure, for the loop's exception handler
@@ -22,8 +22,21 @@ def supervise(future: asyncio.Future[Any]) -> None:
     future.add_done_callback(_ended)
 
 
+def call(work: Callable[..., None], *arguments: Any) -> None:
+    """The same for a callback."""
+    try:
+        work(*arguments)
+    except Exception as error:
+        _fail(asyncio.get_running_loop(), error)
+
+
 def _ended(future: asyncio.Future[Any]) -> None:
     _running.discard(future)
     if not future.cancelled() and (error := future.exception()):
-        context = {"message": "a background task failed", "exception": error, FATAL: True}
-        future.get_loop().call_exception_handler(context)
+        _fail(future.get_loop(), error)
+
+
+def _fail(loop: asyncio.AbstractEventLoop, error: BaseException) -> None:
+    loop.call_exception_handler(
+        {"message": "a background task failed", "exception": error, FATAL: True}
+    )

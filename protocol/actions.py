@@ -31,6 +31,7 @@ class Widen(Action, frozen=True):
     """Give the link all its connections now. After a pause each one starts slowly, so more help."""
 
     peer: PeerId
+    may_split: bool = False  # it can put together a piece that is spread over them
 
 
 class Drop(Action, frozen=True):

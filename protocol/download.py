@@ -18,6 +18,7 @@ class Inflow:
     claims: list[tuple[float, Neighbour | None, int]] = field(default_factory=list)  # oldest first
     by_mate: dict[Neighbour, int] = field(default_factory=dict)  # all that each has claimed
     told: set[Neighbour] = field(default_factory=set)  # mates that know of all its own claims
+    unsaid: list[int] | None = None  # its own claims since it told mates that the site is fed
     lapses: Counter[Neighbour] = field(default_factory=Counter)  # of each mate's claims
     seen: deque[int] = field(
         default_factory=deque

@@ -10,4 +10,5 @@ FIRST_RELEASE = "0.1.0"  # which does not say what it is
 GAPS = "gaps"  # the fast frame method
 SEGMENTS = "segments"  # pieces that travel before their manifest is signed
 SITES = "sites"  # it says who shares its site, and shares the fetching with them
-FEATURES = frozenset({GAPS, SEGMENTS, SITES})
+PARTS = "parts"  # pieces that are spread over several connections
+FEATURES = frozenset({GAPS, SEGMENTS, SITES, PARTS})

@@ -4,17 +4,17 @@ From the origin, a full uplink of its own looks just like full links at every si
 trading, and feeds for as long as that promises to be quicker.
 """
 
-from collections import deque
+from bisect import bisect_left
 
 from pulsecast.protocol.context import Context, Neighbour
 from pulsecast.protocol.records import Version
 
-RATE_TRIPS = 2.0  # over which a rate is taken, from the first piece that is confirmed
-JUDGING_TRIPS = 6.0  # by which slow start has let some through, unless the uplink is thin
+RATE_TRIPS = 2.0  # over which a rate is taken
+SPEEDING_UP = 1.5  # from one such span to the next; in slow start it is about 4
 # Until trading has been timed: its round trips on cold connections, and its bytes a second.
 TRADING_TRIPS, TRADING_RATE = 14.0, 25e6
-HOPE = 4  # a try that missed by no more than this factor is worth making again soon
-RETRY_EVERY = 16  # patches; a try that fails costs those first round trips
+SLACK = 1.25  # a rate that was seen is the least that the uplink can do
+RETRY_EVERY = 32  # patches; a try that fails costs those first round trips
 
 
 class FeedingChoice:
@@ -23,12 +23,13 @@ class FeedingChoice:
     def __init__(self, context: Context) -> None:
         self.context = context
         self._traded: tuple[float, int] | None = None  # how long that last took, and for what size
-        self._skips: int | None = None  # patches until feeding is next tried
+        self._skips: int | None = None  # patches until feeding is tried, whatever it promises
         self._is_trading = False
         self._sites: dict[Neighbour, str] = {}  # by gateway
         self._finished_s: dict[str, float | None] = {}  # by site
-        self._began_at = self._trip_s = self._rate = 0.0
-        self._counts: deque[tuple[float, int]] = deque()  # when, and the pieces confirmed by then
+        self._began_at = self._trip_s = 0.0
+        self._times_s: list[float] = []  # at which pieces were confirmed, by any site
+        self._best_rate = 0.0  # bytes a second, from the start of the last patch
         self._patch_bytes = 0
         self._version: Version | None = None
 
@@ -38,12 +39,13 @@ class FeedingChoice:
         """`trip_s` is the longest. Mates could send for the origin, so with any it trades first."""
         if self._skips is None and sites:
             self._skips = int(has_mates)
-        self._is_trading = bool(self._skips) or not sites
-        self._skips = self._skips and self._skips - 1
         self._sites, self._finished_s = sites, dict.fromkeys(sites.values())
-        self._began_at, self._rate, self._counts = self.context.now, 0.0, deque([(0.0, 0)])
-        self._trip_s = trip_s
+        self._began_at, self._trip_s = self.context.now, trip_s
         self.note(version)
+        feeding_bytes = len(self._finished_s) * self._patch_bytes
+        is_promising = feeding_bytes <= SLACK * self._best_rate * self._trading_s()
+        self._is_trading = not sites or (bool(self._skips) and not is_promising)
+        self._skips, self._times_s, self._best_rate = self._skips and self._skips - 1, [], 0.0
         return not self._is_trading
 
     def note(self, version: Version) -> None:
@@ -53,29 +55,30 @@ class FeedingChoice:
             version.manifest.patch_bytes, self._patch_bytes * version.is_provisional
         )
 
-    def goes_on(self, confirmed: int, owed: int) -> bool:
-        """`confirmed` and `owed` count pieces, over all sites."""
-        spent_s, counts = self.context.now - self._began_at, self._counts
-        counts.append((spent_s, confirmed))
-        while len(counts) > 1 and counts[1][0] <= spent_s - RATE_TRIPS * self._trip_s:
-            counts.popleft()
-        is_measured = counts[0][1] > 0 or spent_s > JUDGING_TRIPS * self._trip_s
-        if len(self._finished_s) < 2 or not is_measured:
+    def delivered(self, piece_bytes: int) -> None:
+        """A site has confirmed a piece that the origin sent it."""
+        self._times_s.append(spent_s := self.context.now - self._began_at)
+        sending_s = max(spent_s - self._trip_s, RATE_TRIPS * self._trip_s, 0.01)
+        self._best_rate = max(self._best_rate, len(self._times_s) * piece_bytes / sending_s)
+
+    def goes_on(self, owed: int) -> bool:
+        """`owed` counts pieces, over all sites."""
+        spent_s, span_s = self.context.now - self._began_at, RATE_TRIPS * self._trip_s
+        is_early = spent_s <= max(2 * span_s, self._trading_s() / 4 if self._traded else 0)
+        if len(self._finished_s) < 2 or is_early:
             return True
-        lately = (confirmed - counts[0][1]) / max(spent_s - counts[0][0], 0.01)
-        self._rate = max(self._rate, lately)  # the best, since slow sites end alone
-        trading_s = TRADING_TRIPS * self._trip_s + self._patch_bytes / TRADING_RATE
-        if self._traded:
-            trading_s = self._traded[0] * (1 + self._patch_bytes / self._traded[1]) / 2
-        if owed <= self._rate * trading_s or (self._traded and spent_s < trading_s / 4):
+        first, second = (bisect_left(self._times_s, spent_s - n * span_s) for n in (2, 1))
+        earlier, lately = second - first, len(self._times_s) - second
+        rate = max(lately / max(span_s, 0.01), len(self._times_s) / (spent_s - self._trip_s))
+        if lately > SPEEDING_UP * earlier or owed <= rate * self._trading_s():
             return True
-        has_hope = owed <= HOPE * self._rate * trading_s
-        if self._traded:
-            self._skips = RETRY_EVERY * (1 if has_hope else 4)
-        else:  # trading is about to be timed, and may prove slower than was assumed
-            self._skips = 0 if len(self._finished_s) <= HOPE or has_hope else RETRY_EVERY
-        self._is_trading = True
+        self._skips, self._is_trading = RETRY_EVERY, True
         return False
+
+    def _trading_s(self) -> float:
+        if self._traded:
+            return self._traded[0] * (1 + self._patch_bytes / self._traded[1]) / 2
+        return TRADING_TRIPS * self._trip_s + self._patch_bytes / TRADING_RATE
 
     def heard(self, gateway: Neighbour) -> None:
         """It has told of more pieces. Time the middle site, so that a slow one does not decide."""

@@ -247,6 +247,16 @@ class Coming(Message, frozen=True):
     is_fed: bool  # from the origin: so it will all that the site lacks, until it says otherwise
 
 
+class Part(Message, frozen=True):
+    """One of `count` consecutive runs of an encoded `Piece`. It never reaches the core."""
+
+    priority = Priority.PIECE
+    number: Count
+    index: Rank
+    count: Rank
+    data: memoryview
+
+
 class Timing(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """How one version went on one worker, in microseconds. A stage that is not over is None."""
 
@@ -294,7 +304,7 @@ class Reports(Message, frozen=True):
 KINDS: tuple[type[Message], ...] = (
     *(Hello, Refusal, Ping, Pong, WantPeers, Peers, Announce, WantManifests, Holdings, Have),
     *(HaveBlocks, Want, Piece, WantBlock, Block, Cancel, Missing, WantBlob, BlobPart),
-    *(Ready, Reports, NextSegment, Site, Claim, Coming, Busy),
+    *(Ready, Reports, NextSegment, Site, Claim, Coming, Busy, Part),
 )
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 _DECODERS: list[msgspec.msgpack.Decoder[Any]] = [msgspec.msgpack.Decoder(kind) for kind in KINDS]

@@ -10,13 +10,14 @@ from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.features import SEGMENTS
 from pulsecast.protocol.history import History
 from pulsecast.protocol.messages import GATEWAYS, Coming, Have, Missing, Piece, Want
-from pulsecast.protocol.records import Version
+from pulsecast.protocol.records import MIN_PIECE_BYTES, Version
 from pulsecast.protocol.scheduler import Scheduler
 from pulsecast.protocol.site_links import SiteLinks
 from pulsecast.protocol.sites import stripes
 from pulsecast.protocol.uploads import Uploads
 
 HAVES_ABROAD, ABROAD_S = 32, 0.15  # to a neighbour in another site: for each patch, or this often
+LEISURE_PIECES, MAX_LEISURE_S = 12, 0.15  # well short of the silence that marks a gateway dead
 MAX_FORWARDS = 8  # sites, the farthest; that is half a copy from each gateway, and the rest pull
 
 
@@ -137,9 +138,13 @@ class Patches:
             if self._links.forwards >> index % GATEWAYS & 1:
                 self._forward(version, index)
             self._unannounced[version.id] = download
-            self.deadline = self._announced_at + context.settings.have_s
-            if self.deadline <= context.now or download.is_finished or neighbour.is_origin:
+            leisure_s = self._leisure_s(download)
+            self.deadline = self._announced_at + (leisure_s or context.settings.have_s)
+            is_urgent = download.is_finished or (neighbour.is_origin and not leisure_s)
+            if self.deadline <= context.now or is_urgent:
                 self.tick()
+            elif neighbour.is_origin:
+                self._tell(neighbour, download)
             download.timed_bytes += version.manifest.piece_size(index) * (
                 not version.is_provisional
             )
@@ -148,6 +153,19 @@ class Patches:
                 self._on_downloaded(download.timed_bytes, context.now - download.known_at)
         self._scheduler.fill(neighbour, may_steal=True)
         return is_new and download.is_finished
+
+    def _leisure_s(self, download: Download) -> float:
+        """How long haves may wait, if longer than usual.
+
+        A message costs as much CPU as a small piece, and behind a thin link mates can catch up.
+        """
+        held, context = download.held.bit_count(), self.context
+        is_small = download.version.manifest.piece_bytes <= 2 * MIN_PIECE_BYTES
+        if not (is_small and download.inflow.inside and held > LEISURE_PIECES):
+            return 0.0
+        pace_s = (context.now - download.started_at) / held
+        wait_s = min(LEISURE_PIECES * pace_s, MAX_LEISURE_S, (download.count - held) * pace_s / 4)
+        return wait_s if wait_s > context.settings.have_s else 0.0
 
     def tick(self) -> None:
         """Send the haves that have collected, to those who can use them.

@@ -192,21 +192,22 @@ class Seeding:
 
     def _race(self, willing: list[tuple[Neighbour, _Target]]) -> None:
         """Give each idle neighbour a piece that another has had for far longer than it needs."""
-        now = self.context.now
-        for idle in [n for n, t in willing if not (t.unconfirmed or n.sending[0])]:
-            due_s = RACE_AFTER_S + 4 * self._delay_s.get(idle, 0.0)
-            covered = self.feeding.covered(idle) | self._confirmed
-            late = (
-                index
-                for slow, other in willing
-                for index, sent_at in other.unconfirmed.items()
-                if index not in self._raced
-                and not covered >> index & 1
-                and now - sent_at > due_s + 4 * min(slow.rtt_s, 0.5)
-            )
-            if (index := next(late, None)) is not None:
-                self._raced.add(index)
-                self._send(idle, index)
+        now, settled = self.context.now, self._confirmed
+        idlers = [n for n, t in willing if not (t.unconfirmed or n.sending[0])]
+        overdue = [
+            (index, late_s)
+            for slow, other in (willing if idlers else ())
+            for index, sent_at in other.unconfirmed.items()
+            if (late_s := now - sent_at - 4 * min(slow.rtt_s, 0.5) - RACE_AFTER_S) > 0
+            and not (settled >> index & 1 or index in self._raced)
+        ]
+        for idle in idlers if overdue else ():
+            due_s, covered = 4 * self._delay_s.get(idle, 0.0), self.feeding.covered(idle)
+            for index, late_s in overdue:
+                if late_s > due_s and not (covered >> index & 1 or index in self._raced):
+                    self._raced.add(index)
+                    self._send(idle, index)
+                    break
 
     def _settle_race(self, index: int) -> None:
         for neighbour, target in self._targets.items() if index in self._raced else ():

@@ -41,12 +41,22 @@ class Sharing:
         return mine & ~(inflow.inside & ~inflow.doubted | inflow.claimed)
 
     def claim(self, download: Download, indices: list[int]) -> None:
-        """This node has asked for these outside, or is being sent them."""
-        context, is_fed = self.context, download.inflow.is_fed
-        if not (self._sites.mates or is_fed):
+        """This node has asked for these outside, or is being sent them.
+
+        Mates ask for nothing outside while the site is fed, so then they hear only the first claim.
+        """
+        context, inflow = self.context, download.inflow
+        if not (self._sites.mates or inflow.is_fed):
             return
         self._note(download, None, indices)
-        claim = Claim(download.version.id, indices, download.is_blocks, is_fed)
+        if inflow.unsaid is not None and inflow.is_fed and not inflow.stalls:
+            inflow.unsaid += indices
+            return
+        indices = [i for i in inflow.unsaid or () if not download.held >> i & 1] + indices
+        inflow.unsaid = [] if inflow.is_fed else None
+        claim = Claim(
+            download.version.id, indices[-SITE_PIECES:], download.is_blocks, inflow.is_fed
+        )
         for mate in self._sites.mates:
             if not mate.is_origin:
                 context.send(mate, claim)
@@ -61,6 +71,8 @@ class Sharing:
         indices = claim.indices[: max(room, 0)]
         inflow.by_mate[neighbour] = before | self._note(download, neighbour, indices)
         inflow.hear_of_feeding(claim.is_fed)
+        if inflow.unsaid and not inflow.is_fed:
+            self.claim(download, [])
 
     def offers_changed(self, download: Download) -> None:
         download.inflow.inside = 0

@@ -12,7 +12,7 @@ import msgspec
 from pulsecast.protocol.actions import Widen
 from pulsecast.protocol.address_book import AddressBook
 from pulsecast.protocol.context import NEVER, Context, Neighbour
-from pulsecast.protocol.features import SITES
+from pulsecast.protocol.features import PARTS, SITES
 from pulsecast.protocol.identity import PeerId
 from pulsecast.protocol.messages import GATEWAYS, Contact, Report, Site
 from pulsecast.protocol.sites import Sites, rank_of, stripes
@@ -117,7 +117,7 @@ class SiteLinks:
             is_long = LONG_S < neighbour.rtt_s < NEVER and not neighbour.is_mate
             if is_long and not neighbour.is_wide and self.serves(neighbour):
                 neighbour.is_wide = True
-                context.actions.append(Widen(neighbour.id))
+                context.actions.append(Widen(neighbour.id, PARTS in neighbour.features))
 
     def _describe(self) -> Site:
         context, sites = self.context, self._sites

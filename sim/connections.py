@@ -1,11 +1,12 @@
 """A simulated link between two hosts, as each end sees it."""
 
 from collections import deque
+from dataclasses import dataclass
 from typing import Protocol
 
-from pulsecast.protocol import events
+from pulsecast.protocol import events, parts
 from pulsecast.protocol.messages import Message, Priority
-from pulsecast.sim.network import Flow, Network, Place
+from pulsecast.sim.network import Bulk, Flow, Network, Place
 from pulsecast.sim.run_log import RunLog
 
 
@@ -21,6 +22,15 @@ class Party(Protocol):
     def handle(self, event: events.Event) -> None: ...
 
 
+@dataclass(slots=True)
+class _Spread:
+    """A piece that travels in parts."""
+
+    message: Message
+    to_leave: int
+    to_arrive: int
+
+
 class End:
     """One host's end of a connection."""
 
@@ -30,7 +40,8 @@ class End:
     def __init__(self, host: Party, peer: Party, dialled: bool) -> None:
         self.host, self.peer, self.dialled = host, peer, dialled
         self.flows: list[Flow] = []
-        self._outbox: deque[tuple[int, Message]] = deque()  # pieces, until a connection is free
+        self.may_split = False
+        self._outbox: deque[tuple[float, Message | _Spread]] = deque()  # until a flow is free
         self._drained = [events.Drained(peer.id, p) for p in (Priority.PIECE, Priority.BLOCK)]
 
     @property
@@ -65,25 +76,36 @@ class End:
     def send_bulk(self, size: int, message: Message, is_block: bool) -> None:
         if is_block or len(self.flows) == 1:
             self.flow.send_bulk(size, message, is_block)
-        else:
-            self._outbox.append((size, message))
-            self._take_pieces()
+            return
+        count = parts.count(size, len(self.flows)) if self.may_split else 1
+        parcel = _Spread(message, count, count) if count > 1 else message
+        self._outbox.extend([(size / count, parcel)] * count)
+        self._take_pieces()
 
     def _take_pieces(self) -> None:
         for flow in self.flows:
             if self._outbox and not flow.has_piece:
                 flow.send_bulk(*self._outbox.popleft(), False)
 
-    def deliver(self, message: Message) -> None:
+    def deliver(self, parcel: Message | _Spread) -> None:
         host, peer = self.host, self.peer.id
+        if isinstance(parcel, _Spread):
+            parcel.to_arrive -= 1
+            if parcel.to_arrive:
+                return
+            parcel = parcel.message
         if host.ends.get(peer) is self:
-            host.handle(events.Received(peer, message))
+            host.handle(events.Received(peer, parcel))
 
-    def drained(self, is_block: bool) -> None:
+    def drained(self, bulk: Bulk) -> None:
         if self._outbox:
             self._take_pieces()
+        if isinstance(bulk.parcel, _Spread):
+            bulk.parcel.to_leave -= 1
+            if bulk.parcel.to_leave:
+                return
         if self.is_live:
-            self.host.handle(self._drained[is_block])
+            self.host.handle(self._drained[bulk.is_block])
 
     def progress(self, _: None) -> None:
         if self.is_live:

@@ -202,7 +202,8 @@ class Host:
                 end.add_flow()
                 end.other.add_flow()
 
-        end = self.ends.get(action.peer)
+        if end := self.ends.get(action.peer):
+            end.may_split = action.may_split
         for number in range(1, WIDE_CONNECTIONS) if end and end.dialled else ():
             assert end
             self.clock.at(self.clock.now + 3 * number * end.flow.rtt_s, add, end)

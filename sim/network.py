@@ -102,9 +102,12 @@ class Network:
 
 
 @dataclass(slots=True)
-class _Bulk:
+class Bulk:
+    """A piece, a part of one, or a block, which is leaving."""
+
     left_bytes: float
     parcel: Any
+    is_block: bool
 
 
 class Flow:
@@ -128,7 +131,7 @@ class Flow:
         if source.site is not target.site:
             self._queues[:0] = [target.site.into] if target.site else []
             self._queues[:0] = [source.site.out] if source.site else []
-        self._bulk: tuple[deque[_Bulk], deque[_Bulk]] = (deque(), deque())
+        self._bulk: tuple[deque[Bulk], deque[Bulk]] = (deque(), deque())
         self._acks: deque[tuple[float, float, bool]] = deque()  # when, bytes, window was full
         self._in_flight = 0.0
         warm = network.has_history and not network.spec.slow_start_after_idle
@@ -161,10 +164,10 @@ class Flow:
             self._arrives_at = arrives_at
         self.clock.at(self._arrives_at, deliver or self._deliver, parcel)
 
-    def send_bulk(self, size_bytes: int, parcel: Any, is_block: bool) -> None:
+    def send_bulk(self, size_bytes: float, parcel: Any, is_block: bool) -> None:
         if not (self._bulk[0] or self._bulk[1]):
             self._reported_at = self.clock.now + self.rtt_s / 2
-        self._bulk[is_block].append(_Bulk(size_bytes + PACKET_OVERHEAD_BYTES, parcel))
+        self._bulk[is_block].append(Bulk(size_bytes + PACKET_OVERHEAD_BYTES, parcel, is_block))
         if not self._waking:
             self._ask_for_turn()
 
@@ -216,7 +219,7 @@ class Flow:
         elif self._arrives_at - self._reported_at > 0.25:
             self._reported_at = self._arrives_at
             self.clock.at(self._arrives_at, self._progress)
-        self.clock.at(up.free_at, self._transmitted, is_block if bulk.left_bytes <= 0 else None)
+        self.clock.at(up.free_at, self._transmitted, bulk if bulk.left_bytes <= 0 else None)
         return True
 
     def _room(self, now: float) -> float:
@@ -234,9 +237,9 @@ class Flow:
             self._window = max(self._window / 2 ** min(timeouts, 32), least)
         return self._window - self._in_flight
 
-    def _transmitted(self, finished_block: bool | None) -> None:
-        if finished_block is not None and self.is_open:
-            self._drained(finished_block)
+    def _transmitted(self, finished: Bulk | None) -> None:
+        if finished and self.is_open:
+            self._drained(finished)
         if self._bulk[0] or self._bulk[1]:
             self._ask_for_turn()
         self.network.take_turn(self.source)

@@ -24,6 +24,7 @@ Data: TypeAlias = bytes | bytearray | memoryview
 class Queued(NamedTuple):
     parts: tuple[memoryview, ...]
     is_answer: bool  # to a `Serve` action, so the core wants to know when it has left
+    ends_turn: bool  # what follows it is for the link's other connections
 
 
 class Batch(NamedTuple):
@@ -45,8 +46,14 @@ class Outbox:
     def memory_bytes(self) -> int:
         return self.size_bytes + UPKEEP_BYTES * sum(map(len, self.queues))
 
-    def put(self, priority: Priority, parts: tuple[memoryview, ...], is_answer: bool) -> None:
-        self.queues[priority].append(Queued(parts, is_answer))
+    def put(
+        self,
+        priority: Priority,
+        parts: tuple[memoryview, ...],
+        is_answer: bool,
+        ends_turn: bool = False,
+    ) -> None:
+        self.queues[priority].append(Queued(parts, is_answer, ends_turn))
         self.size_bytes += sum(map(len, parts))
 
 
@@ -63,10 +70,10 @@ class Chunker:
         joined, size, finished = bytearray(), 0, []
         for priority, queue in zip(_PRIORITIES, self._outbox.queues, strict=True):
             while size < limit and (self._begun[priority] or (queue and priority >= first)):
-                (part, *later), is_answer = self._begun[priority] or queue.popleft()
+                (part, *later), is_answer, ends_turn = self._begun[priority] or queue.popleft()
                 part, rest = part[: limit - size], part[limit - size :]
                 left = (rest, *later) if len(rest) else tuple(later)
-                self._begun[priority] = Queued(left, is_answer) if left else None
+                self._begun[priority] = Queued(left, is_answer, ends_turn) if left else None
                 joined += (len(part) << 3 | (not left) << 2 | priority).to_bytes(4, "little")
                 if len(part) < COPIED_BYTES:
                     joined += part
@@ -76,6 +83,8 @@ class Chunker:
                 self._outbox.size_bytes -= len(part)
                 if is_answer and not left:
                     finished.append(priority)
+                if ends_turn and not left:
+                    limit = size
         return Batch([*runs, joined], size, finished)
 
 

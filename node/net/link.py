@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -10,11 +11,11 @@ from typing import Any, NamedTuple, Protocol
 from pulsecast.node.net.framing import Chunker, Data, Outbox, Reassembler, single_chunk
 from pulsecast.node.net.instances import Instance
 from pulsecast.node.net.traffic import Meter, RateLimiter
-from pulsecast.protocol import events, messages
+from pulsecast.protocol import events, messages, parts
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.handshake import MAX_HELLO_BYTES
 from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.messages import Announce, Message, Priority
+from pulsecast.protocol.messages import Announce, Message, Part, Piece, Priority
 
 MAX_OUTBOX_BYTES = 64 << 20  # past this, the peer is not reading
 PROGRESS_S = 0.25  # how often the core hears that a long message is still arriving
@@ -88,6 +89,7 @@ class Link:
         self._wakers: list[asyncio.Event] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._announced_at = 0.0
+        self._may_split, self._numbers, self._joiner = False, itertools.count(), parts.Joiner()
         self._bulk_bytes = self._bulk_s = 0.0  # recent full writes, and the time that they took
 
     @property
@@ -114,14 +116,22 @@ class Link:
         if isinstance(message, Announce) and message.manifest:
             self._announced_at = time.monotonic()
         priority = message.priority if answering is None else answering
-        self._outbox.put(priority, messages.encode_in_parts(message), answering is not None)
+        is_answer, ways = answering is not None, len(self.carriers) if self._may_split else 1
+        if isinstance(message, Piece) and parts.count(len(message.data), ways) > 1:
+            for part in parts.split(next(self._numbers), messages.encode(message), ways):
+                is_last = part.index == part.count - 1
+                self._outbox.put(
+                    priority, messages.encode_in_parts(part), is_answer and is_last, True
+                )
+        else:
+            self._outbox.put(priority, messages.encode_in_parts(message), is_answer)
         if self._outbox.memory_bytes > MAX_OUTBOX_BYTES:
             asyncio.get_running_loop().call_soon(self.close, "it does not read what it asks for")
         for waker in self._wakers:
             waker.set()
 
-    def widen(self) -> None:
-        self.is_wide = True
+    def widen(self, may_split: bool = False) -> None:
+        self.is_wide, self._may_split = True, may_split
 
     def close(self, reason: str) -> None:
         if not self.closed:
@@ -166,6 +176,11 @@ class Link:
 
     def _deliver(self, data: memoryview) -> None:
         message = messages.decode(data)
+        if isinstance(message, Part):
+            if (whole := self._joiner.add(message)) is None:
+                return
+            if not isinstance(message := messages.decode(whole), Piece):
+                raise PeerError("sent parts of something other than a piece")
         if message is not None and not self.closed:
             self._context.emit(events.Received(self.peer, message))
 

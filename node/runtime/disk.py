@@ -44,14 +44,14 @@ class DiskQueue:
         if size_bytes and self._unwritten_bytes > MAX_UNWRITTEN_BYTES:
             self._has_room.clear()
 
-        async def finish() -> None:
-            await asyncio.gather(asyncio.wrap_future(future), return_exceptions=True)
+        def finish() -> None:
             self._unwritten_bytes -= size_bytes
             if size_bytes and self._unwritten_bytes <= MAX_UNWRITTEN_BYTES / 2:
                 self._has_room.set()
-            then(future)
+            tasks.call(then, future)
 
-        tasks.spawn(finish())
+        loop = asyncio.get_running_loop()
+        future.add_done_callback(lambda _: loop.call_soon_threadsafe(finish))
 
     def barrier(self) -> Callable[[], object]:
         """What another thread calls to wait for all that has been submitted so far."""

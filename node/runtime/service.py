@@ -106,7 +106,7 @@ class Service:
             actions.Dial: lambda action: self.transport.dial(action.contact),
             actions.DialThrough: self.transport.dial_through,
             actions.Drop: self._drop,
-            actions.Widen: self._on_link(lambda _, link: link.widen()),
+            actions.Widen: self._on_link(lambda action, link: link.widen(action.may_split)),
             actions.Send: self._send,
             actions.ServePiece: self._on_link(self.storage.serve_piece),
             actions.ServeBlock: self._on_link(self.storage.serve_block),
