@@ -6,7 +6,7 @@ from random import Random
 
 from pulsecast.protocol.actions import Action, Send
 from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.messages import Message, Site
+from pulsecast.protocol.messages import Contact, Message, Site
 from pulsecast.protocol.records import Version
 from pulsecast.protocol.settings import Settings
 
@@ -14,7 +14,8 @@ NEVER = float("inf")
 MIRROR = "mirror"  # in place of a peer id
 ALL = -1  # the mask of every piece, however many there are
 
-WIDE_CONNECTIONS = 6  # 16 such links fill 200 Mbit/s two round trips into slow start
+# All but one carry bulk, and 16 such links fill 200 Mbit/s two round trips into slow start.
+WIDE_CONNECTIONS = 7
 MAX_REMEMBERED = 2048  # versions per neighbour
 
 
@@ -42,6 +43,8 @@ class Neighbour:
     is_mate: bool = False  # it is in this node's site
     doubted_until: float = 0.0  # it has listed a mate that nobody else knows, and is not there
     is_wide: bool = False  # a long link between sites, with `WIDE_CONNECTIONS`
+    partners: list[Contact] = field(default_factory=list)  # that the origin last gave it
+    reach: dict[PeerId, int] = field(default_factory=dict)  # as it last told the origin
 
     # What it has told us that it holds.
     head: tuple[int, int, int] = (0, 0, -1)  # epoch, sequence, heartbeat

@@ -40,7 +40,7 @@ from pulsecast.protocol.uploads import Uploads
 UPKEEP_S = 1.0  # between checks of whatever has no deadline of its own
 _NAMING_FIELDS: dict[type, str] = {
     **dict.fromkeys((messages.Have, messages.Want, messages.Piece, messages.Cancel), "version"),
-    **dict.fromkeys((messages.Claim, messages.Coming), "version"),
+    **dict.fromkeys((messages.Claim, messages.Coming, messages.PassOn), "version"),
     messages.Missing: "name",
 }
 
@@ -134,6 +134,9 @@ class Core:
             messages.Site: meter.strict(sites.on_site, 10),
             messages.Claim: self._on_claim,
             messages.Coming: patches.on_coming,
+            messages.PassOn: patches.on_pass_on,
+            messages.Partners: links.partners.on_partners,
+            messages.Reach: meter.strict(links.partners.on_reach, 10),
             messages.Announce: meter.strict(self._on_announce, 1),
             messages.WantManifests: self._on_want_manifests,
             messages.Holdings: meter.strict(self._on_holdings, 1),
@@ -192,6 +195,7 @@ class Core:
             busy = fetching or bool(self.seeding.waiting) or self.uploads.busy
             if self.signer and not busy:
                 self.links.weigh_routes(self.reports.live(context.now))
+                self.links.partners.pair(self.links.fed(context.neighbours.values()))
             self.links.tick()
             self.membership.tick(self.stale, busy, bool(self.follower.working))
             self.mirroring.tick()

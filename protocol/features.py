@@ -11,4 +11,5 @@ GAPS = "gaps"  # the fast frame method
 SEGMENTS = "segments"  # pieces that travel before their manifest is signed
 SITES = "sites"  # it says who shares its site, and shares the fetching with them
 PARTS = "parts"  # pieces that are spread over several connections
-FEATURES = frozenset({GAPS, SEGMENTS, SITES, PARTS})
+PARTNERS = "partners"  # it passes pieces on to other sites, as the publisher directs
+FEATURES = frozenset({GAPS, SEGMENTS, SITES, PARTS, PARTNERS})

@@ -1,234 +1,237 @@
-"""The origin sending each site a copy of its own, through that site's gateways.
+"""The origin seeing each site to a copy of its own, through that site's gateways.
 
-That takes one hop and no request, so it is the quickest way while the origin's uplink has room for
-it. If that proves not to be so, the origin says so, and sites trade what it has sent once.
-
-Many connections that overflow one queue end with very unequal windows, and the last pieces crawl
-in on the slowest. So each site as a whole has a window, which follows the delay in its queue.
+Each piece goes by whichever path has lately been quicker: from the origin itself, or from a partner
+site that has it. While the origin's uplink has room that is nearly always the origin. Once it is
+full, its queue grows, and partners take over as much as it cannot carry.
 """
 
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from pulsecast.protocol import masks, parts
 from pulsecast.protocol.context import NEVER, WIDE_CONNECTIONS, Context, Neighbour
 from pulsecast.protocol.features import PARTS
-from pulsecast.protocol.feeding_choice import FeedingChoice
-from pulsecast.protocol.messages import Coming
+from pulsecast.protocol.fed_site import LONG_QUEUE_S, FedSite, Path
+from pulsecast.protocol.messages import Coming, PassOn
 from pulsecast.protocol.records import Version
 from pulsecast.protocol.sharing import FIRST_PATIENCE_S
+from pulsecast.protocol.sites import by_site
 
-FIRST_RATE = 25e6  # bytes a second that a site's link is taken to carry, until it shows otherwise
-FIRST_QUEUE_S, FIRST_PIECES = 0.05, 56  # its first window is that long a queue, and no more pieces
-LEAST_BYTES = 256 << 10  # of a window; delay on a busy host can pass for a queue
-AMPLE = 2.5  # times what the last patch needed, which is the most that a window starts at
-SHORT_QUEUE_S, LONG_QUEUE_S = 0.02, 0.06  # routers commonly buffer 0.1
-GROWTH, SHRINKAGE = 0.3, 0.4  # of a window, in pieces, for each that is confirmed
-TRIPS_KEPT = 8  # a busy host or a lost packet delays some pieces, and only a queue delays all
 SILENT_S = 0.25  # a live gateway tells of each piece that reaches its site, sooner than this
 RACED_SHARE = 0.08  # of a patch, that may be sent to a site twice
-COLD_TRIPS = 4.0  # that a piece takes on a connection that has been idle
-
-
-@dataclass(slots=True, eq=False)
-class _Flight:
-    """One piece on its way to a gateway."""
-
-    gateway: Neighbour
-    index: int
-    sent_at: float
-    drained_at: float = NEVER
-
-
-@dataclass(eq=False)
-class _Site:
-    """One site, as the origin sees it during one patch."""
-
-    name: str
-    gateways: list[Neighbour] = field(default_factory=list)
-    rtt_s: float = 0.5
-    covered: int = 0  # what it has, or is being sent
-    held: int = 0
-    raced: int = 0
-    moved_at: float = 0.0  # when it last confirmed a piece
-    longest_lull_s: float = 0.0
-    news_at: dict[Neighbour, float] = field(default_factory=dict)  # the first since each last spoke
-    flights: list[_Flight] = field(default_factory=list)
-    trips_s: deque[float] = field(default_factory=lambda: deque(maxlen=TRIPS_KEPT))
+COLD_TRIPS = 4.0  # that a piece may take on connections that have been idle
+LOST_S = 1.0  # besides what its site's other pieces take, before a partner is given up
+SLOWER = 2.0  # than the origin's own path, a detour may always be while that takes no more
+BUSY, BACKLOG = 0.7, 2  # the share of its window that a burdened site gives, and pieces left over
+# The origin is taken to suffice for so few sites, or if it sent most of the last patch itself.
+FEW_SITES, MOST = 4, 0.8
+# No detour is then used for as long as that many cold pieces take, unless they are this late.
+STARTING, ON_TIME = 3.0, 1.4
 
 
 class Feeding:
-    """The part of a publisher's core that paces pieces to other sites' gateways."""
+    """The part of a publisher's core that paces pieces to sites' gateways."""
 
     def __init__(self, context: Context, send: Callable[[Neighbour, int], None]) -> None:
         self.context = context
-        self.is_on = False
-        self.choice = FeedingChoice(context)
         self._send = send
-        self._sites: dict[Neighbour, _Site] = {}
-        self._window_bytes: dict[str, float] = {}  # these outlast a patch
-        self._began_at, self._piece_bytes = 0.0, 1
+        self._sites: dict[str, FedSite] = {}  # they outlast a patch, for their windows
+        self._site_of: dict[Neighbour, FedSite] = {}
+        self._tally = masks.Tally()  # of the sites that each piece has been sent to
+        self._may_suffice = True  # the origin's uplink, for all sites
 
-    def begin(self, gateways: list[Neighbour], version: Version, has_mates: bool) -> None:
-        for site in self._distinct():
-            self._narrow(site)
-        named: dict[str, _Site] = {}
-        self._sites, self._piece_bytes = {}, version.manifest.piece_bytes
-        names = _site_names(gateways)
-        for gateway, name in names.items():
-            site = named.setdefault(name, _Site(name))
-            site.gateways.append(gateway)
-            site.rtt_s = min(site.rtt_s, gateway.rtt_s)
-            self._sites[gateway] = site
-        known, most = self._window_bytes, FIRST_PIECES * self._piece_bytes
-        self._window_bytes = {
-            name: known.get(name, min(FIRST_RATE * (site.rtt_s + FIRST_QUEUE_S), most))
-            for name, site in named.items()
-        }
-        self._began_at = self.context.now
-        trip_s = max((site.rtt_s for site in named.values()), default=0.0)
-        self.is_on = self.choice.begin(version, names, trip_s, has_mates)
+    @property
+    def is_on(self) -> bool:
+        return bool(self._site_of)
+
+    def begin(self, gateways: list[Neighbour], version: Version) -> None:
+        size, now, before = version.manifest.piece_bytes, self.context.now, self._sites
+        groups, held = by_site(gateways), sum(site.held.bit_count() for site in before.values())
+        own = sum(site.direct.delivered for site in before.values())
+        self._may_suffice = own > MOST * held if held else len(groups) <= FEW_SITES
+        self._sites, self._tally = {}, masks.Tally()
+        for name, group in groups.items():
+            self._sites[name] = FedSite(group, size, now)
+            if name in before:
+                self._sites[name].follow(before[name])
+        self._site_of = {n: site for site in self._sites.values() for n in site.gateways}
+        for gateway, source in self._site_of.items():
+            for peer, rtt_ms in gateway.reach.items():
+                to = self.context.neighbours.get(peer)
+                if to and (site := self._site_of.get(to)) and site is not source:
+                    site.add_detour(source, (gateway, to), rtt_ms / 1000)
 
     def stop(self, version: Version) -> None:
-        for gateway in self._sites if self.is_on else ():
+        for gateway in self._site_of:
             self.context.send(gateway, Coming(version.id, [], False))
-        self.is_on = False
+        self._site_of = {}
 
     def paces(self, neighbour: Neighbour) -> bool:
-        return self.is_on and neighbour in self._sites
+        return neighbour in self._site_of
 
     def covered(self, neighbour: Neighbour) -> int:
-        return self._sites[neighbour].covered if neighbour in self._sites else 0
+        return self._site_of[neighbour].covered if neighbour in self._site_of else 0
 
     def has_room(self, gateway: Neighbour) -> bool:
-        site = self._sites[gateway]
-        return self._is_free(gateway) and self._load(site) < 1
+        """For a piece that no site has yet."""
+        site = self._site_of[gateway]
+        has_share = len(site.direct.flights) + 1 <= site.window / len(self._sites)
+        if not (
+            (site.load < 1 or has_share) and site.takes_direct and self._is_free(gateway, site)
+        ):
+            return False
+        return not self._is_burdened(site) or all(map(self._is_burdened, self._live()))
+
+    def unfinished(self, version: Version) -> list[bool]:
+        """For each site that is still being fed, whether it lacks any piece."""
+        return [site.held.bit_count() < version.manifest.pieces for site in self._live()]
 
     def sent(self, gateway: Neighbour, index: int) -> None:
-        if site := self._sites.get(gateway):
-            site.covered |= 1 << index
-            site.flights.append(_Flight(gateway, index, self.context.now))
+        if site := self._site_of.get(gateway):
+            self._depart(site, site.direct, gateway, index)
 
     def drained(self, gateway: Neighbour) -> None:
         """Which piece has left is not known, so it is taken to be the oldest."""
-        site = self._sites.get(gateway)
-        for flight in site.flights if site else ():
+        site = self._site_of.get(gateway)
+        for flight in site.direct.flights if site else ():
             if flight.gateway is gateway and flight.drained_at == NEVER:
                 flight.drained_at = self.context.now
                 return
 
     def confirmed(self, gateway: Neighbour, held: int) -> None:
-        if (site := self._sites.get(gateway)) is None or not held & ~site.held:
-            return
-        now = self.context.now
-        site.longest_lull_s = max(site.longest_lull_s, now - max(site.moved_at, self._began_at))
-        site.held, site.moved_at = site.held | held, now
-        for each in site.gateways:
-            if site.news_at.get(each, -NEVER) <= each.heard_at:
-                site.news_at[each] = now
-        site.covered |= held
-        for flight in [flight for flight in site.flights if held >> flight.index & 1]:
-            if self.is_on:  # or else trading fills the queue
-                self._learn(site, flight)
-            site.flights.remove(flight)
-            self.choice.delivered(self._piece_bytes)
+        if (site := self._site_of.get(gateway)) and held & ~site.held:
+            site.confirm(held, self.context.now)
 
     def is_moving(self, gateway: Neighbour, patience_s: float) -> bool:
         """Whether its site is taking pieces. A thin link makes every one of them late."""
-        site = self._sites.get(gateway)
-        if site is None or not self.is_on:
+        site = self._site_of.get(gateway)
+        if site is None:
             return False
         patience_s += max(5 * site.rtt_s, 2 * site.longest_lull_s)
         patience_s = patience_s if site.held else FIRST_PATIENCE_S[False]
-        return self.context.now - max(site.moved_at, self._began_at) < patience_s
+        return self.context.now - site.moved_at < patience_s
 
     def is_dead(self, gateway: Neighbour) -> bool:
-        site = self._sites.get(gateway)
-        if site is None or not self.is_on:
+        site = self._site_of.get(gateway)
+        if site is None or len(site.gateways) < 2:
             return False
-        news_at = site.news_at.get(gateway, NEVER)
-        is_silent = gateway.heard_at < news_at < site.moved_at - SILENT_S
-        return is_silent and len(site.gateways) > 1
+        return gateway.heard_at < site.news_at.get(gateway, NEVER) < site.moved_at - SILENT_S
 
     def give_up(self, gateway: Neighbour, version: Version) -> None:
-        if site := self._sites.pop(gateway, None):
-            site.gateways.remove(gateway)
-            if self.is_on and not site.gateways:
-                self.context.send(gateway, Coming(version.id, [], False))
-            for flight in [flight for flight in site.flights if flight.gateway is gateway]:
-                site.flights.remove(flight)
-                site.covered &= ~(1 << flight.index) | site.held
+        if (site := self._site_of.pop(gateway, None)) is None:
+            return
+        site.gateways.remove(gateway)
+        if not site.gateways:
+            self.context.send(gateway, Coming(version.id, [], False))
+        for flight in [flight for flight in site.direct.flights if flight.gateway is gateway]:
+            site.end(flight)
+        for other in self._sites.values():
+            for path in [path for path in other.detours if path.ends and gateway in path.ends]:
+                _close(other, path)
+
+    def tick(self) -> None:
+        now = self.context.now
+        for site in self._live():
+            site.is_due = True
+            wait_s = LOST_S + 2 * max(site.longest_lull_s, site.direct.latency_s)
+            for path in [path for path in site.detours if path.flights]:
+                if now - path.flights[0].sent_at > wait_s + COLD_TRIPS * path.trip_s:
+                    _close(site, path)
+
+    def pass_on(self, version: Version) -> None:
+        """Use the detours that are quicker than the origin, or nearly so where it takes no more."""
+        now = self.context.now
+        for site in self._live():
+            if not (site.is_due and site.load < 1 and site.detours):
+                continue
+            site.is_due = False
+            limit_s = self._worth_waiting_s(site, version)
+            timed = [(site.expected_s(path, now), path) for path in site.detours]
+            for expected_s, path in sorted(timed, key=lambda pair: pair[0]):
+                if expected_s > limit_s or site.load >= 1:
+                    break
+                self._use(site, path, version)
 
     def feed(self, version: Version) -> None:
         """Call it once every piece has been sent somewhere."""
         full = (1 << version.manifest.pieces) - 1
-        for site in self._distinct() if self.is_on else ():
-            while self._load(site) < 1 and (free := list(filter(self._is_free, site.gateways))):
-                lacking = full & ~site.covered or self._stragglers(site, version)
-                if not lacking:
+        for site in self._live():
+            while site.load < 1 and (lacking := full & ~site.covered or self._late(site, version)):
+                free = [gateway for gateway in site.gateways if self._is_free(gateway, site)]
+                if not free:
                     break
-                index = next(masks.members(lacking))
+                index = next(masks.members(self._most_useful(site, lacking)))
                 site.raced |= site.covered & 1 << index
                 self._send(min(free, key=lambda n: n.sending[0]), index)
 
-    def review(self, version: Version) -> None:
-        """Once a site has it all, the rate says only how slow the others' links are."""
-        owed = [version.manifest.pieces - site.held.bit_count() for site in self._distinct()]
-        if self.is_on and all(owed) and not self.choice.goes_on(sum(owed)):
-            self.stop(version)
+    def _live(self) -> list[FedSite]:
+        return [site for site in self._sites.values() if site.gateways and self.is_on]
 
-    def _distinct(self) -> list[_Site]:
-        return list(dict.fromkeys(self._sites.values()))
-
-    def _is_free(self, gateway: Neighbour) -> bool:
-        """Whether one of its connections is idle, or soon will be."""
-        connections = WIDE_CONNECTIONS if gateway.is_wide else 1
-        each = parts.count(self._piece_bytes, connections) if PARTS in gateway.features else 1
+    def _is_free(self, gateway: Neighbour, site: FedSite) -> bool:
+        """Whether one of its connections is idle."""
+        connections = parts.lanes(WIDE_CONNECTIONS) if gateway.is_wide else 1
+        each = parts.count(site.piece_bytes, connections) if PARTS in gateway.features else 1
         return gateway.sending[0] * each < connections
 
-    def _load(self, site: _Site) -> float:
-        """The share of its window in use."""
-        return len(site.flights) / max(self._window_bytes[site.name] / self._piece_bytes, 2)
+    def _worth_waiting_s(self, site: FedSite, version: Version) -> float:
+        """The longest that a detour may take. If the origin takes no more, any in time will do."""
+        now, direct = self.context.now, site.direct
+        expected_s, cold_s = site.expected_s(direct, now), direct.trip_s + direct.cold_s
+        is_starting = now < site.began_at + STARTING * cold_s and expected_s < ON_TIME * cold_s
+        if is_starting and self._may_suffice:
+            return 0.0  # only slow start is holding the origin back
+        if any(self._is_free(gateway, site) for gateway in site.gateways):
+            return expected_s
+        left = version.manifest.pieces - site.covered.bit_count()
+        rest_s = left * (now - site.began_at) / site.held.bit_count() if site.held else 0.0
+        return max(SLOWER * expected_s, rest_s / 2)
 
-    def _learn(self, site: _Site, flight: _Flight) -> None:
-        if flight.drained_at == NEVER:
-            return
-        site.trips_s.append(self.context.now - flight.drained_at)
-        trip_s, window = min(site.trips_s), self._window_bytes[site.name]
-        if trip_s < site.rtt_s + SHORT_QUEUE_S and self._load(site) > 0.8:
-            window += GROWTH * self._piece_bytes
-        elif trip_s > site.rtt_s + LONG_QUEUE_S:
-            window -= SHRINKAGE * self._piece_bytes
-        self._window_bytes[site.name] = max(
-            window, min(LEAST_BYTES, FIRST_PIECES * self._piece_bytes)
-        )
+    def _is_burdened(self, site: FedSite) -> bool:
+        """Whether it gets new pieces faster than it can pass them on.
 
-    def _narrow(self, site: _Site) -> None:
-        """Trading teaches no window, but it shows how fast the site took the last patch."""
-        if site.held and (spent_s := site.moved_at - self._began_at - site.rtt_s) > 0:
-            rate = site.held.bit_count() * self._piece_bytes / spent_s
-            ample = max(AMPLE * rate * (site.rtt_s + FIRST_QUEUE_S), LEAST_BYTES)
-            self._window_bytes[site.name] = min(self._window_bytes[site.name], ample)
+        It would get ever more of them, since its partners have less and less to fill its window.
+        """
+        if site.giving < BUSY * site.window:
+            return False
+        return (site.held & ~self._tally.more_than_once()).bit_count() > BACKLOG
 
-    def _stragglers(self, site: _Site, version: Version) -> int:
+    def _depart(self, site: FedSite, path: Path, gateway: Neighbour, index: int) -> None:
+        self._tally.add(1 << index & ~site.covered)
+        site.depart(path, gateway, index, self.context.now)
+
+    def _use(self, site: FedSite, path: Path, version: Version) -> None:
+        assert path.source and path.ends
+        (giver, taker), source, indices = path.ends, path.source, list[int]()
+        offered = giver.pieces.get(version.id, 0) & source.held
+        most = max(2, 2 * site.window / path.weight / len(site.gateways))
+        while offered & ~site.covered and path.has_room and len(path.flights) < most:
+            if site.load >= 1 or source.giving >= source.window:
+                break
+            indices.append(next(masks.members(self._tally.rarest(offered & ~site.covered))))
+            self._depart(site, path, taker, indices[-1])
+        if indices:
+            self.context.send(giver, PassOn(version.id, indices, taker.id))
+
+    def _most_useful(self, site: FedSite, lacking: int) -> int:
+        """Those that no partner could bring it, and that it could then bring them."""
+        nearby = 0
+        for path in site.detours:
+            nearby |= path.source.covered if path.source else 0
+        return self._tally.rarest(lacking & ~nearby or lacking)
+
+    def _late(self, site: FedSite, version: Version) -> int:
         """Pieces that are worth sending again, now that the site's link is falling idle."""
-        if (
-            self._load(site) > 0.5
-            or site.raced.bit_count() >= RACED_SHARE * version.manifest.pieces
-        ):
+        if site.load > 0.5 or site.raced.bit_count() >= RACED_SHARE * version.manifest.pieces:
             return 0
-        due_at = self.context.now - COLD_TRIPS * site.rtt_s - LONG_QUEUE_S
-        return sum({1 << f.index for f in site.flights if f.sent_at < due_at}) & ~site.raced
+        now, late = self.context.now, 0
+        direct_s = COLD_TRIPS * site.rtt_s + LONG_QUEUE_S
+        detour_s = min(SLOWER * site.expected_s(site.direct, now), direct_s)
+        for flight in site.flights:
+            is_late = now - flight.sent_at > (detour_s if flight.path.source else direct_s)
+            late |= is_late << flight.index
+        return late & ~site.raced
 
 
-def _site_names(gateways: list[Neighbour]) -> dict[Neighbour, str]:
-    """Two that list each other share a site, even while they differ on who is first in it."""
-    told = {n.id: n.site for n in gateways if n.site}
-    lists = {peer: {contact.peer for contact in site.mates} for peer, site in told.items()}
-    names = {peer: site.first for peer, site in told.items()}
-    for peer, listed in lists.items():
-        for mate in sorted(listed & lists.keys()):
-            if peer in lists[mate] and (gone := names[mate]) != (kept := names[peer]):
-                names = {p: kept if name == gone else name for p, name in names.items()}
-    return {gateway: names[gateway.id] for gateway in gateways}
+def _close(site: FedSite, path: Path) -> None:
+    site.detours.remove(path)
+    for flight in list(path.flights):
+        site.end(flight)

@@ -31,6 +31,7 @@ BLOB_PART_BYTES = 4 << 20
 MAX_REPORTS = 1024
 MAX_LISTED_PATCHES = 1024
 MAX_KEPT = 64
+MAX_PARTNERS = 24
 MAX_TIMINGS = 8
 
 
@@ -247,6 +248,26 @@ class Coming(Message, frozen=True):
     is_fed: bool  # from the origin: so it will all that the site lacks, until it says otherwise
 
 
+class Partners(Message, frozen=True):
+    """From the origin: gateways of other sites, which this one should keep links to."""
+
+    contacts: Annotated[list[Contact], Meta(max_length=MAX_PARTNERS)]
+
+
+class Reach(Message, frozen=True):
+    """To the origin: gateways of other sites that this one has links to, and their round trips."""
+
+    round_trips_ms: Annotated[dict[Text, Count], Meta(max_length=MAX_PARTNERS)]
+
+
+class PassOn(Message, frozen=True):
+    """From the origin: send these pieces to that neighbour."""
+
+    version: Hash
+    indices: Indices
+    to: Text
+
+
 class Part(Message, frozen=True):
     """One of `count` consecutive runs of an encoded `Piece`. It never reaches the core."""
 
@@ -305,6 +326,7 @@ KINDS: tuple[type[Message], ...] = (
     *(Hello, Refusal, Ping, Pong, WantPeers, Peers, Announce, WantManifests, Holdings, Have),
     *(HaveBlocks, Want, Piece, WantBlock, Block, Cancel, Missing, WantBlob, BlobPart),
     *(Ready, Reports, NextSegment, Site, Claim, Coming, Busy, Part),
+    *(Partners, Reach, PassOn),
 )
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 _DECODERS: list[msgspec.msgpack.Decoder[Any]] = [msgspec.msgpack.Decoder(kind) for kind in KINDS]

@@ -4,12 +4,18 @@ An idle TCP connection may send only ten packets in its first round trip, so a w
 take four. Spread out, it takes two, and no piece is left crawling in on the slowest connection.
 """
 
+from pulsecast.protocol.context import WIDE_CONNECTIONS
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.messages import Part
 
 LEAST_BYTES = 14_000  # about those ten packets
 MAX_WAITING_BYTES = 32 << 20  # for their other parts; past this, the oldest piece is lost
 UPKEEP_BYTES = 512  # counted for each part besides its own
+
+
+def lanes(connections: int) -> int:
+    """Those for bulk. A wide link keeps its first clear, since requests must not wait."""
+    return connections - (connections == WIDE_CONNECTIONS)
 
 
 def count(size_bytes: int, connections: int) -> int:

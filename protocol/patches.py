@@ -9,7 +9,7 @@ from pulsecast.protocol.download import Download, Inflow
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.features import SEGMENTS
 from pulsecast.protocol.history import History
-from pulsecast.protocol.messages import GATEWAYS, Coming, Have, Missing, Piece, Want
+from pulsecast.protocol.messages import GATEWAYS, Coming, Have, Missing, PassOn, Piece, Want
 from pulsecast.protocol.records import MIN_PIECE_BYTES, Version
 from pulsecast.protocol.scheduler import Scheduler
 from pulsecast.protocol.site_links import SiteLinks
@@ -109,6 +109,14 @@ class Patches:
             download.inflow.hear_of_feeding(message.is_fed if neighbour.is_origin else None)
             self._scheduler.expect(download, message.indices, neighbour)
 
+    def on_pass_on(self, neighbour: Neighbour, message: PassOn) -> None:
+        """What cannot be done is left undone, and the origin soon sends it another way."""
+        download, to = self.downloads.get(message.version), self.context.neighbours.get(message.to)
+        if neighbour.is_origin and download and to and to.can_read(download.version):
+            for index in message.indices:
+                if download.held >> index & 1:
+                    self._uploads.push(to, ServePiece(to.id, download.version, index))
+
     def _forward(self, version: Version, index: int) -> None:
         """Send a piece on to the gateways that count on this one, which saves them a round trip."""
         context, links = self.context, self._links
@@ -140,11 +148,12 @@ class Patches:
             self._unannounced[version.id] = download
             leisure_s = self._leisure_s(download)
             self.deadline = self._announced_at + (leisure_s or context.settings.have_s)
-            is_urgent = download.is_finished or (neighbour.is_origin and not leisure_s)
+            is_awaited = neighbour.is_origin or (download.inflow.is_fed and not neighbour.is_mate)
+            is_urgent = download.is_finished or (is_awaited and not leisure_s)
             if self.deadline <= context.now or is_urgent:
                 self.tick()
-            elif neighbour.is_origin:
-                self._tell(neighbour, download)
+            elif is_awaited and (origin := context.neighbours.get(context.publisher)):
+                self._tell(origin, download)
             download.timed_bytes += version.manifest.piece_size(index) * (
                 not version.is_provisional
             )

@@ -66,19 +66,18 @@ class Seeding:
         if len(self.waiting) == 1:
             self._unsent.extend(range(before, version.manifest.pieces))
             self._never_sent |= (1 << version.manifest.pieces) - (1 << before)
-            self.feeding.choice.note(version)
             self._offer_at_home()
             self.push()
 
     def drop_stream(self) -> None:
         if self.waiting and self.waiting[-1].is_provisional:
-            self.waiting.pop()
+            version = self.waiting.pop()
             if not self.waiting:
+                self.feeding.stop(version)
                 self._begin()
 
     def confirmed(self, neighbour: Neighbour) -> None:
         """The neighbour has told us of more pieces."""
-        self.feeding.choice.heard(neighbour)
         target = self._targets.get(neighbour)
         if target is None:
             return
@@ -119,8 +118,7 @@ class Seeding:
             is_late = waited_s > patience_s and not self.feeding.is_moving(neighbour, patience_s)
             if is_late or self.feeding.is_dead(neighbour):
                 self._give_up(neighbour, target)
-        if self.waiting:
-            self.feeding.review(self.waiting[0])
+        self.feeding.tick()
         self.push()
 
     def push(self) -> None:
@@ -129,6 +127,7 @@ class Seeding:
             return
         now = self.context.now
         willing = [(n, target) for n, target in self._targets.items() if not target.given_up]
+        self.feeding.pass_on(self.waiting[0])
         while self._unsent:
             ready = [(n, t) for n, t in willing if self._has_room(n, t)]
             if not ready:
@@ -143,10 +142,7 @@ class Seeding:
         if not self._unsent:
             self.feeding.feed(self.waiting[0])
             self._race(willing)
-        is_open = self.waiting[0].is_provisional
-        if is_open or (
-            willing and (self._unsent or any(self._is_awaited(n, t) for n, t in willing))
-        ):
+        if self._goes_on(willing):
             wait_s = FEEDING_TICK_S if self.feeding.is_on else MIN_PATIENCE_S / 4
             self.deadline = self.deadline if now < self.deadline < NEVER else now + wait_s
             return
@@ -154,10 +150,16 @@ class Seeding:
         self._offer(self.waiting.popleft())
         self._begin()
 
-    def _is_awaited(self, neighbour: Neighbour, target: _Target) -> bool:
-        if self.feeding.paces(neighbour):
-            return bool(target.unconfirmed)
-        return any(not self._confirmed >> index & 1 for index in target.unconfirmed)
+    def _goes_on(self, willing: list[tuple[Neighbour, _Target]]) -> bool:
+        """Once another patch waits, the slower sites are left to fetch the rest of this one."""
+        version = self.waiting[0]
+        if version.is_provisional or (willing and self._unsent):
+            return True
+        lacking = self.feeding.unfinished(version)
+        if any(lacking) and (all(lacking) or len(self.waiting) == 1):
+            return True
+        awaited = (i for n, t in willing if not self.feeding.paces(n) for i in t.unconfirmed)
+        return any(not self._confirmed >> index & 1 for index in awaited)
 
     def _has_room(self, neighbour: Neighbour, target: _Target) -> bool:
         if self.feeding.paces(neighbour):
@@ -180,7 +182,7 @@ class Seeding:
         target.unconfirmed[index] = target.sent_at = self.context.now
         self._never_sent &= ~(1 << index)
         self.feeding.sent(neighbour, index)
-        if neighbour.site and not neighbour.is_mate:
+        if self.feeding.paces(neighbour) or (neighbour.site and not neighbour.is_mate):
             self.context.send(neighbour, Coming(version.id, [index], self.feeding.paces(neighbour)))
         self._uploads.push(neighbour, ServePiece(neighbour.id, version, index))
 
@@ -223,8 +225,7 @@ class Seeding:
             self._never_sent = (1 << version.manifest.pieces) - 1
             chosen = sorted(self._choose(version), key=lambda n: self._delay_s.get(n, 0.0))
             self._targets = {n: _Target(self.context.now) for n in chosen}
-            gateways = [n for n in chosen if not n.is_mate and links.is_welcome(n)]
-            self.feeding.begin(gateways, version, bool(links.told.mates))
+            self.feeding.begin(links.fed(chosen), version)
             self._offer_at_home()
         self.push()
 

@@ -5,6 +5,7 @@ the origin, unless the origin's own uplink is what limits it and it has mates en
 it is the gateway of the origin's site that has the same stripe.
 """
 
+from collections.abc import Iterable
 from statistics import median
 
 import msgspec
@@ -15,10 +16,11 @@ from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.features import PARTS, SITES
 from pulsecast.protocol.identity import PeerId
 from pulsecast.protocol.messages import GATEWAYS, Contact, Report, Site
+from pulsecast.protocol.partners import PartnerLinks
 from pulsecast.protocol.sites import Sites, rank_of, stripes
 
 LONG_S = 0.02  # a round trip over which slow start costs more than a few pieces take
-ORIGIN_GATEWAY_LINKS = 80  # for all sites together; wide, they take half the usual limit on files
+ORIGIN_GATEWAY_LINKS = 72  # for all sites together; wide, they take half the usual limit on files
 FEW_SITES = 20  # with more, lone workers are left to the mesh, which suits a crowd of them
 ENOUGH_MATES = 8  # with fewer, each would send more than a copy to seven other sites
 DIRECT_FACTOR = (
@@ -32,8 +34,10 @@ class SiteLinks:
     def __init__(self, context: Context, address_book: AddressBook, sites: Sites) -> None:
         self.context = context
         self.needed: dict[PeerId, Contact] = {}
+        self._upstreams: set[PeerId] = set()
         self.told = Site(context.settings.site, [], context.me, 0, 1)
         self._address_book, self._sites = address_book, sites
+        self.partners = PartnerLinks(context, sites)
         self._surplus: list[Neighbour] = []
         self._is_direct = False
 
@@ -48,7 +52,7 @@ class SiteLinks:
 
     def is_upstream(self, neighbour: Neighbour) -> bool:
         """Whether this gateway counts on that one, in the origin's site."""
-        return neighbour.id in self.needed and not (neighbour.is_mate or neighbour.is_origin)
+        return neighbour.id in self._upstreams and not (neighbour.is_mate or neighbour.is_origin)
 
     def is_downstream(self, neighbour: Neighbour) -> bool:
         """Whether that gateway counts on this one, in the origin's site."""
@@ -65,6 +69,12 @@ class SiteLinks:
         if site.gateways < 2:
             return self.told.welcomes_loners and not neighbour.is_mate
         return neighbour.is_mate or site.rank < self.told.welcome
+
+    def fed(self, among: Iterable[Neighbour]) -> list[Neighbour]:
+        """On the publisher: the gateways that it feeds. Its own site is one only beside others."""
+        welcome = [n for n in among if self.is_welcome(n)]
+        abroad = [n for n in welcome if not n.is_mate]
+        return welcome if abroad and not self.told.is_spared else abroad
 
     def is_surplus(self, neighbour: Neighbour) -> bool:
         """On the publisher: whether this is a member of another site that it has no use for."""
@@ -113,6 +123,10 @@ class SiteLinks:
                 self.greet(neighbour)
         if not context.is_publisher:
             self.needed = {c.peer: c for c in self._wanted() if c.peer != context.me}
+            self._upstreams = set(self.needed)
+            if sites.rank is not None and context.publisher in context.neighbours:
+                self.needed |= {c.peer: c for c in self.partners.wanted if c.peer != context.me}
+                self.partners.report()
         for neighbour in context.neighbours.values():
             is_long = LONG_S < neighbour.rtt_s < NEVER and not neighbour.is_mate
             if is_long and not neighbour.is_wide and self.serves(neighbour):

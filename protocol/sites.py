@@ -31,6 +31,21 @@ def stripes(rank: int | None, gateways: int, count: int = GATEWAYS) -> int:
     return sum(1 << stripe for stripe in own) * repeats & (1 << count) - 1
 
 
+def by_site(gateways: list[Neighbour]) -> dict[str, list[Neighbour]]:
+    """Two that list each other share a site, even while they differ on who is first in it."""
+    told = {n.id: n.site for n in gateways if n.site}
+    lists = {peer: {contact.peer for contact in site.mates} for peer, site in told.items()}
+    names = {peer: site.first for peer, site in told.items()}
+    for peer, listed in lists.items():
+        for mate in sorted(listed & lists.keys()):
+            if peer in lists[mate] and (gone := names[mate]) != (kept := names[peer]):
+                names = {p: kept if name == gone else name for p, name in names.items()}
+    groups: dict[str, list[Neighbour]] = {}
+    for gateway in gateways:
+        groups.setdefault(names[gateway.id], []).append(gateway)
+    return groups
+
+
 class Sites:
     """The part of the core that knows who is in its site."""
 

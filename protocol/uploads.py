@@ -134,7 +134,7 @@ class Uploads:
             self._turns[neighbour] = None
             self._take_turns()
             return
-        most = WIDE_CONNECTIONS + 1 if neighbour.is_wide and not is_block else IN_FLIGHT
+        most = WIDE_CONNECTIONS if neighbour.is_wide and not is_block else IN_FLIGHT
         while queue and neighbour.sending[is_block] < most:
             if is_block and not self._may_send_block(neighbour):
                 break

@@ -77,13 +77,13 @@ class End:
         if is_block or len(self.flows) == 1:
             self.flow.send_bulk(size, message, is_block)
             return
-        count = parts.count(size, len(self.flows)) if self.may_split else 1
+        count = parts.count(size, parts.lanes(len(self.flows))) if self.may_split else 1
         parcel = _Spread(message, count, count) if count > 1 else message
         self._outbox.extend([(size / count, parcel)] * count)
         self._take_pieces()
 
     def _take_pieces(self) -> None:
-        for flow in self.flows:
+        for flow in self.flows[-parts.lanes(len(self.flows)) :]:
             if self._outbox and not flow.has_piece:
                 flow.send_bulk(*self._outbox.popleft(), False)
 

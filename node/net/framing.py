@@ -64,12 +64,12 @@ class Chunker:
         self._outbox = outbox
         self._begun: list[Queued | None] = [None for _ in Priority]
 
-    def take(self, limit: int, first: Priority) -> Batch:
-        """About `limit` bytes. No message is begun that is more urgent than `first`."""
+    def take(self, limit: int, first: Priority, last: Priority = Priority.BLOCK) -> Batch:
+        """About `limit` bytes. Only messages with priorities from `first` to `last` are begun."""
         runs: list[Data] = []
         joined, size, finished = bytearray(), 0, []
         for priority, queue in zip(_PRIORITIES, self._outbox.queues, strict=True):
-            while size < limit and (self._begun[priority] or (queue and priority >= first)):
+            while size < limit and (self._begun[priority] or (queue and first <= priority <= last)):
                 (part, *later), is_answer, ends_turn = self._begun[priority] or queue.popleft()
                 part, rest = part[: limit - size], part[limit - size :]
                 left = (rest, *later) if len(rest) else tuple(later)

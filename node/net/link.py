@@ -116,7 +116,10 @@ class Link:
         if isinstance(message, Announce) and message.manifest:
             self._announced_at = time.monotonic()
         priority = message.priority if answering is None else answering
-        is_answer, ways = answering is not None, len(self.carriers) if self._may_split else 1
+        is_answer, ways = (
+            answering is not None,
+            parts.lanes(len(self.carriers)) if self._may_split else 1,
+        )
         if isinstance(message, Piece) and parts.count(len(message.data), ways) > 1:
             for part in parts.split(next(self._numbers), messages.encode(message), ways):
                 is_last = part.index == part.count - 1
@@ -127,7 +130,7 @@ class Link:
             self._outbox.put(priority, messages.encode_in_parts(message), is_answer)
         if self._outbox.memory_bytes > MAX_OUTBOX_BYTES:
             asyncio.get_running_loop().call_soon(self.close, "it does not read what it asks for")
-        for waker in self._wakers:
+        for waker in self._wakers[: 1 if priority is Priority.CONTROL else None]:
             waker.set()
 
     def widen(self, may_split: bool = False) -> None:
@@ -191,7 +194,9 @@ class Link:
             if not is_first:  # only a wide link's peer keeps a piece that overtakes its manifest
                 fresh = time.monotonic() - self._announced_at < ANNOUNCE_LEAD_S
                 first = Priority.BLOCK if fresh and not self.is_wide else Priority.PIECE
-            runs, taken, finished = chunker.take(upload.portion(size), first)
+            is_clear = is_first and parts.lanes(len(self.carriers)) < len(self.carriers)
+            last = Priority.CONTROL if is_clear else Priority.BLOCK
+            runs, taken, finished = chunker.take(upload.portion(size), first, last)
             if not taken:
                 waker.clear()
                 await waker.wait()

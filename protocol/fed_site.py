@@ -1,0 +1,174 @@
+"""One site as the origin sees it during one patch: what it has, what is on its way, and by where.
+
+Many connections that overflow one queue end with very unequal windows, and the last pieces crawl
+in on the slowest. So the site as a whole has a window, which follows the delay in its queue.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+
+from pulsecast.protocol import parts
+from pulsecast.protocol.context import NEVER, WIDE_CONNECTIONS, Neighbour
+
+FIRST_RATE = 25e6  # bytes a second that a site's link is taken to carry, until it shows otherwise
+FIRST_QUEUE_S, FIRST_PIECES = 0.05, 56  # its first window is that long a queue, and no more pieces
+LEAST_BYTES = 256 << 10  # of a window; delay on a busy host can pass for a queue
+SHORT_QUEUE_S, LONG_QUEUE_S = 0.02, 0.06  # routers commonly buffer 0.1
+GROWTH, SHRINKAGE = 0.3, 0.2  # of a window, in pieces, for each that is confirmed
+DELAYS_KEPT = 8  # a busy host or a lost packet delays some pieces, and only a queue delays all
+STALE_S = 0.5  # after this, an idle path's last timing says nothing of it
+PROMPT_S = 0.04  # a window grows only if all of it was lately delivered within a trip and this
+RESTART = 1.3  # times its last size, since cold connections hold each piece for longer
+FIRST_DIRECT = 4  # pieces, however few of the last patch came from the origin itself
+
+
+@dataclass(slots=True, eq=False)
+class Flight:
+    """One piece on its way to a gateway."""
+
+    path: "Path"
+    gateway: Neighbour
+    index: int
+    sent_at: float
+    drained_at: float = NEVER
+
+
+@dataclass(slots=True, eq=False)
+class Path:
+    """A way into a site: from the origin itself, or from one gateway of a partner to one of its."""
+
+    trip_s: float  # from the origin's word until it hears that the piece is there, with no queue
+    cold_s: float = 0.0  # more, on connections that have been idle
+    source: "FedSite | None" = None
+    ends: tuple[Neighbour, Neighbour] | None = None
+    weight: float = 1.0  # of a flight in the site's window, since a longer path needs more of them
+    window: int = 2  # at first
+    flights: list[Flight] = field(default_factory=list)
+    latency_s: float = 0.0
+    timed_at: float = -NEVER
+    delivered: int = 0
+
+    @property
+    def has_room(self) -> bool:
+        """It is trusted with one more for each that it delivers."""
+        return len(self.flights) < self.window + self.delivered
+
+
+@dataclass(eq=False)
+class FedSite:
+    """Its window is in pieces."""
+
+    gateways: list[Neighbour]
+    piece_bytes: int
+    began_at: float
+    covered: int = 0  # what it has, or is being sent
+    held: int = 0
+    raced: int = 0
+    longest_lull_s: float = 0.0
+    news_at: dict[Neighbour, float] = field(default_factory=dict)  # the first since each last spoke
+    flights: list[Flight] = field(default_factory=list)
+    detours: list[Path] = field(default_factory=list)
+    flying: float = 0.0  # the weight of its flights
+    giving: float = 0.0  # and of those that it is the source of
+    is_due: bool = True  # something has changed that may let a partner send it more
+    arrivals: deque[float] = field(default_factory=deque)  # within the last trip or so
+    delays_s: deque[float] = field(default_factory=lambda: deque(maxlen=DELAYS_KEPT))
+
+    def __post_init__(self) -> None:
+        self.rtt_s = min(0.5, *(gateway.rtt_s for gateway in self.gateways))
+        self.direct = Path(self.rtt_s, self._cold_trips(True) * self.rtt_s)
+        self.moved_at = self.began_at  # when it last confirmed a piece
+        first = FIRST_RATE * (self.rtt_s + FIRST_QUEUE_S) / self.piece_bytes
+        self.window = min(first, FIRST_PIECES)
+        self.direct.window = FIRST_PIECES
+
+    def follow(self, last: "FedSite") -> None:
+        """Start as the last patch ended. A thin origin would be late with all of a large burst."""
+        window = last.window * last.piece_bytes / self.piece_bytes
+        self.window = max(window, min(RESTART * window, self.window))
+        share = last.direct.delivered / max(last.held.bit_count(), 1)
+        self.direct.window = max(math.ceil(share * self.window), FIRST_DIRECT)
+
+    @property
+    def takes_direct(self) -> bool:
+        return self.direct.has_room or not self.detours
+
+    @property
+    def load(self) -> float:
+        """The share of its window in use."""
+        return self.flying / max(self.window, 2)
+
+    def add_detour(
+        self, source: "FedSite", ends: tuple[Neighbour, Neighbour], rtt_s: float
+    ) -> None:
+        is_wide = any(contact.peer == ends[1].id for contact in ends[0].partners)
+        trip_s = (source.rtt_s + rtt_s + self.rtt_s) / 2
+        weight = min((self.rtt_s + FIRST_QUEUE_S) / (trip_s + FIRST_QUEUE_S), 1.0)
+        self.detours.append(Path(trip_s, self._cold_trips(is_wide) * rtt_s, source, ends, weight))
+
+    def expected_s(self, path: Path, now: float) -> float:
+        """How long a piece would take that way."""
+        if path.flights:
+            waited_s = now - path.flights[len(path.flights) // 3].sent_at
+            return max(path.latency_s or path.trip_s + path.cold_s, waited_s)
+        if now - path.timed_at < STALE_S:
+            return path.latency_s
+        return path.trip_s + path.cold_s + max(min(self.delays_s, default=0.0), 0.0)
+
+    def depart(self, path: Path, gateway: Neighbour, index: int, now: float) -> None:
+        flight = Flight(path, gateway, index, now, now if path.source else NEVER)
+        self.covered |= 1 << index
+        self.flights.append(flight)
+        path.flights.append(flight)
+        self._count(path, 1)
+
+    def confirm(self, held: int, now: float) -> None:
+        self.longest_lull_s = max(self.longest_lull_s, now - self.moved_at)
+        self.held, self.covered, self.moved_at = self.held | held, self.covered | held, now
+        self.is_due = True
+        for gateway in self.gateways:
+            if self.news_at.get(gateway, -NEVER) <= gateway.heard_at:
+                self.news_at[gateway] = now
+        for flight in [flight for flight in self.flights if held >> flight.index & 1]:
+            if not self.raced >> flight.index & 1:  # or else it is not known which way it came
+                self._learn(flight, now)
+            self.end(flight)
+
+    def end(self, flight: Flight) -> None:
+        """It has arrived, or is given up."""
+        self.flights.remove(flight)
+        flight.path.flights.remove(flight)
+        self._count(flight.path, -1)
+        self.covered &= ~(1 << flight.index) | self.held
+
+    def _cold_trips(self, is_wide: bool) -> int:
+        """That slow start adds to a piece, as a window doubles from ten packets."""
+        share = self.piece_bytes / parts.count(
+            self.piece_bytes, parts.lanes(WIDE_CONNECTIONS) if is_wide else 1
+        )
+        return int(math.log2(share / parts.LEAST_BYTES + 1))
+
+    def _count(self, path: Path, flights: int) -> None:
+        self.flying += flights * path.weight
+        if source := path.source:
+            source.giving += (
+                flights * (source.rtt_s + FIRST_QUEUE_S) / (path.trip_s + FIRST_QUEUE_S)
+            )
+
+    def _learn(self, flight: Flight, now: float) -> None:
+        path, latency_s = flight.path, now - flight.sent_at
+        is_quicker = not 0 < path.latency_s < latency_s
+        path.latency_s += (latency_s - path.latency_s) / (1 if is_quicker else 4)
+        path.timed_at, path.delivered = now, path.delivered + 1
+        self.arrivals.append(now)
+        while self.arrivals[0] < now - self.rtt_s - PROMPT_S:
+            self.arrivals.popleft()
+        if flight.drained_at == NEVER:
+            return
+        self.delays_s.append(now - flight.drained_at - path.trip_s)
+        if (delay_s := min(self.delays_s)) < SHORT_QUEUE_S and self.load > 0.8:
+            self.window += GROWTH * (path.source is not None or len(self.arrivals) > self.window)
+        elif delay_s > LONG_QUEUE_S:
+            least = min(LEAST_BYTES / self.piece_bytes, FIRST_PIECES)
+            self.window = max(self.window - SHRINKAGE, min(least, self.window))
