@@ -19,6 +19,7 @@ GROWTH, SHRINKAGE = 0.3, 0.2  # of a window, in pieces, for each that is confirm
 DELAYS_KEPT = 8  # a busy host or a lost packet delays some pieces, and only a queue delays all
 STALE_S = 0.5  # after this, an idle path's last timing says nothing of it
 PROMPT_S = 0.04  # a window grows only if all of it was lately delivered within a trip and this
+AMPLE = 2.5  # times that; a shallow queue drops what a larger window adds, and shows no delay
 RESTART = 1.3  # times its last size, since cold connections hold each piece for longer
 FIRST_DIRECT = 4  # pieces, however few of the last patch came from the origin itself
 
@@ -167,8 +168,9 @@ class FedSite:
         if flight.drained_at == NEVER:
             return
         self.delays_s.append(now - flight.drained_at - path.trip_s)
-        if (delay_s := min(self.delays_s)) < SHORT_QUEUE_S and self.load > 0.8:
+        is_ample = self.held.bit_count() > self.window / 2 > AMPLE * len(self.arrivals) / 2
+        if (delay_s := min(self.delays_s)) < SHORT_QUEUE_S and self.load > 0.8 and not is_ample:
             self.window += GROWTH * (path.source is not None or len(self.arrivals) > self.window)
-        elif delay_s > LONG_QUEUE_S:
+        elif delay_s > LONG_QUEUE_S or is_ample:
             least = min(LEAST_BYTES / self.piece_bytes, FIRST_PIECES)
-            self.window = max(self.window - SHRINKAGE, min(least, self.window))
+            self.window = max(self.window - SHRINKAGE * (1 + 2 * is_ample), min(least, self.window))

@@ -133,7 +133,12 @@ class Reassembler:
         if needed > len(self._buffers[priority]):
             # Blocks are nearly all of the largest size, and growing to it would copy them again.
             ample = limit if priority == Priority.BLOCK else min(4 * needed, limit)
-            buffer = np.empty(needed if self._tag & 4 else ample, np.uint8).data
+            size = needed if self._tag & 4 else ample
+            buffer = (
+                memoryview(bytearray(size))
+                if size < COPIED_BYTES
+                else np.empty(size, np.uint8).data
+            )
             buffer[:filled] = self._buffers[priority][:filled]
             self._buffers[priority] = buffer
 
