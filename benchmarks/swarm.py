@@ -15,6 +15,7 @@ from pulsecast.sim.regions import REGIONS
 
 SMALL_MODEL = {"model_mb": 2000}  # a 14 GB snapshot takes many minutes to simulate
 JOINERS = {"faults": [{"kind": "joiners", "count": 100, "at_s": -10}]}
+LATER = {"versions": 2, "step_s": 30}  # the origin learns from the first
 WARM = {"network.slow_start_after_idle": False}
 FAULTY = {"workers": 300}  # geo-1000's faults are tried on a fleet that is quicker to simulate
 NEW_SITE = {"kind": "joiners", "count": 32, "new_site": True, "regions": ["ap-south-1"], "at_s": 5}
@@ -48,8 +49,8 @@ GEO: dict[str, dict[str, Any]] = {
 SITES: dict[str, dict[str, Any]] = {
     "thin-links": {},
     "thin-warm": WARM,
-    "thin-origin": {"origin.up_mbit": 200},
-    "origin-inside": {"origin.in_site": True, "origin.region": "us-west-2"},
+    "thin-origin": {"origin.up_mbit": 200} | LATER,
+    "origin-inside": {"origin.in_site": True, "origin.region": "us-west-2"} | LATER,
     "mix": {},
     "mix-warm": WARM,
     "slow-site": {
@@ -60,7 +61,8 @@ SITES: dict[str, dict[str, Any]] = {
     "site-liars": {"faults": [{"kind": "liars"}]},
     "impostors": {"faults": [{"kind": "impostors", "at_s": -10}]},
 }
-ON_REQUEST = {"10000": {"workers": [site(500, REGIONS[n % 8], 200) for n in range(20)]}}
+TWENTY = {"workers": [site(500, REGIONS[n % 8], 200) for n in range(20)], "settle_s": 60}
+ON_REQUEST = {"10000": TWENTY}  # joining through one address takes half of that minute
 
 
 def one(job: tuple[str, int]) -> dict[str, float]:
@@ -78,6 +80,8 @@ def one(job: tuple[str, int]) -> dict[str, float]:
         "cpu_s": time.process_time() - started,
         "memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
     }
+    if result.versions > 1:
+        figures["later/bound"] = result.last_s_by_version[-1] / result.bound_s
     if result.site_copies:
         figures["site_copies"] = result.site_copies
         figures["worst_site"] = max(s.copies_in for s in result.sites if s.workers)

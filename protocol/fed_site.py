@@ -10,9 +10,11 @@ from dataclasses import dataclass, field
 
 from pulsecast.protocol import parts
 from pulsecast.protocol.context import NEVER, WIDE_CONNECTIONS, Neighbour
+from pulsecast.protocol.features import PARTS
 
 FIRST_RATE = 25e6  # bytes a second that a site's link is taken to carry, until it shows otherwise
 FIRST_QUEUE_S, FIRST_PIECES = 0.05, 56  # its first window is that long a queue, and no more pieces
+FIRST_SMALL_PIECES = 32  # which slow start does not hold back
 LEAST_BYTES = 256 << 10  # of a window; delay on a busy host can pass for a queue
 SHORT_QUEUE_S, LONG_QUEUE_S = 0.02, 0.06  # routers commonly buffer 0.1
 GROWTH, SHRINKAGE = 0.3, 0.2  # of a window, in pieces, for each that is confirmed
@@ -20,6 +22,8 @@ DELAYS_KEPT = 8  # a busy host or a lost packet delays some pieces, and only a q
 STALE_S = 0.5  # after this, an idle path's last timing says nothing of it
 PROMPT_S = 0.04  # a window grows only if all of it was lately delivered within a trip and this
 AMPLE = 2.5  # times that; a shallow queue drops what a larger window adds, and shows no delay
+LOST_S = 1.0  # a piece that is so late has been lost, or the window is far too large
+EARNED = 3  # pieces on detours, for each that it has
 RESTART = 1.3  # times its last size, since cold connections hold each piece for longer
 FIRST_DIRECT = 4  # pieces, however few of the last patch came from the origin itself
 
@@ -67,6 +71,7 @@ class FedSite:
     held: int = 0
     raced: int = 0
     longest_lull_s: float = 0.0
+    latest_sent_at: float = 0.0  # of any piece that has arrived
     news_at: dict[Neighbour, float] = field(default_factory=dict)  # the first since each last spoke
     flights: list[Flight] = field(default_factory=list)
     detours: list[Path] = field(default_factory=list)
@@ -81,7 +86,8 @@ class FedSite:
         self.direct = Path(self.rtt_s, self._cold_trips(True) * self.rtt_s)
         self.moved_at = self.began_at  # when it last confirmed a piece
         first = FIRST_RATE * (self.rtt_s + FIRST_QUEUE_S) / self.piece_bytes
-        self.window = min(first, FIRST_PIECES)
+        is_small = parts.count(self.piece_bytes, WIDE_CONNECTIONS) == 1
+        self.window = min(first, FIRST_SMALL_PIECES if is_small else FIRST_PIECES)
         self.direct.window = FIRST_PIECES
 
     def follow(self, last: "FedSite") -> None:
@@ -100,6 +106,23 @@ class FedSite:
         """The share of its window in use."""
         return self.flying / max(self.window, 2)
 
+    @property
+    def takes_detour(self) -> bool:
+        """Its link may be far thinner than its first window assumes, so it has to earn them."""
+        detoured = len(self.flights) - len(self.direct.flights)
+        return self.load < 1 and detoured < EARNED * self.held.bit_count()
+
+    @property
+    def rate(self) -> float:
+        """In bytes a second, from the start."""
+        return self.held.bit_count() * self.piece_bytes / max(self.moved_at - self.began_at, 0.01)
+
+    def is_free(self, gateway: Neighbour) -> bool:
+        """Whether one of the origin's connections to it is idle."""
+        lanes = parts.lanes(WIDE_CONNECTIONS) if gateway.is_wide else 1
+        each = parts.count(self.piece_bytes, lanes) if PARTS in gateway.features else 1
+        return gateway.sending[0] * each < lanes
+
     def add_detour(
         self, source: "FedSite", ends: tuple[Neighbour, Neighbour], rtt_s: float
     ) -> None:
@@ -116,6 +139,12 @@ class FedSite:
         if now - path.timed_at < STALE_S:
             return path.latency_s
         return path.trip_s + path.cold_s + max(min(self.delays_s, default=0.0), 0.0)
+
+    def is_lost(self, path: Path, now: float) -> bool:
+        """Whether far later pieces have overtaken its oldest, or else nothing comes any more."""
+        wait_s = LOST_S + 2 * max(self.longest_lull_s, path.trip_s + path.cold_s)
+        sent_at = path.flights[0].sent_at
+        return max(self.latest_sent_at - sent_at, now - max(self.moved_at, sent_at)) > wait_s
 
     def depart(self, path: Path, gateway: Neighbour, index: int, now: float) -> None:
         flight = Flight(path, gateway, index, now, now if path.source else NEVER)
@@ -162,15 +191,23 @@ class FedSite:
         is_quicker = not 0 < path.latency_s < latency_s
         path.latency_s += (latency_s - path.latency_s) / (1 if is_quicker else 4)
         path.timed_at, path.delivered = now, path.delivered + 1
+        self.latest_sent_at = max(self.latest_sent_at, flight.sent_at)
         self.arrivals.append(now)
         while self.arrivals[0] < now - self.rtt_s - PROMPT_S:
             self.arrivals.popleft()
-        if flight.drained_at == NEVER:
-            return
-        self.delays_s.append(now - flight.drained_at - path.trip_s)
-        is_ample = self.held.bit_count() > self.window / 2 > AMPLE * len(self.arrivals) / 2
-        if (delay_s := min(self.delays_s)) < SHORT_QUEUE_S and self.load > 0.8 and not is_ample:
-            self.window += GROWTH * (path.source is not None or len(self.arrivals) > self.window)
-        elif delay_s > LONG_QUEUE_S or is_ample:
-            least = min(LEAST_BYTES / self.piece_bytes, FIRST_PIECES)
-            self.window = max(self.window - SHRINKAGE * (1 + 2 * is_ample), min(least, self.window))
+        if flight.drained_at < NEVER:
+            self.delays_s.append(now - flight.drained_at - path.trip_s)
+            self._resize(path, latency_s)
+
+    def _resize(self, path: Path, latency_s: float) -> None:
+        delay_s, lately = min(self.delays_s), len(self.arrivals)
+        least = min(LEAST_BYTES / self.piece_bytes, FIRST_PIECES, self.window)
+        is_ample = len(self.direct.flights) > AMPLE * lately
+        if not path.source and latency_s > path.trip_s + path.cold_s + LOST_S:
+            self.window = max(self.window / 2, least)
+        elif is_ample and self.held.bit_count() > self.window:
+            self.window = max(self.window - 3 * SHRINKAGE, least)
+        elif delay_s > LONG_QUEUE_S:
+            self.window = max(self.window - SHRINKAGE, least)
+        elif delay_s < SHORT_QUEUE_S and self.load > 0.8 and (path.source or lately > self.window):
+            self.window += GROWTH

@@ -1,31 +1,26 @@
 """The origin seeing each site to a copy of its own, through that site's gateways.
 
-Each piece goes by whichever path has lately been quicker: from the origin itself, or from a partner
-site that has it. While the origin's uplink has room that is nearly always the origin. Once it is
-full, its queue grows, and partners take over as much as it cannot carry.
+While its uplink suffices, the origin sends every piece itself, which takes one hop and no request.
+Once it is late with every site, it has partner sites pass on what they hold, and itself sends only
+what they cannot. It decides each piece's way, so none reaches a site twice.
 """
 
 from collections.abc import Callable
 
-from pulsecast.protocol import masks, parts
-from pulsecast.protocol.context import NEVER, WIDE_CONNECTIONS, Context, Neighbour
-from pulsecast.protocol.features import PARTS
+from pulsecast.protocol import masks
+from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.fed_site import LONG_QUEUE_S, FedSite, Path
 from pulsecast.protocol.messages import Coming, PassOn
 from pulsecast.protocol.records import Version
 from pulsecast.protocol.sharing import FIRST_PATIENCE_S
 from pulsecast.protocol.sites import by_site
+from pulsecast.protocol.sufficiency import Sufficiency
 
 SILENT_S = 0.25  # a live gateway tells of each piece that reaches its site, sooner than this
 RACED_SHARE = 0.08  # of a patch, that may be sent to a site twice
 COLD_TRIPS = 4.0  # that a piece may take on connections that have been idle
-LOST_S = 1.0  # besides what its site's other pieces take, before a partner is given up
-SLOWER = 2.0  # than the origin's own path, a detour may always be while that takes no more
+SLOWER = 2.0  # than the origin's own path, a detour may always be
 BUSY, BACKLOG = 0.7, 2  # the share of its window that a burdened site gives, and pieces left over
-# The origin is taken to suffice for so few sites, or if it sent most of the last patch itself.
-FEW_SITES, MOST = 4, 0.8
-# No detour is then used for as long as that many cold pieces take, unless they are this late.
-STARTING, ON_TIME = 3.0, 1.4
 
 
 class Feeding:
@@ -37,7 +32,7 @@ class Feeding:
         self._sites: dict[str, FedSite] = {}  # they outlast a patch, for their windows
         self._site_of: dict[Neighbour, FedSite] = {}
         self._tally = masks.Tally()  # of the sites that each piece has been sent to
-        self._may_suffice = True  # the origin's uplink, for all sites
+        self._sufficiency = Sufficiency()
 
     @property
     def is_on(self) -> bool:
@@ -45,9 +40,8 @@ class Feeding:
 
     def begin(self, gateways: list[Neighbour], version: Version) -> None:
         size, now, before = version.manifest.piece_bytes, self.context.now, self._sites
-        groups, held = by_site(gateways), sum(site.held.bit_count() for site in before.values())
-        own = sum(site.direct.delivered for site in before.values())
-        self._may_suffice = own > MOST * held if held else len(groups) <= FEW_SITES
+        groups = by_site(gateways)
+        self._sufficiency.begin(list(before.values()), len(groups))
         self._sites, self._tally = {}, masks.Tally()
         for name, group in groups.items():
             self._sites[name] = FedSite(group, size, now)
@@ -74,10 +68,8 @@ class Feeding:
     def has_room(self, gateway: Neighbour) -> bool:
         """For a piece that no site has yet."""
         site = self._site_of[gateway]
-        has_share = len(site.direct.flights) + 1 <= site.window / len(self._sites)
-        if not (
-            (site.load < 1 or has_share) and site.takes_direct and self._is_free(gateway, site)
-        ):
+        has_share = len(site.direct.flights) + 1 <= max(site.window / len(self._sites), 1)
+        if not ((site.load < 1 or has_share) and site.takes_direct and site.is_free(gateway)):
             return False
         return not self._is_burdened(site) or all(map(self._is_burdened, self._live()))
 
@@ -129,25 +121,25 @@ class Feeding:
                 _close(other, path)
 
     def tick(self) -> None:
-        now = self.context.now
-        for site in self._live():
+        now, sites = self.context.now, self._live()
+        for site in sites:
             site.is_due = True
-            wait_s = LOST_S + 2 * max(site.longest_lull_s, site.direct.latency_s)
-            for path in [path for path in site.detours if path.flights]:
-                if now - path.flights[0].sent_at > wait_s + COLD_TRIPS * path.trip_s:
-                    _close(site, path)
+            for path in [path for path in site.detours if path.flights and site.is_lost(path, now)]:
+                _close(site, path)
+        if sites:
+            self._sufficiency.review(sites, now)
 
     def pass_on(self, version: Version) -> None:
-        """Use the detours that are quicker than the origin, or nearly so where it takes no more."""
+        """Fill each site's window from its partners, by the quickest detours first."""
         now = self.context.now
-        for site in self._live():
-            if not (site.is_due and site.load < 1 and site.detours):
+        for site in () if self._sufficiency.holds else self._live():
+            if not (site.is_due and site.takes_detour):
                 continue
             site.is_due = False
             limit_s = self._worth_waiting_s(site, version)
             timed = [(site.expected_s(path, now), path) for path in site.detours]
             for expected_s, path in sorted(timed, key=lambda pair: pair[0]):
-                if expected_s > limit_s or site.load >= 1:
+                if expected_s > limit_s or not site.takes_detour:
                     break
                 self._use(site, path, version)
 
@@ -155,8 +147,10 @@ class Feeding:
         """Call it once every piece has been sent somewhere."""
         full = (1 << version.manifest.pieces) - 1
         for site in self._live():
-            while site.load < 1 and (lacking := full & ~site.covered or self._late(site, version)):
-                free = [gateway for gateway in site.gateways if self._is_free(gateway, site)]
+            while (site.load < 1 or not site.direct.flights) and (
+                lacking := full & ~site.covered or self._late(site, version)
+            ):
+                free = [gateway for gateway in site.gateways if site.is_free(gateway)]
                 if not free:
                     break
                 index = next(masks.members(self._most_useful(site, lacking)))
@@ -166,24 +160,11 @@ class Feeding:
     def _live(self) -> list[FedSite]:
         return [site for site in self._sites.values() if site.gateways and self.is_on]
 
-    def _is_free(self, gateway: Neighbour, site: FedSite) -> bool:
-        """Whether one of its connections is idle."""
-        connections = parts.lanes(WIDE_CONNECTIONS) if gateway.is_wide else 1
-        each = parts.count(site.piece_bytes, connections) if PARTS in gateway.features else 1
-        return gateway.sending[0] * each < connections
-
     def _worth_waiting_s(self, site: FedSite, version: Version) -> float:
-        """The longest that a detour may take. If the origin takes no more, any in time will do."""
-        now, direct = self.context.now, site.direct
-        expected_s, cold_s = site.expected_s(direct, now), direct.trip_s + direct.cold_s
-        is_starting = now < site.began_at + STARTING * cold_s and expected_s < ON_TIME * cold_s
-        if is_starting and self._may_suffice:
-            return 0.0  # only slow start is holding the origin back
-        if any(self._is_free(gateway, site) for gateway in site.gateways):
-            return expected_s
-        left = version.manifest.pieces - site.covered.bit_count()
-        rest_s = left * (now - site.began_at) / site.held.bit_count() if site.held else 0.0
-        return max(SLOWER * expected_s, rest_s / 2)
+        """The longest that a detour may take: well within the time that the site still needs."""
+        now, left = self.context.now, version.manifest.pieces - site.covered.bit_count()
+        rest_s = left * (now - site.began_at) / site.held.bit_count()
+        return max(SLOWER * site.expected_s(site.direct, now), rest_s / 2)
 
     def _is_burdened(self, site: FedSite) -> bool:
         """Whether it gets new pieces faster than it can pass them on.
@@ -204,7 +185,7 @@ class Feeding:
         offered = giver.pieces.get(version.id, 0) & source.held
         most = max(2, 2 * site.window / path.weight / len(site.gateways))
         while offered & ~site.covered and path.has_room and len(path.flights) < most:
-            if site.load >= 1 or source.giving >= source.window:
+            if not site.takes_detour or source.giving >= source.window:
                 break
             indices.append(next(masks.members(self._tally.rarest(offered & ~site.covered))))
             self._depart(site, path, taker, indices[-1])

@@ -156,7 +156,7 @@ class Seeding:
         if version.is_provisional or (willing and self._unsent):
             return True
         lacking = self.feeding.unfinished(version)
-        if any(lacking) and (all(lacking) or len(self.waiting) == 1):
+        if any(lacking) and (2 * sum(lacking) > len(lacking) or len(self.waiting) == 1):
             return True
         awaited = (i for n, t in willing if not self.feeding.paces(n) for i in t.unconfirmed)
         return any(not self._confirmed >> index & 1 for index in awaited)

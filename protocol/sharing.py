@@ -17,6 +17,7 @@ FIRST_PATIENCE_S = (10.0, 60.0)  # for the first unit, if some are claimed: the 
 
 SITE_PIECES = 128  # that a site's gateways may have asked for outside, all together
 MEMBER_PATIENCE = 3.0  # times a gateway's, so that gateways repair a fault first
+FED_PATIENCE = 4.0
 TURNS = 4  # looks, after which any gateway may take a unit
 MAX_LAPSES = 2  # of one mate's claims in one download; then they are ignored
 MAX_CLAIMS = 4096  # remembered for one download
@@ -142,6 +143,8 @@ class Sharing:
             inflow.moved_at = now
         inflow.moved_at = min(inflow.moved_at, now)
         patience_s = max(PATIENCE_S[kind], inflow.longest_gap_s)
+        if inflow.is_fed:  # the origin makes good whatever it sees to be late
+            patience_s *= FED_PATIENCE
         patience_s *= MEMBER_PATIENCE if self._sites.rank is None else 1
         if inflow.claimed and not inflow.longest_gap_s and not inflow.stalls:
             patience_s = FIRST_PATIENCE_S[kind]

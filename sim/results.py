@@ -93,6 +93,7 @@ class Result:
     cross_site_bytes: float = 0.0  # per version, between sites or regions
     usd_per_version: float = 0.0
     projection: str = ""  # what it assumes, if no such hardware was measured
+    last_s_by_version: list[float] = field(default_factory=list)  # `last_s` is the longest
 
 
 def simulate(scenario: Scenario, on_progress: Callable[[float], None] = lambda _: None) -> Result:
@@ -202,6 +203,10 @@ def _summary(world: World) -> Result:
         cross_site_bytes=crossing_bytes,
         usd_per_version=crossing_bytes / 1e9 * scenario.network.usd_per_gb,
         projection=scenario.projection,
+        last_s_by_version=[
+            max((s.delivered_at[n] - s.signed_at for n in _counted(world, s)), default=0.0)
+            for s in propagations
+        ],
     )
 
 
