@@ -55,3 +55,12 @@ def machine() -> str:
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     cpu = named[1] if named else platform.machine()
     return f"{cpu}, {os.cpu_count()} cores, Python {platform.python_version()}"
+
+
+def cpu_times() -> tuple[float, float]:
+    """Seconds since boot that the machine has worked, and that a hypervisor has taken from it."""
+    user, nice, system, _, _, hard, soft, stolen = map(
+        int, Path("/proc/stat").read_text().split()[1:9]
+    )
+    tick_s = 1 / os.sysconf("SC_CLK_TCK")
+    return (user + nice + system + hard + soft) * tick_s, stolen * tick_s

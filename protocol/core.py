@@ -195,7 +195,6 @@ class Core:
             busy = fetching or bool(self.seeding.waiting) or self.uploads.busy
             if self.signer and not busy:
                 self.links.weigh_routes(self.reports.live(context.now))
-                self.links.partners.pair(self.links.fed(context.neighbours.values()))
             self.links.tick()
             self.membership.tick(self.stale, busy, bool(self.follower.working))
             self.mirroring.tick()

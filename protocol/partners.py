@@ -30,7 +30,7 @@ class PartnerLinks:
         self._changed_at = self._due_at = NEVER
 
     def pair(self, gateways: list[Neighbour]) -> None:
-        """On the publisher, between patches."""
+        """On the publisher, about once a second."""
         now, able = self.context.now, [n for n in gateways if PARTNERS in n.features]
         groups = [sorted(group, key=lambda n: rank_of(n.id)) for group in by_site(able).values()]
         groups.sort(key=lambda group: group[0].id)
@@ -57,7 +57,7 @@ class PartnerLinks:
         """On a gateway. Any link will do, and a worker behind a NAT may have no partner's."""
         neighbours, wanted = self.context.neighbours, {contact.peer for contact in self.wanted}
         origin = neighbours.get(self.context.publisher)
-        if origin is None or not (wanted and PARTNERS in origin.features):
+        if origin is None or PARTNERS not in origin.features:
             return
         others = [
             n

@@ -113,6 +113,8 @@ class SiteLinks:
 
     def tick(self) -> None:
         context, sites = self.context, self._sites
+        if context.is_publisher:
+            self.partners.pair(self.fed(context.neighbours.values()))
         if not sites.has_changed:
             return
         sites.has_changed = False

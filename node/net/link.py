@@ -12,6 +12,7 @@ from pulsecast.node.net.framing import Chunker, Data, Outbox, Reassembler, singl
 from pulsecast.node.net.instances import Instance
 from pulsecast.node.net.traffic import Meter, RateLimiter
 from pulsecast.protocol import events, messages, parts
+from pulsecast.protocol.context import WIDE_CONNECTIONS
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.handshake import MAX_HELLO_BYTES
 from pulsecast.protocol.identity import PeerId
@@ -194,7 +195,7 @@ class Link:
             if not is_first:  # only a wide link's peer keeps a piece that overtakes its manifest
                 fresh = time.monotonic() - self._announced_at < ANNOUNCE_LEAD_S
                 first = Priority.BLOCK if fresh and not self.is_wide else Priority.PIECE
-            is_clear = is_first and parts.lanes(len(self.carriers)) < len(self.carriers)
+            is_clear = is_first and self.is_wide and len(self.carriers) == WIDE_CONNECTIONS
             last = Priority.CONTROL if is_clear else Priority.BLOCK
             runs, taken, finished = chunker.take(upload.portion(size), first, last)
             if not taken:

@@ -17,7 +17,7 @@ from pulsecast.sim import host, load_scenario, simulate
 SEEDS = range(90)
 HOSTILE = (1, 4)  # a worker from the start, and a joiner
 HOSTILE_S = 12.0
-NEVER_SENT = ("Hello", "Refusal", "Ready")  # these are the transport's
+NEVER_SENT = ("Hello", "Refusal", "Ready", "Part", "Partners", "PassOn")  # by a worker's core
 SCENARIO = {
     **{
         "real_bytes": True,
@@ -52,11 +52,11 @@ def mutated(value, rng, seen):
     return rng.choice([None, value, *seen[:1]])
 
 
-def fuzz(monkeypatch, seed):
+def fuzz(monkeypatch, seed, victim=None):
     """Returns how many altered messages of each kind reached a core."""
     rng, seen, reached = Random(seed), [], Counter()
     victims = [kind for kind in messages.KINDS if kind.__name__ not in NEVER_SENT]
-    victim = victims[seed % len(victims)]
+    victim = victim or victims[seed % len(victims)]
     deliver = host.End.deliver
 
     def alter(end, message):
@@ -105,15 +105,15 @@ def without_range_check(self, neighbour, message, real=Snapshot.on_block):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "bug"),
+    ("owner", "name", "bug", "victim"),
     [
-        (records.Manifest, "has_piece", lambda *_: True),
-        (Snapshot, "on_block", without_range_check),
+        (records.Manifest, "has_piece", lambda *_: True, messages.Piece),
+        (Snapshot, "on_block", without_range_check, messages.Block),
     ],
     ids=["pieces are not checked", "a block's index is not checked"],
 )
-def test_it_finds_a_planted_bug(monkeypatch, owner, name, bug):
+def test_it_finds_a_planted_bug(monkeypatch, owner, name, bug, victim):
     monkeypatch.setattr(owner, name, bug)
     with pytest.raises(Exception, match=r"cannot be applied|out of range|did not converge|signed"):
         for seed in SEEDS:
-            fuzz(monkeypatch, seed)
+            fuzz(monkeypatch, seed, victim)

@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+from pulsecast.protocol import events, messages
 from pulsecast.protocol.actions import ServePiece
-from pulsecast.protocol.features import FEATURES, SITES
+from pulsecast.protocol.features import FEATURES, PARTNERS, PARTS, SITES
 from pulsecast.protocol.settings import Settings
 from pulsecast.sim import load_scenario, results, simulate
+from pulsecast.sim.regions import REGIONS
 from pulsecast.sim.world import World
 from tests.fleet import error_line, run
 
@@ -61,10 +63,8 @@ def test_sites_of_any_size_are_found_and_each_gets_one_copy():
 
 
 def test_without_sites_each_link_carries_several_copies():
-    world = World(scenario([site(6, region) for region in FAR]))
-    for host in world.hosts:
-        host.settings = Settings(features=FEATURES - {SITES})
-    assert ran(world).site_copies > 2 * three().site_copies
+    spec = scenario([site(6, region) for region in FAR])
+    assert without(SITES, spec).site_copies > 2 * simulate(spec).site_copies
 
 
 def test_names_part_sites_that_round_trips_cannot():
@@ -83,12 +83,96 @@ def test_a_name_joins_members_that_are_far_apart():
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_thin_origin_stops_feeding_and_sites_trade(overlap):
+def test_sites_pass_on_what_a_thin_origin_cannot_send(overlap):
     wide = three(patch_mb=30, overlap=overlap, codec="fast")
     thin = three(patch_mb=30, overlap=overlap, codec="fast", origin__up_mbit=50)
     assert wide.origin_copies == pytest.approx(3, abs=0.25)
     assert thin.origin_copies < 1.6
     assert max(wide.site_copies, thin.site_copies) < 1.3
+
+
+def without(feature, spec):
+    world = World(spec)
+    for host in world.hosts:
+        host.settings = Settings(features=FEATURES - {feature})
+    return ran(world)
+
+
+def test_more_sites_than_the_origin_can_feed_help_each_other():
+    spec = scenario(
+        [site(2, REGIONS[n % 8], 100) for n in range(16)], patch_mb=30, origin__up_mbit=500
+    )
+    result, alone = simulate(spec), without(PARTNERS, spec)
+    assert result.last_s < 1.7 * result.bound_s < alone.last_s / 1.3
+    assert max(s.copies_in for s in result.sites) < 1.3
+
+
+def test_spreading_pieces_shortens_slow_start():
+    spec = scenario(
+        [site(1, "ap-south-1")], patch_mb=0.1 * 256, network__slow_start_after_idle=True
+    )
+    first_s = []
+    for features in (FEATURES, FEATURES - {PARTS}):
+        world = World(spec)
+        world.origin.settings = Settings(features=features)
+        world.hosts[1].settings = world.origin.settings
+        world.clock.at(spec.settle_s, world._begin)
+        while not world.run_log.payload_bytes:
+            world.clock.run_until(world.clock.now + 0.01)
+        first_s.append(world.clock.now - spec.settle_s)
+    rtt_s = world.network.rtt_s(world.origin.place, world.hosts[1].place)
+    assert first_s[0] < 1.7 * rtt_s < 2.4 * rtt_s < first_s[1]
+
+
+THIN = {"patch_mb": 4, "versions": 4, "step_s": 12, "settle_s": 15}
+
+
+def test_a_thin_origin_is_as_quick_with_every_later_patch():
+    result = simulate(scenario([site(4, r, 10) for r in FAR], origin__up_mbit=10, **THIN))
+    assert len(result.last_s_by_version) == 4
+    assert max(result.last_s_by_version) == result.last_s < 1.7 * result.bound_s
+    assert result.origin_copies < 1.4
+
+
+def test_an_origin_learns_that_the_sites_links_were_the_limit():
+    world = World(scenario([site(4, r, 10) for r in FAR], origin__up_mbit=100, **THIN))
+    result, (*_, last) = ran(world), world.run_log.propagations.values()
+    assert last.origin_bytes == pytest.approx(3 * result.patch_bytes, rel=0.1)
+
+
+def test_a_partner_that_passes_nothing_on_costs_a_short_delay():
+    spec = scenario([site(4, region) for region in FAR], patch_mb=30, origin__up_mbit=200)
+    world, ignored = World(spec), []
+    world.clock.run_until(11)
+    world.workers[0].core._on_message[messages.PassOn] = lambda _, order: ignored.append(order)
+    result = ran(world)
+    assert ignored
+    assert result.last_s < 1.5 * simulate(spec).last_s
+
+
+def test_only_the_origin_can_have_pieces_passed_on():
+    world = World(scenario([site(2, region) for region in FAR]))
+    ran(world)
+    core = world.workers[0].core
+    origin = core.context.neighbours[world.origin.id]
+    asker, to = [n for n in core.context.neighbours.values() if n is not origin][:2]
+    order = messages.PassOn(core.history.newest.id, [0, 4000], to.id)
+    for sender, served in ((asker, []), (origin, [(to.id, 0)])):
+        world.clock.run_until(world.clock.now + 1)
+        actions = core.handle(events.Received(sender.id, order), world.clock.now)
+        assert [(a.peer, a.index) for a in actions if isinstance(a, ServePiece)] == served
+
+
+def test_a_slow_site_does_not_hold_back_the_next_patch():
+    groups = [site(3, FAR[0], 10), site(3, FAR[1]), site(3, FAR[2])]
+    slow, *fast = simulate(scenario(groups, patch_mb=20, versions=2, step_s=4)).sites
+    assert max(s.last_s for s in fast) < 3 < 16 < slow.last_s
+
+
+def test_a_slow_sites_gateways_are_not_taken_for_dead_between_its_bursts():
+    groups = [site(16, FAR[0], 10), site(2, FAR[1])]
+    slow, _ = simulate(scenario(groups, patch_mb=30)).sites
+    assert slow.copies_in < 1.15
 
 
 def test_an_origin_inside_a_site_learns_to_spare_its_link():

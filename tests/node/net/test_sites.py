@@ -1,5 +1,6 @@
 """Sites among real nodes. The star needs root, iproute2 and nftables."""
 
+import contextlib
 import time
 import urllib.request
 
@@ -8,8 +9,9 @@ import pytest
 
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
 from pulsecast.node.net import handshaking
-from pulsecast.protocol import site_links
+from pulsecast.protocol import parts, site_links
 from pulsecast.protocol.context import WIDE_CONNECTIONS
+from pulsecast.protocol.patches import Patches
 from tests.fleet import LOOPBACK, free_port, run, until
 
 ANY = "/ip4/0.0.0.0/tcp/4100"
@@ -82,7 +84,8 @@ def test_nodes_on_one_machine_are_one_site_with_no_setting(tmp_path):
 def test_a_long_link_between_sites_is_widened_and_carries_patches(tmp_path, monkeypatch):
     monkeypatch.setattr(site_links, "LONG_S", 0)
     monkeypatch.setattr(handshaking, "LONG_PATH_S", 0)
-    rng = np.random.default_rng(0)
+    rng, counts, add = np.random.default_rng(0), set(), parts.Joiner.add
+    monkeypatch.setattr(parts.Joiner, "add", lambda j, part: counts.add(part.count) or add(j, part))
     with (
         BlockingPublisher(tmp_path, listen=LOOPBACK, site="here") as publisher,
         BlockingSubscriber(publisher.invite, listen=LOOPBACK, site="there") as worker,
@@ -92,10 +95,39 @@ def test_a_long_link_between_sites_is_widened_and_carries_patches(tmp_path, monk
                 lambda n=node: [x.connections for x in n.status().neighbours] == [WIDE_CONNECTIONS]
             )
         for step in range(4):
-            weights = rng.standard_normal(1 << 21).astype(np.float16)
+            weights = rng.standard_normal(1 << 24).astype(np.float16)
             publisher.publish({"w": weights}, step)
             assert np.array_equal(worker.wait(step, timeout=30).weights()["w"], weights)
         assert worker.status().snapshots_applied == 1
+    assert max(counts) == WIDE_CONNECTIONS - 1
+
+
+def test_sites_pass_pieces_on_for_a_publisher_with_a_thin_uplink(tmp_path, monkeypatch):
+    passed, on_pass_on = [], Patches.on_pass_on
+    monkeypatch.setattr(
+        Patches, "on_pass_on", lambda *args: passed.extend(args[2].indices) or on_pass_on(*args)
+    )
+    rng = np.random.default_rng(0)
+    with contextlib.ExitStack() as stack:
+        publisher = BlockingPublisher(tmp_path, listen=LOOPBACK, site="home", upload_limit=2e6)
+        stack.enter_context(publisher).publish({"w": np.zeros(1 << 21, np.float16)}, 0)
+        workers = [
+            stack.enter_context(BlockingSubscriber(publisher.invite, listen=LOOPBACK, site=site))
+            for site in "abc"
+        ]
+        for worker in workers:
+            worker.wait(0, timeout=30)
+        neighbours = publisher._running().service.core.context.neighbours
+        until(lambda: [len(n.reach) for n in list(neighbours.values())] == [2] * 3)
+        before, weights = (
+            publisher.status().bytes_sent,
+            rng.standard_normal(1 << 21).astype(np.float16),
+        )
+        size = publisher.publish({"w": weights}, 1).result().patch_bytes
+        for worker in workers:
+            assert np.array_equal(worker.wait(1, timeout=60).weights()["w"], weights)
+        assert len(passed) > 200
+        assert publisher.status().bytes_sent - before < 2 * size
 
 
 def test_a_fleet_that_is_a_star_is_told_what_to_do(lan, fleet):
