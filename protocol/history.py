@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 
 from pulsecast.protocol.actions import Forget, StoreVersion
 from pulsecast.protocol.context import NEVER, Context, Neighbour
-from pulsecast.protocol.messages import Announce, Missing, WantManifests
+from pulsecast.protocol.messages import UNKNOWN_AGE_MS, Announce, Missing, WantManifests
 from pulsecast.protocol.records import Head, Order, Version, verify_head, versions_between
 
 NO_ORDER: Order = (0, 0)
@@ -156,7 +156,9 @@ class History:
             self.context.send(neighbour, Missing(message.version, 0, False))
         sent = 0
         while version and (not sent or version.order > message.after):
-            self.context.send(neighbour, Announce(version.signed_head, version.encoded, 1 << 40))
+            self.context.send(
+                neighbour, Announce(version.signed_head, version.encoded, UNKNOWN_AGE_MS)
+            )
             sent += 1
             previous = version.manifest.previous if sent < MANIFESTS_PER_ANSWER else None
             version = self.versions.get(previous or b"")
@@ -208,7 +210,7 @@ class History:
         assert self.head and self.newest
         is_news = may_attach and neighbour.head[:2] < self.head.order
         manifest = self.newest.encoded if is_news else None
-        age_ms = int(min((self.context.now - self.signed_at) * 1000, 1 << 40))
+        age_ms = int(min((self.context.now - self.signed_at) * 1000, UNKNOWN_AGE_MS))
         neighbour.head = max(neighbour.head, _rank(self.head))
         self.context.send(neighbour, Announce(self.signed_head, manifest, age_ms))
 

@@ -30,6 +30,7 @@ SignedHead: TypeAlias = Annotated[bytes, Meta(max_length=1024)]
 BLOB_PART_BYTES = 4 << 20
 MAX_REPORTS = 1024
 MAX_LISTED_PATCHES = 1024
+UNKNOWN_AGE_MS = 1 << 40  # of a head that may have been signed at any time
 MAX_KEPT = 64
 MAX_PARTNERS = 24
 MAX_TIMINGS = 8

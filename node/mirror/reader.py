@@ -18,12 +18,17 @@ from pulsecast.protocol.context import MIRROR
 from pulsecast.protocol.core import Core
 from pulsecast.protocol.errors import MALFORMED
 from pulsecast.protocol.history import MANIFESTS_PER_ANSWER
-from pulsecast.protocol.messages import MAX_MESSAGE_BYTES, Message, Missing, Priority
+from pulsecast.protocol.messages import (
+    MAX_MESSAGE_BYTES,
+    UNKNOWN_AGE_MS,
+    Message,
+    Missing,
+    Priority,
+)
 from pulsecast.protocol.records import Manifest
 
 LOOK_S = 0.1
 MAX_FILE_BYTES = MAX_MESSAGE_BYTES[Priority.BLOCK]
-UNKNOWN_AGE_MS = 1 << 40
 
 
 class MirrorReader:
