@@ -117,6 +117,14 @@ class FedSite:
         """In bytes a second, from the start."""
         return self.held.bit_count() * self.piece_bytes / max(self.moved_at - self.began_at, 0.01)
 
+    @property
+    def nearby(self) -> int:
+        """What its partners have, or are being sent."""
+        found = 0
+        for path in self.detours:
+            found |= path.source.covered if path.source else 0
+        return found
+
     def is_free(self, gateway: Neighbour) -> bool:
         """Whether one of the origin's connections to it is idle."""
         lanes = parts.lanes(WIDE_CONNECTIONS) if gateway.is_wide else 1

@@ -20,6 +20,7 @@ SILENT_S = 0.25  # a live gateway tells of each piece that reaches its site, soo
 RACED_SHARE = 0.08  # of a patch, that may be sent to a site twice
 COLD_TRIPS = 4.0  # that a piece may take on connections that have been idle
 SLOWER = 2.0  # than the origin's own path, a detour may always be
+RUNNING_DRY = 0.3  # of its window; a sparing origin leaves a busier site to its partners
 BUSY, BACKLOG = 0.7, 2  # the share of its window that a burdened site gives, and pieces left over
 
 
@@ -33,6 +34,7 @@ class Feeding:
         self._site_of: dict[Neighbour, FedSite] = {}
         self._tally = masks.Tally()  # of the sites that each piece has been sent to
         self._sufficiency = Sufficiency()
+        self._has_mates = False
 
     @property
     def is_on(self) -> bool:
@@ -40,7 +42,7 @@ class Feeding:
 
     def begin(self, gateways: list[Neighbour], version: Version) -> None:
         size, now, before = version.manifest.piece_bytes, self.context.now, self._sites
-        groups = by_site(gateways)
+        groups, self._has_mates = by_site(gateways), any(n.is_mate for n in gateways)
         self._sufficiency.begin(list(before.values()), len(groups))
         self._sites, self._tally = {}, masks.Tally()
         for name, group in groups.items():
@@ -148,12 +150,13 @@ class Feeding:
         full = (1 << version.manifest.pieces) - 1
         for site in self._live():
             while (site.load < 1 or not site.direct.flights) and (
-                lacking := full & ~site.covered or self._late(site, version)
+                lacking := self._to_send(site, full) or self._late(site, version)
             ):
                 free = [gateway for gateway in site.gateways if site.is_free(gateway)]
                 if not free:
                     break
-                index = next(masks.members(self._most_useful(site, lacking)))
+                useful = lacking & ~site.nearby or lacking  # it could then bring them to partners
+                index = next(masks.members(self._tally.rarest(useful)))
                 site.raced |= site.covered & 1 << index
                 self._send(min(free, key=lambda n: n.sending[0]), index)
 
@@ -192,12 +195,16 @@ class Feeding:
         if indices:
             self.context.send(giver, PassOn(version.id, indices, taker.id))
 
-    def _most_useful(self, site: FedSite, lacking: int) -> int:
-        """Those that no partner could bring it, and that it could then bring them."""
-        nearby = 0
-        for path in site.detours:
-            nearby |= path.source.covered if path.source else 0
-        return self._tally.rarest(lacking & ~nearby or lacking)
+    @property
+    def _is_sparing(self) -> bool:
+        """Whether its uplink would add little to those of its mates and the other sites."""
+        return self._has_mates and self._sufficiency.is_thin
+
+    def _to_send(self, site: FedSite, full: int) -> int:
+        lacking = full & ~site.covered
+        if not (self._is_sparing and site.flights):
+            return lacking
+        return lacking & ~site.nearby if site.load < RUNNING_DRY else 0
 
     def _late(self, site: FedSite, version: Version) -> int:
         """Pieces that are worth sending again, now that the site's link is falling idle."""

@@ -81,7 +81,8 @@ class Seeding:
         target = self._targets.get(neighbour)
         if target is None:
             return
-        held, now = neighbour.pieces.get(self.waiting[0].id, 0), self.context.now
+        version, now = self.waiting[0], self.context.now
+        held = neighbour.pieces.get(version.id, 0) & (1 << version.manifest.pieces) - 1
         if held & self._never_sent:  # it cannot have those, so its word is worth nothing
             self.left(neighbour)
             return

@@ -11,6 +11,7 @@ from pulsecast.protocol.fed_site import FedSite
 FEW_SITES = 4  # that it is taken to suffice for, until a patch has shown otherwise
 MOST = 0.7  # of the rate at which sites took the last patch
 LATE_S = 0.08  # beyond a trip, which is more than the queue that a window aims for
+THIN = 3.0  # times the rate of the middle site
 JUDGING_TRIPS = 8.0  # before which a rate says more of slow start than of the uplink
 
 
@@ -19,6 +20,7 @@ class Sufficiency:
 
     def __init__(self) -> None:
         self.holds = True
+        self.is_thin = False  # it does not hold, and the origin is hardly faster than one site
         self._best_rate = self._needed_rate = 0.0
 
     def begin(self, last: list[FedSite], sites: int) -> None:
@@ -35,6 +37,7 @@ class Sufficiency:
         is_short = spent_s > JUDGING_TRIPS * trip_s and self._best_rate < self._needed_rate
         if self.holds and (is_short or not self._needed_rate):
             self.holds = not all(_is_starved(site, now) for site in sites)
+        self.is_thin = not self.holds and self._best_rate < THIN * median_low(s.rate for s in sites)
 
 
 def _is_starved(site: FedSite, now: float) -> bool:

@@ -43,7 +43,7 @@ def test_loss_slow_start_and_small_windows_each_cost_time():
     clean = small(**far).last_s
     assert small(**far, network__loss=0.001).last_s > 1.2 * clean
     assert small(**far, network__slow_start_after_idle=True).last_s > 1.2 * clean
-    trips = 10 / (0.1 * WIDE_CONNECTIONS)
+    trips = 10 / (0.1 * (WIDE_CONNECTIONS - 1))
     assert small(**far, network__window_mb=0.1).last_s == pytest.approx(trips * 0.188, rel=0.15)
 
 
@@ -80,7 +80,7 @@ def test_a_seed_replays_exactly_whatever_the_hash_seed():
 def test_the_checkers_can_fail(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(CheckFailedError, match="did not sign"):
         patch.setattr(Manifest, "has_piece", lambda *_: True)
-        small(faults=[{"kind": "liars", "share": 0.3}])
+        small(topology="chain", faults=[{"kind": "liars", "share": 0.3}])
     with monkeypatch.context() as patch, pytest.raises(CheckFailedError, match="converge"):
         patch.setattr(Follower, "_start_work", lambda *_: None)
         small(workers=2)

@@ -100,7 +100,9 @@ def without(feature, spec):
 
 def test_more_sites_than_the_origin_can_feed_help_each_other():
     spec = scenario(
-        [site(2, REGIONS[n % 8], 100) for n in range(16)], patch_mb=30, origin__up_mbit=500
+        [site(2, REGIONS[n % 8], 100, site_rtt_ms=10) for n in range(16)],
+        patch_mb=30,
+        origin__up_mbit=500,
     )
     result, alone = simulate(spec), without(PARTNERS, spec)
     assert result.last_s < 1.7 * result.bound_s < alone.last_s / 1.3
@@ -148,6 +150,21 @@ def test_a_partner_that_passes_nothing_on_costs_a_short_delay():
     result = ran(world)
     assert ignored
     assert result.last_s < 1.5 * simulate(spec).last_s
+
+
+def test_a_gateway_that_offers_pieces_past_the_end_does_not_keep_the_origin_feeding():
+    world = World(scenario([site(2, region) for region in FAR], patch_mb=30))
+
+    def boast(_):
+        core = world.origin.core
+        assert core.seeding.waiting
+        everything = messages.Holdings(core.history.applied.id, [core.history.newest.id])
+        world.origin.handle(events.Received(world.workers[0].id, everything))
+
+    world.clock.at(13.2, boast)
+    ran(world)
+    world.clock.run_until(world.clock.now + 2)
+    assert not world.origin.core.seeding.waiting
 
 
 def test_only_the_origin_can_have_pieces_passed_on():
