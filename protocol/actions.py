@@ -61,6 +61,13 @@ class ServeBlock(Action, frozen=True):
     exactly: Version | None = None  # the anchor, if only that will do
 
 
+class FinishBlock(Action, frozen=True):
+    """Send the last of an answer that the core gave itself; answer `Drained`, as for a block."""
+
+    peer: PeerId
+    message: Message
+
+
 class ServeBlob(Action, frozen=True):
     peer: PeerId
     request: WantBlob

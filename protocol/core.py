@@ -33,6 +33,7 @@ from pulsecast.protocol.settings import Settings
 from pulsecast.protocol.signer import Signer
 from pulsecast.protocol.site_links import SiteLinks
 from pulsecast.protocol.sites import Sites
+from pulsecast.protocol.slices import Slices
 from pulsecast.protocol.sources import Sources
 from pulsecast.protocol.streams import Streams
 from pulsecast.protocol.uploads import Uploads
@@ -79,7 +80,8 @@ class Core:
         self.membership = Membership(context, self.address_book, history, sites, links, self._drop)
         self.mirroring = mirroring = Mirroring(context, history, sites)
         self.scheduler = scheduler = Scheduler(context, Sources(context, sites, links, mirroring))
-        self.uploads = Uploads(context)
+        self.slices = Slices(context)
+        self.uploads = Uploads(context, self.slices)
         self.reports = FleetReports(context, history, sites, self.address_book)
         self.patches = patches = Patches(
             context, history, scheduler, self.uploads, links, saved.pieces, self.reports.downloaded
@@ -99,6 +101,7 @@ class Core:
             self.patches,
             self.scheduler,
             self.uploads,
+            self.slices,
             self.seeding,
             self.reports,
         ]
@@ -148,6 +151,8 @@ class Core:
             messages.WantBlock: self._on_want_block,
             messages.Busy: scheduler.on_busy,
             messages.Block: self._on_block,
+            messages.Slice: self._on_slice,
+            messages.Getting: self._on_getting,
             messages.Reports: meter.lenient(self.reports.on_reports, 1),
             messages.Cancel: self.uploads.on_cancel,
             messages.Missing: self._on_missing,
@@ -497,6 +502,15 @@ class Core:
         if self.follower.snapshot:
             self.follower.snapshot.on_block(neighbour, message)
             self.scheduler.fill(neighbour, may_steal=True)
+
+    def _on_slice(self, neighbour: Neighbour, message: messages.Slice) -> None:
+        snapshot = self.follower.snapshot
+        if snapshot and (block := self.slices.on_slice(snapshot, neighbour, message)):
+            self._on_block(neighbour, block)
+
+    def _on_getting(self, neighbour: Neighbour, message: messages.Getting) -> None:
+        if self.follower.snapshot:
+            self.follower.snapshot.on_getting(neighbour, message)
 
     def _on_missing(self, neighbour: Neighbour, message: messages.Missing) -> bool:
         if neighbour.is_mirror and message.name in self.mirroring.entries:

@@ -34,6 +34,9 @@ UNKNOWN_AGE_MS = 1 << 40  # of a head that may have been signed at any time
 MAX_KEPT = 64
 MAX_PARTNERS = 24
 MAX_TIMINGS = 8
+FEW_BLOCKS = 16  # with more, joiners have enough to trade however they are sent
+SLICE_BYTES = 64 << 10
+MAX_SLICES = MAX_PIECE_BYTES // SLICE_BYTES + 1
 
 
 class Priority(IntEnum):
@@ -172,6 +175,7 @@ class WantBlock(Message, frozen=True):
     hash: Hash
     layout: Hash
     is_exact: bool = False  # a later version is of no use, so keep the anchor at hand
+    in_slices: bool = False  # though a whole `Block` will do
 
 
 class Block(Message, frozen=True):
@@ -180,6 +184,27 @@ class Block(Message, frozen=True):
     index: Index
     at: Hash  # the version that this is a block of
     frame: memoryview  # of the received message, since copying every block would be slow
+
+
+class Slice(Message, frozen=True):
+    """One of `count` consecutive runs of a `Block`'s frame."""
+
+    priority = Priority.BLOCK
+    anchor: Hash
+    index: Index
+    at: Hash
+    tag: Annotated[bytes, Meta(max_length=8)]  # tells apart two frames of the same block
+    number: Index
+    count: Annotated[int, Meta(ge=1, le=MAX_SLICES)]
+    data: Annotated[bytes, Meta(max_length=SLICE_BYTES)]
+    is_unchecked: bool = False  # the sender passes it on as it came
+
+
+class Getting(Message, frozen=True):
+    """All the blocks that are now reaching the sender in slices, which it would pass on."""
+
+    anchor: Hash
+    mask: Annotated[int, Meta(ge=0, lt=1 << FEW_BLOCKS)]
 
 
 class Cancel(Message, frozen=True):
@@ -327,7 +352,7 @@ KINDS: tuple[type[Message], ...] = (
     *(Hello, Refusal, Ping, Pong, WantPeers, Peers, Announce, WantManifests, Holdings, Have),
     *(HaveBlocks, Want, Piece, WantBlock, Block, Cancel, Missing, WantBlob, BlobPart),
     *(Ready, Reports, NextSegment, Site, Claim, Coming, Busy, Part),
-    *(Partners, Reach, PassOn),
+    *(Partners, Reach, PassOn, Slice, Getting),
 )
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 _DECODERS: list[msgspec.msgpack.Decoder[Any]] = [msgspec.msgpack.Decoder(kind) for kind in KINDS]

@@ -8,7 +8,7 @@ that no unit waits long behind a busy peer. A unit that is late all the same is 
 from pulsecast.protocol import masks
 from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.download import Download
-from pulsecast.protocol.messages import MAX_INDICES, Busy, Cancel, Want, WantBlock
+from pulsecast.protocol.messages import FEW_BLOCKS, MAX_INDICES, Busy, Cancel, Want, WantBlock
 from pulsecast.protocol.mirroring import WINDOWS
 from pulsecast.protocol.sharing import LOOK_S
 from pulsecast.protocol.sources import NEAR_S, Sources
@@ -208,7 +208,8 @@ class Scheduler:
             return
         for index in indices:
             subject = version.id, index, download.hashes[index], version.manifest.layout
-            context.send(neighbour, WantBlock(*subject, context.settings.skips_steps))
+            manner = context.settings.skips_steps, download.count <= FEW_BLOCKS
+            context.send(neighbour, WantBlock(*subject, *manner))
 
     def _learn(self, neighbour: Neighbour, kind: bool, latency_s: float) -> None:
         settings = self.context.settings

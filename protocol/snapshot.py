@@ -10,7 +10,7 @@ from pulsecast.protocol.actions import StoreBlock
 from pulsecast.protocol.context import ALL, Context, Neighbour
 from pulsecast.protocol.download import Download
 from pulsecast.protocol.events import SnapshotOpened
-from pulsecast.protocol.messages import Block, HaveBlocks
+from pulsecast.protocol.messages import FEW_BLOCKS, Block, Getting, HaveBlocks, Slice
 from pulsecast.protocol.records import Order, Version
 from pulsecast.protocol.scheduler import Scheduler
 
@@ -26,6 +26,10 @@ class Snapshot:
         self.download: Download | None = None  # once the store has opened it
         self.latest = anchor.order  # the latest version that a block is of
         self.senders: dict[int, Neighbour] = {}  # of blocks that are not checked yet
+        self.hearsay: set[tuple[Neighbour, int]] = set()  # those that the sender had not checked
+        self.arriving = 0  # in slices
+        self._getting: dict[Neighbour, int] = {}
+        self._is_wary = False  # hearsay has proved wrong, so no more is taken
         self._scheduler = scheduler
         self._early: list[Block] = []  # these came before the patches that can check them
         self._path: dict[bytes, Version] = {anchor.id: anchor}
@@ -49,6 +53,8 @@ class Snapshot:
     def greet(self, neighbour: Neighbour) -> None:
         held = self.download.held if self.download else 0
         self.context.send(neighbour, HaveBlocks(self.anchor.id, masks.to_bytes(held)))
+        if self.arriving:
+            self.context.send(neighbour, Getting(self.anchor.id, self.arriving))
 
     def follow(self, path: list[Version], stored: tuple[Version, ...], wanted: Order) -> None:
         """Take note of the versions after the anchor, and of those whose patches are whole."""
@@ -66,15 +72,44 @@ class Snapshot:
             return
         is_kept = self.context.settings.skips_steps and self.anchor.id in neighbour.kept
         whole = is_kept or self._is_usable(neighbour.applied)
-        seen = (whole, neighbour.applied, neighbour.blocks)
+        blocks = neighbour.blocks | self._getting.get(neighbour, 0)
+        seen = (whole, neighbour.applied, blocks)
         # Unless something has changed, leave out the blocks that it has said it lacks.
         if afresh or neighbour not in download.offers or self._seen.get(neighbour) != seen:
             self._seen[neighbour] = seen
-            partial = neighbour.blocks if self._is_usable(neighbour.anchor) else 0
+            partial = blocks if self._is_usable(neighbour.anchor) else 0
             self._scheduler.offer(download, neighbour, ALL if whole else partial)
 
     def left(self, neighbour: Neighbour) -> None:
         self._seen.pop(neighbour, None)
+        self._getting.pop(neighbour, None)
+
+    def on_getting(self, neighbour: Neighbour, message: Getting) -> None:
+        """What is already arriving here may be what that neighbour is being passed."""
+        if message.anchor == self.anchor.id and not self._is_wary:
+            self._getting[neighbour] = message.mask & ~self.arriving
+            if self.download in self._scheduler.downloads:
+                self.update_offer(neighbour)
+                self._scheduler.fill(neighbour)
+
+    def takes_slice(self, neighbour: Neighbour, part: Slice) -> bool:
+        download = self.download
+        if download is None or part.anchor != self.anchor.id or download.count > FEW_BLOCKS:
+            return False
+        if (part.is_unchecked and self._is_wary) or not self._is_usable(part.at):
+            self._scheduler.refused(download, part.index, neighbour)
+        return self.awaits(neighbour, part.index)
+
+    def awaits(self, neighbour: Neighbour, index: int) -> bool:
+        return self.download is not None and neighbour in self.download.requests.get(index, ())
+
+    def is_checking(self, index: int) -> bool:
+        return index in self.senders and self.download in self._scheduler.downloads
+
+    def ask_another(self, index: int) -> None:
+        if self.download and len(self.download.requests.get(index, ())) == 1:
+            self.download.taken &= ~(1 << index)
+            self._scheduler.fill_all()
 
     def on_block(self, neighbour: Neighbour, message: Block) -> None:
         download, index = self.download, message.index
@@ -82,7 +117,7 @@ class Snapshot:
             return
         if download.held >> index & 1 or index in self.senders:
             return
-        if neighbour not in download.requests.get(index, ()) and self.paused:
+        if self.paused and not self.awaits(neighbour, index):
             return
         if not self._is_usable(message.at):
             self._scheduler.refused(download, index, neighbour)
@@ -94,7 +129,7 @@ class Snapshot:
         self._check(message)
 
     def checked(self, index: int, sound: bool) -> Neighbour | None:
-        """Returns who sent the block."""
+        """Returns who vouched for the block."""
         if self.download is None or index not in self.senders:
             return None
         if sound:
@@ -109,7 +144,13 @@ class Snapshot:
                 )
         else:
             self.download.taken &= ~(1 << index)
-        return self.senders.pop(index)
+        sender = self.senders.pop(index)
+        if (sender, index) not in self.hearsay:
+            return sender
+        self.hearsay.remove((sender, index))
+        if not sound:
+            self._is_wary, self._getting = True, {}
+        return None
 
     def _is_usable(self, name: bytes | None) -> bool:
         version = self._path.get(name or b"")

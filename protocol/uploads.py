@@ -1,21 +1,21 @@
 """Answering requests. They wait here, not in the driver, so that they can still be cancelled.
 
-A unit can be passed on only once it is whole. So where it helps, units go out one after another
-rather than side by side: pieces to mates, and the blocks of a model that has few.
+A unit that is sent at full speed is passed on soonest. So where it helps, units go out one after
+another rather than side by side: pieces to mates, and the blocks of a model that has few.
 """
 
 from pulsecast.protocol.actions import Action, ServeBlob, ServeBlock, ServePiece
 from pulsecast.protocol.context import NEVER, WIDE_CONNECTIONS, Context, Neighbour
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.features import SITES
-from pulsecast.protocol.messages import Busy, Cancel
+from pulsecast.protocol.messages import FEW_BLOCKS, Busy, Cancel
+from pulsecast.protocol.slices import Slices
 
 IN_FLIGHT = 2  # answers of a kind with the driver, so that one is ready when the last has left
 ANNOUNCED_S = 0.5  # how long blocks make way for a patch that has been announced
 PATCH_FIRST_S = 0.15  # blocks wait until no piece has been served for this long
 MAX_BLOCK_WAIT_S = 2.0  # but a snapshot is never starved
 MAX_COUNTED = 4096  # pieces; several patches' worth
-FEW_BLOCKS = 16  # with more, joiners have enough to trade however they are sent
 TURN_WAIT_S = 0.05  # for one of few blocks; then the asker is told to try elsewhere
 BLOCK_TURN_S = 4.0  # after this long the receiver may be the slow one, so another is served too
 
@@ -23,8 +23,8 @@ BLOCK_TURN_S = 4.0  # after this long the receiver may be the slow one, so anoth
 class Uploads:
     """The part of the core that queues neighbours' requests, with pieces ahead of blocks."""
 
-    def __init__(self, context: Context) -> None:
-        self.context = context
+    def __init__(self, context: Context, slices: Slices) -> None:
+        self.context, self._slices = context, slices
         self.deadline = NEVER
         self._patch_until = self._block_at = -NEVER
         self._turns: dict[Neighbour, None] = {}  # mates with pieces queued, in order
@@ -32,9 +32,6 @@ class Uploads:
         self._sent: dict[tuple[bytes, int], int] = {}  # how often each piece has gone to a mate
         self._turn_s = 0.005  # how long that usually takes
         self._scarce: dict[Neighbour, float] = {}  # who waits for one of few blocks, since when
-        self._last_block: tuple[bytes, int] | None = None
-        self._last_to: Neighbour | None = None
-        self._choosy_until = -NEVER
 
     @property
     def busy(self) -> bool:
@@ -63,10 +60,6 @@ class Uploads:
         if not is_block and self._turn and self._turn[0] is neighbour:
             self._turn_s += (self.context.now - self._turn[1] - self._turn_s) / 8
             self._turn = None
-        if is_block:
-            self._choosy_until = self.context.now + min(
-                (self.context.now - self._block_at) / 8, 0.3
-            )
         for waiting in list(self._scarce) if is_block else ():
             self._serve(waiting, True)
         if neighbour.queued[is_block]:
@@ -146,7 +139,7 @@ class Uploads:
         context = self.context
         others = any(n.sending[1] for n in context.neighbours.values() if n is not neighbour)
         is_taken = others and context.now < self._block_at + BLOCK_TURN_S
-        if neighbour in self._scarce and (is_taken or self._can_do_better(neighbour)):
+        if neighbour in self._scarce and is_taken:
             self._turn_away(neighbour)
             return False
         if neighbour.sending[1] and others:  # they keep the uplink busy enough
@@ -155,21 +148,6 @@ class Uploads:
         if clear_at > context.now:
             self.deadline = min(self.deadline, clear_at)
         return clear_at <= context.now
-
-    def _can_do_better(self, asker: Neighbour) -> bool:
-        """Just after a slow block, hold out for a joiner that has less, or for a rarer block."""
-        context, subject = self.context, _subject(asker.queued[True][0])
-        if context.now >= self._choosy_until or subject is None:
-            return False
-        joiners, bit = [n for n in context.neighbours.values() if n.anchor], 1 << subject[1]
-        if subject == self._last_block and not any(n.blocks & bit for n in joiners):
-            return True  # word of the last one has not got round yet
-        lacking = (
-            n.blocks.bit_count() for n in joiners if not n.blocks & bit and n is not self._last_to
-        )
-        return min(lacking, default=FEW_BLOCKS) < asker.blocks.bit_count() + (
-            asker is self._last_to
-        )
 
     def _turn_away(self, neighbour: Neighbour) -> None:
         due_at = self._scarce[neighbour] + TURN_WAIT_S
@@ -183,15 +161,12 @@ class Uploads:
     def _hand_over(self, neighbour: Neighbour, is_block: bool) -> None:
         context, action = self.context, neighbour.queued[is_block].popleft()
         if is_block:
-            self._block_at, self._last_block, self._last_to = (
-                context.now,
-                _subject(action),
-                neighbour,
-            )
+            self._block_at = context.now
         elif isinstance(action, ServePiece):
             self._patch_until = context.now + PATCH_FIRST_S
         neighbour.sending[is_block] += 1
-        context.actions.append(action)
+        if not (isinstance(action, ServeBlock) and self._slices.lend(neighbour, action.request)):
+            context.actions.append(action)
 
 
 def _subject(action: Action) -> tuple[bytes, int] | None:

@@ -31,6 +31,13 @@ class _Spread:
     to_arrive: int
 
 
+@dataclass(slots=True)
+class Unfinished:
+    """A slice that more of the same answer will follow."""
+
+    message: Message
+
+
 class End:
     """One host's end of a connection."""
 
@@ -73,8 +80,8 @@ class End:
         for flow in self.flows:
             flow.is_open = False
 
-    def send_bulk(self, size: int, message: Message, is_block: bool) -> None:
-        if is_block or len(self.flows) == 1:
+    def send_bulk(self, size: int, message: Message | Unfinished, is_block: bool) -> None:
+        if isinstance(message, Unfinished) or is_block or len(self.flows) == 1:
             self.flow.send_bulk(size, message, is_block)
             return
         count = parts.count(size, parts.lanes(len(self.flows))) if self.may_split else 1
@@ -87,12 +94,13 @@ class End:
             if self._outbox and not flow.has_piece:
                 flow.send_bulk(*self._outbox.popleft(), False)
 
-    def deliver(self, parcel: Message | _Spread) -> None:
+    def deliver(self, parcel: Message | _Spread | Unfinished) -> None:
         host, peer = self.host, self.peer.id
         if isinstance(parcel, _Spread):
             parcel.to_arrive -= 1
             if parcel.to_arrive:
                 return
+        if isinstance(parcel, _Spread | Unfinished):
             parcel = parcel.message
         if host.ends.get(peer) is self:
             host.handle(events.Received(peer, parcel))
@@ -104,7 +112,7 @@ class End:
             bulk.parcel.to_leave -= 1
             if bulk.parcel.to_leave:
                 return
-        if self.is_live:
+        if self.is_live and not isinstance(bulk.parcel, Unfinished):
             self.host.handle(self._drained[bulk.is_block])
 
     def progress(self, _: None) -> None:

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 
 import msgspec
 
+from pulsecast.codec.model.layout import BLOCK_BYTES
 from pulsecast.node.store.content import LostError
-from pulsecast.protocol import actions, blobs, events, messages
+from pulsecast.protocol import actions, blobs, events, messages, slices
 from pulsecast.protocol.context import NEVER, WIDE_CONNECTIONS
 from pulsecast.protocol.core import Core, Saved
 from pulsecast.protocol.identity import Key
@@ -17,7 +18,7 @@ from pulsecast.protocol.messages import Contact, Message, Missing
 from pulsecast.protocol.settings import Settings
 from pulsecast.protocol.sites import rank_of
 from pulsecast.sim.clock import Clock
-from pulsecast.sim.connections import End
+from pulsecast.sim.connections import End, Unfinished
 from pulsecast.sim.costs import Costs
 from pulsecast.sim.network import PACKET_OVERHEAD_BYTES, Network, Place
 from pulsecast.sim.run_log import RunLog
@@ -74,6 +75,7 @@ class Host:
             actions.Send: lambda action: self.send(action.peer, action.message),
             actions.ServePiece: self._serve_piece,
             actions.ServeBlock: self._serve_block,
+            actions.FinishBlock: self._finish_block,
             actions.ServeBlob: self._serve_blob,
             actions.StoreVersion: self._store_version,
             actions.StorePiece: self._store_piece,
@@ -216,17 +218,21 @@ class Host:
     def send(self, peer: str, message: Message) -> None:
         if self.is_impostor and isinstance(message, messages.Site):
             message = msgspec.structs.replace(message, mates=_made_up(self.number))
-        if end := self.ends.get(peer):
+        if isinstance(message, messages.Slice):
+            self._answer(peer, message, self._slice_bytes(message), True, is_last=False)
+        elif end := self.ends.get(peer):
             size = len(messages.encode(message))
             self.run_log.control_bytes += size + PACKET_OVERHEAD_BYTES
             end.count(size, False)
             end.flow.send_control(size, message)
 
-    def _answer(self, peer: str, message: Message, size: int, is_block: bool) -> None:
+    def _answer(
+        self, peer: str, message: Message, size: int, is_block: bool, is_last: bool = True
+    ) -> None:
         if end := self.ends.get(peer):
             self.run_log.duplicate_bytes += size  # until it is stored
             end.count(size, is_block)
-            end.send_bulk(size, message, is_block)
+            end.send_bulk(size, message if is_last else Unfinished(message), is_block)
 
     def _serve_piece(self, action: actions.ServePiece) -> None:
         version, index = action.version, action.index
@@ -244,7 +250,24 @@ class Host:
             answer = messages.Block(answer.anchor, answer.index, answer.at, answer.frame[:-1])
         if self.number == 0:
             self.run_log.origin_snapshot_bytes += size
-        self._answer(action.peer, answer, size, True)
+        if request.in_slices and isinstance(answer, messages.Block):
+            *earlier, last = slices.split(answer, size)
+            for part in earlier:
+                self.send(action.peer, part)
+            self._answer(action.peer, last, self._slice_bytes(last), True)
+        else:
+            self._answer(action.peer, answer, size, True)
+
+    def _finish_block(self, action: actions.FinishBlock) -> None:
+        message = action.message
+        size = self._slice_bytes(message) if isinstance(message, messages.Slice) else 0
+        self._answer(action.peer, message, size, True)
+
+    def _slice_bytes(self, part: messages.Slice) -> int:
+        if self.world.scenario.real_bytes:
+            return len(part.data)
+        blocks = -(-self.world.scenario.model_bytes // BLOCK_BYTES)
+        return self.world.snapshot_bytes // blocks // part.count
 
     def _serve_blob(self, action: actions.ServeBlob) -> None:
         answer: Message = Missing(action.request.blob, 0, False)

@@ -39,6 +39,7 @@ _ROUTINE = (
     messages.Have,
     messages.Want,
     messages.Piece,
+    messages.Slice,
     messages.Claim,
     messages.Coming,
 )
@@ -110,6 +111,9 @@ class Service:
             actions.Send: self._send,
             actions.ServePiece: self._on_link(self.storage.serve_piece),
             actions.ServeBlock: self._on_link(self.storage.serve_block),
+            actions.FinishBlock: self._on_link(
+                lambda action, link: link.send(action.message, messages.Priority.BLOCK)
+            ),
             actions.ServeBlob: self._on_link(self.storage.serve_blob),
             actions.StoreVersion: self.storage.store_version,
             actions.StorePiece: self.storage.store_piece,

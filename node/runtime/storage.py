@@ -4,7 +4,7 @@ import asyncio
 import errno
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import groupby
@@ -23,7 +23,7 @@ from pulsecast.node.runtime.disk import DiskQueue
 from pulsecast.node.store.content import BadVersionError, LostError
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.store.store import Store
-from pulsecast.protocol import actions, blobs, events
+from pulsecast.protocol import actions, blobs, events, slices
 from pulsecast.protocol.events import Fault
 from pulsecast.protocol.messages import Message, Missing, Piece, Priority
 from pulsecast.protocol.records import Order, Version
@@ -217,26 +217,34 @@ class StorageDriver:
     def serve_blob(self, action: actions.ServeBlob, link: Link) -> None:
         request = action.request
 
-        def job() -> Message:
-            return blobs.answer_with(self.store.content.blob_part(request), request)
+        def job() -> Sequence[Message]:
+            return [blobs.answer_with(self.store.content.blob_part(request), request)]
 
         self._serve(job, link, Missing(request.blob, 0, False), Priority.PIECE)
 
     def serve_block(self, action: actions.ServeBlock, link: Link) -> None:
         request, compress = action.request, not link.outruns_compression
-        missing = Missing(request.anchor, request.index, True)
-        job = partial(self.store.serve_block, request, compress, action.exactly)
-        self._serve(job, link, missing, Priority.BLOCK)
+
+        def job() -> Sequence[Message]:
+            block = self.store.serve_block(request, compress, action.exactly)
+            if block and request.in_slices:
+                return slices.split(block, len(block.frame))
+            return [block] if block else []
+
+        self._serve(job, link, Missing(request.anchor, request.index, True), Priority.BLOCK)
 
     def _serve(
-        self, job: Callable[[], Message | None], link: Link, missing: Missing, priority: Priority
+        self, job: Callable[[], Sequence[Message]], link: Link, missing: Missing, priority: Priority
     ) -> None:
         local = self.store.applied
 
-        def done(future: asyncio.Future[Message | None]) -> None:
+        def done(future: asyncio.Future[Sequence[Message]]) -> None:
             error = None if future.cancelled() else future.exception()
             answer = None if future.cancelled() or error else future.result()
-            link.send(answer or missing, priority)
+            *earlier, last = answer or [missing]
+            for message in earlier:
+                link.send(message)
+            link.send(last, priority)
             if isinstance(error, DamagedBlockError) and local and local is self.store.applied:
                 self.rotted(local)
             elif error and not isinstance(error, LostError | OSError | DamagedBlockError):

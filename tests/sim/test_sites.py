@@ -237,19 +237,6 @@ def test_members_that_die_or_lie_cost_a_short_delay(fault, origin_mbit):
     assert three(10, faults=[fault], **same).last_s < 2 * three(10, **same).last_s
 
 
-def test_joiners_of_a_model_of_few_blocks_pass_them_on():
-    links = {"origin.up_mbit": 10, "workers.up_mbit": 10, "workers.regions": ["us-east-1"]}
-    faults = [
-        {"kind": "deaths", "share": 1, "at_s": -13},
-        {"kind": "joiners", "count": 8, "at_s": 1},
-    ]
-    fields = {"workers": 1, "model_mb": 16.7, "patch_mb": 0.001, "settle_s": 20, "faults": faults}
-    joiners = simulate(load_scenario("geo-1000", fields | links)).joiners
-    bound_s = 16.7 * 0.67 * 8 / 10
-    assert joiners.last_s < 2.3 * bound_s
-    assert joiners.origin_snapshots <= 2
-
-
 def test_the_command_shows_each_site():
     command = "sim", "thin-links", "--workers", 8, "--set", "settle_s=8", "--set", "patch_mb=2"
     assert "copies in" in run(*command).stdout

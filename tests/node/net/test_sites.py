@@ -12,6 +12,7 @@ from pulsecast.node.net import handshaking
 from pulsecast.protocol import parts, site_links
 from pulsecast.protocol.context import WIDE_CONNECTIONS
 from pulsecast.protocol.patches import Patches
+from pulsecast.protocol.slices import Slices
 from tests.fleet import LOOPBACK, free_port, run, until
 
 ANY = "/ip4/0.0.0.0/tcp/4100"
@@ -143,3 +144,23 @@ def test_a_fleet_that_is_a_star_is_told_what_to_do(lan, fleet):
 
     fleet.worker("reachable", publisher.invite, listen=ANY, prefix=lan.add().prefix)
     publisher.until(lambda: publisher.status.star is None)
+
+
+def test_joiners_pass_a_block_on_while_it_arrives(tmp_path, monkeypatch):
+    passed, on_slice = [], Slices.on_slice
+    monkeypatch.setattr(
+        Slices, "on_slice", lambda *args: passed.append(args[3].is_unchecked) or on_slice(*args)
+    )
+    weights = np.random.default_rng(0).standard_normal(1 << 22).astype(np.float16)
+    with contextlib.ExitStack() as stack:
+        publisher = BlockingPublisher(tmp_path, listen=LOOPBACK, upload_limit=1.5e6)
+        stack.enter_context(publisher)
+        workers = [
+            stack.enter_context(BlockingSubscriber(publisher.invite, listen=LOOPBACK))
+            for _ in range(3)
+        ]
+        until(lambda: [worker.status().peers for worker in workers] == [3] * 3)
+        publisher.publish({"w": weights}, 0)
+        for worker in workers:
+            assert np.array_equal(worker.wait(0, timeout=60).weights()["w"], weights)
+    assert True in passed and False in passed
