@@ -60,17 +60,18 @@ def worker(ip: str, state: str) -> None:
     from pulsecast.codec.collector import spare_what_is_loaded
     from pulsecast.codec.patch.frames import warm_up
     from pulsecast.node import BlockingSubscriber
+    from pulsecast.protocol.membership import Membership
     from pulsecast.protocol.patches import Patches
 
-    pieces = times_of(Patches, "on_piece")
+    pieces, links = times_of(Patches, "on_piece"), times_of(Membership, "joined")
     warm_up(["BF16"])
     spare_what_is_loaded()  # as `pulsecast node` does
     order = next(orders())
-    with BlockingSubscriber(
-        order["invite"], state, store="disk", seed=order.get("seed"), listen=f"/ip4/{ip}/tcp/{PORT}"
-    ) as node:
+    options = {"store": order.get("store", "disk"), "seed": order.get("seed")}
+    listen = f"/ip4/{ip}/tcp/{PORT}"
+    with BlockingSubscriber(order["invite"], state, listen=listen, **options) as node:
         for _ in node:
-            say(done=time.monotonic(), delivered=max(pieces, default=None))
+            say(done=time.monotonic(), delivered=max(pieces, default=None), connected=links[0])
             pieces.clear()
 
 

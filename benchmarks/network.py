@@ -152,38 +152,43 @@ def few_blocks() -> None:
     )
 
 
-def join_s(lan: Lan, host: TestHost, through: Agent) -> float:
-    """From being given the invite to a verified `current`."""
+def join_s(lan: Lan, host: TestHost, through: Agent, store: str = "disk") -> float:
+    """From its first link to a verified version."""
     joiner = Agent(lan, host, "worker", lan.folder / f"joiner-{time.monotonic_ns()}")
     joiner.hear()
-    started = time.monotonic()
-    joiner.tell(invite=through.folder / "invite")
-    seconds: float = joiner.hear()["done"] - started
+    joiner.tell(invite=through.folder / "invite", store=store)
+    word = joiner.hear()
     end([joiner])
     shutil.rmtree(joiner.folder)  # as libtorrent's is; memory that was never used is far slower
+    return float(word["done"] - word["connected"])
+
+
+def torrent_join_s(lan: Lan, hosts: list[TestHost], model: Path, tuning: torrents.Tuning) -> float:
+    with tempfile.TemporaryDirectory(dir=lan.folder) as folder:
+        agents = ready(lan, hosts, "torrent", Path(folder))
+        seconds = by_torrent(agents, model, tuning)
+        end(agents)
     return seconds
 
 
 def cold_join(size_mb: int = 1000) -> None:
+    """The ways take turns, since the machine's speed drifts."""
     with Lan() as lan:
-        hosts = [lan.add(), lan.add()]
+        ours, theirs = [lan.add(), lan.add()], [lan.add(), lan.add()]
         save_file(next(models(size_mb)), model := lan.folder / "0.safetensors")
-        origin, _ = swarm(lan, hosts[:1], model)
+        origin, _ = swarm(lan, ours[:1], model)
         time.sleep(2)
-        ours = median(join_s(lan, hosts[1], origin) for _ in range(JOINS))
-        end([origin])
-        rows = [("pulsecast, from the invite to `current`", f"{size_mb / ours:.0f}")]
+        ways = {
+            f"pulsecast, to {store}": partial(join_s, lan, ours[1], origin, store)
+            for store in ("disk", "memory")
+        }
         for tuning in torrents.FOR_MODELS:
-            theirs = []
-            for _ in range(JOINS):
-                with tempfile.TemporaryDirectory(dir=lan.folder) as folder:
-                    agents = ready(lan, hosts, "torrent", Path(folder))
-                    theirs.append(by_torrent(agents, model, tuning))
-                    end(agents)
-            rows.append(
-                (f"libtorrent, connected, {tuning.name}", f"{size_mb / median(theirs):.0f}")
-            )
-    show(f"Cold join of {size_mb} MB, unshaped: MB of the model per second", rows)
+            ways[f"libtorrent, {tuning.name}"] = partial(torrent_join_s, lan, theirs, model, tuning)
+        rounds = [[size_mb / way() for way in ways.values()] for _ in range(JOINS)]
+    rows = [("", "median", "least", "most")]
+    for name, rates in zip(ways, zip(*rounds, strict=True), strict=True):
+        rows.append((name, *(f"{pick(rates):.0f}" for pick in (median, min, max))))
+    show(f"Cold join of {size_mb} MB, unshaped, once connected: MB of the model per second", rows)
 
 
 def many_sources(size_mb: int = 268, up_mbit: int = 100) -> None:
