@@ -37,6 +37,11 @@ class Entry:
             return self.rtt_s
         return min(self.rtt_s, 4 * self.at_least_s + NEARER_BY_S)
 
+    def may_be_within(self, rtt_s: float) -> bool:
+        """Whether it has never been tried, and all that is known allows it to be so near."""
+        is_untried = not (self.was_neighbour or self.failures)
+        return is_untried and self.at_least_s is not None and self.at_least_s < rtt_s
+
 
 class AddressBook:
     """The part of the core that knows members' addresses, and who is banned."""

@@ -14,7 +14,7 @@ from pulsecast.protocol.messages import Coming, PassOn
 from pulsecast.protocol.records import Version
 from pulsecast.protocol.sharing import FIRST_PATIENCE_S
 from pulsecast.protocol.sites import by_site
-from pulsecast.protocol.sufficiency import Sufficiency
+from pulsecast.protocol.sufficiency import FEW_SITES, Sufficiency
 
 SILENT_S = 0.25  # a live gateway tells of each piece that reaches its site, sooner than this
 RACED_SHARE = 0.08  # of a patch, that may be sent to a site twice
@@ -197,8 +197,8 @@ class Feeding:
 
     @property
     def _is_sparing(self) -> bool:
-        """Whether its uplink would add little to those of its mates and the other sites."""
-        return self._has_mates and self._sufficiency.is_thin
+        """Whether its uplink would add little to those of its mates, or of many sites."""
+        return self._sufficiency.is_thin and (self._has_mates or len(self._sites) > FEW_SITES)
 
     def _to_send(self, site: FedSite, full: int) -> int:
         lacking = full & ~site.covered

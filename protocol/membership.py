@@ -14,7 +14,15 @@ from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.features import SITES
 from pulsecast.protocol.history import History
 from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.messages import MAX_ADDRESSES, Contact, Peers, Ping, Pong, WantPeers
+from pulsecast.protocol.messages import (
+    GATEWAYS,
+    MAX_ADDRESSES,
+    Contact,
+    Peers,
+    Ping,
+    Pong,
+    WantPeers,
+)
 from pulsecast.protocol.site_links import SiteLinks
 from pulsecast.protocol.sites import Sites
 
@@ -46,7 +54,8 @@ class Membership:
         self._circuits = Circuits(context, address_book, history, drop)
         self._dialling: dict[PeerId, bool] = {}  # whether each is to be a random link
         self._pings = 0
-        self._exchange_s = 1.0
+        self._exchange_s = self._seek_s = 1.0
+        self._seek_at = context.now + SETTLE_S
         self._exchange_at = self._rescue_at = context.now + self._exchange_s
         self._rotate_at = context.now + context.settings.rotate_s * (0.5 + context.rng.random())
 
@@ -146,6 +155,7 @@ class Membership:
         if settings.explore and not busy:
             self._trim()
             self._improve()
+            self._seek_mates()
         if stale and context.now >= self._rescue_at:
             self._rescue()
         if context.is_publisher:
@@ -257,6 +267,19 @@ class Membership:
             if 1.5 * best.guess_s + NEARER_BY_S < max(near) and not best.failures:
                 self._dial(best, False)
 
+    def _seek_mates(self) -> None:
+        """A small site could stay in parts, each content with its neighbours in other sites."""
+        context, limit_s = self.context, self.context.settings.site_rtt_s
+        is_small = len(self._sites.gateways) < GATEWAYS and not context.is_publisher
+        if not is_small or context.now < self._seek_at or self._dialling:
+            return
+        self._seek_s = min(1.5 * self._seek_s, context.settings.rotate_s)
+        self._seek_at = context.now + self._seek_s
+        if possible := [entry for entry in self._candidates() if entry.may_be_within(limit_s)]:
+            self._dial(min(possible, key=lambda entry: entry.rtt_s + entry.guess_s * 4), False)
+        elif origin := context.neighbours.get(context.publisher):
+            context.send(origin, WantPeers())
+
     def _rescue(self) -> None:
         """No heartbeat is arriving, so these neighbours may be cut off too: try someone else."""
         context = self.context
@@ -295,7 +318,7 @@ class Membership:
         """Those that may share its site. Most members meet the publisher, so it introduces them."""
         name = to.site.name if to.site else ""
         met = [e for e in entries if e.was_neighbour and e.rtt_s < NEVER and e.site == name]
-        met = [e for e in met if e.contact.peer != to.id and (e.was_left or not e.failures)]
+        met = [e for e in met if e.contact.peer != to.id and not e.is_silent]
         return nsmallest(LISTED_ALIKE, met, key=lambda entry: abs(entry.rtt_s - to.rtt_s))
 
     def _send_peers(self, to: Neighbour) -> None:

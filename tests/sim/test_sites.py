@@ -285,3 +285,21 @@ def test_a_lone_worker_that_was_sent_away_returns_to_be_fed():
     assert origin in loner.links.needed
     world.clock.run_until(16)
     assert origin in loner.context.neighbours
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_small_sites_among_near_ones_do_not_stay_in_parts(seed):
+    sizes = [14, 14, 14, 3, 3, 3, 2, 2, 2, 2]
+    groups = [site(count, "eu-central-1", site_rtt_ms=10) for count in sizes]
+    world = World(scenario(groups, settle_s=30, patch_mb=0.1, seed=seed))
+    ran(world)
+    assert len({host.core.sites.gateways[0].peer for host in world.workers}) == len(sizes)
+
+
+def test_a_thin_origin_leaves_many_sites_to_each_other():
+    fields = {"workers": 8, "workers.regions": ["us-east-1"], "network.local_rtt_ms": 100}
+    fields |= {"origin.up_mbit": 10, "workers.up_mbit": 10, "workers.down_mbit": 1e4}
+    fields |= {"model_mb": 16, "patch_mb": 4, "settle_s": 10, "network.slow_start_after_idle": True}
+    result = simulate(load_scenario("geo-1000", fields))
+    assert result.origin_copies < 1.3
+    assert result.last_s < 1.6 * result.bound_s
