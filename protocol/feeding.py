@@ -6,6 +6,8 @@ what they cannot. It decides each piece's way, so none reaches a site twice.
 """
 
 from collections.abc import Callable
+from functools import reduce
+from operator import or_
 
 from pulsecast.protocol import masks
 from pulsecast.protocol.context import NEVER, Context, Neighbour
@@ -61,6 +63,11 @@ class Feeding:
             self.context.send(gateway, Coming(version.id, [], False))
         self._site_of = {}
 
+    @property
+    def held(self) -> int:
+        """By any site, whichever of its gateways said so."""
+        return reduce(or_, (site.held for site in self._live()), 0)
+
     def paces(self, neighbour: Neighbour) -> bool:
         return neighbour in self._site_of
 
@@ -80,7 +87,8 @@ class Feeding:
         return [site.held.bit_count() < version.manifest.pieces for site in self._live()]
 
     def sent(self, gateway: Neighbour, index: int) -> None:
-        if site := self._site_of.get(gateway):
+        site = self._site_of.get(gateway)
+        if site and not site.held >> index & 1:  # or else no news would ever end its flight
             self._depart(site, site.direct, gateway, index)
 
     def drained(self, gateway: Neighbour) -> None:

@@ -4,6 +4,8 @@ An idle TCP connection may send only ten packets in its first round trip, so a w
 take four. Spread out, it takes two, and no piece is left crawling in on the slowest connection.
 """
 
+from msgspec.structs import replace
+
 from pulsecast.protocol.context import WIDE_CONNECTIONS
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.messages import Part
@@ -44,7 +46,8 @@ class Joiner:
         first = next(iter(found.values()), part)
         if part.index >= part.count or part.index in found or part.count != first.count:
             raise PeerError("sent parts that do not fit together")
-        found[part.index] = part
+        # A view would keep the whole of a message that may be far larger.
+        found[part.index] = replace(part, data=memoryview(bytes(part.data)))
         self._size_bytes += UPKEEP_BYTES + len(part.data)
         if len(found) == part.count:
             self._forget(part.number)

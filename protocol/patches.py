@@ -113,8 +113,9 @@ class Patches:
         """What cannot be done is left undone, and the origin soon sends it another way."""
         download, to = self.downloads.get(message.version), self.context.neighbours.get(message.to)
         if neighbour.is_origin and download and to and to.can_read(download.version):
+            room = self.context.settings.max_queued // 2  # the rest is for its own requests
             for index in message.indices:
-                if download.held >> index & 1:
+                if download.held >> index & 1 and len(to.queued[False]) < room:
                     self._uploads.push(to, ServePiece(to.id, download.version, index))
 
     def _forward(self, version: Version, index: int) -> None:

@@ -188,7 +188,8 @@ class Seeding:
         self._uploads.push(neighbour, ServePiece(neighbour.id, version, index))
 
     def _give_up(self, neighbour: Neighbour, target: _Target) -> None:
-        lost = (index for index in target.unconfirmed if not self._confirmed >> index & 1)
+        arrived = self._confirmed | self.feeding.held
+        lost = (index for index in target.unconfirmed if not arrived >> index & 1)
         self._unsent.extendleft([index for index in lost if index not in self._unsent])
         target.unconfirmed, target.given_up = {}, True
         self.feeding.give_up(neighbour, self.waiting[0])

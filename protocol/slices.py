@@ -5,6 +5,7 @@ Nobody can check a slice, so a block that was passed on unchecked is never held 
 """
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from blake3 import blake3
 from msgspec.structs import replace
@@ -12,11 +13,12 @@ from msgspec.structs import replace
 from pulsecast.protocol.actions import FinishBlock
 from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.errors import PeerError
-from pulsecast.protocol.messages import SLICE_BYTES, Block, Getting, Missing, Slice, WantBlock
+from pulsecast.protocol.messages import SLICE_BYTES, Block, Busy, Getting, Slice, WantBlock
 from pulsecast.protocol.snapshot import Snapshot
 
 LOOK_S = 0.1
 PATIENCE_S = 4.0  # for a block that is passed on, since anyone further up may be the slow one
+_FRAME_OF = attrgetter("at", "tag", "count", "is_unchecked")
 
 
 def split(block: Block, size_bytes: int) -> list[Slice]:
@@ -49,6 +51,10 @@ class _Arrival:
         snapshot, index = self.snapshot, self.first.index
         return snapshot.is_checking(index) if self.is_whole else snapshot.awaits(self.sender, index)
 
+    def goes_on_with(self, part: Slice) -> bool:
+        """Or else that is of a later answer. A liar further up may have used the same tag."""
+        return not self.is_whole and _FRAME_OF(part) == _FRAME_OF(self.first)
+
 
 class Slices:
     """The part of the core that puts blocks together, and meanwhile lends them to other joiners."""
@@ -62,16 +68,16 @@ class Slices:
         """Returns the block that it completes."""
         if not snapshot.takes_slice(sender, part):
             return None
+        if part.number >= part.count:
+            raise PeerError("sent a slice past the end of its block")
         sender.delivered_at, key = self.context.now, (sender, part.index)
         arrival = self._arrivals.get(key)
-        if not arrival or arrival.snapshot is not snapshot or arrival.first.tag != part.tag:
+        if not (arrival and arrival.snapshot is snapshot and arrival.goes_on_with(part)):
             self._end(key)
             impatient_at = self.context.now + PATIENCE_S if part.is_unchecked else NEVER
             arrival = self._arrivals[key] = _Arrival(snapshot, sender, part, impatient_at)
             self.deadline = min(self.deadline, self.context.now + LOOK_S)
             self._tell(snapshot)
-        if part.number >= part.count or part.count != arrival.first.count:
-            raise PeerError("sent slices that do not fit together")
         if part.number not in arrival.slices:
             arrival.slices[part.number] = part
             for taker in arrival.takers:
@@ -79,10 +85,9 @@ class Slices:
         if not arrival.is_whole:
             return None
         arrival.takers.clear()
-        parts = [arrival.slices[number] for number in range(part.count)]
-        if any(each.is_unchecked for each in parts):
+        if part.is_unchecked:
             snapshot.hearsay.add(key)
-        frame = memoryview(b"".join(each.data for each in parts))
+        frame = memoryview(b"".join(arrival.slices[number].data for number in range(part.count)))
         return Block(part.anchor, part.index, part.at, frame)
 
     def lend(self, asker: Neighbour, request: WantBlock) -> bool:
@@ -120,14 +125,14 @@ class Slices:
         elif self.context.neighbours.get(taker.id) is taker:
             self.context.send(taker, part)
 
-    def _finish(self, taker: Neighbour, message: Slice | Missing) -> None:
+    def _finish(self, taker: Neighbour, message: Slice | Busy) -> None:
         if self.context.neighbours.get(taker.id) is taker:
             self.context.actions.append(FinishBlock(taker.id, message))
 
     def _end(self, key: tuple[Neighbour, int]) -> None:
         if arrival := self._arrivals.pop(key, None):
             for taker in arrival.takers:
-                self._finish(taker, Missing(arrival.first.anchor, arrival.first.index, True))
+                self._finish(taker, Busy(arrival.first.anchor, arrival.first.index))
 
     def _tell(self, snapshot: Snapshot) -> None:
         indices = {a.first.index for a in self._arrivals.values() if a.snapshot is snapshot}

@@ -34,7 +34,7 @@ class Snapshot:
         self._early: list[Block] = []  # these came before the patches that can check them
         self._path: dict[bytes, Version] = {anchor.id: anchor}
         self._stored: tuple[Version, ...] = ()
-        self._seen: dict[Neighbour, tuple[bool, bytes | None, int]] = {}
+        self._seen: dict[Neighbour, tuple[bool, bytes | None, int, int]] = {}
 
     @property
     def paused(self) -> bool:
@@ -72,12 +72,12 @@ class Snapshot:
             return
         is_kept = self.context.settings.skips_steps and self.anchor.id in neighbour.kept
         whole = is_kept or self._is_usable(neighbour.applied)
-        blocks = neighbour.blocks | self._getting.get(neighbour, 0)
-        seen = (whole, neighbour.applied, blocks)
+        getting = self._getting.get(neighbour, 0)
+        seen = (whole, neighbour.applied, neighbour.blocks, getting)
         # Unless something has changed, leave out the blocks that it has said it lacks.
         if afresh or neighbour not in download.offers or self._seen.get(neighbour) != seen:
             self._seen[neighbour] = seen
-            partial = blocks if self._is_usable(neighbour.anchor) else 0
+            partial = neighbour.blocks | getting if self._is_usable(neighbour.anchor) else 0
             self._scheduler.offer(download, neighbour, ALL if whole else partial)
 
     def left(self, neighbour: Neighbour) -> None:

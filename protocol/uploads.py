@@ -45,7 +45,7 @@ class Uploads:
         self._serve(neighbour, kind)
 
     def push(self, neighbour: Neighbour, action: ServePiece) -> None:
-        """Send a piece unasked. The limit on requests is not for these."""
+        """Send a piece unasked. Leave room in the queue for what the neighbour asks for."""
         neighbour.queued[False].append(action)
         self._serve(neighbour, False)
 

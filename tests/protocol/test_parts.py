@@ -42,6 +42,13 @@ def test_parts_that_are_never_completed_are_forgotten_oldest_first(size):
     assert joiner.add(Part(0, 1, 2, memoryview(b"end"))) is None
 
 
+def test_a_waiting_part_does_not_keep_the_message_that_it_came_in():
+    joiner, message = parts.Joiner(), messages.encode(Part(7, 0, 2, memoryview(b"a")))
+    joiner.add(messages.decode(message))
+    message.clear()  # which raises while any view of it is alive
+    assert joiner.add(Part(7, 1, 2, memoryview(b"b"))) == b"ab"
+
+
 def test_each_connection_takes_one_part_and_the_clear_one_only_control():
     outbox = Outbox()
     for part in parts.split(0, messages.encode(piece(60_000)), 3):

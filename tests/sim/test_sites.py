@@ -9,6 +9,7 @@ from pulsecast.protocol.actions import ServePiece
 from pulsecast.protocol.features import FEATURES, PARTNERS, PARTS, SITES
 from pulsecast.protocol.settings import Settings
 from pulsecast.sim import load_scenario, results, simulate
+from pulsecast.sim.host import Host
 from pulsecast.sim.regions import REGIONS
 from pulsecast.sim.world import World
 from tests.fleet import error_line, run
@@ -303,3 +304,17 @@ def test_a_thin_origin_leaves_many_sites_to_each_other():
     result = simulate(load_scenario("geo-1000", fields))
     assert result.origin_copies < 1.3
     assert result.last_s < 1.6 * result.bound_s
+
+
+@pytest.mark.parametrize("share", [0.6, 0.8, 0.9])
+def test_what_a_gateway_passed_on_before_it_fell_silent_is_not_sent_again(monkeypatch, share):
+    world, send = World(scenario([site(2, FAR[0])], patch_mb=30)), Host.send
+
+    def unheard(host, peer, message):
+        *_, spread = world.run_log.propagations.values()
+        is_mute = spread.pieces.get(1, 0).bit_count() > share * spread.version.manifest.pieces
+        if not (is_mute and host.number == 1 and peer == world.origin.id):
+            send(host, peer, message)
+
+    monkeypatch.setattr(Host, "send", unheard)
+    assert ran(world).origin_copies < 1.1  # some were still on their way to it
