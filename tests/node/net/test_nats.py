@@ -21,7 +21,11 @@ def test_a_publisher_and_workers_behind_nats_meet_through_one_reachable_node(lan
     sites = {name: lan.add_behind_nat().prefix for name in "ab"}
     rules = NO_LANE_BUT_TO % {"ip": lan.hosts[0].ip}
     subprocess.run([*sites["b"], "nft", "-f", "-"], input=rules, text=True, check=True)
-    homes = [fleet.worker(name, relay.invite, listen=ANY, prefix=sites[name]) for name in sites]
+    # On a busy machine they could look far apart, and the publisher would then feed each itself.
+    homes = [
+        fleet.worker(name, relay.invite, "--site", "home", listen=ANY, prefix=sites[name])
+        for name in sites
+    ]
     fleet.publisher("--bootstrap", relay.invite, listen=ANY, prefix=lan.add_behind_nat().prefix)
     fleet.train(1)
     for node in (relay, *homes):
