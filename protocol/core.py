@@ -6,15 +6,17 @@ same decisions. This file only routes; each part keeps its own state and its own
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 from typing import Any
 
 import msgspec
 
 from pulsecast.protocol import events, messages
-from pulsecast.protocol.actions import Action, Drop, ServeBlob, ServeBlock, Upgrade, Warn
+from pulsecast.protocol.actions import Action, Drop, ServeBlob, Upgrade, Warn
 from pulsecast.protocol.address_book import AddressBook
 from pulsecast.protocol.blobs import Blobs
+from pulsecast.protocol.blocks import Blocks
 from pulsecast.protocol.context import ALL, MIRROR, Context, Neighbour
 from pulsecast.protocol.errors import PeerError, TooNewError
 from pulsecast.protocol.follower import Follower
@@ -92,6 +94,9 @@ class Core:
         resume = resume if resume and resume.order >= history.applied_order else None
         fetching = patches, self.blobs, scheduler, self.streams, mirroring
         self.follower = Follower(context, history, *fetching, self.reports.stopwatch, resume)
+        trading = self.follower, scheduler, self.uploads, self.slices, mirroring
+        ban = partial(self._drop, blamed=True)
+        self.blocks = blocks = Blocks(context, history, *trading, self.reports, ban)
         self._kept: tuple[bytes, ...] = ()
         self.seeding = Seeding(context, self.uploads, links, self._offer)
         self._meter = meter = Meter(context)
@@ -144,15 +149,15 @@ class Core:
             messages.WantManifests: self._on_want_manifests,
             messages.Holdings: meter.strict(self._on_holdings, 1),
             messages.Have: self._on_have,
-            messages.HaveBlocks: self._on_have_blocks,
+            messages.HaveBlocks: blocks.on_have,
             messages.Want: self.patches.on_want,
             messages.Piece: self._on_piece,
             messages.NextSegment: meter.lenient(self._on_segment, 1),
-            messages.WantBlock: self._on_want_block,
+            messages.WantBlock: blocks.on_want,
             messages.Busy: scheduler.on_busy,
-            messages.Block: self._on_block,
-            messages.Slice: self._on_slice,
-            messages.Getting: self._on_getting,
+            messages.Block: blocks.on_block,
+            messages.Slice: blocks.on_slice,
+            messages.Getting: blocks.on_getting,
             messages.Reports: meter.lenient(self.reports.on_reports, 1),
             messages.Cancel: self.uploads.on_cancel,
             messages.Missing: self._on_missing,
@@ -353,24 +358,7 @@ class Core:
         self._replan = True
 
     def _block_checked(self, event: events.BlockChecked) -> None:
-        snapshot = self.follower.snapshot
-        if snapshot and snapshot.anchor.id == event.anchor:
-            sender = snapshot.checked(event.index, event.sound)
-            download = snapshot.download
-            if download and download.complete:
-                self.reports.downloaded(
-                    download.timed_bytes, download.active_at - download.known_at
-                )
-            if sender and sender.is_mirror and not event.sound:
-                self.mirroring.doubt(event.anchor, event.index, True)
-            if sender and event.is_too_new:
-                self.context.actions.append(Upgrade("a block is coded by an unknown method"))
-                self.scheduler.rest(sender)
-            elif sender and sender.is_mirror and not event.sound:
-                self.context.actions.append(Warn("the mirror sent a block that is damaged"))
-            elif sender and not event.sound:
-                self._drop(sender, "sent a block that is not the signed version's", blamed=True)
-            self._replan = snapshot.needs_planning or not event.sound
+        self._replan = self.blocks.checked(event)
 
     def _applied(self, event: events.Applied) -> None:
         version = self.history.versions[event.version]
@@ -476,41 +464,6 @@ class Core:
             is_it = message.block or download.version.id == message.version
             if is_it and download.is_blocks == message.block:
                 self.scheduler.sharing.on_claim(download, neighbour, message)
-
-    def _on_have_blocks(self, neighbour: Neighbour, message: messages.HaveBlocks) -> bool:
-        is_new = message.anchor != neighbour.anchor
-        snapshot = self.follower.snapshot
-        if is_new:
-            neighbour.anchor, neighbour.blocks = message.anchor, 0
-        neighbour.blocks |= int.from_bytes(message.mask, "little")
-        if snapshot is None:
-            return self.history.applied is not self.history.newest
-        if is_new:
-            snapshot.greet(neighbour)  # it was told of no blocks while it was not a joiner
-        elif snapshot.download in self.scheduler.downloads:
-            snapshot.update_offer(neighbour)
-            self.scheduler.fill(neighbour)
-        return is_new
-
-    def _on_want_block(self, neighbour: Neighbour, message: messages.WantBlock) -> None:
-        anchor = self.history.versions.get(message.anchor)
-        blocks = anchor.manifest.blocks if anchor else None
-        action = ServeBlock(neighbour.id, message, anchor if message.is_exact else None)
-        self.uploads.add_block(neighbour, action, blocks)
-
-    def _on_block(self, neighbour: Neighbour, message: messages.Block) -> None:
-        if self.follower.snapshot:
-            self.follower.snapshot.on_block(neighbour, message)
-            self.scheduler.fill(neighbour, may_steal=True)
-
-    def _on_slice(self, neighbour: Neighbour, message: messages.Slice) -> None:
-        snapshot = self.follower.snapshot
-        if snapshot and (block := self.slices.on_slice(snapshot, neighbour, message)):
-            self._on_block(neighbour, block)
-
-    def _on_getting(self, neighbour: Neighbour, message: messages.Getting) -> None:
-        if self.follower.snapshot:
-            self.follower.snapshot.on_getting(neighbour, message)
 
     def _on_missing(self, neighbour: Neighbour, message: messages.Missing) -> bool:
         if neighbour.is_mirror and message.name in self.mirroring.entries:

@@ -88,9 +88,13 @@ class Snapshot:
         """What is already arriving here may be what that neighbour is being passed."""
         if message.anchor == self.anchor.id and not self._is_wary:
             self._getting[neighbour] = message.mask & ~self.arriving
-            if self.download in self._scheduler.downloads:
-                self.update_offer(neighbour)
-                self._scheduler.fill(neighbour)
+            self.ask_more_of(neighbour)
+
+    def ask_more_of(self, neighbour: Neighbour) -> None:
+        """Its offer has changed."""
+        if self.download in self._scheduler.downloads:
+            self.update_offer(neighbour)
+            self._scheduler.fill(neighbour)
 
     def takes_slice(self, neighbour: Neighbour, part: Slice) -> bool:
         download = self.download
