@@ -10,12 +10,12 @@ from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.features import SITES
 from pulsecast.protocol.messages import FEW_BLOCKS, Busy, Cancel
 from pulsecast.protocol.slices import Slices
+from pulsecast.protocol.turns import Turns
 
 IN_FLIGHT = 2  # answers of a kind with the driver, so that one is ready when the last has left
 ANNOUNCED_S = 0.5  # how long blocks make way for a patch that has been announced
 PATCH_FIRST_S = 0.15  # blocks wait until no piece has been served for this long
 MAX_BLOCK_WAIT_S = 2.0  # but a snapshot is never starved
-MAX_COUNTED = 4096  # pieces; several patches' worth
 TURN_WAIT_S = 0.05  # for one of few blocks; then the asker is told to try elsewhere
 BLOCK_TURN_S = 4.0  # after this long the receiver may be the slow one, so another is served too
 
@@ -27,10 +27,10 @@ class Uploads:
         self.context, self._slices = context, slices
         self.deadline = NEVER
         self._patch_until = self._block_at = -NEVER
-        self._turns: dict[Neighbour, None] = {}  # mates with pieces queued, in order
+        self._mates: dict[Neighbour, None] = {}  # mates with pieces queued, in order
         self._turn: tuple[Neighbour, float] | None = None  # who is being sent one, and since when
-        self._sent: dict[tuple[bytes, int], int] = {}  # how often each piece has gone to a mate
         self._turn_s = 0.005  # how long that usually takes
+        self._turns = Turns()
         self._scarce: dict[Neighbour, float] = {}  # who waits for one of few blocks, since when
 
     @property
@@ -64,7 +64,7 @@ class Uploads:
             self._serve(waiting, True)
         if neighbour.queued[is_block]:
             self._serve(neighbour, is_block)
-        elif self._turns:
+        elif self._mates:
             self._take_turns()
 
     def on_cancel(self, neighbour: Neighbour, message: Cancel) -> None:
@@ -76,7 +76,7 @@ class Uploads:
 
     def left(self, neighbour: Neighbour) -> None:
         self._scarce.pop(neighbour, None)
-        self._turns.pop(neighbour, None)
+        self._mates.pop(neighbour, None)
 
     def expect_patch(self) -> None:
         """A version has just been announced: clear the uplink before its pieces arrive."""
@@ -94,37 +94,32 @@ class Uploads:
         self._take_turns()
 
     def _take_turns(self) -> None:
-        """The piece that has been sent least goes first, since that makes the most new sources.
-
-        A mate that takes twice the usual time loses the uplink, though not its piece.
-        """
+        """A mate that takes twice the usual time loses the uplink, though not its piece."""
         now = self.context.now
-        if len(self._sent) > MAX_COUNTED:
-            self._sent.clear()
         if self._turn and self._turn[1] + 2 * self._turn_s <= now:
             self._turn, self._turn_s = None, min(1.1 * self._turn_s, PATCH_FIRST_S)
-        while self._turns and not self._turn:
-            neighbour = min(self._turns, key=self._times_sent)
-            del self._turns[neighbour]
+        while self._mates and not self._turn:
+            neighbour = min(self._mates, key=self._place)
+            del self._mates[neighbour]
             queue = neighbour.queued[False]
             if queue and neighbour.sending[False] < IN_FLIGHT:
                 self._turn = neighbour, now
                 if subject := _subject(queue[0]):
-                    self._sent[subject] = self._sent.get(subject, 0) + 1
+                    self._turns.taken(neighbour, *subject)
                 self._hand_over(neighbour, False)
                 if queue:
-                    self._turns[neighbour] = None
-        if self._turns and self._turn:
+                    self._mates[neighbour] = None
+        if self._mates and self._turn:
             self.deadline = min(self.deadline, self._turn[1] + 2 * self._turn_s + 1e-4)
 
-    def _times_sent(self, mate: Neighbour) -> int:
+    def _place(self, mate: Neighbour) -> int:
         subject = _subject(mate.queued[False][0]) if mate.queued[False] else None
-        return self._sent.get(subject, 0) if subject else 0
+        return self._turns.place(mate, *subject) if subject else 0
 
     def _serve(self, neighbour: Neighbour, is_block: bool) -> None:
         queue = neighbour.queued[is_block]
         if neighbour.is_mate and not is_block:
-            self._turns[neighbour] = None
+            self._mates[neighbour] = None
             self._take_turns()
             return
         most = WIDE_CONNECTIONS if neighbour.is_wide and not is_block else IN_FLIGHT
