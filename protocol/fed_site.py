@@ -82,6 +82,7 @@ class FedSite:
     delays_s: deque[float] = field(default_factory=lambda: deque(maxlen=DELAYS_KEPT))
 
     def __post_init__(self) -> None:
+        self.is_home = any(gateway.is_mate for gateway in self.gateways)
         self.rtt_s = min(0.5, *(gateway.rtt_s for gateway in self.gateways))
         self.direct = Path(self.rtt_s, self._cold_trips(True) * self.rtt_s)
         self.moved_at = self.began_at  # when it last confirmed a piece

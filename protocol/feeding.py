@@ -45,12 +45,12 @@ class Feeding:
     def begin(self, gateways: list[Neighbour], version: Version) -> None:
         size, now, before = version.manifest.piece_bytes, self.context.now, self._sites
         groups, self._has_mates = by_site(gateways), any(n.is_mate for n in gateways)
-        self._sufficiency.begin(list(before.values()), len(groups))
         self._sites, self._tally = {}, masks.Tally()
         for name, group in groups.items():
             self._sites[name] = FedSite(group, size, now)
             if name in before:
                 self._sites[name].follow(before[name])
+        self._sufficiency.begin(list(before.values()), list(self._sites.values()))
         self._site_of = {n: site for site in self._sites.values() for n in site.gateways}
         for gateway, source in self._site_of.items():
             for peer, rtt_ms in gateway.reach.items():

@@ -11,7 +11,7 @@ from pulsecast.protocol.settings import Settings
 from pulsecast.sim import load_scenario, results, simulate
 from pulsecast.sim.host import Host
 from pulsecast.sim.regions import REGIONS
-from pulsecast.sim.world import World
+from pulsecast.sim.world import MBIT, World
 from tests.fleet import error_line, run
 
 FAR = ["us-west-2", "eu-central-1", "sa-east-1"]
@@ -141,6 +141,42 @@ def test_an_origin_learns_that_the_sites_links_were_the_limit():
     world = World(scenario([site(4, r, 10) for r in FAR], origin__up_mbit=100, **THIN))
     result, (*_, last) = ran(world), world.run_log.propagations.values()
     assert last.origin_bytes == pytest.approx(3 * result.patch_bytes, rel=0.1)
+
+
+LATER = {"patch_mb": 30, "versions": 4, "step_s": 8, "settle_s": 15}
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_an_origin_behind_a_sites_link_does_not_settle_for_sending_alone(seed):
+    groups = [site(2, FAR[0]), *(site(4, region) for region in ["ap-northeast-1", *FAR[1:]])]
+    inside = {"origin__in_site": True, "origin__region": FAR[0]}
+    result = simulate(scenario(groups, seed=seed, **inside, **LATER))
+    assert min(result.last_s_by_version[1:]) < 2.3 * result.bound_s  # alone, it takes 3 times
+
+
+def origin_copies(world):
+    world.run(lambda _: None)
+    _, *spreads = world.run_log.propagations.values()
+    return [spread.origin_bytes / spread.version.manifest.patch_bytes for spread in spreads]
+
+
+def test_an_origin_whose_uplink_shrinks_turns_to_partners():
+    world = World(scenario([site(16, region) for region in FAR], **LATER))
+    world.clock.at(20, lambda _: setattr(world.origin.place.up, "rate", 100 * MBIT))
+    first, *_, last = origin_copies(world)
+    assert last < 1.5 < 2.9 < first
+
+
+def test_an_origin_that_many_sites_can_share_comes_to_send_alone():
+    first, *_, last = origin_copies(
+        World(scenario([site(4, r, 100) for r in REGIONS[:6]], **LATER))
+    )
+    assert first < 3 < 5.9 < last
+
+
+def test_an_origin_that_fails_alone_does_not_try_again_soon():
+    spec = scenario([site(8, r) for r in FAR], origin__up_mbit=300, **LATER | {"versions": 8})
+    assert sum(copies > 1.9 for copies in origin_copies(World(spec))[1:]) == 1
 
 
 def test_a_partner_that_passes_nothing_on_costs_a_short_delay():
