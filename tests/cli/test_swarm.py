@@ -57,6 +57,8 @@ def test_a_stopped_worker_catches_up_by_patches_or_else_by_a_snapshot(fleet):
         for step in steps:
             fleet.train(step)
             publisher.reaches(step)
+        # An older patch goes a few seconds after its version's folder.
+        publisher.until(lambda: len(list((publisher.state / "patches").iterdir())) == 3)
         fleet.holds(worker.start(), steps[-1])
         status = worker.status
         assert (status.patches_applied, status.snapshots_applied) == (patches, snapshots)
