@@ -18,8 +18,8 @@ RETRY_S = 0.2
 class Puncher:
     """One punch at a time for each peer.
 
-    Two nodes may call each other at once, and there is only one pair of ports between them. Both
-    then go on with the lower id's call, so that they agree on who starts the handshake.
+    Of two calls that cross, the lower id lets only one come this far, unless it runs an older
+    release. Both ends then go on with that node's call, to agree on who starts the handshake.
     """
 
     def __init__(self, me: PeerId) -> None:

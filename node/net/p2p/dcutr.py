@@ -20,7 +20,7 @@ from pulsecast.node.net.addresses import Address, publicity, to_punch
 from pulsecast.node.net.p2p.pipes import CircuitPipe, SocketPipe
 from pulsecast.node.net.p2p.streams import discard
 
-__all__ = ["DCUTR", "EXCHANGE_S", "answer", "choose_outlet", "initiate"]
+__all__ = ["DCUTR", "EXCHANGE_S", "answer", "choose_outlet", "identify", "initiate"]
 
 EXCHANGE_S = 8.0
 OTHERS_S = 2.0
@@ -35,9 +35,9 @@ async def choose_outlet(via: SocketPipe, outbound: Callable[[], list[SocketPipe]
 
     async def ask(link: SocketPipe) -> None:
         with trio.move_on_after(OTHERS_S), contextlib.suppress(Exception):
-            await _identify(link)
+            await identify(link)
 
-    await _identify(via)
+    await identify(via)
     if not any(publicity(via.local, via.seen_at)):
         await trio.sleep_until(via.since + JOINING_S)
     links = [via, *(link for link in outbound() if link.local.kind == via.local.kind)]
@@ -70,7 +70,7 @@ async def answer(circuit: CircuitPipe, outlet: SocketPipe, stream: Any) -> Addre
     return address
 
 
-async def _identify(link: SocketPipe) -> None:
+async def identify(link: SocketPipe) -> None:
     """Learn where the far end sees our connection come from."""
     if link.seen_at is None:
         with trio.fail_after(EXCHANGE_S):

@@ -23,9 +23,10 @@ from libp2p.security.noise import transport as noise
 from libp2p.stream_muxer.yamux import yamux
 from multiaddr import Multiaddr
 
-from pulsecast.node.net.addresses import Address
+from pulsecast.node.net.addresses import Address, tune
 from pulsecast.node.net.framing import Data
 from pulsecast.node.net.p2p import dcutr, relay
+from pulsecast.node.net.p2p.attempts import Attempts
 from pulsecast.node.net.p2p.bridge import Bridge, root_cause
 from pulsecast.node.net.p2p.pipes import CircuitPipe, Pipe, SocketPipe
 from pulsecast.node.net.p2p.streams import hold_window
@@ -35,6 +36,7 @@ PROTOCOL = TProtocol("/pulsecast/1")
 FRAME_BYTES = 60 << 10  # fits one yamux frame and one Noise record
 WINDOW_BYTES = 16 << 20
 GUEST_S = 20.0  # how long a connection may last without becoming a member's link
+NEW_PORT_S = 4.0  # it takes about nine round trips
 MAX_CONNECTIONS = 2048
 MAX_GUEST_CIRCUITS = 64  # through one relay
 
@@ -104,6 +106,7 @@ class Host(Bridge):
         self.relay = relay.Relay(self._link_to, pace)
         self._pipes: dict[Pipe, None] = {}  # the oldest first
         self._calling: dict[Pipe, trio.MemorySendChannel[Any]] = {}  # circuits that await DCUtR
+        self._attempts = Attempts(key.peer_id)
         self._offering: list[Pipe] = []  # relays, once for each offer that we are answering
 
     def accept(self, connection: socket.socket, is_punched: bool = False) -> None:
@@ -172,15 +175,32 @@ class Host(Bridge):
             raise ConnectionError("the relay has left")
         # Now, as the far end will time our answer.
         outlet = await dcutr.choose_outlet(link, self._outbound)
+        if self._attempts.is_retry(peer) and outlet.is_outbound and outlet.seen_at != outlet.local:
+            outlet = await self._from_new_port(outlet)
         pipe, address = await relay.connect(link, peer), None
         self._calling[pipe], offers = trio.open_memory_channel[Any](1)
         try:
             await self._secure(pipe, peer)
             with trio.move_on_after(dcutr.EXCHANGE_S), contextlib.suppress(Exception):
-                address = await dcutr.answer(pipe, outlet, await offers.receive())
+                offer = await offers.receive()
+                self._attempts.begin(peer, is_caller=True)
+                address = await dcutr.answer(pipe, outlet, offer)
         finally:
             del self._calling[pipe]
         return Circuit(self, pipe, outlet, address)
+
+    async def _from_new_port(self, outlet: SocketPipe) -> SocketPipe:
+        """A guest's connection to the same neighbour, or `outlet` if that cannot be dialled."""
+        with trio.move_on_after(NEW_PORT_S), contextlib.suppress(Exception):
+            with socket.socket(outlet.remote.family) as connection:
+                tune(connection)
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                await trio.socket.from_stdlib_socket(connection).connect(outlet.remote[1:])
+                pipe = _pipe_on(socket.socket(fileno=connection.detach()), is_outbound=True)
+            await self._secure(pipe, outlet.peer)
+            await dcutr.identify(pipe)
+            return pipe
+        return outlet
 
     async def _secure(self, pipe: Pipe, peer: PeerId | None) -> None:
         """Noise and yamux, as the dialler if `peer` is given."""
@@ -222,6 +242,7 @@ class Host(Bridge):
             await self._secure(pipe, None)
             try:
                 outlet = await dcutr.choose_outlet(pipe.via, self._outbound)
+                self._attempts.begin(pipe.peer or "", is_caller=False)
                 address = await dcutr.initiate(pipe, outlet)
                 self._tell(self._on_circuit, Circuit(self, pipe, outlet, address))
             except Exception as error:  # the caller may still want the circuit itself

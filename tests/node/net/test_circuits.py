@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import random
 import secrets
 import socket
 import threading
@@ -23,7 +24,7 @@ from multiaddr import Multiaddr
 from pulsecast.node.net import punching
 from pulsecast.node.net.addresses import Address
 from pulsecast.node.net.dialling import connect
-from pulsecast.node.net.p2p import host, relay
+from pulsecast.node.net.p2p import attempts, dcutr, host, relay
 from pulsecast.node.net.traffic import RateLimiter
 from pulsecast.protocol.identity import Key
 from tests.fleet import LOOPBACK
@@ -218,7 +219,9 @@ def test_dcutr_tells_each_end_where_the_relay_sees_the_other():
 
 
 @pytest.mark.parametrize("lower_first", [True, False])
-def test_of_two_calls_that_cross_the_lower_ids_goes_on(monkeypatch, lower_first):
+def test_where_an_older_release_lets_two_calls_cross_the_lower_ids_goes_on(
+    monkeypatch, lower_first
+):
     async def connect_slowly(*_):
         await asyncio.sleep(0.05)
         return "a socket"
@@ -239,7 +242,51 @@ def test_of_two_calls_that_cross_the_lower_ids_goes_on(monkeypatch, lower_first)
         }
 
     monkeypatch.setattr(punching, "meet", connect_slowly)
+    monkeypatch.setattr(attempts, "TURN_S", 0.0)
     among(2, scenario)
+
+
+def test_calls_made_at_the_same_moment_give_one_dialler_and_one_listener(monkeypatch):
+    """A punch takes whichever socket the far end has at that moment, for whichever call."""
+    waiting, taken, rng = {}, set(), random.Random(0)
+
+    async def meet(local, remote):
+        if local in taken:
+            return None
+        waiting[local] = mine = asyncio.get_running_loop().create_future()
+        if remote in waiting and not waiting[remote].done():
+            taken.update((local, remote))
+            for end in (mine, waiting[remote]):
+                end.set_result("a socket")
+        return await mine
+
+    async def read_slowly(*args, read=dcutr._read):
+        await trio.sleep(rng.choice([0, 0.05]))
+        return await read(*args)
+
+    async def scenario(hub, a, b):
+        punchers = {member: punching.Puncher(member.id) for member in (a, b)}
+
+        async def punch(member, arriving, is_caller):
+            if await punchers[member].punch(await arriving, is_caller):
+                roles.append(is_caller)
+
+        roles, ends = [], []
+        for caller, called in rng.sample([(a, b), (b, a)], 2):
+            ends.append(punch(caller, caller.host.open_circuit(hub.id, called.id), True))
+            ends.append(punch(called, called.circuits.get(), False))
+        running = [asyncio.create_task(end) for end in ends]
+        await eventually(lambda: len(roles) == 2)
+        assert sorted(roles) == [False, True]
+        for task in running:
+            task.cancel()
+
+    monkeypatch.setattr(punching, "meet", meet)
+    monkeypatch.setattr(dcutr, "_read", read_slowly)
+    for _ in range(8):
+        among(2, scenario)
+        waiting.clear()
+        taken.clear()
 
 
 def test_py_libp2ps_own_client_can_reserve_call_and_answer_dcutr():

@@ -12,6 +12,16 @@ table ip strict {
   chain up { type filter hook output priority 0; ip daddr != %(ip)s @th,256,32 0x0050434c drop; }
   chain down { type filter hook input priority 0; ip saddr != %(ip)s @th,256,32 0x0050434c drop; }
 }"""
+# A NAT that never again carries the first pair of ports that is tried towards an address.
+FIRST_PORTS_SPOILT = """
+table ip grudge {
+  set spoilt { type inet_service . inet_service; flags dynamic; size 1; }
+  chain through {
+    type filter hook forward priority 0;
+    ip daddr %(ip)s add @spoilt { tcp sport . tcp dport };
+    tcp sport . tcp dport @spoilt drop;
+  }
+}"""
 
 
 def test_a_publisher_and_workers_behind_nats_meet_through_one_reachable_node(lan, fleet):
@@ -58,6 +68,16 @@ def test_a_neighbour_on_the_same_lan_can_be_the_relay(lan, fleet):
     far.until(lambda: list(lanes(far)) == ["mate"] and "far" not in lanes(outside))
     newcomer = fleet.worker("newcomer", mate.invite, listen=ANY, prefix=lan.add_beside(site).prefix)
     newcomer.until(lambda: lanes(newcomer) == {"mate": "tls", "outside": "tls", "far": "tls"})
+
+
+def test_a_punch_that_failed_is_tried_again_from_another_port(lan, fleet):
+    publisher = fleet.publisher(listen=ANY, prefix=lan.add().prefix)
+    sites = {name: lan.add_behind_nat().prefix for name in "ab"}
+    nft, rules = [*lan.hosts[1].prefix, "nft"], FIRST_PORTS_SPOILT % {"ip": lan.hosts[2].ip}
+    subprocess.run([*nft, "-f", "-"], input=rules, text=True, check=True)
+    a, _ = (fleet.worker(name, publisher.invite, listen=ANY, prefix=sites[name]) for name in sites)
+    a.until(lambda: lanes(a) == {"publisher": "tls", "b": "tls"}, 90)
+    assert "elements" in subprocess.check_output([*nft, "list", "ruleset"], text=True)
 
 
 def lanes(node):
