@@ -191,3 +191,9 @@ def tune(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_NOTSENT_LOWAT"):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 32 << 10)
+
+
+def tune_outbound(connection: socket.socket) -> None:
+    """Before it dials, so that a hole can be punched from the same port while it is open."""
+    tune(connection)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pulsecast.node.errors import JoinError
 from pulsecast.node.net import dnsaddr
-from pulsecast.node.net.addresses import Address, parse_all, tune
+from pulsecast.node.net.addresses import Address, parse_all, tune_outbound
 from pulsecast.protocol.messages import MAX_ADDRESSES, Contact
 
 if TYPE_CHECKING:
@@ -102,8 +102,7 @@ def _most_telling(errors: dict[Address, JoinError]) -> JoinError:
 async def _connect(place: Address) -> socket.socket:
     connection = socket.socket(place.family)
     try:
-        tune(connection)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for hole punching
+        tune_outbound(connection)
         async with asyncio.timeout(CONNECT_S):
             await asyncio.get_running_loop().sock_connect(connection, place[1:])
     except BaseException:

@@ -5,7 +5,7 @@ import contextlib
 import socket
 from typing import TYPE_CHECKING
 
-from pulsecast.node.net.addresses import Address, tune
+from pulsecast.node.net.addresses import Address, tune_outbound
 from pulsecast.protocol.identity import PeerId
 
 if TYPE_CHECKING:
@@ -53,8 +53,7 @@ async def meet(local: Address, remote: Address) -> socket.socket | None:
     deadline = loop.time() + PUNCH_S
     while loop.time() < deadline:
         with contextlib.suppress(OSError), socket.socket(local.family) as connection:
-            tune(connection)
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            tune_outbound(connection)
             connection.bind(local[1:])
             async with asyncio.timeout_at(deadline):
                 await loop.sock_connect(connection, remote[1:])

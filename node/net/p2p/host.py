@@ -23,7 +23,7 @@ from libp2p.security.noise import transport as noise
 from libp2p.stream_muxer.yamux import yamux
 from multiaddr import Multiaddr
 
-from pulsecast.node.net.addresses import Address, tune
+from pulsecast.node.net.addresses import Address, tune_outbound
 from pulsecast.node.net.framing import Data
 from pulsecast.node.net.p2p import dcutr, relay
 from pulsecast.node.net.p2p.attempts import Attempts
@@ -193,8 +193,7 @@ class Host(Bridge):
         """A guest's connection to the same neighbour, or `outlet` if that cannot be dialled."""
         with trio.move_on_after(NEW_PORT_S), contextlib.suppress(Exception):
             with socket.socket(outlet.remote.family) as connection:
-                tune(connection)
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                tune_outbound(connection)
                 await trio.socket.from_stdlib_socket(connection).connect(outlet.remote[1:])
                 pipe = _pipe_on(socket.socket(fileno=connection.detach()), is_outbound=True)
             await self._secure(pipe, outlet.peer)
