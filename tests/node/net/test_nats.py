@@ -28,27 +28,24 @@ def test_a_publisher_and_workers_behind_nats_meet_through_one_reachable_node(lan
     state = fleet.root / "publisher"
     invite = run("init", "--dir", state, "--listen", LOOPBACK).stdout
     relay = fleet.worker("relay", invite, listen=ANY, prefix=lan.add().prefix)
-    sites = {name: lan.add_behind_nat().prefix for name in "ab"}
+    near, far, trainer = (lan.add_behind_nat() for _ in range(3))
     rules = NO_LANE_BUT_TO % {"ip": lan.hosts[0].ip}
-    subprocess.run([*sites["b"], "nft", "-f", "-"], input=rules, text=True, check=True)
-    # On a busy machine they could look far apart, and the publisher would then feed each itself.
-    homes = [
-        fleet.worker(name, relay.invite, "--site", "home", listen=ANY, prefix=sites[name])
-        for name in sites
-    ]
-    fleet.publisher("--bootstrap", relay.invite, listen=ANY, prefix=lan.add_behind_nat().prefix)
+    subprocess.run([*far.prefix, "nft", "-f", "-"], input=rules, text=True, check=True)
+    hosts.sh(f"ip -n {far.namespace} route add blackhole {lan.hosts[-1].ip}")  # the trainer's NAT
+    a = fleet.worker("a", relay.invite, listen=ANY, prefix=near.prefix)
+    b = fleet.worker("b", relay.invite, listen=ANY, prefix=far.prefix)
+    fleet.publisher("--bootstrap", relay.invite, listen=ANY, prefix=trainer.prefix)
     fleet.train(1)
-    for node in (relay, *homes):
+    for node in (relay, a, b):
         fleet.holds(node, 1)
-    homes[0].until(lambda: lanes(homes[0]) == {"relay": "tls", "publisher": "tls", "b": "libp2p"})
+    a.until(lambda: lanes(a) == {"relay": "tls", "publisher": "tls", "b": "libp2p"})
 
-    relay.popen.kill()  # what is left are the punched links
-    sent = sum(home.status.bytes_sent for home in homes)
+    relay.popen.kill()  # what is left is a chain of two punched links, one of each kind
+    b.until(lambda: lanes(b) == {"a": "libp2p"})
     fleet.train(2, rate=0.01)
-    for home in homes:
-        fleet.holds(home, 2)
-    half = homes[0].status.patch_bytes / 2
-    homes[0].until(lambda: sum(home.status.bytes_sent for home in homes) - sent > half, 10)
+    fleet.holds(b, 2)
+    assert b.status.patches_applied == 1
+    a.until(lambda: a.status.bytes_sent > b.status.patch_bytes)
 
 
 def test_a_neighbour_on_the_same_lan_can_be_the_relay(lan, fleet):
