@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -126,6 +127,7 @@ RUNS = {"versions": many_versions, "floods": floods, "large": large_model}
 @click.option("--only", type=click.Choice(list(RUNS)), multiple=True)
 @click.option("--scratch", default="/dev/shm", show_default=True, help="Needs 17 GB.")
 def main(only: tuple[str, ...], scratch: str) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its nodes end with it
     print(machine())
     for name in only or RUNS:
         with tempfile.TemporaryDirectory(dir=scratch) as root, ExitStack() as cleanup:

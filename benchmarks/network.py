@@ -4,6 +4,7 @@ Needs root, iproute2, nftables, vde-switch, vde-wirefilter and the `bench` extra
 """
 
 import shutil
+import signal
 import tempfile
 import time
 from functools import partial
@@ -226,6 +227,7 @@ RUNS = {
 @click.command(help=__doc__)
 @click.option("--only", type=click.Choice(list(RUNS)), multiple=True)
 def main(only: tuple[str, ...]) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that each Lan is closed
     print(machine(), f"(libtorrent {libtorrent.__version__})")
     for name in only or RUNS:
         RUNS[name]()
