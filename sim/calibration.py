@@ -22,6 +22,7 @@ from pulsecast.sim.scenario import RATED_CORES, Machine
 TENSORS, WEIGHTS = 8, 1 << 24  # 268 MB, which no cache holds; large models' tensors are this large
 STEP = 3e-7  # the size of an update that changes about 1.2% of such weights, as RL steps do
 ROUNDS = 3
+DOUBTFUL_SERIAL_SHARE = 0.7  # at which a second core adds under a fifth
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 
 
@@ -112,8 +113,14 @@ def measure(threads: int, disk: Path | None = None) -> dict[str, float]:
 
 
 def as_toml(rates: dict[str, float], threads: int) -> str:
-    lines = [f"# Measured on {threads} of this machine's cores, and restated for two.", "[machine]"]
-    return "\n".join([*lines, *(f"{key} = {round(rate, 3)}" for key, rate in rates.items()), ""])
+    lines = [f"# Measured on {threads} of this machine's cores, and restated for two."]
+    if rates["serial_share"] > DOUBTFUL_SERIAL_SHARE:
+        lines += [
+            "# WARNING: more cores were hardly faster than one, and scenarios will assume so.",
+            "# If the machine was busy, measure again when it is idle.",
+        ]
+    lines += ["[machine]", *(f"{key} = {round(rate, 3)}" for key, rate in rates.items())]
+    return "\n".join([*lines, ""])
 
 
 def _receive_rate(weights: dict[str, Any], threads: int) -> float:

@@ -6,6 +6,7 @@ import tomllib
 import pytest
 
 from pulsecast.sim import load_scenario, simulate
+from pulsecast.sim.calibration import as_toml
 from tests.fleet import error_line, run
 
 SMALL = {"workers": 4, "settle_s": 5}
@@ -84,3 +85,10 @@ def test_a_machine_is_measured_and_its_rates_are_used(tmp_path):
     rates.unlink()
     assert "calibrate -o" in error_line(run(*command))
     assert "must be a folder" in error_line(run("calibrate", "--disk", rates))
+
+
+@pytest.mark.parametrize(("serial_share", "is_doubted"), [(0.3, False), (1.0, True)])
+def test_rates_that_gained_nothing_from_more_cores_carry_a_warning(serial_share, is_doubted):
+    text = as_toml({"serial_share": serial_share}, threads=2)
+    assert ("measure again when it is idle" in text) == is_doubted
+    assert tomllib.loads(text) == {"machine": {"serial_share": serial_share}}
