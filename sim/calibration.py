@@ -21,7 +21,7 @@ from pulsecast.sim.scenario import RATED_CORES, Machine
 
 TENSORS, WEIGHTS = 8, 1 << 24  # 268 MB, which no cache holds; large models' tensors are this large
 STEP = 3e-7  # the size of an update that changes about 1.2% of such weights, as RL steps do
-ROUNDS = 3
+ROUNDS = 10
 DOUBTFUL_SERIAL_SHARE = 0.7  # at which a second core adds under a fifth
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 
@@ -53,8 +53,13 @@ class _Bench:
         self.model_mb = self._base.layout.size_bytes / 1e6
         self.patch_mb: dict[bool, float] = {}  # by whether it is the fast method's
 
-    def times(self, threads: int) -> _Times:
-        return _Times(*map(min, zip(*(self._round(threads) for _ in range(ROUNDS)), strict=True)))
+    def times(self, counts: set[int]) -> dict[int, _Times]:
+        """The best, by count of threads. The counts take turns, since a machine's speed drifts."""
+        rounds = [{threads: self._round(threads) for threads in counts} for _ in range(ROUNDS)]
+        return {
+            threads: _Times(*map(min, zip(*(found[threads] for found in rounds), strict=True)))
+            for threads in counts
+        }
 
     def _round(self, threads: int) -> _Times:
         host, blocks = self._host, range(len(self._hashes))
@@ -91,9 +96,10 @@ class _Bench:
 def measure(threads: int, disk: Path | None = None) -> dict[str, float]:
     """Rates on `threads` cores, restated for two with the serial share that was seen."""
     bench = _Bench()
-    many, serial_share = bench.times(threads), Machine().serial_share
+    times = bench.times({1, threads})
+    many, serial_share = times[threads], Machine().serial_share
     if threads > 1:
-        slowest = sum(many) / sum(bench.times(1))
+        slowest = sum(many) / sum(times[1])
         serial_share = min(max((slowest - 1 / threads) / (1 - 1 / threads), 0.0), 1.0)
     scale = time_share(threads, serial_share) / time_share(RATED_CORES, serial_share)
 
