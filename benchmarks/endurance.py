@@ -58,6 +58,7 @@ def large_model(root: Path, cleanup: ExitStack) -> None:
     for array in weights.values():
         array.view("u2")[:, ::100] += 1
     publisher.publish(weights, 1).result()
+    weights.clear()  # or the joiner would not fit in 24 GB
     rows.append(("applying a patch", peak_until(node.pid, root / "node", 1)))
     start_node(cleanup, publisher.invite, root / "joiner")
     rows.append(("serving a joiner", peak_until(node.pid, root / "joiner", 1)))
@@ -98,7 +99,7 @@ def floods(root: Path, cleanup: ExitStack) -> None:
     node = start_node(cleanup, publisher.invite, root / "node")
     peak_until(node.pid, root / "node", 0)
     invite, rows = (root / "node/invite").read_text(), [("round", "MB, files, threads, disk kB")]
-    for step in range(1, 17):
+    for step in range(1, 101):
         with ExitStack() as sockets:
             intruders.litter(invite, sockets)
             assert all(intruders.flood(invite, kind) for kind in intruders.FLOODS)
@@ -125,7 +126,7 @@ RUNS = {"versions": many_versions, "floods": floods, "large": large_model}
 
 @click.command(help=__doc__)
 @click.option("--only", type=click.Choice(list(RUNS)), multiple=True)
-@click.option("--scratch", default="/dev/shm", show_default=True, help="Needs 17 GB.")
+@click.option("--scratch", default="/dev/shm", show_default=True, help="Needs 19 GB.")
 def main(only: tuple[str, ...], scratch: str) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its nodes end with it
     print(machine())
