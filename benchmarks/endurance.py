@@ -58,8 +58,8 @@ def large_model(root: Path, cleanup: ExitStack) -> None:
     for array in weights.values():
         array.view("u2")[:, ::100] += 1
     publisher.publish(weights, 1).result()
-    weights.clear()  # or the joiner would not fit in 24 GB
     rows.append(("applying a patch", peak_until(node.pid, root / "node", 1)))
+    weights.clear()  # or the joiner would not fit in 24 GB
     start_node(cleanup, publisher.invite, root / "joiner")
     rows.append(("serving a joiner", peak_until(node.pid, root / "joiner", 1)))
     time.sleep(3)
