@@ -87,7 +87,7 @@ $(BIN)/uv:
 .s3/installed:
 	-$(CONDA) create --quiet --yes --prefix "$$PWD/.s3" --channel conda-forge seaweedfs && touch $@
 
-.frameworks/%/installed: | $(BIN)/uv
+.frameworks/%/installed: pyproject.toml | $(BIN)/uv
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet torch==2.13.0
 	$(BIN)/uv pip install --quiet --python $(@D) --override overrides.txt \

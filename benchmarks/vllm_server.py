@@ -17,7 +17,6 @@ SETTINGS = {
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
@@ -26,17 +25,23 @@ SETTINGS = {
 }
 
 
+# A GPU build keeps bf16 linear weights as they were loaded, and this makes the CPU build do so.
+PLAIN = "--worker-extension-cls", "benchmarks.plain_vllm.Plain"
+
+
 class VllmServer:
-    def __init__(self, folder: Path, log: Path, *options: object, repack: bool = False) -> None:
+    """vLLM as it is installed. Keywords are environment variables."""
+
+    def __init__(self, folder: Path, log: Path, *options: object, **environment: str) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{port}", log
         command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", folder]
         command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "policy"]
         command += ["--dtype", "bfloat16", "--max-model-len", 1024, "--enforce-eager"]
-        command += ["--worker-extension-cls", "benchmarks.vllm_probe.WorkerExtension"]
+        command += ["--kv-cache-memory-bytes", 200_000_000]
         self._command = [*map(str, command), *map(str, options)]
-        self._environment = os.environ | SETTINGS | {"REPACK": "1" * repack}
+        self._environment = os.environ | SETTINGS | environment
 
     def __enter__(self) -> Self:
         with self.log.open("ab") as log:
@@ -69,14 +74,18 @@ class VllmServer:
         body = {"method": method, "kwargs": {name: str(value) for name, value in arguments.items()}}
         return self.call("/collective_rpc", body)["results"]
 
-    def log_probabilities(self, model: str = "policy", timeout_s: float = 300) -> list[float]:
-        body = {"model": model, "prompt": [*range(5, 45)], "max_tokens": 4, "ignore_eos": True}
-        answer = self.call("/v1/completions", body | {"temperature": 0, "logprobs": 1}, timeout_s)
-        return answer["choices"][0]["logprobs"]["token_logprobs"]
+    def log_probabilities(
+        self, tokens: list[int], model: str = "policy", timeout_s: float = 300
+    ) -> list[float]:
+        """Of each token but the first."""
+        body = {"model": model, "prompt": tokens, "max_tokens": 1, "prompt_logprobs": 0}
+        found = self.call("/v1/completions", body, timeout_s)["choices"][0]["prompt_logprobs"]
+        pairs = zip(found[1:], tokens[1:], strict=True)
+        return [each[str(token)]["logprob"] for each, token in pairs]
 
-    def reload(self, folder: Path, method: str = "reload_weights") -> None:
+    def reload(self, folder: Path) -> None:
         """vLLM's own way."""
-        self.call("/pause?mode=wait", {})
-        self.ask_workers(method, weights_path=folder)
+        self.call("/pause?mode=keep", {})
+        self.ask_workers("reload_weights", weights_path=folder)
         self.call("/reset_prefix_cache?reset_running_requests=true", {})
         self.call("/resume", {})

@@ -18,6 +18,12 @@ from pulsecast.cli.options import PATH, option
 )
 @options.sources
 @click.option("--step", type=int, metavar="N", help="Exactly this step.  [default: the newest]")
+@click.option(
+    "--hash",
+    "version_hash",
+    metavar="HASH",
+    help="Exactly this version, even one that the run has abandoned; 8 digits or more.",
+)
 @click.option("-o", "--output", type=PATH, required=True, help="The folder to make.")
 @click.option("--seed", type=PATH, help="A checkpoint here whose blocks need not be downloaded.")
 @click.option(
@@ -33,7 +39,12 @@ from pulsecast.cli.options import PATH, option
 @option("--download-limit", type=options.Rate(), help="Such as 200Mbit or 25MB, per second.")
 @options.threads
 def fetch(
-    bootstrap: tuple[str, ...], output: Path, step: int | None, timeout: float, **given: Any
+    bootstrap: tuple[str, ...],
+    output: Path,
+    step: int | None,
+    version_hash: str | None,
+    timeout: float,
+    **given: Any,
 ) -> None:
     """Write one version as a checked, loadable folder, from peers, a mirror or both.
 
@@ -44,13 +55,17 @@ def fetch(
     """
     from pulsecast.cli.progress import downloads
     from pulsecast.node.subscribe import fetching
+    from pulsecast.node.subscribe.wanted import checked_hash
 
+    if step is not None and version_hash is not None:
+        raise click.UsageError("Give --step or --hash, not both.")
+    wanted = step if version_hash is None else checked_hash(version_hash)
     logs.silence()  # the error, if there is one, says the cause
     try:
         with downloads() as show:
-            update, status = fetching.fetch(bootstrap, output, step, timeout, show, **given)
+            update, status = fetching.fetch(bootstrap, output, wanted, timeout, show, **given)
     except KeyboardInterrupt:
-        kept = fetching.work_folder(output.expanduser().absolute(), step)
+        kept = fetching.work_folder(output.expanduser().absolute(), wanted)
         click.echo(f"stopped; the same command goes on from what is in {kept}", err=True)
         raise
     click.echo(f"{output}: step {update.step}, {update.hash}")

@@ -1,5 +1,7 @@
 """`wait`, `versions`, `export` and `rollback`: commands on the versions that a node keeps."""
 
+import contextlib
+import functools
 import json
 import time
 from pathlib import Path
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 @click.option("--step", type=int, metavar="N", help="Wait for this step or a later one.")
 @click.option("--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Fail after this.")
 def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
-    """Wait until STATE/current holds weights, and print their folder.
+    """Wait until STATE/current holds weights, check them, and print their folder.
 
     The node keeps that folder for an hour, so that an engine has time to start on it.
 
@@ -28,30 +30,42 @@ def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
     Example:
       pulsecast wait --dir state --timeout 600
     """
+    from pulsecast.codec import CodecError, hash_checkpoint
+    from pulsecast.codec.parallel import usable_cores
     from pulsecast.node import read_status
     from pulsecast.node.runtime.state import is_running, read_facts, require_folders
     from pulsecast.node.store import leases
-    from pulsecast.node.store.weights import current_folder
+    from pulsecast.node.store.weights import current_folder, locked
 
-    def will_do(found: "VersionFolder") -> bool:
-        if step is None:
-            return True
-        if found.step < step or not is_running(state_dir):
-            return found.step >= step
+    @functools.cache  # a repair makes another folder
+    def is_sound(found: "VersionFolder") -> bool:
+        with contextlib.suppress(CodecError, OSError), locked(found.path):
+            return hash_checkpoint(found.path, threads=usable_cores()).startswith(found.hash)
+        return False
+
+    def objection(found: "VersionFolder | None") -> str | None:
+        if found is None:
+            return "it has no version on disk"
+        if step is not None and found.step < step:
+            return f"it has step {found.step}"
         status = read_status(state_dir)  # which may not have caught up with the folder yet
-        return not (status.abandoned and (status.hash or "").startswith(found.hash))
+        if step is not None and status.abandoned and (status.hash or "").startswith(found.hash):
+            return f"it has step {found.step}, which the run has abandoned"
+        if status.damaged or not is_sound(found):
+            return f"its copy of step {found.step} is damaged"
+        return None
 
     started = time.monotonic()
-    while not ((found := current_folder(state_dir)) and will_do(found)):
+    while reason := objection(found := current_folder(state_dir)):
         if is_running(state_dir) and read_facts(state_dir):
             require_folders(state_dir)
         if timeout is not None and time.monotonic() - started >= timeout:
             status = read_status(state_dir)
-            state = f"it has step {found.step}" if found else "it has no version on disk"
             cause = status.last_error if status.running else "the node is not running"
-            reasons = "; ".join(filter(None, (state, cause)))
+            reasons = "; ".join(filter(None, (reason, cause)))
             raise click.ClickException(f"timed out after {timeout:g} s: {reasons}")
         time.sleep(0.05)
+    assert found
     try:
         leases.take(found.path)
     except OSError as error:
@@ -107,12 +121,18 @@ def export(state_dir: Path, step: int | None, output: Path) -> None:
 @click.option("--step", type=int, metavar="N", help="A kept version, or the label for CHECKPOINT.")
 @click.option("--hold", is_flag=True, help="Publish nothing newer until --release.")
 @click.option("--release", is_flag=True, help="End a hold, and go on with the trainer's latest.")
+@click.option("--new-layout", is_flag=True, help="Even if CHECKPOINT lacks tensors of the last.")
 def rollback(
-    checkpoint: Path | None, state_dir: Path, step: int | None, hold: bool, release: bool
+    checkpoint: Path | None,
+    state_dir: Path,
+    step: int | None,
+    hold: bool,
+    release: bool,
+    new_layout: bool,
 ) -> None:
     """Have the running publisher publish an older checkpoint again, as an ordinary patch.
 
-    With neither CHECKPOINT nor --step, it goes back to the last kept version of an earlier step.
+    With neither CHECKPOINT nor --step, it goes back to the step before, if that is kept.
 
     \b
     Examples:
@@ -122,7 +142,7 @@ def rollback(
     """
     from pulsecast.node.publish import requests
     from pulsecast.node.publish.watcher import step_in
-    from pulsecast.node.runtime.state import is_running, require_publisher
+    from pulsecast.node.runtime.state import is_running, require_folders, require_publisher
 
     require_publisher(state_dir)
     if not is_running(state_dir):
@@ -132,15 +152,20 @@ def rollback(
     if release:
         click.echo(requests.ask(state_dir, requests.Request("release")))
         return
-    expected = ""
-    if checkpoint is None:
-        folder = _earlier(state_dir) if step is None else _chosen(state_dir, step)
-        checkpoint, step, expected = folder.path, folder.step, folder.hash
-    path = checkpoint.absolute()
-    step = step_in((path.parent if path.is_file() else path).name) if step is None else step
-    if step is None and path.exists():
-        raise click.ClickException(f"{checkpoint} has no step in its name; give one with --step")
-    request = requests.Request("hold" if hold else "publish", str(path), step, expected)
+    request = requests.Request("hold" if hold else "publish", new_layout=new_layout)
+    if checkpoint is None and step is None:
+        require_folders(state_dir)
+    elif checkpoint is None:
+        folder = _chosen(state_dir, step)
+        request.path, request.step, request.hash = str(folder.path.absolute()), step, folder.hash
+    else:
+        path = checkpoint.absolute()
+        step = step_in((path.parent if path.is_file() else path).name) if step is None else step
+        if step is None and path.exists():
+            raise click.ClickException(
+                f"{checkpoint} has no step in its name; give one with --step"
+            )
+        request.path, request.step = str(path), step
     click.echo(requests.ask(state_dir, request))
 
 
@@ -166,12 +191,3 @@ def _chosen(state_dir: Path, step: int | None) -> "VersionFolder":
             "`pulsecast fetch` can get an older checkpoint from a mirror"
         )
     return matching[-1]
-
-
-def _earlier(state_dir: Path) -> "VersionFolder":
-    """Not simply the one before, which may be what was just rolled back, or part of this step."""
-    kept = _kept(state_dir)
-    earlier = [version for version in kept if version.step < kept[-1].step]
-    if not earlier:
-        raise click.ClickException("no earlier step is kept; give the checkpoint to go back to")
-    return earlier[-1]

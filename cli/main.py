@@ -60,5 +60,7 @@ def main() -> None:
 
 
 def _fail(message: str, status: int = 1) -> None:
-    click.echo(f"error: {' '.join(message.split())}", err=True)
+    from pulsecast.codec.text import printable
+
+    click.echo(f"error: {printable(' '.join(message.split()))}", err=True)
     sys.exit(status)

@@ -16,7 +16,7 @@ from importlib import metadata
 # Of libp2p's: compiled, and stood in for by node/net/unused.py; or never imported by a node.
 LEFT_OUT = {"coincurve", "fastecdsa", "miniupnpc"}
 LEFT_OUT |= {"grpcio", "mypy-protobuf", "rpcudp", "types-requests", "libp2p"}
-INSTEAD = {"protobuf": "protobuf>=5.29.3"}  # which its generated code asks for
+INSTEAD = {"protobuf": "protobuf>=6.32.1"}  # without libp2p's cap
 
 
 def needs(extras: Collection[str] = ()) -> list[str]:

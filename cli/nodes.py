@@ -31,6 +31,11 @@ log = logging.getLogger("pulsecast")
 @option("--bootstrap", multiple=True, metavar="INVITE", help="A member to dial, if behind NAT.")
 @option("--key-file", type=PATH, help="The signing key, if it is not STATE/key or $PULSECAST_KEY.")
 @option(
+    "--new-layout",
+    is_flag=True,
+    help="Also publish checkpoints that have less than the last one, or than their config says.",
+)
+@option(
     "--codec",
     type=click.Choice(["auto", "small", "fast"]),
     default="auto",
@@ -122,10 +127,11 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
 @option("--sglang", multiple=True, metavar="URL", help="An SGLang server, likewise.")
 @option(
     "--pause-mode",
-    type=click.Choice(["wait", "keep", "abort"]),
-    default="wait",
+    type=click.Choice(["keep", "wait", "abort"]),
+    default="keep",
     show_default=True,
-    help="What an engine does with its running requests before an update.",
+    help="What an engine does with its running requests before an update. From vLLM 0.33 on, "
+    "only `keep` turns no new request away.",
 )
 @option(
     "--adapter-name",

@@ -70,6 +70,15 @@ class Weighting(click.ParamType[tuple[str, float]]):
         return match[1], float(match[2])
 
 
+class Mode(click.ParamType[int]):
+    name = "mode"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> int:
+        if not re.fullmatch(r"(0o?)?7[0-7]{2}", text := str(value).strip()):
+            self.fail(f"{value!r} is not a mode such as 750 or 755.", param, ctx)
+        return int(text, 8)
+
+
 state_dir = option("--dir", "state_dir", type=PATH, required=True, help="The node's state folder.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 threads = option(
@@ -117,6 +126,11 @@ running = several(
         default="disk",
         show_default=True,
         help="Where weights are kept. In memory there is no `current` folder.",
+    ),
+    option(
+        "--dir-mode",
+        type=Mode(),
+        help="Who may read the state folder, as for chmod: 750 lets its group in.  [default: 700]",
     ),
     option("--seed", type=PATH, help="A checkpoint here whose blocks need not be downloaded."),
     option(

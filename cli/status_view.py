@@ -39,6 +39,8 @@ def describe(status: Status) -> str:
             mirror.error
         )
         rows.append(("mirror", f"{mirror.url}: {state}"))
+    if status.damaged:
+        rows.append(("DAMAGED", "the stored copy must be repaired from a peer before it is used"))
     if status.abandoned:
         rows.append(("ABANDONED", "the run has since gone back, or has made this step again"))
     if status.owed_weights:

@@ -1,9 +1,24 @@
 """What can go wrong in the codec, split by whose fault it is."""
 
+from typing import Any
+
 import msgspec
 
 
-class CodecError(ValueError):
+class PortableError(Exception):
+    """Pickles whatever its constructor takes, as Ray and multiprocessing need."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, (type(self), self.args), vars(self)
+
+
+def _rebuilt(kind: type[Exception], args: tuple[Any, ...]) -> Exception:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
+
+
+class CodecError(PortableError, ValueError):
     """Base of every error that the codec raises for bad input."""
 
 

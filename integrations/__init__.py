@@ -1,3 +1,5 @@
 """Trainers and inference engines. Import each module by name; it needs only its own library."""
 
 __all__: list[str] = []
+
+PLUG_IN = 2  # the version of the methods that a node calls on the workers of vLLM

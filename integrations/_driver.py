@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
-from pulsecast.integrations._engines import Engine, EngineError
+from pulsecast.integrations._engines import AsleepError, Engine, EngineError, SilentError
 from pulsecast.node import BlockingSubscriber, Update, journal
 from pulsecast.node.runtime.status import EngineStatus
 from pulsecast.node.store.weights import locked
@@ -19,7 +19,9 @@ from pulsecast.protocol.records import Version
 
 CHECK_S = 1.0  # how soon a restarted engine is noticed
 RETURN_S = 0.3  # for the processes that were attached before a restart to be back
-MAX_RETRY_S = 5.0  # the longest that an engine which is back waits to be noticed
+SILENT_S = 0.1  # between calls to one that is down, which comes back on its start-up weights
+ASLEEP_S = 0.25  # it may wake with no weights; vLLM logs each call
+MAX_RETRY_S = 5.0  # after a load has failed
 
 log = logging.getLogger("pulsecast")
 
@@ -42,6 +44,7 @@ class Driver:
         self._reported: object = None, False, []
 
     def __enter__(self) -> Self:
+        self._subscriber._on_withdrawn = self._withdrawn
         self._report()
         self._host.__enter__()
         threading.Timer(RETURN_S, self._settle).start()
@@ -60,6 +63,11 @@ class Driver:
         self._report()
         for replica in self._replicas:
             replica.waker.set()
+
+    def _withdrawn(self) -> None:
+        """A folder that is damaged does not count as served."""
+        self._current = None
+        self._report()
 
     def _settle(self) -> None:
         self._has_settled = True
@@ -116,6 +124,7 @@ class _Replica:
         self.waker = threading.Event()
         self._engine, self._subscriber, self._on_change = engine, subscriber, on_change
         self._loaded: Update | None = None  # also while it does not answer, or is half loaded
+        self._tried: Update | None = None
         self._is_whole = self._is_verified = self._is_stopping = False
         self._folder_lock = contextlib.ExitStack()
 
@@ -130,10 +139,14 @@ class _Replica:
                 if update := self._subscriber.latest:
                     self._bring_to(update)
                 wait_s = CHECK_S
+            except AsleepError as error:
+                wait_s = ASLEEP_S
+                self._enter("asleep", None, str(error))
             except Exception as error:  # whatever it is, this thread must live to try again
                 if not isinstance(error, EngineError | OSError | ValueError | RecursionError):
                     log.exception("internal error")
-                wait_s = 0.1 if self.serving else min(2 * wait_s + 0.1, MAX_RETRY_S)
+                is_urgent = self.serving or isinstance(error, SilentError)
+                wait_s = SILENT_S if is_urgent else min(2 * wait_s + 0.1, MAX_RETRY_S)
                 self._enter("failed", None, f"{error}; trying again")
 
     def stop(self) -> None:
@@ -160,6 +173,9 @@ class _Replica:
     def _load(self, update: Update) -> None:
         engine, started = self._engine, time.monotonic()
         engine.prepare(update)
+        if update is self._tried and engine.reads_folders:  # it was checked as it was written
+            update._local.check_folder()
+        self._tried = update
         if engine.pauses and self.status.state != "failed":
             self._enter("loading", self.serving)
         with contextlib.ExitStack() as lock:
@@ -178,8 +194,10 @@ class _Replica:
 
     def _enter(self, state: str, serving: Update | None, error: str | None = None) -> None:
         last = self.status
-        if error:
-            self._subscriber._report_error(f"{last.name}: {error}")
+        if error and error != last.error:
+            self._subscriber._report_error(
+                f"{last.name}: {error}", lambda: self.status.error != error
+            )
         if (state, serving, error) != (last.state, self.serving, last.error):
             self.serving = serving
             self.status = EngineStatus(

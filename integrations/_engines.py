@@ -15,11 +15,20 @@ class EngineError(Exception):
     """An engine did not do what it was asked."""
 
 
+class SilentError(EngineError):
+    """It has not answered. It may be restarting, and must be caught as soon as it is back."""
+
+
+class AsleepError(EngineError):
+    """It has released its memory, and must be left alone."""
+
+
 class Engine(Protocol):
     """Something that loads versions. One thread drives it; another may call `release`."""
 
     name: str
     pauses: bool  # whether it answers no request while it loads
+    reads_folders: bool  # and so cannot tell if one is damaged
 
     def objection(self, update: Update, loaded: Update | None) -> str | None:
         """Why `update` must not be given to this engine, which now runs `loaded`."""
@@ -31,7 +40,7 @@ class Engine(Protocol):
         """Raises `EngineError` unless it now serves `update`. Returns whether that is verified."""
 
     def still_serves(self, update: Update) -> bool:
-        """Raises `EngineError`, within seconds, if the engine does not answer."""
+        """If not, it has been paused. Raises `EngineError`, within seconds, if it cannot say."""
 
     def release(self) -> None:
         """The node is stopping. Undo what is safe to undo of an unfinished `load`."""
@@ -40,7 +49,7 @@ class Engine(Protocol):
 class Command:
     """A shell command that is run for each version."""
 
-    name, pauses = "--on-update", False
+    name, pauses, reads_folders = "--on-update", False, True
 
     def __init__(self, command: str) -> None:
         self._command = command

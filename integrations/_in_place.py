@@ -1,21 +1,27 @@
 """Runs inside each of an engine's workers: taking its model from one version to the next."""
 
 import logging
+import re
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from pulsecast.codec.kernels import sums
-from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.integrations import _vetting
 from pulsecast.integrations._servers import LOADING, label
+from pulsecast.integrations._trial import LiveModel, Tensors, Trial, UnfitError, together
 from pulsecast.node import NodeError, Update, attach
-from pulsecast.node.tensors.engine_map import EngineMap, Loader, Step
+from pulsecast.node.tensors.engine_map import EngineMap, Step, as_torch
+from pulsecast.node.tensors.scattering import Reader
 from pulsecast.protocol.events import Spent
 
 WAIT_S = 600.0  # for a version to reach this host, when an engine spans several
+NARROWINGS = 2  # of a map whose outputs are wrong, before it is given up
+# Engines also have parameters that no checkpoint fills, such as a cache's scales.
+_LEARNED = re.compile(r"(weight|bias)$")
 
 log = logging.getLogger("pulsecast")
 
@@ -31,8 +37,9 @@ class InPlace:
     Call it from the worker's own thread. It prepares on another, while the engine goes on.
     """
 
-    def __init__(self, model: Any, load: Loader, state_dir: str, name: str | None = None) -> None:
-        self.state_dir, self._model, self._load = state_dir, model, load
+    def __init__(self, engine: LiveModel, state_dir: str, name: str | None = None) -> None:
+        self.state_dir, self._engine = state_dir, engine
+        self._config = engine.config
         self._host = attach(state_dir, name=name)
         if self._host._presence is None:
             self._host.close()
@@ -42,7 +49,7 @@ class InPlace:
         self._label: str | None = None
         self._map: EngineMap | None = None
         self._holds: bytes | None = None
-        self._is_torn = self._needs_all = False
+        self._is_torn = False
         self._next: tuple[dict[str, Any], Future[_Prepared]] | None = None
 
     def prepare(self, **wanted: Any) -> bool:
@@ -56,25 +63,29 @@ class InPlace:
         return future.done()
 
     def apply(self, found: str | None = None, **wanted: Any) -> bool:
-        """Only while the engine is paused. Returns whether every tensor has been verified.
+        """On every rank, while the engine is paused. Returns whether all has been verified.
 
         `found` is the engine's label, which shows whether someone else has loaded it meanwhile.
         If it raises, the engine must answer no request until a call has succeeded.
         """
-        started_at, self._verification_s = time.monotonic(), 0.0
-        self.prepare(**wanted)
-        assert self._next
-        future, self._next = self._next[1], None
-        update, step = future.result()
+        engine, started_at, self._verification_s = self._engine, time.monotonic(), 0.0
+        with together(engine):
+            self.prepare(**wanted)
+            assert self._next
+            future, self._next = self._next[1], None
+            update, step = future.result()
         was_torn, self._is_torn, self._holds = found == LOADING or self._is_torn, True, None
-        step = step if found in (None, self._label) else None
+        is_as_left = found in (None, self._label) and not (was_torn or engine.is_touched)
         try:
             with torch.no_grad():
-                if was_torn or step is None or not self._write(update, step):
+                with together(engine):
+                    is_written = is_as_left and step is not None and self._write(update, step)
+                if not all(engine.share(is_written)):
                     self._load_in_full(update, was_torn)
         except BaseException:
             self._host._served(None)
             raise
+        engine.is_touched = False
         assert self._map
         self._is_torn, self._holds = False, update._local.table.version
         self._label, is_verified = label(update), not (self._map.whole or self._map.unfilled)
@@ -90,7 +101,7 @@ class InPlace:
         update = self._host.wait(timeout=WAIT_S, **wanted)
         if wanted.get("step") not in (None, update.step):  # or ranks could take different ones
             raise NodeError(f"step {update.step} has replaced step {wanted['step']} on this host")
-        if reason := _vetting.objection(update._local, None):
+        if reason := _vetting.objection(update._local, None, self._config):
             raise NodeError(f"step {update.step} cannot be loaded: {reason}")
         known = self._map
         if known and self._holds and known.layout.hash == update._local.layout.hash:
@@ -99,23 +110,13 @@ class InPlace:
                 return _Prepared(update, known.prepare(delta))
             except torch.cuda.OutOfMemoryError:  # whole tensors need no room on the device
                 return _Prepared(update, known.prepare(dict.fromkeys(delta)))
-        sums.warm_up({DTYPES[block.dtype].lane_bytes for block in update._local.layout.blocks})
         return _Prepared(update, None)
 
     def _write(self, update: Update, step: Step) -> bool:
         """Returns False if a full load is needed after all."""
         known = self._map
         assert known
-        try:
-            is_right = known.is_current and known.write(step, update._local.tensors)
-        except (RuntimeError, ValueError, KeyError, AssertionError) as error:
-            is_full = isinstance(error, torch.cuda.OutOfMemoryError)
-            if is_full or self._needs_all or not step.needs_loader:
-                raise
-            log.warning("the loader wants every tensor (%r); it gets them from now on", error)
-            self._needs_all = True
-            self._load_in_full(update, was_torn=True)
-            return True
+        is_right = known.is_current and known.write(step, update._local.tensors)
         written_at = time.monotonic()
         wrong = known.differing() if is_right else ["the old values"]
         self._verification_s = time.monotonic() - written_at
@@ -128,25 +129,53 @@ class InPlace:
         return not wrong
 
     def _load_in_full(self, update: Update, was_torn: bool) -> None:
-        local, self._map = update._local, None
+        """Learn the map, and prove it."""
+        engine, local, self._map = self._engine, update._local, None
         names = local.layout.tensors.keys() - local.listing.side_tensors
-        # vLLM keeps the layers that a failed load had begun, and may finish them with its data.
-        for _ in range(1 + was_torn):
-            known = EngineMap(self._model, self._load, local.layout, names, local.tensors)
-        if self._needs_all:
-            known.give_all_to_the_loader()
+        trial = Trial(engine)
+        with together(engine):
+            # vLLM keeps the layers that a failed load had begun, and may finish them with its data.
+            if was_torn:
+                engine.load(as_torch(local.tensors, names))
+            known = EngineMap(engine.model, engine.load, local.layout, names, local.tensors)
+            if lacking := next(filter(_LEARNED.search, known.unfilled), None):
+                raise UnfitError(f"step {update.step} does not fill the engine's {lacking!r}")
+        _prove(known, trial, engine, partial(as_torch, local.tensors, names), local.tensors)
         self._map = known
-        if known.unfilled:
-            log.warning(
-                "step %d does not fill the engine's %s, so it cannot be verified",
-                update.step,
-                ", ".join(known.unfilled[:3]),
-            )
         if known.whole:
             log.warning(
-                "the engine converts %d of %d tensors, such as %r; those are reloaded whole at "
-                "each version, and cannot be verified",
-                len(known.whole),
-                len(names),
-                min(known.whole),
+                "%d of %d tensors, such as %r, cannot be changed in place; those are reloaded "
+                "whole at each version, and cannot be verified",
+                *(len(known.whole), len(names), min(known.whole)),
             )
+
+
+def _prove(
+    known: EngineMap, trial: Trial, engine: LiveModel, tensors: Callable[[], Tensors], read: Reader
+) -> None:
+    """Narrow the map until writing by it gives the outputs that the loader gave.
+
+    The engine holds the version before and afterwards.
+    """
+    known.leave_to_the_loader(trial.test_loader(tensors))
+    if not trial.can_see:
+        return
+    for attempt in range(NARROWINGS):
+        if attempt:
+            trial.alter(tensors)
+        try:
+            with together(engine):
+                known.write_all(read)
+        except (RuntimeError, ValueError, KeyError, AssertionError) as error:
+            log.warning("the loader wants every tensor (%r); it gets them from now on", error)
+            with together(engine):  # to finish whatever that has begun
+                engine.load(tensors())
+            break
+        if not (wrong := trial.wrong_layers()):
+            return
+        log.warning("%r does not follow changes that are made in place", min(wrong))
+        known.leave_to_the_loader(wrong)
+    known.leave_to_the_loader()
+    with together(engine):
+        known.write_all(read)
+    trial.require_version()

@@ -1,26 +1,37 @@
 """What vLLM and SGLang have in common, as servers that are driven by their HTTP routes.
 
 A load that fails may leave some layers new and others old. Such an engine stays paused, whatever
-happens to the node, until a load has succeeded.
+happens to the node, until a load has succeeded. So does one that has restarted.
 """
 
 import contextlib
+import errno
 import json
+import re
+import socket
 import urllib.error
 import urllib.parse
 import urllib.request
+from abc import ABC, abstractmethod
 from http.client import HTTPException
+from pathlib import Path
 from typing import Any
 
+from pulsecast.codec.files.listing import MAX_BLOB_BYTES
+from pulsecast.codec.files.reading import read_whole
+from pulsecast.codec.model.table import digest
 from pulsecast.integrations import _vetting
-from pulsecast.integrations._engines import KEY_VARIABLE, EngineError
+from pulsecast.integrations._engines import KEY_VARIABLE, EngineError, SilentError
 from pulsecast.node import NodeError, Update
+from pulsecast.node.tensors import configs
 
 PROBE_S = 4.0  # an engine answers between two forward passes
 QUICK_S = 10.0  # for routes that load nothing, on a server that may be busy
 SLOW_S = 1800.0  # for rollouts to drain, or a large model to load
-MAX_ANSWER_BYTES = 1 << 20
+MAX_ANSWER_BYTES = 16 << 20  # the metrics of many replicas take a few
 LOADING = "loading"  # the label of an engine whose weights may be of no version
+HALF_LOADED = "its base model is half loaded; restart it, or publish a whole model"
+_NODES_LABEL = re.compile(rf"-?\d+-[0-9a-f]{{16}}|{LOADING}")
 
 
 class RefusedError(EngineError):
@@ -35,10 +46,17 @@ def label(update: Update) -> str:
     return f"{update.step}-{update.hash[:16]}"
 
 
-class Server:
-    """An inference server's address and key."""
+def config_in(folder: object) -> dict[str, Any]:
+    """Nothing if the server was started on a model's id, or on a folder that is gone."""
+    with contextlib.suppress(OSError):
+        return configs.parse(read_whole(Path(str(folder), "config.json"), MAX_BLOB_BYTES))
+    return {}
 
-    pauses = True
+
+class Server(ABC):
+    """An inference server. Making one raises `NodeError` if a node here drives it already."""
+
+    pauses = reads_folders = True
     _ROUTES_HINT = "check the URL"
     _ADAPTER_ROUTE: str
     _ADAPTER_HINT: str
@@ -52,10 +70,33 @@ class Server:
         self._headers = {"Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self._claim = _claim(self._url, self.name)
+        self._config: dict[str, Any] | None = None  # that it started with; None until it is asked
+        self._labels: set[str] = set()  # that this node may have left it with
+        self._is_held = False  # it is paused until a load succeeds, since its weights are unknown
+        self._is_torn = False  # its weights may be of two versions
+        self._has_served = False
 
     def objection(self, update: Update, loaded: Update | None) -> str | None:
+        found = self._look()
+        if self._config is None:
+            self._is_torn |= found == LOADING
+            if self._is_torn or not _NODES_LABEL.fullmatch(found):  # its weights are no version
+                self._hold()
+            self._config = self._describe()
+        reason = self._objection(update, loaded, self._config)
+        if reason:
+            self._let_go_if_untouched()
+        return reason
+
+    def still_serves(self, update: Update) -> bool:
+        return self._look() == label(update) and not self._is_held
+
+    def _objection(
+        self, update: Update, loaded: Update | None, config: dict[str, Any]
+    ) -> str | None:
         if not _vetting.is_adapter(update._local):
-            return _vetting.objection(update._local, loaded._local if loaded else None)
+            return _vetting.objection(update._local, loaded._local if loaded else None, config)
         try:
             self._call(self._ADAPTER_ROUTE, {})
         except NoSuchRouteError:
@@ -64,8 +105,51 @@ class Server:
             pass
         return None
 
-    def prepare(self, update: Update) -> None:
-        """Nothing, unless the server has a way."""
+    def _look(self) -> str:
+        """Its label. If it has restarted, or someone else has loaded it, it is paused at once."""
+        try:
+            found = self._label()
+        except SilentError:
+            self._config = None  # it may come back as another model
+            raise
+        self._is_torn &= found in (LOADING, *self._labels)  # or else it has restarted
+        if self._labels and found not in self._labels:
+            if _NODES_LABEL.fullmatch(found):  # from another machine or container
+                raise EngineError(
+                    f"another node has labelled it {found}, and two must not drive one server; "
+                    "stop one, and restart the other"
+                )
+            self._hold()
+            self._labels, self._config = set(), None
+        return found
+
+    def _hold(self) -> None:
+        self._is_held = True
+        self._pause()
+
+    def _let_go_if_untouched(self) -> None:
+        """One that was paused only for its first version is left as it was found."""
+        if self._is_held and not (self._has_served or self._is_torn):
+            self._let_go()
+
+    def _labelled(self, update: Update) -> None:
+        """The load has succeeded."""
+        self._labels, self._is_held, self._has_served = {label(update)}, False, True
+
+    @abstractmethod
+    def _label(self) -> str:
+        """Raises `EngineError` unless the engine behind the routes answers, and is awake."""
+
+    @abstractmethod
+    def _describe(self) -> dict[str, Any]:
+        """The config that it started with, as far as that can be had."""
+
+    @abstractmethod
+    def _pause(self) -> None: ...
+
+    @abstractmethod
+    def _let_go(self) -> None:
+        """Undo `_hold`."""
 
     def _call_if_there(self, route: str, body: object = None) -> Any:
         with contextlib.suppress(NoSuchRouteError):
@@ -74,11 +158,18 @@ class Server:
 
     def _call(self, route: str, body: object = None, timeout_s: float = QUICK_S) -> Any:
         """POST `body`, or GET if there is none. Some failures come with status 200."""
+        text = self._ask(route, body, timeout_s)
+        answer = json.loads(text) if text.startswith(b"{") else {}
+        if answer.get("success") is False:
+            raise RefusedError(f"{route} failed: {answer.get('message', 'success is false')}")
+        return answer
+
+    def _ask(self, route: str, body: object = None, timeout_s: float = QUICK_S) -> bytes:
         data = None if body is None else json.dumps(body).encode()
         try:
             request = urllib.request.Request(self._url + route, data, self._headers)
             with self._opener.open(request, timeout=timeout_s) as response:
-                text = response.read(MAX_ANSWER_BYTES)
+                return bytes(response.read(MAX_ANSWER_BYTES))
         except urllib.error.HTTPError as error:
             if error.code == 404:
                 raise NoSuchRouteError(f"{route} answered 404; {self._ROUTES_HINT}") from None
@@ -87,8 +178,30 @@ class Server:
                 raise EngineError(f"{route} answered {error.code}; {cause}") from None
             raise RefusedError(f"{route} answered {error.code}: {error.read(300)!r}") from None
         except (OSError, HTTPException) as error:
-            raise EngineError(f"no answer: {getattr(error, 'reason', error)}") from None
-        answer = json.loads(text) if text.startswith(b"{") else {}
-        if answer.get("success") is False:
-            raise RefusedError(f"{route} failed: {answer.get('message', 'success is false')}")
-        return answer
+            raise SilentError(f"no answer: {getattr(error, 'reason', error)}") from None
+
+
+def _claim(url: str, name: str) -> socket.socket:
+    """An abstract socket named after the server, which one process on a machine can hold."""
+    parts = urllib.parse.urlsplit(url)
+    try:
+        host, port = parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+    except ValueError:
+        raise NodeError(f"bad address for {name}: its port is no number up to 65535") from None
+    with contextlib.suppress(OSError, UnicodeError):  # a name may not resolve until it is up
+        family, kind, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        host = str(address[0])
+        with socket.socket(family, kind) as probe:
+            probe.bind(address)
+        host = "here"  # under whichever of this machine's addresses
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(b"\0pulsecast/engine/" + digest(f"{host}:{port}{parts.path}".encode()))
+    except OSError as error:
+        claim.close()
+        if error.errno != errno.EADDRINUSE:
+            raise
+        raise NodeError(
+            f"{name} is driven by another node, or is named twice; a server takes one"
+        ) from None
+    return claim

@@ -1,17 +1,19 @@
 """SGLang, driven by its HTTP routes."""
 
 import contextlib
+from typing import Any
 
 from pulsecast.integrations import _vetting
 from pulsecast.integrations._engines import EngineError
 from pulsecast.integrations._servers import (
+    HALF_LOADED,
     LOADING,
     PROBE_S,
-    QUICK_S,
     SLOW_S,
     NoSuchRouteError,
     RefusedError,
     Server,
+    config_in,
     label,
 )
 from pulsecast.node import Update
@@ -24,42 +26,68 @@ class Sglang(Server):
 
     def __init__(self, url: str, pause_mode: str, api_key: str | None, adapter_name: str) -> None:
         super().__init__("SGLang", url, api_key, adapter_name)
-        self._abort = pause_mode == "abort"
+        self._pause_mode = pause_mode
+
+    def prepare(self, update: Update) -> None:
+        """It has no way to."""
 
     def load(self, update: Update) -> bool:
-        self._label()  # so that one which is down is not taken for one whose load failed
+        found = self._look()  # so that one which is down is not taken for one whose load failed
+        self._labels |= {found, LOADING, label(update)}
         if _vetting.is_adapter(update._local):
+            if self._is_torn:
+                raise EngineError(HALF_LOADED)
+            if self._is_held:  # it has restarted, and so has its base model and no adapter
+                self._let_go()
             self._load_adapter(update)
-            return False
-        body = {"model_path": str(update.folder), "weight_version": label(update)}
-        try:
-            if self._abort:
-                self._call_if_there("/pause_generation", {"mode": "abort"})
-            self._call(
-                "/update_weights_from_disk",
-                body | {"flush_cache": True, "abort_all_requests": self._abort},
-                SLOW_S,
-            )
-        except EngineError:
-            with contextlib.suppress(EngineError):
-                self._call("/pause_generation", {"mode": "abort"})
-            raise
-        self._call_if_there("/continue_generation", {})  # an earlier node may have paused it
+        else:
+            self._load_weights(update)
+            self._let_go()  # an earlier node may have paused it, too
+        self._labelled(update)
         return False
 
     def still_serves(self, update: Update) -> bool:
-        self._call("/health", timeout_s=QUICK_S)  # which has the scheduler make a token
-        return self._label() == label(update)
+        if is_current := super().still_serves(update):
+            self._call("/server_info")  # its scheduler answers this, and without /health's sleep
+        return is_current
 
     def release(self) -> None:
-        """It is paused only while it loads, or because a load has failed."""
+        self._let_go_if_untouched()
 
-    def _label(self) -> object:
+    def _label(self) -> str:
+        return str(self._model_info().get("weight_version"))
+
+    def _describe(self) -> dict[str, Any]:
+        return config_in(self._model_info().get("model_path"))
+
+    def _model_info(self) -> Any:
         try:
-            info = self._call("/model_info", timeout_s=PROBE_S)
+            return self._call("/model_info", timeout_s=PROBE_S)
         except NoSuchRouteError:  # older releases have only the route that newer ones warn about
-            info = self._call("/get_model_info", timeout_s=PROBE_S)
-        return info.get("weight_version")
+            return self._call("/get_model_info", timeout_s=PROBE_S)
+
+    def _pause(self) -> None:
+        """Retracted requests wait, and go on afterwards with a recomputed cache."""
+        mode = "abort" if self._pause_mode == "abort" else "retract"
+        self._call_if_there("/pause_generation", {"mode": mode})
+
+    def _let_go(self) -> None:
+        self._call_if_there("/continue_generation", {})
+        self._is_held = False
+
+    def _load_weights(self, update: Update) -> None:
+        body = {"model_path": str(update.folder), "weight_version": label(update)}
+        flags = {"flush_cache": True, "abort_all_requests": self._pause_mode == "abort"}
+        self._is_torn = True
+        try:
+            if self._pause_mode != "wait":  # or else the route itself waits for the requests
+                self._pause()
+            self._call("/update_weights_from_disk", body | flags, SLOW_S)
+        except EngineError:
+            with contextlib.suppress(EngineError):
+                self._hold()
+            raise
+        self._is_torn = False
 
     def _load_adapter(self, update: Update) -> None:
         """Unloading waits for the adapter's requests, and new ones are refused until it is back."""

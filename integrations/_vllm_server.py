@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import shutil
 import threading
 import time
@@ -10,16 +11,32 @@ from typing import Any
 
 from pulsecast.codec.files.checkpoint import CheckpointWriter
 from pulsecast.codec.model.table import digest
-from pulsecast.integrations import _vetting
-from pulsecast.integrations._engines import EngineError
+from pulsecast.integrations import PLUG_IN, _vetting
+from pulsecast.integrations._engines import AsleepError, EngineError
 from pulsecast.integrations._feed import feeding
-from pulsecast.integrations._servers import LOADING, PROBE_S, SLOW_S, RefusedError, Server, label
+from pulsecast.integrations._servers import (
+    HALF_LOADED,
+    LOADING,
+    PROBE_S,
+    SLOW_S,
+    NoSuchRouteError,
+    RefusedError,
+    Server,
+    config_in,
+    label,
+)
 from pulsecast.node import Update
+from pulsecast.node.tensors import configs
 
 POLL_S = 0.02  # while workers prepare; each question costs them about a millisecond
 KEPT_ADAPTERS = 4  # for requests that began on them; vLLM may read their folders again
+_AWAKE = re.compile(rb'^vllm:engine_sleep_state\{.*sleep_state="awake".*\} (\d)', re.M)
 
 log = logging.getLogger("pulsecast")
+
+
+class _UnfitError(EngineError):
+    """Its workers have found that no route gives it this version's weights."""
 
 
 class Vllm(Server):
@@ -35,25 +52,24 @@ class Vllm(Server):
         super().__init__("vLLM", url, api_key, adapter_name)
         self._pause_mode, self._state_dir = pause_mode, state_dir.expanduser().absolute()
         self._adapters = self._state_dir / "adapters" / digest(self._url.encode()).hex()[:8]
-        self._is_in_place = False
-        self._last: Update | None = None
+        self._pause_mark = self._adapters.with_suffix(".paused")  # for the next node on the folder
+        self._has_plug_in = self._has_extension = self._is_on_cpu = False
+        self._unfit: tuple[str, str] | None = None  # a version's hash, and why it cannot be loaded
         self._resuming = threading.Lock()  # so that `release` cannot resume as a load begins
-        self._is_paused = self._is_torn = self._is_released = False
+        self._is_paused = self._is_released = self._has_slept = False
 
     def prepare(self, update: Update) -> None:
         """Workers that have our plug-in attach to the node, and get the changes ready."""
         if _vetting.is_adapter(update._local):
             self._add_adapter(update)
             return
-        if not (self._last and self._label() == label(self._last)):  # it may be another server
-            self._is_in_place = self._can_change_in_place()
         given = {"state_dir": str(self._state_dir), "hash": update.hash, "name": self.name}
         deadline = time.monotonic() + SLOW_S
-        while self._is_in_place:
-            answers = self._ask_workers("pulsecast_prepare", **given)
+        while not self.reads_folders:
+            answers = self._ask_plug_in("prepare", SLOW_S, **given)
             if cause := next(filter(None, (each.get("unattached") for each in answers)), None):
                 log.warning("%s loads whole versions, since it cannot attach: %s", self.name, cause)
-                self._is_in_place = False
+                self.reads_folders = True
             elif all(each.get("is_ready") for each in answers):
                 return
             elif time.monotonic() > deadline:
@@ -61,20 +77,18 @@ class Vllm(Server):
             time.sleep(POLL_S)
 
     def load(self, update: Update) -> bool:
-        self._last, found, is_verified = None, str(self._label()), False
+        found, is_verified = self._look(), False
         self._is_torn = found == LOADING  # an earlier node may have left it so
         is_adapter = _vetting.is_adapter(update._local)
         if self._is_torn and is_adapter:
-            raise EngineError("its base model is half loaded; restart it, or publish a whole model")
-        # Waiting would let requests that an earlier pause has frozen run on half-loaded weights.
-        mode = "keep" if self._is_torn and self._pause_mode == "wait" else self._pause_mode
+            raise EngineError(HALF_LOADED)
         try:
-            self._is_paused = True
-            self._call(f"/pause?mode={mode}", {}, SLOW_S)
+            self._pause()
             with self._resuming:
                 if self._is_released:
                     raise EngineError("the node is stopping")
                 self._is_torn = not is_adapter
+            self._labels |= {found, LOADING, label(update)}
             if is_adapter:
                 self._load_adapter(self._adapter_name, self._adapters / label(update))
             else:
@@ -82,57 +96,141 @@ class Vllm(Server):
                 is_verified = self._load_weights(update, found)
             self._call("/reset_prefix_cache?reset_running_requests=true", {}, SLOW_S)
             self._call("/update_weight_version", {"new_version": label(update)})
-            self._is_torn = False
+            self._is_torn = self._has_slept = False
+            self._labelled(update)
         finally:
             self._resume_if_whole()
-        self._last = update
         return is_verified
 
     def still_serves(self, update: Update) -> bool:
-        return self._label() == label(update) and not self._is_paused
+        if not super().still_serves(update) or self._is_paused:
+            return False
+        if _vetting.is_adapter(update._local):  # its base model is the user's to look after
+            return True
+        # After a deep sleep its weights are gone, and its label is not.
+        answers = self._ask_plug_in("describe", PROBE_S) if self._has_plug_in else ()
+        if any(each["is_touched"] for each in answers) if answers else self._has_slept:
+            self._is_torn = True
+            self._hold()
+        return not self._is_held
 
     def release(self) -> None:
         self._is_released = True
+        self._let_go_if_untouched()
         self._resume_if_whole()
-        if self._is_torn:
-            log.warning("%s is half loaded, so it stays paused until a node loads it", self.name)
+        if self._is_paused:
+            log.warning("%s has no version, so it stays paused until a node loads it", self.name)
 
-    def _label(self) -> object:
-        self._call("/is_paused", timeout_s=PROBE_S)  # which, unlike /health, asks the engine's core
-        return self._call("/weight_info", timeout_s=PROBE_S).get("weight_version")
+    def _objection(
+        self, update: Update, loaded: Update | None, config: dict[str, Any]
+    ) -> str | None:
+        if self._unfit and self._unfit[0] == update.hash:
+            return self._unfit[1]
+        is_unaided = not (self._has_plug_in or self._has_extension)
+        if self._is_on_cpu and is_unaided and not _vetting.is_adapter(update._local):
+            has_experts = any(".experts." in name for name in update._local.layout.tensors)
+            if has_experts or any(
+                map(configs.is_tied, (config, _vetting.config_of(update._local)))
+            ):
+                return (
+                    "on CPUs, vLLM's own reload gets a tied head and experts wrong; install "
+                    "pulsecast in its environment, and restart it"
+                )
+        return super()._objection(update, loaded, config)
 
-    def _can_change_in_place(self) -> bool:
+    def _label(self) -> str:
+        """The first route, unlike /health, asks the engine's core."""
+        is_still = self._call("/is_sleeping", timeout_s=PROBE_S).get("is_sleeping")
+        found = str(self._call("/weight_info", timeout_s=PROBE_S).get("weight_version"))
+        if is_still and self._is_asleep(found):
+            self._has_slept, self._is_paused = True, False  # whoever wakes it resumes it
+            raise AsleepError("it is asleep, or was paused by another program")
+        if not is_still and (self._is_held or (self._is_torn and found in self._labels)):
+            self._pause()  # someone has resumed it, or has woken it
+        return found
+
+    def _is_asleep(self, found: str) -> bool:
+        """vLLM calls a server that is only paused sleeping too. Its metrics tell the two apart."""
+        with contextlib.suppress(NoSuchRouteError):
+            if states := _AWAKE.findall(self._ask("/metrics", timeout_s=PROBE_S)):
+                return b"0" in states
+        return not (self._is_paused or found == LOADING or self._pause_mark.exists())
+
+    def _describe(self) -> dict[str, Any]:
         """A method that workers lack must not be called: their answers would fall out of step."""
-        info = self._call_if_there("/server_info?config_format=json")
-        if "VLLM_PULSECAST" not in info.get("vllm_env", {}):
-            return False
-        # vLLM gives only the first replica's answers, so another's failure would go unseen.
-        if info["vllm_config"]["parallel_config"]["data_parallel_size"] > 1:
+        info, self._unfit = self._call_if_there("/server_info?config_format=json"), None
+        settings, plug_in = (
+            info.get("vllm_config", {}),
+            info.get("vllm_env", {}).get("VLLM_PULSECAST"),
+        )
+        if plug_in not in (None, PLUG_IN):
+            raise EngineError(
+                "it has another release of pulsecast; install this one, and restart it"
+            )
+        parallel = settings.get("parallel_config", {})
+        self._has_plug_in = plug_in is not None
+        self._has_extension = "pulsecast" in parallel.get("worker_extension_cls", "")
+        self._is_on_cpu = settings.get("device_config", {}).get("device") == "cpu"
+        # vLLM gives only the first replica's answers, so it could not be seen that all are ready.
+        self.reads_folders = not self._has_plug_in or parallel.get("data_parallel_size", 1) > 1
+        if not self._has_plug_in:
+            return config_in(settings.get("model_config", {}).get("model"))
+        if self.reads_folders:
             log.warning("%s loads whole versions, since it is data parallel", self.name)
-            return False
-        return True
+        return dict(self._ask_plug_in("describe", with_config="1")[0]["config"])
 
-    def _ask_workers(self, method: str, **arguments: str) -> list[Any]:
+    def _pause(self) -> None:
+        """Waiting would let requests that an earlier pause has frozen run on unknown weights."""
+        is_frozen = self._pause_mode == "wait" and (self._is_torn or self._is_paused)
+        with contextlib.suppress(OSError):
+            self._pause_mark.parent.mkdir(exist_ok=True)
+            self._pause_mark.touch()
+        self._is_paused = True
+        self._call(f"/pause?mode={'keep' if is_frozen else self._pause_mode}", {}, SLOW_S)
+
+    def _let_go(self) -> None:
+        self._is_held = False
+        self._resume_if_whole()
+
+    def _ask_workers(self, method: str, timeout_s: float = SLOW_S, **arguments: str) -> list[Any]:
         body = {"method": method, "kwargs": arguments}
-        answers: list[Any] = self._call("/collective_rpc", body, SLOW_S).get("results", [])
-        for answer in answers:
-            if isinstance(answer, dict) and answer.get("error"):
-                raise EngineError(answer["error"])
+        answers: list[Any] = self._call("/collective_rpc", body, timeout_s).get("results", [None])
+        if not answers:
+            raise EngineError(f"no worker has answered {method}")
+        failures = [each for each in answers if isinstance(each, dict) and each.get("error")]
+        for failure in sorted(failures, key=lambda each: not each.get("is_unfit")):
+            raise (_UnfitError if failure.get("is_unfit") else EngineError)(failure["error"])
+        return answers
+
+    def _ask_plug_in(self, method: str, timeout_s: float = SLOW_S, **arguments: str) -> list[Any]:
+        answers = self._ask_workers(f"pulsecast_{method}", timeout_s, **arguments)
+        if not all(answer and isinstance(answer, dict) for answer in answers):
+            raise EngineError(f"a worker has given an empty answer to pulsecast_{method}")
         return answers
 
     def _load_weights(self, update: Update, found: str) -> bool:
         """`found` is the label that it had."""
-        if self._is_in_place:
-            answers = self._ask_workers("pulsecast_apply", hash=update.hash, found=found)
-            return all(answer["is_verified"] for answer in answers)
-        # vLLM keeps the layers that a failed load had begun, and may finish them with its data.
-        for _ in range(1 + (found == LOADING)):
-            if update.folder:
-                self._ask_workers("reload_weights", weights_path=str(update.folder))
-            else:
-                with feeding(update) as address:
-                    self._ask_workers("pulsecast_load", address=address)
+        try:
+            if not self.reads_folders:
+                answers = self._ask_plug_in("apply", hash=update.hash, found=found)
+                return all(answer["is_verified"] for answer in answers)
+            # vLLM keeps the layers that a failed load had begun, and may finish them with its data.
+            for _ in range(1 + (found == LOADING)):
+                self._reload(update)
+        except _UnfitError as error:  # which trying again would not change
+            self._unfit = update.hash, str(error)
+            raise
         return False
+
+    def _reload(self, update: Update) -> None:
+        method = "pulsecast_reload" if self._has_plug_in else "pulsecast_load"
+        if update.folder is None:
+            with feeding(update) as address:
+                self._ask_workers(method, SLOW_S, address=address)
+        elif self._has_plug_in or self._has_extension:
+            self._ask_workers(method, SLOW_S, address=str(update.folder), is_folder="1")
+        else:
+            self._ask_workers("reload_weights", SLOW_S, weights_path=str(update.folder))
 
     def _add_adapter(self, update: Update) -> None:
         """Under a name of this version's own, which needs no pause and shows that it loads."""
@@ -158,6 +256,8 @@ class Vllm(Server):
 
     def _resume_if_whole(self) -> None:
         with self._resuming:
-            if self._is_paused and not self._is_torn:
+            if self._is_paused and not (self._is_torn or self._is_held):
                 self._call("/resume", {})
                 self._is_paused = False
+                with contextlib.suppress(OSError):
+                    self._pause_mark.unlink()

@@ -1,14 +1,12 @@
 """vLLM's `WeightTransferEngine` named `pulsecast`, for trainers that drive its routes."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from vllm.distributed.weight_transfer import base
-from vllm.model_executor.model_loader import reload
 
 from pulsecast.integrations._in_place import InPlace
-from pulsecast.integrations.vllm import repacking_experts
+from pulsecast.integrations._vllm_model import VllmModel
+from pulsecast.integrations.vllm import workers
 
 
 @dataclass
@@ -38,7 +36,8 @@ class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         if self._in_place and self._in_place.state_dir != init_info.state_dir:
             self.shutdown()
-        self._in_place = self._in_place or InPlace(self.model, self._reload, init_info.state_dir)
+        worker = next(each for each in workers if each.weight_transfer_engine is self)
+        self._in_place = self._in_place or InPlace(VllmModel.of(worker), init_info.state_dir)
         if init_info.hash is not None or init_info.step is not None:
             self._in_place.prepare(hash=init_info.hash, step=init_info.step)
 
@@ -59,9 +58,3 @@ class TransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
         in_place, self._in_place = self._in_place, None
         if in_place:
             in_place.close()
-
-    def _reload(self, tensors: Iterator[tuple[str, Any]]) -> None:
-        with repacking_experts(self.model):
-            reload.initialize_layerwise_reload(self.model)
-            self.model.load_weights(tensors)
-            reload.finalize_layerwise_reload(self.model, self.model_config)

@@ -6,16 +6,23 @@ only on its path, `WorkerExtension` takes whole versions from a node with a memo
 vllm serve MODEL --worker-extension-cls pulsecast.integrations.vllm.WorkerExtension
 """
 
-import contextlib
+import functools
 import json
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from pulsecast.integrations import PLUG_IN
+from pulsecast.integrations._trial import UnfitError
+from pulsecast.integrations._vllm_model import VllmModel
+
 __all__ = ["WorkerExtension"]
+
+workers: list[Any] = []  # of this process; a weight transfer engine is not told its own
 
 log = logging.getLogger("pulsecast")
 
@@ -30,54 +37,56 @@ def register() -> None:
         if not hasattr(WorkerBase, "pulsecast_apply"):
             module = "pulsecast.integrations._vllm_transfer"
             WeightTransferEngineFactory.register_engine("pulsecast", module, "TransferEngine")
-            WorkerBase.pulsecast_prepare, WorkerBase.pulsecast_apply = _prepare, _apply
-            envs.environment_variables["VLLM_PULSECAST"] = lambda: 1  # which /server_info shows
+            WorkerBase.__init__ = _watching(WorkerBase.__init__)
+            for method in (describe, prepare, apply, reload):
+                setattr(WorkerBase, f"pulsecast_{method.__name__}", method)
+            envs.environment_variables["VLLM_PULSECAST"] = lambda: PLUG_IN  # see /server_info
     except (ImportError, AttributeError) as error:  # which must not keep vLLM from starting
         log.warning("pulsecast cannot change this release of vLLM in place: %s", error)
 
 
-@contextlib.contextmanager
-def repacking_experts(model: Any) -> Iterator[None]:
-    """Around a reload. The CPU kernels of vLLM 0.32 to 0.35 pack experts only when they start.
+def _watching(start: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(start)
+    def start_watched(worker: Any, *args: Any, **kwargs: Any) -> None:
+        start(worker, *args, **kwargs)
+        if hasattr(worker, "reload_weights"):
+            workers.append(worker)
+            VllmModel.of(worker, is_starting=True)
 
-    After a reload they would read plain weights as packed ones, and answer wrongly.
+    return start_watched
+
+
+def _answering(method: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    """Errors are answers, since vLLM leaves the other workers' answers unread once one has raised.
+
+    Under data parallelism it gives only the first replica's answers, so there they are raised.
     """
-    unpacked: dict[Any, Any] = {}
-    for layer in model.modules():
-        kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
-        experts: Any = getattr(kernel, "fused_experts", None)
-        if type(experts).__name__.endswith("CPUUnquantizedExperts"):
-            unpacked[layer] = experts
-    kernels = list(unpacked.values())
 
-    def pack(layer: Any) -> None:
-        experts = unpacked.pop(layer)
-        type(experts).process_weights_after_loading(experts, layer)
+    @functools.wraps(method)
+    def answer(worker: Any, **arguments: str) -> dict[str, Any]:
+        try:
+            return method(worker, **arguments)
+        except Exception as error:
+            is_unfit = isinstance(error, UnfitError)
+            log.error("cannot %s: %s", method.__name__, error, exc_info=not is_unfit)
+            if worker.parallel_config.data_parallel_index:
+                raise
+            return {"error": str(error) or repr(error), "is_unfit": is_unfit}
 
-    for experts in kernels:
-        experts.process_weights_after_loading = pack  # in case vLLM does so itself
-    try:
-        yield
-    finally:
-        for experts in kernels:
-            del experts.process_weights_after_loading
-    for layer in list(unpacked):
-        before = dict(layer.named_parameters(recurse=False))
-        pack(layer)
-        for name, weight in before.items():  # which keep their addresses
-            weight.data.copy_(getattr(layer, name))
-            setattr(layer, name, weight)
+    return answer
 
 
-# The node calls these two on each worker. Errors are answers, since vLLM leaves the other workers'
-# answers unread once one has raised.
+# The node calls these on each worker.
 
 
-def _prepare(worker: Any, state_dir: str, hash: str, name: str) -> dict[str, Any]:
-    def reload(tensors: Iterator[tuple[str, Any]]) -> None:
-        with repacking_experts(worker.get_model()):
-            worker.reload_weights(weights_iterator=tensors)
+@_answering
+def describe(worker: Any, with_config: str = "") -> dict[str, Any]:
+    engine = VllmModel.of(worker)
+    return {"is_touched": engine.is_touched, "config": engine.config if with_config else {}}
 
+
+@_answering
+def prepare(worker: Any, state_dir: str, hash: str, name: str) -> dict[str, Any]:
     try:
         from pulsecast.integrations._in_place import InPlace
 
@@ -85,28 +94,48 @@ def _prepare(worker: Any, state_dir: str, hash: str, name: str) -> dict[str, Any
         if known and known.state_dir != state_dir:
             known.close()
             known = None
-        worker._pulsecast = known or InPlace(worker.get_model(), reload, state_dir, name)
+        worker._pulsecast = known or InPlace(VllmModel.of(worker), state_dir, name)
     except Exception as error:
         return {"unattached": str(error)}
-    try:
-        return {"is_ready": worker._pulsecast.prepare(hash=hash)}
-    except Exception as error:
-        return {"error": str(error)}
+    return {"is_ready": worker._pulsecast.prepare(hash=hash)}
 
 
-def _apply(worker: Any, hash: str, found: str) -> dict[str, Any]:
-    try:
-        return {"is_verified": worker._pulsecast.apply(found, hash=hash)}
-    except Exception as error:
-        log.exception("cannot load version %s", hash[:12])
-        return {"error": repr(error)}
+@_answering
+def apply(worker: Any, hash: str, found: str) -> dict[str, Any]:
+    return {"is_verified": worker._pulsecast.apply(found, hash=hash)}
+
+
+@_answering
+def reload(worker: Any, address: str, is_folder: str = "") -> dict[str, Any]:
+    """A whole version, from its folder or from the node's feed."""
+    engine = VllmModel.of(worker)
+    if is_folder:
+        engine.load_whole(lambda: _stored(address), lambda: engine.load_folder(address))
+    else:
+        engine.load_whole(lambda: _received(address), lambda: engine.load(_received(address)))
+    return {"is_verified": False}
 
 
 class WorkerExtension:
     """vLLM mixes this into each of its workers."""
 
-    def pulsecast_load(self, address: str) -> None:
-        self.reload_weights(weights_iterator=_received(address))  # type: ignore[attr-defined]
+    def pulsecast_load(self, address: str, is_folder: str = "") -> dict[str, Any]:
+        if hasattr(self, "model_runner"):
+            return reload(self, address=address, is_folder=is_folder)
+        # The worker of another platform, whose model is out of reach.
+        source = (
+            {"weights_path": address} if is_folder else {"weights_iterator": _received(address)}
+        )
+        self.reload_weights(**source)  # type: ignore[attr-defined]
+        return {"is_verified": False}
+
+
+def _stored(folder: str) -> Iterator[tuple[str, Any]]:
+    from safetensors import safe_open
+
+    for path in sorted(Path(folder).glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
 
 
 def _received(address: str) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,9 @@
 """What can stop a node."""
 
+from pulsecast.codec.errors import PortableError
 
-class NodeError(Exception):
+
+class NodeError(PortableError):
     """A node cannot start or go on. The message says why, and what to try."""
 
 

@@ -2,7 +2,19 @@
 
 import logging
 
+from pulsecast.codec.text import printable
+
 log = logging.getLogger("pulsecast")
+
+
+def _keep_as_text(record: logging.LogRecord) -> bool:
+    """A tensor's or a file's name could otherwise clear the screen, or forge a line."""
+    if not (text := record.getMessage()).isprintable():
+        record.msg, record.args = printable(text), ()
+    return True
+
+
+log.addFilter(_keep_as_text)
 
 
 def record(event: str, text: str, **fields: object) -> None:

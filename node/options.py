@@ -32,6 +32,7 @@ class Keywords(TypedDict, total=False):
     upload_limit: float | None
     download_limit: float | None
     mirror: PathLike | None
+    dir_mode: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +52,10 @@ class Options:
     upload_limit: float | None = None  # bytes per second
     download_limit: float | None = None
     mirror: PathLike | None = field(default=None, repr=False)  # its query may be a token
+    dir_mode: int | None = None  # of the state folder, which is otherwise private
     pin: int | None = None  # this and `every` are for workers only
     every: int | None = None
+    pin_hash: str | None = None  # for `fetch`
 
     def __post_init__(self) -> None:
         for name in ("keep", "keep_patches", "threads", "upload_limit", "download_limit", "every"):
@@ -65,6 +68,8 @@ class Options:
             raise NodeError("a worker takes one step (--pin) or every Kth (--every), not both")
         if self.keep_patches > MAX_KEEP_PATCHES:
             raise NodeError(f"keep_patches can be at most {MAX_KEEP_PATCHES}")
+        if self.dir_mode is not None and self.dir_mode not in range(0o700, 0o1000):
+            raise NodeError("dir_mode must be octal, and let the owner do all: 0o750, for one")
         if self.store not in ("disk", "memory"):
             raise NodeError(f"store must be 'disk' or 'memory', not {self.store!r}")
         if not 0 < len(self.name) <= 100 or not self.name.isprintable():

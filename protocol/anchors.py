@@ -60,7 +60,7 @@ class Anchors:
         if settings.skips_steps and better:
             target = history.target
             leading = [v for v in better if target and self._leads_to(v, target)]
-            is_to_come = history.goal is not None and (target is None or settings.pin is None)
+            is_to_come = history.goal is not None and (target is None or not settings.is_pinned)
             better = leading or (better if is_to_come else [])
             better = [] if self._may_yet_learn(has_a_way=bool(leading)) else better
         if not better:

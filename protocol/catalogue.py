@@ -13,6 +13,7 @@ from pulsecast.protocol.messages import SignedHead
 from pulsecast.protocol.records import MAX_PIECE_BYTES, Count, Hash, Manifest, Order, Version
 
 HEAD = "head"
+OWNER = "owner"  # the peer id of the publisher that may write, from before its first version
 MAGIC, FORMAT_VERSION = b"PCMIRROR", 1
 MAX_HEAD_BYTES = 4096
 MAX_ENTRIES = 100_000

@@ -20,14 +20,14 @@ from pulsecast.protocol.blocks import Blocks
 from pulsecast.protocol.context import ALL, MIRROR, Context, Neighbour
 from pulsecast.protocol.errors import PeerError, TooNewError
 from pulsecast.protocol.follower import Follower
-from pulsecast.protocol.history import History
+from pulsecast.protocol.history import NO_ORDER, History
 from pulsecast.protocol.identity import Key, PeerId
 from pulsecast.protocol.membership import Membership
 from pulsecast.protocol.messages import MAX_KEPT, MAX_LISTED_PATCHES, Contact, Holdings, Priority
 from pulsecast.protocol.metering import Handler, Meter
 from pulsecast.protocol.mirroring import Mirroring
 from pulsecast.protocol.patches import Patches
-from pulsecast.protocol.records import Version
+from pulsecast.protocol.records import Order, Version
 from pulsecast.protocol.reports import FleetReports
 from pulsecast.protocol.scheduler import Scheduler
 from pulsecast.protocol.seeding import Seeding
@@ -58,6 +58,7 @@ class Saved:
     blobs: set[bytes] = field(default_factory=set)
     anchor: bytes | None = None  # of an unfinished snapshot
     contacts: list[Contact] = field(default_factory=list)
+    floor: Order = NO_ORDER  # the furthest that an earlier run got, even if it stored no weights
 
 
 class Core:
@@ -75,7 +76,7 @@ class Core:
     ) -> None:
         saved = saved or Saved()
         self.context = context = Context(me, publisher, settings, rng, now)
-        self.history = history = History(context, saved.versions, saved.applied)
+        self.history = history = History(context, saved.versions, saved.applied, saved.floor)
         self.address_book = AddressBook(context, bootstrap, saved.contacts)
         self.sites = sites = Sites(context, self.address_book)
         self.links = links = SiteLinks(context, self.address_book, sites)
@@ -127,6 +128,7 @@ class Core:
             events.Applied: self._applied,
             events.Serving: lambda event: self.reports.serving(event),
             events.Failed: self._failed,
+            events.Retry: self._retry,
             events.Damaged: self._damaged,
             events.BlocksFound: self._blocks_found,
             events.Lost: self._lost,
@@ -293,7 +295,7 @@ class Core:
             self.blobs.refused(mirror, message.blob)
 
     def _mirror_read(self, event: events.MirrorRead) -> None:
-        self.mirroring.listed(event.entries)
+        self.mirroring.listed(event.entries, event.with_hash)
         self._received(events.Received(MIRROR, event.announce))
         self._replan = True
 
@@ -372,6 +374,10 @@ class Core:
         self.follower.failed(event)
         self._replan = True
 
+    def _retry(self, _: events.Retry) -> None:
+        self.follower.hurry()
+        self._replan = True
+
     def _damaged(self, _: events.Damaged) -> None:
         self.follower.damaged = self._replan = True
 
@@ -400,9 +406,12 @@ class Core:
         return Holdings(applied, patches, self._kept, self.context.settings.is_held)
 
     def _on_announce(self, neighbour: Neighbour, message: messages.Announce) -> bool:
-        version = self.history.on_announce(neighbour, message)
+        before, version = self.history.newest, self.history.on_announce(neighbour, message)
         if version is None:
             return False
+        is_news = version is self.history.newest
+        if is_news and not (before and before.manifest.step < version.manifest.step):
+            self.reports.renew()  # the run may have gone back, and then its publisher waits
         if self.signer is None:
             self.streams.finish(version)
             self._take_early_pieces()

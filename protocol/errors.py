@@ -22,6 +22,9 @@ class RefusedError(Exception):
         super().__init__(message)
         self.reason = reason
 
+    def __reduce__(self) -> tuple[type["RefusedError"], tuple[str, str]]:
+        return type(self), (self.reason, str(self))
+
 
 # What msgspec raises for bytes that are not the structure that was asked for.
 MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)

@@ -127,6 +127,7 @@ class MirrorRead(Event, frozen=True):
 
     announce: Announce
     entries: list[Entry]
+    with_hash: Entry | None = None  # the last whose version hash is the one that is pinned
 
 
 class Fault(Enum):
@@ -142,6 +143,10 @@ class Failed(Event, frozen=True):
 
     version: bytes
     fault: Fault
+
+
+class Retry(Event, frozen=True):
+    """Whatever the store has failed to do should be tried again now."""
 
 
 class Damaged(Event, frozen=True):

@@ -162,6 +162,9 @@ class Follower:
             self._pause_s = min(max(2 * self._pause_s, settings.retry_s), settings.last_retry_s)
             self._paused_until = now + self._pause_s
 
+    def hurry(self) -> None:
+        self._paused_until = -NEVER
+
     def _is_searching(self) -> bool:
         """A run can make a step again, so a node that skips some never stops looking."""
         is_lost = self._history.applied is None or self._stuck_since < NEVER
@@ -170,7 +173,7 @@ class Follower:
     def _is_overfull(self) -> bool:
         """Whether a held node has gathered more patches than a fresh snapshot would cost."""
         settings = self.context.settings
-        if not settings.is_held or any(settings.wants(v.manifest.step) for v in self.path):
+        if not settings.is_held or any(settings.wants(v.manifest) for v in self.path):
             return False
         size_bytes = sum(version.manifest.patch_bytes for version in self.path)
         return bool(self.path) and size_bytes > self.path[-1].manifest.model_bytes
@@ -191,6 +194,8 @@ class Follower:
             path = path if path and path[0].manifest.previous == start.id else []
         self.path = list(takewhile(self._can_patch_to, path))
 
+        if snapshot and self._is_starved(snapshot):  # however many patches keep coming
+            return True
         for version in self.path:
             download = self._patches.of(version)
             if not download.complete:
@@ -199,12 +204,15 @@ class Follower:
                 )
                 idle_s = self.context.now - download.active_at
                 return (not offered and idle_s > 0.5) or self._is_hopeless(download)
-        if snapshot and snapshot.download and not snapshot.download.complete:
-            return not snapshot.download.obtainable and not snapshot.paused
-        if snapshot and snapshot.download is None:
-            return not self.working and not self._blobs.is_moving()
+        if snapshot and not (snapshot.download and snapshot.download.complete):
+            return False
         reached = self.path[-1] if self.path else start
         return reached.order < goal.order
+
+    def _is_starved(self, snapshot: Snapshot) -> bool:
+        if (download := snapshot.download) is None:
+            return not self.working and not self._blobs.is_moving()
+        return not (download.complete or download.obtainable or snapshot.paused)
 
     def _as_far_as_mirrored(self, start: Version, goal: Version) -> list[Version]:
         """The last versions may have gone with the publisher before the mirror had them."""
@@ -261,7 +269,7 @@ class Follower:
     def _only_to_pass_on(self) -> list[Version]:
         """The versions after the one that this node is pinned to, which neighbours may want."""
         context, history, goal = self.context, self._history, self._history.goal
-        if context.settings.pin is None or goal is history.newest or not context.neighbours:
+        if not context.settings.is_pinned or goal is history.newest or not context.neighbours:
             return []
         recent = history.last_patches(history.newest)
         recent = recent[: 1 if history.is_behind else None]  # its own step comes first
@@ -280,7 +288,7 @@ class Follower:
         downloads = [download for download in downloads if not download.complete]
         del downloads[MAX_ACTIVE_PATCHES:]
         coming, last = self._streams.provisional, [self._history.applied, *self.path][-1]
-        last = self._history.newest if self.context.settings.pin is not None else last
+        last = self._history.newest if self.context.settings.is_pinned else last
         if coming and last and coming.manifest.previous == last.id and not snapshot:
             downloads.append(self._patches.of(coming))
         for download in downloads:
@@ -313,18 +321,18 @@ class Follower:
 
     def _wanted(self, chain: tuple[Version, ...]) -> tuple[Version, ...]:
         """As much of it as ends in a step that this node applies."""
-        while chain and not self.context.settings.wants(chain[-1].manifest.step):
+        while chain and not self.context.settings.wants(chain[-1].manifest):
             chain = chain[:-1]
         return chain
 
     def _may_commit(self, version: Version, download: Download) -> bool:
         """A snapshot may be far older than what is due, and no engine should load it on the way."""
         history, settings = self._history, self.context.settings
-        is_wanted = version is history.applied or settings.wants(version.manifest.step)
+        is_wanted = version is history.applied or settings.wants(version.manifest)
         downloads = (download, *map(self._patches.of, self.path))
         quiet_s = self.context.now - max(each.active_at for each in downloads)
         is_due = version.order >= self._due or quiet_s > settings.chain_wait_s
-        return is_wanted and is_due and version.order >= history.applied_order
+        return is_wanted and is_due and version.order >= max(history.applied_order, history.floor)
 
     def _start_work(self, stored: tuple[Version, ...]) -> None:
         context, snapshot, held = self.context, self.snapshot, self._blobs.held

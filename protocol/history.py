@@ -1,6 +1,7 @@
 """The versions that a node knows, the gossip that spreads them, and what is kept of them."""
 
 from collections.abc import Container, Iterable
+from typing import NamedTuple
 
 from pulsecast.protocol.actions import Forget, StoreVersion
 from pulsecast.protocol.context import NEVER, Context, Neighbour
@@ -14,13 +15,26 @@ MAX_VERSIONS_AHEAD = 4096  # manifests kept by a node that is behind, which boun
 ASK_AGAIN_S = 1.0  # above any round trip
 
 
+class _Question(NamedTuple):
+    """A manifest that has been asked for, by its name or as one of those before another."""
+
+    asked_at: float
+    tried: frozenset[str]
+    after: Order  # the answer stops short of this
+    left: int  # the most manifests that it may still bring
+
+
 class History:
     """The part of the core that holds the known versions and the newest head."""
 
     def __init__(
-        self, context: Context, versions: Iterable[Version], applied: bytes | None
+        self,
+        context: Context,
+        versions: Iterable[Version],
+        applied: bytes | None,
+        floor: Order = NO_ORDER,
     ) -> None:
-        self.context = context
+        self.context, self.floor = context, floor
         self.versions = {version.id: version for version in versions}
         self.applied = self.versions[applied] if applied else None
         self.newest = max(self.versions.values(), key=lambda v: v.order, default=None)
@@ -29,7 +43,8 @@ class History:
         self.signed_head = b""
         self.upstream = ""  # the neighbour that was first with the head
         self.signed_at = -NEVER  # on this node's clock, as near as it can tell
-        self._asked: dict[bytes, tuple[float, set[str]]] = {}
+        self._asked: dict[bytes, _Question] = {}
+        self._abandoned: set[bytes] = set()  # as versions showed that have been forgotten since
         if self.newest:
             self.signed_head = self.newest.signed_head
             self.head = verify_head(self.signed_head, context.publisher)
@@ -44,16 +59,17 @@ class History:
         settings = self.context.settings
         if not settings.is_held:
             return self.own or self.newest
-        wanted = (v for v in self.versions.values() if settings.wants(v.manifest.step))
+        wanted = (v for v in self.versions.values() if settings.wants(v.manifest))
         return max(wanted, key=lambda version: version.order, default=None)
 
     @property
     def goal(self) -> Version | None:
         """The version to fetch up to. A publisher that has signed one follows nobody else's."""
-        pin, newest = self.context.settings.pin, self.newest
-        if pin is None:
+        settings, newest = self.context.settings, self.newest
+        if not settings.is_pinned:
             return self.own or newest
-        return self.target or (newest if newest and newest.manifest.step < pin else None)
+        is_to_come = newest and settings.pin is not None and newest.manifest.step < settings.pin
+        return self.target or (newest if is_to_come else None)
 
     @property
     def is_behind(self) -> bool:
@@ -97,7 +113,7 @@ class History:
         """Whether the run has since gone back, or has made this step again with other weights."""
         mine = version.manifest
         later = (v.manifest for v in self.versions.values() if v.order > version.order)
-        return any(
+        return version.id in self._abandoned or any(
             other.step < mine.step
             or (other.step == mine.step and other.result != mine.result and not mine.owed)
             for other in later
@@ -109,7 +125,13 @@ class History:
 
     def add(self, version: Version) -> None:
         self.versions[version.id] = version
-        self._asked.pop(version.id, None)
+        question, previous = self._asked.pop(version.id, None), version.manifest.previous
+        # The rest of the answer is on its way. Asking for each part again would be quadratic.
+        is_followed = question and question.left > 1 and version.order > question.after
+        if question and is_followed and previous and previous not in self.versions:
+            self._asked[previous] = question._replace(
+                asked_at=self.context.now, left=question.left - 1
+            )
 
     def advance(self, signed: bytes, age_s: float) -> bool:
         """Adopt and pass on a head, whose manifest is known, if it is later than ours."""
@@ -166,14 +188,16 @@ class History:
 
     def ask_for(self, name: bytes, after: Order, likely: list[Neighbour]) -> None:
         """Ask one neighbour at a time, each in turn, and not more often than is useful."""
-        asked_at, tried = self._asked.get(name, (-NEVER, set()))
+        asked_at, tried = self._asked.get(name, (-NEVER, frozenset[str]()))[:2]
         if self.context.now - asked_at < ASK_AGAIN_S or not likely:
             return
         fresh = [neighbour for neighbour in likely if neighbour.id not in tried]
         if not fresh:
-            fresh, tried = likely, set()
+            fresh, tried = likely, frozenset()
         chosen = self.context.rng.choice(fresh)
-        self._asked[name] = (self.context.now, tried | {chosen.id})
+        self._asked[name] = _Question(
+            self.context.now, tried | {chosen.id}, after, MANIFESTS_PER_ANSWER
+        )
         if len(self._asked) > 1024:
             del self._asked[next(iter(self._asked))]
         self.context.send(chosen, WantManifests(name, after))
@@ -184,6 +208,7 @@ class History:
         `start` is where the way to the goal begins.
         """
         is_held, goal = self.context.settings.is_held, self.goal
+        self._abandoned = {v.id for v in (self.applied, goal) if v and self.is_abandoned(v)}
         kept = {v.id for v in self.last_patches(self.newest if is_held else self.applied)}
         ahead = [v for v in self.versions.values() if v.order > start]
         if goal is not self.newest and is_held:

@@ -332,6 +332,7 @@ class Report(msgspec.Struct, array_like=True, frozen=True, gc=False):
     is_held: bool = False  # it applies only some steps, so nobody should wait for it
     timings: Annotated[tuple[Timing, ...], Meta(max_length=MAX_TIMINGS)] = ()
     age_us: Count = 0  # since it was made, which each hop adds to
+    knows_of: tuple[Count, Count] = (0, 0)  # the newest version that it has heard of
 
     @property
     def peer(self) -> str:

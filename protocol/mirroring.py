@@ -8,6 +8,7 @@ from pulsecast.protocol.catalogue import Entry
 from pulsecast.protocol.context import ALL, MIRROR, NEVER, Context, Neighbour
 from pulsecast.protocol.download import Download
 from pulsecast.protocol.history import History
+from pulsecast.protocol.records import Version
 from pulsecast.protocol.sites import Sites, rank_of
 
 # Between looks at its head: while it is the only source, while that stands still, and otherwise.
@@ -50,17 +51,23 @@ class Mirroring:
             return SPARE_S
         return STILL_S if settings.stale_s < quiet_s < 1e8 else LEADING_S
 
-    def listed(self, entries: list[Entry]) -> None:
+    def listed(self, entries: list[Entry], with_hash: Entry | None) -> None:
         mirror, settings = self.context.mirror, self.context.settings
         assert mirror
         self.entries = {entry.id: entry for entry in entries}
-        self.target = next((e for e in reversed(entries) if settings.wants(e.step)), None)
+        wanted = (entry for entry in reversed(entries) if settings.wants_step(entry.step))
+        self.target = with_hash if settings.pin_hash else next(wanted, None)
         last = self.target or entries[-1]
         snapshots = [e.id for e in entries if e.has_snapshot and e.order <= last.order]
         mirror.kept = tuple(snapshots[-SNAPSHOTS_TRIED:])
         mirror.pieces = {
             e.id: ALL for e in entries if e.patch_bytes and (e.id, False) not in self._doubts
         }
+
+    def shows_abandoned(self, version: Version) -> bool:
+        """Whether it lists a later version of an earlier step."""
+        step = version.manifest.step
+        return any(e.order > version.order and e.step < step for e in self.entries.values())
 
     def doubt(self, name: bytes, index: int, is_block: bool) -> None:
         assert self.context.mirror

@@ -15,8 +15,9 @@ from pulsecast.protocol.address_book import AddressBook
 from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.events import Serving
 from pulsecast.protocol.features import RELEASE
-from pulsecast.protocol.history import History
+from pulsecast.protocol.history import NO_ORDER, History
 from pulsecast.protocol.messages import MAX_REPORTS, Report, Reports
+from pulsecast.protocol.records import Order
 from pulsecast.protocol.sites import Sites
 from pulsecast.protocol.stopwatch import Stopwatch, microseconds
 
@@ -55,8 +56,17 @@ class FleetReports:
         is_held = self.context.settings.is_held
         self._own = Report(worker, count, *said, is_verified=event.is_verified, is_held=is_held)
         self.stopwatch.served(event, self.context.now)
-        self._renew_at, self._renew_s = self.context.now, 0.25
+        self.renew()
+
+    def renew(self) -> None:
+        self._renew_at, self._renew_s = self.context.now if self._own else NEVER, 0.25
         self.tick()
+
+    def all_know_of(self, order: Order) -> bool:
+        """On the publisher: whether every neighbour and every live worker has said so."""
+        reports = self.live(self.context.now)
+        silent = {peer[-12:] for peer in self.context.neighbours} - {r.peer for r in reports}
+        return not silent and all(report.knows_of >= order for report in reports)
 
     def downloaded(self, size_bytes: int, seconds: float) -> None:
         """Note how fast something came, from the moment that all of it could be asked for."""
@@ -100,6 +110,7 @@ class FleetReports:
             rate = max(self._rates, default=0)
             own = msgspec.structs.replace(
                 self._own,
+                knows_of=self._history.head.order if self._history.head else NO_ORDER,
                 link_rate=rate,
                 site=self._sites.name,
                 site_bytes=self.site_bytes,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pulsecast.protocol.features import FEATURES
+from pulsecast.protocol.records import Manifest
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Settings:
     features: frozenset[str] = FEATURES
     has_mirror: bool = False
     pin: int | None = None  # the one step to apply
+    pin_hash: str | None = None  # or the one version, by the start of its hash in hex
     every: int | None = None  # apply only steps that are multiples of this
 
     site: str = ""  # its name; without one, a site is found from round trips
@@ -49,13 +51,21 @@ class Settings:
     last_retry_s: float = 30.0  # so that freed space is noticed within an RL step
 
     @property
+    def is_pinned(self) -> bool:
+        return self.pin is not None or self.pin_hash is not None
+
+    @property
     def is_held(self) -> bool:
-        return self.pin is not None or self.every is not None
+        return self.is_pinned or self.every is not None
 
     @property
     def skips_steps(self) -> bool:
         """Whether a later version cannot stand in for the one that is being fetched."""
-        return self.pin is not None or (self.every or 1) > 1
+        return self.is_pinned or (self.every or 1) > 1
 
-    def wants(self, step: int) -> bool:
+    def wants(self, manifest: Manifest) -> bool:
+        has_hash = self.pin_hash is None or manifest.result.hex().startswith(self.pin_hash)
+        return has_hash and self.wants_step(manifest.step)
+
+    def wants_step(self, step: int) -> bool:
         return self.pin in (None, step) and step % (self.every or 1) == 0

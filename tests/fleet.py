@@ -25,9 +25,9 @@ def until(condition, timeout_s=60, explain=lambda: ""):
     return result
 
 
-def sent(pair, source, step=None):
+def sent(pair, source, step=None, **how):
     """The update that a publisher's worker gets of `source`."""
-    return pair[1].wait(pair[0].publish(source, step).step, timeout=30)
+    return pair[1].wait(pair[0].publish(source, step, **how).step, timeout=30)
 
 
 def published(folder, source, **options):

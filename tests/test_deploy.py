@@ -105,6 +105,6 @@ def test_the_slurm_script_passes_shellcheck():
 
 def test_the_list_of_needs_has_none_of_libp2ps_awkward_pins():
     plain = needs()
-    assert {"noiseprotocol>=0.3.0", "protobuf>=5.29.3", "numba>=0.65"} <= set(plain)
+    assert {"noiseprotocol>=0.3.0", "protobuf>=6.32.1", "numba>=0.65"} <= set(plain)
     assert not [n for n in plain if n.startswith(("libp2p", "fastecdsa", "torch")) or "==" in n]
     assert set(needs(["mirror"])) - set(plain) == {"boto3>=1.34", "obstore>=0.12"}

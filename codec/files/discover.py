@@ -40,6 +40,7 @@ _LEFT_OUT = re.compile(
     "|".join(map(fnmatch.translate, _PICKLES + _TRAINER_STATE + _OTHER_WEIGHTS + _SCRATCH))
 )
 _SHARD = re.compile(r"(.*-)(\d+)(-of-(\d+)\.safetensors)")
+_SLICES = re.compile(r"/shard-\d+-model-[^/]*\.safetensors$")
 # Other copies of the model, which `from_pretrained` passes over for `model.safetensors`.
 _OTHER_COPIES = re.compile(
     r"model(\.(bf16|fp\d+|(non_)?ema))?(-\d+-of-\d+)?\.safetensors(\.index(\.\w+)?\.json)?"
@@ -68,7 +69,7 @@ def model_files(folder: Path) -> list[str]:
     names = candidate_files(folder)
     if len(names) > MAX_FILES:
         raise CheckpointError(f"{folder} has over {MAX_FILES:,} files; move the others out of it")
-    names = _without_other_copies(folder, names)
+    names = _without_other_copies(folder, _without_ranks_slices(names))
     indexes = [name for name in names if name.endswith(INDEX_SUFFIX)]
     indexed = {shard for index in indexes for shard in _shards_named_by(folder, index)}
     indexed_folders = {Path(index).parent for index in indexes}
@@ -102,6 +103,12 @@ def _leads_back(folder: Path) -> bool:
         return False
     target = Path(os.path.realpath(folder))
     return any(above.resolve().is_relative_to(target) for above in folder.absolute().parents)
+
+
+def _without_ranks_slices(names: list[str]) -> list[str]:
+    """torch's `HuggingFaceStorageWriter` leaves those in a folder beside the files it makes."""
+    wholes = {Path(name).parent for name in names if name.endswith(WEIGHTS_SUFFIX)}
+    return [n for n in names if not (_SLICES.search(n) and Path(n).parent.parent in wholes)]
 
 
 def _without_other_copies(folder: Path, names: list[str]) -> list[str]:

@@ -3,8 +3,10 @@
 import contextlib
 import fcntl
 import os
+import re
 import signal
-from collections.abc import Callable
+import stat
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -53,8 +55,42 @@ def guard(path: Path, before: Stamps | None = None) -> Callable[[], bool]:
     return is_intact
 
 
-def is_open_for_writing(path: Path) -> bool:
-    """Linux refuses a read lease on such a file. Where leases are not to be had, this says no."""
+def open_for_writing(paths: Sequence[Path]) -> Path | None:
+    """One of these that some process has open for writing, as far as that can be seen.
+
+    Linux refuses a read lease on such a file. But NFS refuses one on any file for which it holds
+    no delegation, so there only the processes of this machine can be asked.
+    """
+    refused = [path for path in paths if _refuses_lease(path)]
+    if not refused:
+        return None
+    if len(refused) < len(paths) and not _is_on_network(refused[0]):
+        return refused[0]
+    writers = _files_being_written()
+    return next((path for path in refused if path.resolve() in writers), None)
+
+
+def _is_on_network(path: Path) -> bool:
+    device = path.stat().st_dev
+    pattern = rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (nfs|cifs|smb)"
+    with contextlib.suppress(OSError):
+        return bool(re.search(pattern.encode(), Path("/proc/self/mountinfo").read_bytes(), re.M))
+    return False
+
+
+def _files_being_written() -> set[Path]:
+    """A descriptor's link has the owner's write permission if the file was opened so."""
+    found = set()
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            for link in (folder / "fd").iterdir():
+                with contextlib.suppress(OSError):
+                    if link.lstat().st_mode & stat.S_IWUSR:
+                        found.add(link.readlink())
+    return found
+
+
+def _refuses_lease(path: Path) -> bool:
     if not hasattr(fcntl, "F_SETLEASE"):
         return False
     try:

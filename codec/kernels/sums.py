@@ -43,8 +43,9 @@ def of_changes(places: Array, values: Array, olds: Array, keys: Array, seed: int
     """What these changes add to the checksum."""
     total = 0
     for index in range(len(places)):
-        step = (signed(values[index]) - signed(olds[index])) * signed(keys[places[index] % ROW])
-        total += step * _multiplier(places[index] >> ROW_BITS, seed)
+        place = signed(places[index])
+        step = (signed(values[index]) - signed(olds[index])) * signed(keys[place & ROW - 1])
+        total += step * _multiplier(place >> ROW_BITS, seed)
     return total
 
 
@@ -52,6 +53,7 @@ def warm_up(widths: Iterable[int]) -> None:
     """Load or compile the kernels for lanes of these many bytes."""
     for width in widths:
         lanes, keys = np.zeros(1, f"i{width}"), np.ones(ROW, np.int32)
-        of_changes(np.zeros(1, np.int64), lanes, lanes, keys, 0)
+        for places in (np.int64, np.uint32):
+            of_changes(np.zeros(1, places), lanes, lanes, keys, 0)
         lanes.flags.writeable = False
         of_lanes(lanes, keys, 0)

@@ -1,6 +1,6 @@
 """The block table: a layout and the hash of each block. Its own hash names the version."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Protocol, TypeAlias
 
@@ -64,3 +64,14 @@ class BlockTable:
     @cached_property
     def version(self) -> bytes:
         return digest(self.encoded)
+
+
+def parts_of(weights: Weights, name: str, first: int, end: int) -> Iterator[Bytes]:
+    """A range of one tensor's bytes, a block at a time."""
+    for block in weights.layout.blocks:
+        offset = 0
+        for other, start, size in block.segments:
+            if other == name and start < end and first < start + size:
+                data = weights.read(block)[offset : offset + size]
+                yield data[max(first - start, 0) : end - start]
+            offset += size

@@ -22,7 +22,8 @@ from pulsecast.codec.patch.frames import HEADER_BYTES
 MAGIC = b"PCPATCH"
 FORMAT_VERSION = 1
 MAX_INDEX_BYTES = 128 << 20
-MAX_FRAME_BYTES = HEADER_BYTES + BLOCK_BYTES
+# Stored patches of release 0.2 may have a block that zstd has made a little larger.
+MAX_FRAME_BYTES = HEADER_BYTES + BLOCK_BYTES + BLOCK_BYTES // 128
 START_BYTES = len(MAGIC) + 1
 _END_BYTES = 8 + HASH_BYTES
 

@@ -95,7 +95,9 @@ def encode_fast(block: Block, old: Bytes, new: Bytes, result: bytes) -> bytes:
     dtype = DTYPES[block.dtype]
     if found := changes.between(old, new, dtype):
         return encode_listed(block, found, result)
-    return b"".join([bytes([Method.XOR_PLANES]), result, dense.compress_planes(old ^ new, dtype)])
+    options = _raw(new), (Method.XOR_PLANES, memoryview(dense.compress_planes(old ^ new, dtype)))
+    method, payload = min(options, key=lambda option: len(option[1]))
+    return b"".join([bytes([method]), result, payload])
 
 
 def encode_listed(block: Block, changes: "Changes", result: bytes) -> bytes:
@@ -145,6 +147,7 @@ def warm_up(dtypes: Iterable[str], decodes: bool = True) -> None:
 
     Those that a trainer or an engine would stand still for come first.
     """
+    from pulsecast.codec.kernels import sums
     from pulsecast.codec.patch import changes, steps
 
     old, new, kinds = np.zeros(8, np.uint8), np.ones(8, np.uint8), [DTYPES[n] for n in dtypes]
@@ -152,6 +155,7 @@ def warm_up(dtypes: Iterable[str], decodes: bool = True) -> None:
         block, target = Block(dtype.name, 8, (Segment("", 0, 8),)), old.copy()
         found = changes.between(old, new, dtype)
         assert found
+        sums.warm_up([dtype.lane_bytes])
         found.write_to(target)
         found.write_among(block, [target.ctypes.data])
         if decodes:

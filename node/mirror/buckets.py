@@ -16,6 +16,7 @@ from pulsecast.node.mirror.places import CHUNK_BYTES, RETRIES, SILENCE_S, Mirror
 
 SCHEMES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss")
 REQUEST_S = 300.0  # for up to 4 MiB, beside seven others; obstore's own 30 s would need 9 Mbit/s
+_ENDPOINT_VARIABLES = ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
 _STATUS = re.compile(r"(?:status code: |status )(\d{3}(?: [A-Z][a-z]+)*)")
 _CODE = re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
 _CAUSES = {
@@ -45,6 +46,18 @@ class Bucket(WritablePlace):
         attributes = {} if "/" in path else {"Cache-Control": "no-cache"}
         with self._store("written") as store:
             store.put(path, data, attributes=attributes, use_multipart=False)
+
+    def create(self, path: str, data: bytes) -> None:
+        from obstore.exceptions import AlreadyExistsError, BaseError
+
+        with self._store("written") as store:
+            try:
+                store.put(path, data, mode="create", use_multipart=False)
+            except AlreadyExistsError:
+                pass
+            except (BaseError, NotImplementedError):  # not every maker's S3 has conditional writes
+                if self.read(path, len(data) + CHUNK_BYTES) is None:
+                    self.write(path, data)
 
     def names(self, folder: str) -> list[str]:
         with self._store("listed") as store:
@@ -88,16 +101,27 @@ class Bucket(WritablePlace):
             },
             "retry_config": {"max_retries": RETRIES, "retry_timeout": timedelta(seconds=SILENCE_S)},
         }
-        if self._is_s3 and _has_aws_profile():  # obstore itself reads no files of AWS's
-            import boto3
-            from obstore.auth.boto3 import Boto3CredentialProvider
-
-            options["credential_provider"] = Boto3CredentialProvider(boto3.Session())
-        return from_url(self.shown, **options)
+        return from_url(self.shown, **options | (_from_aws_files() if self._is_s3 else {}))
 
 
-def _has_aws_profile() -> bool:
+def _from_aws_files() -> dict[str, Any]:
+    """What AWS's own tools would take from a profile. obstore itself reads only the environment."""
+    named = ("AWS_PROFILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE")
+    files = (Path("~/.aws", name).expanduser() for name in ("credentials", "config"))
+    if not (any(map(os.environ.get, named)) or any(path.exists() for path in files)):
+        return {}
+    import boto3
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    session, options = boto3.Session(), dict[str, Any]()
+    profile = session._session.get_scoped_config()
+    services = session._session.full_config.get("services", {}).get(profile.get("services"), {})
+    endpoint = services.get("s3", {}).get("endpoint_url") or profile.get("endpoint_url")
+    if endpoint and not any(map(os.environ.get, _ENDPOINT_VARIABLES)):
+        options["endpoint"] = endpoint
     if os.environ.get("AWS_ACCESS_KEY_ID") or os.environ.get("AWS_SKIP_SIGNATURE"):
-        return False
-    is_named = os.environ.get("AWS_PROFILE") or os.environ.get("AWS_SHARED_CREDENTIALS_FILE")
-    return bool(is_named) or Path("~/.aws/credentials").expanduser().exists()
+        is_said = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        return options | (
+            {"region": profile["region"]} if "region" in profile and not is_said else {}
+        )
+    return options | {"credential_provider": Boto3CredentialProvider(session)}

@@ -70,5 +70,5 @@ async def apart(job: Callable[..., Result], *arguments: Any) -> Result:
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name="pulsecast-mirror", daemon=True).start()
+    threading.Thread(target=run, name=places.THREAD_NAME, daemon=True).start()
     return await asyncio.wrap_future(outcome)

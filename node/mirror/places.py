@@ -4,25 +4,43 @@ A URL's query may be a token, and a server's answer may repeat a key, so neither
 """
 
 import contextlib
+import logging
 import os
 import re
+import secrets
 import shutil
 import time
-import urllib.error
 import urllib.parse
 import urllib.request
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from http.client import HTTPException
 from pathlib import Path
+from typing import Any
+
+import urllib3
 
 from pulsecast.codec.files import durable
 from pulsecast.node.errors import NodeError
+from pulsecast.protocol.features import RELEASE
 
 CHUNK_BYTES = 256 << 10
 SILENCE_S = 20.0  # from a server, before a request is given up
 RETRIES = 2  # of one request; whoever made it tries again later, too
+THREAD_NAME = "pulsecast-mirror"
+CONNECTIONS = 16  # that are kept: those for files, and for manifests beside them
+_ONLY_REDIRECTS = urllib3.Retry(None, connect=0, read=0, other=0, status=0, redirect=10)
+
+
+def _without_queries(record: logging.LogRecord) -> bool:
+    """urllib3 logs each URL at its lowest levels, and a mirror's query may be a token."""
+    if record.threadName == THREAD_NAME:
+        record.msg, record.args = re.sub(r"\?[^\s\"']+", "?...", record.getMessage()), ()
+    return True
+
+
+for _name in ("connectionpool", "poolmanager", "util.retry"):
+    logging.getLogger(f"urllib3.{_name}").addFilter(_without_queries)
 
 
 class MirrorError(Exception):
@@ -61,6 +79,10 @@ class WritablePlace(Place):
     def write(self, path: str, data: bytes) -> None: ...
 
     @abstractmethod
+    def create(self, path: str, data: bytes) -> None:
+        """Write it unless it is there. Of two that do so at once, only one has any effect."""
+
+    @abstractmethod
     def names(self, folder: str) -> list[str]:
         """Of the files and folders in it."""
 
@@ -88,6 +110,17 @@ class Folder(WritablePlace):
             for folder in made:
                 durable.sync_folder(folder.parent)
             durable.replace_file(target, data)
+
+    def create(self, path: str, data: bytes) -> None:
+        draft = f".{path}.{secrets.token_hex(4)}"
+        self.write(draft, data)
+        with _failing("written"):
+            try:
+                os.link(self._root / draft, self._root / path)
+            except OSError:  # it is there; or the file system has no links, as a bucket's has not
+                if not (self._root / path).exists():
+                    self.write(path, data)
+            (self._root / draft).unlink()
 
     def names(self, folder: str) -> list[str]:
         with _failing("listed"), contextlib.suppress(FileNotFoundError):
@@ -122,42 +155,65 @@ def _failing(done: str) -> Iterator[None]:
 
 
 class WebServer(Place):
-    """It needs only GET: no listing, and no ranges."""
+    """It needs only GET: no listing, and no ranges. Connections are kept between requests."""
 
     def __init__(self, url: urllib.parse.SplitResult) -> None:
         self.shown = f"{url.scheme}://{url.netloc}{url.path.rstrip('/')}"
         self._base = urllib.parse.quote(self.shown, ":/%[]@")
         self._query = f"?{urllib.parse.quote(url.query, '%&=/+:,')}" * bool(url.query)
+        options: dict[str, Any] = {"maxsize": CONNECTIONS, "timeout": SILENCE_S}
+        proxy = urllib.request.getproxies().get(url.scheme)
+        if proxy and not urllib.request.proxy_bypass(url.netloc):
+            proxy = proxy if "://" in proxy else f"http://{proxy}"
+            if user := urllib.parse.unquote(urllib3.util.parse_url(proxy).auth or ""):
+                options["proxy_headers"] = urllib3.make_headers(proxy_basic_auth=user)
+            self._pool: urllib3.PoolManager = urllib3.ProxyManager(proxy, **options)
+        else:
+            self._pool = urllib3.PoolManager(**options)
 
     def _chunks(self, path: str) -> Iterator[bytes]:
-        headers = {} if "/" in path else {"Cache-Control": "no-cache"}  # only the head changes
-        request = urllib.request.Request(f"{self._base}/{path}{self._query}", headers=headers)
-        for tries_left in range(RETRIES, -1, -1):
-            try:
-                response = urllib.request.urlopen(request, timeout=SILENCE_S)
-                break
-            except urllib.error.HTTPError as error:
-                error.close()
-                if error.code in (404, 410):
-                    raise FileNotFoundError from None
-                if not tries_left or (error.code < 500 and error.code != 429):
-                    raise MirrorError(f"answered {error.code}") from None
-            except (OSError, HTTPException, ValueError) as error:
-                if not tries_left:
-                    raise MirrorError(f"cannot be reached: {_cause(error)}") from None
-            time.sleep(0.4 / 2**tries_left)
+        response = self._get(path)
         try:
-            with response:
-                yield from iter(partial(response.read, CHUNK_BYTES), b"")
-                if response.length:
-                    raise ConnectionResetError
-        except (OSError, HTTPException) as error:
+            yield from response.stream(CHUNK_BYTES)
+        except (OSError, urllib3.exceptions.HTTPError) as error:
             raise MirrorError(f"broke off: {_cause(error)}") from None
+        finally:
+            response.close()  # which ends the connection only if some of the answer is unread
+            response.release_conn()
+
+    def _get(self, path: str) -> urllib3.BaseHTTPResponse:
+        # Cloudflare, and so R2, may refuse the User-Agent of a Python library.
+        headers = {"User-Agent": f"pulsecast/{RELEASE}"}
+        headers |= {} if "/" in path else {"Cache-Control": "no-cache"}  # only the head changes
+        how: dict[str, Any] = {
+            "headers": headers,
+            "retries": _ONLY_REDIRECTS,
+            "preload_content": False,
+        }
+        for tries in range(RETRIES + 1):
+            time.sleep(0.1 * 2**tries / 2 if tries else 0)
+            try:
+                response = self._pool.request("GET", f"{self._base}/{path}{self._query}", **how)
+            except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
+                failure = f"cannot be reached: {_cause(error)}"
+                continue
+            if response.status < 300:
+                return response
+            response.close()
+            response.release_conn()
+            if response.status in (404, 410):
+                raise FileNotFoundError
+            failure = f"answered {response.status}"
+            if response.status < 500 and response.status != 429:
+                break
+        raise MirrorError(failure)
 
 
-def _cause(error: Exception) -> str:
-    reason = error.reason if isinstance(error, urllib.error.URLError) else error
-    return getattr(reason, "strerror", None) or type(reason).__name__
+def _cause(error: BaseException) -> str:
+    """The innermost, whose words are the system's, and have no URL in them."""
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return getattr(error, "strerror", None) or type(error).__name__
 
 
 def parse(given: str | os.PathLike[str]) -> urllib.parse.SplitResult | Path:
@@ -166,6 +222,12 @@ def parse(given: str | os.PathLike[str]) -> urllib.parse.SplitResult | Path:
     if not text or re.match(r"[^/]*:(?!//)", text):  # host:8000, or s3:/bucket
         raise NodeError("bad mirror: expected a folder, or a URL that begins as s3:// or https://")
     if "://" not in text:
+        first = text.partition("/")[0]
+        if isinstance(given, str) and first and first[0] not in ".~" and not Path(first).is_dir():
+            raise NodeError(
+                "bad mirror: there is no such folder here; a bucket or a server needs its s3://, "
+                "gs:// or https://, and a new folder its ./"
+            )
         return Path(text)
     try:
         url = urllib.parse.urlsplit(text)

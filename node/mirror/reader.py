@@ -36,16 +36,18 @@ class MirrorReader:
 
     def __init__(
         self,
+        core: Core,
         place: Place,
         emit: Callable[[events.Event], None],
         book: Callable[[int], float],
         has_room: asyncio.Event,
-        on_error: Callable[[str], None],
+        on_error: Callable[[str, Callable[[], object]], None],
     ) -> None:
         self.shown = place.shown
         self.error: str | None = None
         self.entries: list[Entry] = []
-        self._place, self._emit, self._book = place, emit, book
+        self.hashes: dict[bytes, str] = {}  # of the entries that were searched for a pinned hash
+        self._core, self._place, self._emit, self._book = core, place, emit, book
         self._has_room, self._on_error = has_room, on_error
         self._jobs = asyncio.PriorityQueue[tuple[int, int, Callable[[], Awaitable[None]]]]()
         self._turns = itertools.count()
@@ -56,8 +58,8 @@ class MirrorReader:
         self._look_at = 0.0  # at the latest
         self._loop = asyncio.get_running_loop()
 
-    async def run(self, core: Core) -> None:
-        self._core = core
+    async def run(self) -> None:
+        """What is asked before this begins is queued."""
         await asyncio.gather(self._follow(), *(self._work() for _ in range(AT_ONCE)))
 
     def ask(self, message: Message) -> None:
@@ -96,12 +98,30 @@ class MirrorReader:
                 raise MirrorError("has a head whose index is missing or damaged")
             entries, self._manifest = index.entries, (await self._record_of(index.entries[-1]))[1]
         if pointer != last:
+            with_hash = await self._with_hash(entries)
             self._pointer, self.entries, self.error = pointer, entries, None
             age_ms = 0 if last else UNKNOWN_AGE_MS  # only a change shows that the publisher lives
             announce = messages.Announce(pointer.signed_head, self._manifest, age_ms)
-            self._emit(events.MirrorRead(announce, entries))
+            self._emit(events.MirrorRead(announce, entries, with_hash))
         elif not self._core.mirroring.has_doubts:
             self.error = None
+
+    async def _with_hash(self, entries: list[Entry]) -> Entry | None:
+        """The index has no version hashes, so the manifests are read, the newest first."""
+        wanted, newest_first = self._core.context.settings.pin_hash or "", entries[::-1]
+
+        async def read(entry: Entry) -> None:
+            if entry.id not in self.hashes:
+                manifest = msgspec.msgpack.decode((await self._record_of(entry))[1], type=Manifest)
+                self.hashes[entry.id] = manifest.result.hex()
+
+        for start in range(0, len(entries) if wanted else 0, AT_ONCE):
+            group = newest_first[start : start + AT_ONCE]
+            with contextlib.suppress(*MALFORMED):
+                await asyncio.gather(*map(read, group))
+            if found := [e for e in group if self.hashes.get(e.id, "").startswith(wanted)]:
+                return found[0]
+        return None
 
     async def _work(self) -> None:
         while True:
@@ -209,4 +229,4 @@ class MirrorReader:
     def _failed(self, error: MirrorError) -> None:
         if self.error is None or not str(error).startswith("lacks"):  # or each file would be named
             self.error = str(error)
-        self._on_error(f"the mirror {self.shown} {self.error}")
+        self._on_error(f"the mirror {self.shown} {self.error}", lambda: self.error is None)

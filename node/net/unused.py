@@ -45,6 +45,13 @@ def import_libp2p() -> None:
             if error.name == "libp2p":
                 advice = f"run `pip install --no-deps libp2p==0.8.1`, and then {advice}"
             raise NodeError(f"a node needs {error.name}; {advice}") from None
+        except Exception as error:
+            if not type(error).__module__.startswith("google.protobuf") and "protobuf" not in str(
+                error
+            ):
+                raise
+            advice = "run `pip install --no-warn-conflicts $(python -m pulsecast.cli.needs)`"
+            raise NodeError(f"libp2p needs protobuf 6.32.1 or later; {advice}") from None
         finally:
             for name in names:
                 del sys.modules[name]

@@ -3,18 +3,21 @@
 import math
 from collections.abc import Collection
 
+from pulsecast.codec.errors import PortableError
 from pulsecast.node.errors import NodeError
 from pulsecast.node.publish.producer import PublishedVersion
 from pulsecast.node.runtime.service import Service
 from pulsecast.protocol.messages import Report
 
 
-class StragglersError(TimeoutError):
+class StragglersError(TimeoutError, PortableError):
     """`wait_for` ran out of time. `stragglers` names the workers that it was waiting for."""
 
     def __init__(self, message: str, stragglers: list[str]) -> None:
         super().__init__(message)
         self.stragglers = stragglers
+
+    __reduce__ = PortableError.__reduce__  # and not `OSError`'s
 
 
 async def wait_for(

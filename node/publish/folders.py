@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from pulsecast.codec.errors import CodecError
-from pulsecast.codec.files import trainers, writing
+import msgspec
+
+from pulsecast.codec.errors import CheckpointError, CodecError, IncompleteCheckpointError
+from pulsecast.codec.files import trainers, writing, zeros
 from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.codec.files.listing import Listing, describes_shards
 from pulsecast.codec.model.table import BlockTable
@@ -18,6 +20,7 @@ from pulsecast.node.publish.pipeline import Job, Pipeline
 from pulsecast.node.publish.producer import PublishedVersion
 from pulsecast.node.publish.sources import SourceReader
 from pulsecast.node.runtime.service import Service
+from pulsecast.node.store.weights import version_folders
 from pulsecast.protocol.records import Manifest
 
 log = logging.getLogger("pulsecast")
@@ -26,7 +29,9 @@ log = logging.getLogger("pulsecast")
 def job_for(path: Path, step: int | None, sources: SourceReader) -> Job:
     """Open the checkpoint at `path` for publishing. It blocks."""
     is_intact = writing.guard(path)
-    return Job(*sources.of_checkpoint(trainers.open_model(path)), step, is_intact)
+    if blank := zeros.blank_file(checkpoint := trainers.open_model(path)):
+        raise IncompleteCheckpointError(f"{checkpoint.path / blank} has only zeros for weights")
+    return Job(*sources.of_checkpoint(checkpoint), step, is_intact)
 
 
 def _with_side_files(listing: Listing, served: Listing) -> Listing:
@@ -40,7 +45,10 @@ def _with_side_files(listing: Listing, served: Listing) -> Listing:
 class FolderPublisher:
     """The part of a publisher that takes its versions from disk. Use it on the node's loop."""
 
-    def __init__(self, service: Service, pipeline: Pipeline, sources: SourceReader) -> None:
+    def __init__(
+        self, service: Service, pipeline: Pipeline, sources: SourceReader, new_layout: bool
+    ) -> None:
+        self._new_layout = new_layout
         self._service, self._pipeline, self._sources = service, pipeline, sources
         self._state = service.endpoint.state
         pipeline.is_held = self._state.facts.is_held
@@ -56,7 +64,7 @@ class FolderPublisher:
                 continue
             versions = sorted(service.core.history.versions.values(), key=lambda v: v.order)
             objection = partial(self._objection, [version.manifest for version in versions])
-            found = await asyncio.to_thread(folder.poll, objection)
+            found = await asyncio.to_thread(folder.poll, objection, service.store.applied)
             if found is None:
                 continue
             facts.watched = found.mark  # which is stored with the version
@@ -64,16 +72,17 @@ class FolderPublisher:
                 log.info("%s was rolled back, so it is not published again", found.folder.name)
                 continue
             try:
-                weights = await asyncio.to_thread(self._sources.of_checkpoint, found.checkpoint)
-                is_intact = writing.guard(found.folder, found.stamps)
-                await self._publish(Job(*weights, found.step, is_intact, began_at=found.since))
+                await self._publish(await asyncio.to_thread(self._job_of, found))
             except ClosedError:
                 raise
             except (CodecError, NodeError, OSError) as error:
                 service.reporter.error(f"{found.folder.name}: {error}")
-                folder.retry(found)
+                if type(error) is not CheckpointError:  # or it is refused until it changes
+                    folder.retry(found)
 
     async def roll_back(self, request: requests.Request) -> PublishedVersion:
+        if not request.path:
+            request = await self._step_before(request)
         job, facts = await asyncio.to_thread(self._job_to_roll_back, request), self._state.facts
         log.info("rolling back to %s", request.path)
         was_held, facts.withdrawn = facts.is_held, facts.watched or facts.withdrawn
@@ -107,6 +116,41 @@ class FolderPublisher:
         job, applied = job_for(path, request.step, self._sources), self._service.store.applied
         if applied and not request.hash:
             job.listing = _with_side_files(job.listing, applied.listing)
+        job.new_layout = self._new_layout or request.new_layout or bool(request.hash)
+        self._pipeline.vet(job)
+        return job
+
+    async def _step_before(self, request: requests.Request) -> requests.Request:
+        """Not simply the version before, which may be of this step, or what was just rolled back.
+
+        Nor the folder before: not every version gets one.
+        """
+        assert self._service.core and self._state.path
+        history, folders = (
+            self._service.core.history,
+            await asyncio.to_thread(version_folders, self._state.path),
+        )
+        newest, by_sequence = (
+            history.newest,
+            {v.order[1]: v for v in sorted(history.versions.values(), key=lambda v: v.order)},
+        )
+        version = newest
+        while version and newest and version.manifest.step >= newest.manifest.step:
+            version = by_sequence.get(version.order[1] - 1)
+        for folder in folders:
+            if version and folder.order == version.order:
+                given = {"path": str(folder.path), "step": folder.step, "hash": folder.hash}
+                return msgspec.structs.replace(request, **given)
+        missing = (
+            f"the step before, {version.manifest.step}, is not" if version else "no earlier step is"
+        )
+        raise NodeError(f"{missing} kept; give the checkpoint to go back to")
+
+    def _job_of(self, found: watcher.Found) -> Job:
+        is_intact = writing.guard(found.folder, found.stamps)
+        job = Job(*self._sources.of_checkpoint(found.checkpoint), found.step, is_intact)
+        job.began_at, job.new_layout = found.since, self._new_layout
+        self._pipeline.vet(job)
         return job
 
     async def _publish(self, job: Job) -> PublishedVersion:

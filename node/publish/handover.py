@@ -1,12 +1,29 @@
 """Handing a version to the publisher in several calls."""
 
+import asyncio
+import contextlib
 from collections.abc import Callable
 from enum import Enum
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, TypeVar
 
 from pulsecast.node.errors import NodeError
 from pulsecast.node.publish.pipeline import Publication
 from pulsecast.node.publish.sources import TensorSource
+from pulsecast.node.tensors import devices
+
+Result = TypeVar("Result")
+
+
+async def off_the_loop(work: Callable[[], Result]) -> Result:
+    """Even if it is cancelled, this returns only once the caller's tensors are no longer read."""
+    running = asyncio.ensure_future(asyncio.to_thread(devices.on_this_stream(work)))
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        with contextlib.suppress(Exception):
+            await running
+        raise
 
 
 class _State(Enum):
@@ -65,7 +82,7 @@ class Handover:
         return self.__enter__()
 
     async def __aexit__(self, kind: object, *_: object) -> None:
-        self.__exit__(kind)
+        await off_the_loop(partial(self.__exit__, kind))
 
     def _end(self) -> TensorSource:
         self._state = _State.ABANDONED

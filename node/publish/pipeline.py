@@ -14,6 +14,7 @@ from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.table import Weights
 from pulsecast.node import tasks
 from pulsecast.node.errors import ClosedError, NodeError
+from pulsecast.node.publish import vetting
 from pulsecast.node.publish.producer import Producer, PublishedVersion
 
 FIRST_STEP_S = 5.0  # the time between versions, until it has been seen
@@ -64,6 +65,7 @@ class Job:
     step: int | None
     is_intact: Callable[[], bool] = lambda: True
     in_full: bool = False  # whatever the budget
+    new_layout: bool = False  # it may be less of a model than the last, or than its config says
     publications: list[Publication] = field(default_factory=list)
     began_at: float = field(default_factory=time.monotonic)  # its hand-over
     made_at: float = field(default_factory=time.monotonic)
@@ -80,6 +82,7 @@ class Pipeline:
     ) -> None:
         """`on_published` is also told when the encoding began."""
         self.is_held = False  # what is handed over then waits
+        self.last_step: int | None = None  # that was handed over
         self._producer, self._on_published = producer, on_published
         self._lock = threading.Lock()
         self._waiting: Job | None = None
@@ -97,12 +100,21 @@ class Pipeline:
                 raise ClosedError
             overtaken = self._waiting
             job.publications = [*(overtaken.publications if overtaken else ()), publication]
-            self._waiting = job
+            job.new_layout |= bool(overtaken and overtaken.new_layout)  # it was vetted against that
+            self._waiting, self.last_step = job, job.step
             now, before = time.monotonic(), self._submitted_at
             if before is not None:
                 self._step_s = min(max(now - before, STEP_RANGE_S[0]), STEP_RANGE_S[1])
             self._submitted_at = now
         return publication
+
+    def vet(self, job: Job) -> None:
+        """Refuse at once what would be refused later, before it can replace one that waits."""
+        if not job.new_layout:
+            vetting.check_against_config(job.listing)
+            waiting, last = self._waiting, self._producer.last_listing
+            if before := waiting.listing if waiting else None if self._turn.locked() else last:
+                vetting.check_against_last(before, job.listing)
 
     def close(self) -> None:
         """The node has stopped, so what is waiting will never be published."""
@@ -128,7 +140,11 @@ class Pipeline:
             if self.is_held and self._waiting:
                 log.warning("the trainer's last version is not published, since a rollback is held")
             if self.is_held or not self._waiting:
-                return await self._producer.save()
+                try:
+                    return await self._producer.save_last()
+                except NodeError as error:
+                    self._failure = self._failure or error
+                    return None
 
     async def drain(self, only: Job | None = None) -> None:
         async with self._turn:
@@ -172,7 +188,7 @@ class Pipeline:
         started_at = time.monotonic()
         try:
             version = await self._producer.publish(
-                job.weights, job.listing, job.step, job.is_intact, job.in_full
+                job.weights, job.listing, job.step, job.is_intact, job.in_full, job.new_layout
             )
         except BaseException as error:
             is_cancelled = isinstance(error, asyncio.CancelledError)

@@ -8,20 +8,22 @@ import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from pulsecast.codec.errors import CodecError, IncompleteCheckpointError
 from pulsecast.codec.files.listing import Listing
-from pulsecast.codec.model.layout import Layout
 from pulsecast.codec.model.table import Weights
 from pulsecast.codec.patch.budget import Budget
 from pulsecast.codec.patch.host_copy import HostCopy, View
 from pulsecast.codec.units import human_bytes
 from pulsecast.node import journal, tasks
 from pulsecast.node.errors import NodeError
+from pulsecast.node.publish import vetting
 from pulsecast.node.publish.choice import Codec, choose
 from pulsecast.node.publish.encoder import Encoded, Encoder, Stream
 from pulsecast.node.runtime.service import Service
 from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.store.weights import current_folder
 from pulsecast.protocol import events
 from pulsecast.protocol.context import Neighbour
 from pulsecast.protocol.core import Core
@@ -33,7 +35,7 @@ ASK_SWARM_S = 3.0  # for known peers to say whether there is a later version tha
 RECOVERY_STALL_S = 8.0  # with nothing arriving, after which the swarm cannot help
 LINGER_S = 10.0  # without progress
 SAVE_AT = 0.75  # of the patches that are kept, which leaves the rest as time to write a folder
-LISTED_TENSORS = 20  # in a warning
+TELL_S = 5.0  # for the workers to hear that the run has gone back
 
 log = logging.getLogger("pulsecast")
 
@@ -71,6 +73,23 @@ class Producer:
         return local.weights.host if local and isinstance(local.weights, View) else None
 
     @property
+    def last_listing(self) -> Listing | None:
+        """Of the last version, if that is at hand. Any thread may ask."""
+        local, newest = self._encoder.in_memory or self._store.applied, self._core.history.newest
+        return local.listing if local and local.version is newest else None
+
+    def may_go_back_to(self, step: int) -> bool:
+        """Whether workers may hold this step or a later one. Any thread may ask."""
+        if newest := self._core.history.newest:
+            return step <= newest.manifest.step
+        return self._service.endpoint.state.only_key_survives and not self._has_looked
+
+    async def tell_workers(self, version: PublishedVersion) -> None:
+        """Returns once the live workers have heard of this version, or have had time to."""
+        core, order = self._core, (version.epoch, version.sequence)
+        await self._service.until(lambda: core.reports.all_know_of(order), TELL_S)
+
+    @property
     def _core(self) -> Core:
         assert self._service.core
         return self._service.core
@@ -87,6 +106,7 @@ class Producer:
         step: int | None,
         is_intact: Callable[[], bool] = lambda: True,
         in_full: bool = False,
+        new_layout: bool = False,
     ) -> PublishedVersion:
         """Returns once the version is signed and announced.
 
@@ -106,10 +126,19 @@ class Producer:
             run = service.storage.apart if is_apart else service.storage.in_turn
 
             def encode() -> Encoded | None:
+                if not new_layout and (before := base or self._store.applied):
+                    vetting.check_against_last(before.listing, listing)
                 encoded = self._encoder.encode(base, weights, listing, in_full, is_fast, stream)
-                if not is_intact():
+                try:
+                    if not is_intact():
+                        raise IncompleteCheckpointError(
+                            f"step {step} changed while it was being read"
+                        )
+                    if not encoded.owed:
+                        vetting.check_head(listing, weights, encoded.table)
+                except CodecError:
                     self._encoder.abandon(encoded)
-                    raise IncompleteCheckpointError(f"step {step} changed while it was being read")
+                    raise
                 is_last = base and base.version is history.newest
                 if base and is_last and _repeats(base, encoded, listing, step):
                     self._encoder.abandon(encoded)
@@ -121,8 +150,6 @@ class Producer:
                     assert base
                     log.info("step %d is already published", step)
                     return describe(base.version)
-                if before := base or self._store.applied:
-                    _warn_of_missing(before.layout, weights.layout, step)
                 order, heartbeat = self._signer.next_order(), self._signer.next_heartbeat()
                 version = await run(self._encoder.sign, encoded, listing, step, order, heartbeat)
             except OSError as error:
@@ -142,6 +169,23 @@ class Producer:
             await self._service.storage.in_turn(self._store.write_folder)
         except (OSError, CodecError) as error:
             self._service.reporter.error(f"cannot write the last version's folder: {error}")
+
+    async def save_last(self) -> None:
+        """Before closing. Raises `NodeError` unless `current` is then the last version."""
+        core, service = self._core, self._service
+        follower, own = core.follower, core.history.own
+        if not (own and self._store.is_on_disk):
+            return
+        await service.until(lambda: not follower.working)
+        service.emit(events.Retry())  # after a full disk, the next try could be far off
+        await service.until(lambda: not follower.working)
+        await self.save()
+        folder = await asyncio.to_thread(current_folder, Path(service.endpoint.state.path or ""))
+        if folder is None or folder.order < own.order:
+            raise NodeError(
+                f"step {own.manifest.step} is published, but `current` is not that step yet "
+                f"({service.reporter.last_error}); it will be after the next start"
+            )
 
     def _save_now_and_then(self, manifest: Manifest) -> None:
         """A restart rolls the last folder forward, so write another before its patches are gone."""
@@ -256,7 +300,7 @@ class Producer:
 
     async def _reassert(self, local: LocalVersion) -> None:
         try:
-            await self.publish(local, local.listing, local.version.manifest.step)
+            await self.publish(local, local.listing, local.version.manifest.step, new_layout=True)
         except (NodeError, CodecError) as error:  # the core will say that we are outranked again
             self._service.reporter.error(str(error))
 
@@ -279,17 +323,6 @@ def _has(neighbour: Neighbour, version: Version) -> bool:
 def _repeats(base: LocalVersion, encoded: Encoded, listing: Listing, step: int) -> bool:
     before = base.table.version, base.listing.entries, base.version.manifest.step
     return before == (encoded.table.version, listing.entries, step)
-
-
-def _warn_of_missing(before: Layout, after: Layout, step: int) -> None:
-    if missing := before.hash != after.hash and sorted(before.tensors.keys() - after.tensors):
-        listed = ", ".join(missing[:LISTED_TENSORS])
-        more = f" and {len(missing) - LISTED_TENSORS:,} more" * (len(missing) > LISTED_TENSORS)
-        log.warning(
-            "step %d lacks tensors that the last version had: %s%s. A version is the whole "
-            "model; to hand one over in parts, use `begin` and `add`",
-            *(step, listed, more),
-        )
 
 
 def _log(manifest: Manifest) -> None:

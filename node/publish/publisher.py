@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, Unpack, get_args
 
+from pulsecast.codec.errors import CodecError
 from pulsecast.codec.patch.budget import Budget
 from pulsecast.node import tasks
 from pulsecast.node.errors import NodeError
@@ -20,7 +21,7 @@ from pulsecast.node.options import Keywords, Options, PathLike, Strings
 from pulsecast.node.publish import fleet, requests
 from pulsecast.node.publish.choice import Codec
 from pulsecast.node.publish.folders import FolderPublisher, job_for
-from pulsecast.node.publish.handover import Handover
+from pulsecast.node.publish.handover import Handover, off_the_loop
 from pulsecast.node.publish.mirroring.keeping import KEEP, SNAPSHOT_EVERY, Keeping
 from pulsecast.node.publish.mirroring.writer import MirrorWriter
 from pulsecast.node.publish.pipeline import Job, Pipeline, Publication
@@ -54,6 +55,7 @@ class _PublisherBase(NodeHandle):
         files: Mapping[str, bytes] | None = None,
         budget: Budget | None = None,
         codec: Codec = "auto",
+        new_layout: bool = False,
         mirror_keep: int = KEEP,
         mirror_snapshot_every: int = SNAPSHOT_EVERY,
         **options: Unpack[Keywords],
@@ -63,6 +65,7 @@ class _PublisherBase(NodeHandle):
         self._options, self._budget, self._codec = Options(**options), budget, codec
         if self._options.pin is not None or self._options.every is not None:
             raise NodeError("pin and every are for workers")
+        self._new_layout = new_layout
         self._keeping = Keeping(mirror_keep, mirror_snapshot_every)
         self._place = None if self._options.mirror is None else _writable(self._options.mirror)
         self._open_endpoint = partial(
@@ -72,10 +75,10 @@ class _PublisherBase(NodeHandle):
             dtype, keep_fp32, transform, merge_adapter, tokenizer, files or {}
         )
 
-    def begin(self, step: int | None = None) -> Handover:
+    def begin(self, step: int | None = None, *, new_layout: bool = False) -> Handover:
         """Start a version that is handed over in several calls, such as one for each bucket.
 
-        Use the result in a `with` block, and call its `add`. `step` is as for `publish`.
+        Use the result in a `with` block, and call its `add`. The rest is as for `publish`.
         """
         step, began_at = checked_step(step), time.monotonic()
 
@@ -85,7 +88,7 @@ class _PublisherBase(NodeHandle):
             return TensorSource(self._sources, self._producer.host_copy, self._options.threads)
 
         def submit(source: TensorSource) -> Publication:
-            return self._submit(Job(*source.finish(), step, began_at=began_at))
+            return self._accept(Job(*source.finish(), step, began_at=began_at), new_layout)
 
         return Handover(start, submit)
 
@@ -93,7 +96,7 @@ class _PublisherBase(NodeHandle):
         def prepare(service: Service) -> None:
             self._producer = Producer(service, self._budget, self._codec)
             self._pipeline = pipeline = Pipeline(self._producer, self._published)
-            self._folders = FolderPublisher(service, pipeline, self._sources)
+            self._folders = FolderPublisher(service, pipeline, self._sources, self._new_layout)
             service.ended.add_done_callback(lambda _: pipeline.close())
             folder = service.endpoint.state.path
             self._timeline = Recorder(service, folder)
@@ -120,14 +123,38 @@ class _PublisherBase(NodeHandle):
         if self._mirror:
             await self._mirror.finish()
 
-    def _hand_over(self, source: Any, step: int | None) -> Publication:
+    def _hand_over(self, source: Any, step: int | None, new_layout: bool) -> Publication:
         if isinstance(source, str | os.PathLike):
             self._running()
             self._pipeline.raise_failure()
-            return self._submit(job_for(Path(source), checked_step(step), self._sources))
-        with self.begin(step) as handover:
+            return self._accept(
+                job_for(Path(source), checked_step(step), self._sources), new_layout
+            )
+        with self.begin(step, new_layout=new_layout) as handover:
             handover.add(source)
         return handover.publication
+
+    def _accept(self, job: Job, new_layout: bool) -> Publication:
+        goes_back = self._vet(job, new_layout)
+        publication = self._submit(job)
+        if goes_back:
+            self._tell_workers(publication)
+        return publication
+
+    def _vet(self, job: Job, new_layout: bool) -> bool:
+        """Raises if it is no whole model. Returns whether it takes the run back."""
+        job.new_layout, pipeline = new_layout or self._new_layout, self._pipeline
+        pipeline.vet(job)
+        if job.step is None or pipeline.is_held:
+            return False
+        is_behind_last = pipeline.last_step is not None and job.step <= pipeline.last_step
+        return is_behind_last or self._producer.may_go_back_to(job.step)
+
+    def _tell_workers(self, publication: Publication) -> None:
+        """Or a worker that now waits for this step would take the version that it replaces."""
+        with contextlib.suppress(NodeError, CodecError):  # the publication has that to tell
+            version = publication.result()
+            self._running().call(lambda _: self._producer.tell_workers(version)).result()
 
     def _submit(self, job: Job) -> Publication:
         thread = self._running()
@@ -201,22 +228,30 @@ class Publisher(_PublisherBase):
     """Signs versions of a model and sends them to a swarm. Use it with `async with`."""
 
     async def __aenter__(self) -> Self:
+        self._turn = asyncio.Lock()  # so that versions keep the order of their calls
         await self._open_async()
         return self
 
     async def __aexit__(self, kind: object, *_: object) -> None:
         await asyncio.to_thread(self._finish, kind is None)
 
-    async def publish(self, weights: Any, step: int | None = None) -> Publication:
+    async def publish(
+        self, weights: Any, step: int | None = None, *, new_layout: bool = False
+    ) -> Publication:
         """Read `weights` and return; encoding and sending go on in the background.
 
         `weights` is a torch module, a mapping of name to tensor, (name, tensor) pairs, or the
         path of a checkpoint. Files are not copied: if they are rewritten before they have been
         encoded, the publication fails. `step` is a label, by default one more than the last.
+        If it is no later than the last, this returns only once the workers have heard of it.
+
         Raises `CheckpointError` for weights that are not whole, and whatever an earlier version
-        failed with in the background.
+        failed with in the background. `new_layout` allows a model that has less than the last
+        version had, or than its config says.
         """
-        return self._hand_over(weights, step)
+        self._running()
+        async with self._turn:
+            return await off_the_loop(partial(self._hand_over, weights, step, new_layout))
 
     async def wait_for(
         self,
@@ -253,8 +288,10 @@ class BlockingPublisher(_PublisherBase):
     def __exit__(self, kind: object, *_: object) -> None:
         self._finish(linger=kind is None)
 
-    def publish(self, weights: Any, step: int | None = None) -> Publication:
-        return self._hand_over(weights, step)
+    def publish(
+        self, weights: Any, step: int | None = None, *, new_layout: bool = False
+    ) -> Publication:
+        return self._hand_over(weights, step, new_layout)
 
     def wait_for(
         self,

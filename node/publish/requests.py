@@ -24,9 +24,10 @@ class Request(msgspec.Struct):
     """What `pulsecast rollback` or `pulsecast rotate` asks of the publisher."""
 
     kind: Literal["publish", "rotate", "hold", "release"]  # an earlier release refuses to hold
-    path: str = ""
+    path: str = ""  # none for the step before the last
     step: int | None = None
     hash: str = ""  # how the checkpoint's version hash must begin
+    new_layout: bool = False
 
 
 class _Answer(msgspec.Struct):

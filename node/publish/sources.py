@@ -12,7 +12,7 @@ from pulsecast.codec.model.layout import Layout
 from pulsecast.codec.model.table import Weights
 from pulsecast.codec.patch.host_copy import HostCopy
 from pulsecast.node.errors import NodeError
-from pulsecast.node.tensors import fp32_only, modules, saving
+from pulsecast.node.tensors import blueprint, modules, saving, stillness
 from pulsecast.node.tensors.capture import Capture, Untier, holds_all
 from pulsecast.node.tensors.casting import Cast, CastCheckpoint, bytes_in
 
@@ -65,7 +65,7 @@ class SourceReader:
         if cast is None or config is None or cast.target == "F32":
             return cast
         return cast.keeping(
-            self.recall("config", config, lambda: fp32_only.names_for_config(config, cast.target))
+            self.recall("config", config, lambda: blueprint.fp32_names_for(config, cast.target))
         )
 
     def cast_of(self, saved: saving.SavedModule) -> Cast | None:
@@ -73,9 +73,9 @@ class SourceReader:
         if (cast := self.cast) is None:
             return None
         model, state, target = saved.model, saved.state, cast.target
-        key = type(model), fp32_only.pattern_of(model, target), [*state]
+        key = type(model), blueprint.fp32_pattern(model, target), [*state]
         return cast.keeping(
-            self.recall("fp32", key, lambda: fp32_only.names_in(model, state, target))
+            self.recall("fp32", key, lambda: blueprint.fp32_names(model, state, target))
         )
 
     def files_of(self, saved: saving.SavedModule) -> dict[str, bytes]:
@@ -135,21 +135,28 @@ class TensorSource:
         self._reader, self._capture, self._untier = reader, Capture(host, threads), Untier()
         self._given_files = reader.given_files()
         self._model_files: dict[str, bytes] = {}
-        self._file_name = SINGLE_FILE
+        self._file_name, self._threads = SINGLE_FILE, threads
+        self._steps = stillness.StepWatch()
 
     def add(self, source: Any) -> None:
         """Take a module, a mapping or (name, tensor) pairs."""
-        reader = self._reader
+        reader, is_whole = self._reader, modules.is_module(source) or holds_all(source)
+        pairs: Iterable[tuple[str, Any]]
+        live: Mapping[Any, Any] = {}
         if modules.is_module(source):
             saved = saving.SavedModule(source, reader.merge_adapter)
             self._model_files, self._file_name = reader.files_of(saved), saved.file_name
-            cast, pairs = reader.cast_of(saved), saved.tensors()
+            cast, pairs, live = reader.cast_of(saved), saved.tensors(), saved.sources
         else:
             cast, pairs = reader.cast_for(self._given_files), self._untier.pairs(source)
+            if is_whole:
+                live = dict(pairs := list(pairs))
+        pairs = self._steps.through(pairs, are_summed=is_whole)
         if transform := reader.transform:  # which may refill a buffer of its own
             pairs = (pair for name, array in pairs for pair in transform(name, array))
-        are_lasting = not transform and (modules.is_module(source) or holds_all(source))
-        self._capture.add(((Tensor(*pair), cast) for pair in pairs), are_lasting)
+        with stillness.standing_still(live, self._threads):
+            tensors = ((Tensor(*pair), cast) for pair in pairs)
+            self._capture.add(tensors, are_lasting=is_whole and not transform)
 
     def finish(self) -> tuple[Weights, Listing]:
         weights = self._capture.finish()

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from pulsecast.codec.errors import CheckpointError, IncompleteCheckpointError
-from pulsecast.codec.files import trainers, writing
+from pulsecast.codec.errors import CheckpointError, DamagedBlockError, IncompleteCheckpointError
+from pulsecast.codec.files import trainers, writing, zeros
 from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.codec.files.discover import STEP_FOLDER
 from pulsecast.codec.files.listing import WEIGHTS_SUFFIX, describes_shards
 from pulsecast.codec.files.writing import Stamps, stamps_of, weights_among, written_at_ns
+from pulsecast.codec.model.table import Weights
 from pulsecast.node.errors import NodeError
 
 POLL_S = 0.05
@@ -76,12 +77,16 @@ class Watcher:
         self._taken: Path | None = None
         self._last_files: set[str] | None = None
         self._last_tensors: set[str] = set()
+        self._last_weights: Weights | None = None
 
-    def poll(self, objection: Callable[[Found], str | None] = lambda _: None) -> Found | None:
+    def poll(
+        self, objection: Callable[[Found], str | None] = lambda _: None, last: Weights | None = None
+    ) -> Found | None:
         """The checkpoint completed last, if it is new. Any others that are new are passed over.
 
-        So is one to which `objection` gives a reason.
+        So is one to which `objection` gives a reason. `last` is the last published version.
         """
+        self._last_weights = last
         self._look()
         waiting = [(path, seen) for path, seen in self._seen.items() if not seen.done]
         waiting.sort(key=lambda w: (written_at_ns(w[1].stamps), step_of(w[0])), reverse=True)
@@ -156,9 +161,9 @@ class Watcher:
     def _check_whole(self, path: Path, seen: _Folder, model: Checkpoint, quiet_s: float) -> None:
         """Raise if there is a sign, which the files' contents do not show, of more to come."""
         listing, last_files = model.listing, self._last_files
-        for name in listing.contents:
-            if writing.is_open_for_writing(model.path / name):
-                raise IncompleteCheckpointError(f"{name} is still open for writing")
+        if being_written := writing.open_for_writing([model.path / n for n in listing.contents]):
+            inner = being_written.relative_to(model.path)
+            raise IncompleteCheckpointError(f"{inner} is still open for writing")
         shards = {model.path / name for name in listing.headers if "/" not in name}
         kept = sorted(s.name for s in seen.finished if s in seen.stamps and path / s.name in shards)
         if 0 < len(kept) < len(shards):
@@ -172,6 +177,8 @@ class Watcher:
         for name in listing.headers if quiet_s < HOLES_S else ():
             if writing.has_holes(model.path / name):
                 raise IncompleteCheckpointError(f"parts of {name} have not been written")
+        if not _is_marked_finished(seen.stamps):
+            self._check_filled(model, quiet_s)
         doubts = sorted((last_files or set()) - listing.contents.keys())
         doubts += sorted(self._last_tensors - listing.layout.tensors.keys())[:1]
         doubts += ["config.json"] * (last_files is None and not has_config)
@@ -180,7 +187,18 @@ class Watcher:
         if doubts and quiet_s < DOUBT_S and not is_new_and_marked:
             raise IncompleteCheckpointError(f"it lacks {doubts[0]}")
         if doubts and last_files is not None:
-            log.warning("%s still lacks %s; publishing it as it is", path.name, doubts[0])
+            log.warning("%s still lacks %s; taking it as it is", path.name, doubts[0])
+
+    def _check_filled(self, model: Checkpoint, quiet_s: float) -> None:
+        advice = f"; if that is meant, put a file named {FINISHED} beside it"
+        if blank := zeros.blank_file(model):
+            raise IncompleteCheckpointError(f"{blank} has only zeros for weights{advice}")
+        try:
+            found = zeros.suspect(model, self._last_weights)
+        except DamagedBlockError:  # the last version's, so it has nothing to say
+            found = zeros.suspect(model, None)
+        if found and (found.is_sure or quiet_s < DOUBT_S):
+            raise IncompleteCheckpointError(f"{found.name!r} has zeros in place of weights{advice}")
 
     def _look(self) -> None:
         now, folders = time.monotonic(), checkpoint_folders(self._run_dir)

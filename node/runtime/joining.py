@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+import time
+from collections.abc import Set
 
 from pulsecast.node.errors import DuplicateError, JoinError
-from pulsecast.node.net.transport import Transport
+from pulsecast.node.net.dialling import CONNECT_S
+from pulsecast.node.net.transport import HANDSHAKE_S, Transport
 from pulsecast.node.runtime.endpoint import Endpoint
 from pulsecast.node.runtime.reporter import StatusReporter
 from pulsecast.protocol.identity import PeerId
@@ -33,7 +36,7 @@ class Joining:
         self._endpoint, self._transport, self._reporter = endpoint, transport, reporter
         unknown = endpoint.credentials.publisher is None
         self._timeout_s = BARE_ADDRESS_TIMEOUT_S if timeout_s is None and unknown else timeout_s
-        self._has_joined = False
+        self._has_joined, self._started_at = False, time.monotonic()
         self._errors: dict[PeerId, JoinError] = {}
         self._bootstrap = {contact.peer for contact in endpoint.bootstrap}
 
@@ -41,6 +44,11 @@ class Joining:
     def has_tried(self) -> bool:
         """Whether a peer has let this node in, or all that it was given have failed once."""
         return bool(self._transport.links) or len(self._errors) == len(self._bootstrap)
+
+    def has_tried_all(self, greeted: Set[PeerId]) -> bool:
+        """Whether each peer that it was given has either failed, or is among these."""
+        is_late = time.monotonic() - self._started_at > CONNECT_S + HANDSHAKE_S
+        return is_late or self._bootstrap <= self._errors.keys() | greeted
 
     @property
     def _is_in(self) -> bool:
@@ -60,9 +68,9 @@ class Joining:
         self._errors[peer] = error
         stays = self._has_joined or self._reporter.mirror
         if is_news and stays and error.stage in ("secret", "version") and error.lasting:
-            self._reporter.error(str(error))
+            self._reporter.error(str(error), lambda: peer in self._transport.links)
         elif is_news and not (self._is_in or self._timeout_s or error.lasting):
-            self._reporter.error(f"{error}{STILL_TRYING}")
+            self._reporter.error(f"{error}{STILL_TRYING}", lambda: self._is_in)
 
     async def run(self) -> None:
         """Returns once the node has a neighbour or a mirror. Raises `JoinError` on giving up."""
@@ -83,7 +91,5 @@ class Joining:
                     self._transport.dial(contact)
             await asyncio.sleep(0.1)
         self._timeout_s, self._has_joined = None, True
-        if (self._reporter.last_error or "").endswith(STILL_TRYING):
-            self._reporter.last_error = None
         if self._transport.links:
             log.info("joined the swarm; listening on %s", self._reporter.status().addresses[0])

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 import msgspec
 from cachetools import TTLCache
 
+from pulsecast.codec.text import printable
 from pulsecast.codec.units import human_bytes
 from pulsecast.node import journal
 from pulsecast.node.net.transport import Transport
@@ -38,6 +40,7 @@ from pulsecast.protocol.records import Version, versions_between
 REPORT_S = 0.5  # often enough for `status --watch` to look live
 IDLE_REPORT_S = 2.0  # when nothing has changed, only to show that the node is alive
 REPEAT_S = 60.0  # an error that persists is logged this often
+MAX_ERRORS = 16  # that are remembered until they are over
 
 log = logging.getLogger("pulsecast")
 
@@ -60,8 +63,8 @@ class StatusReporter:
         self.engines: list[EngineStatus] = []
         self.mirror: Mirror | None = None
         self.is_running = True
-        self.last_error: str | None = None
         self._name, self._endpoint, self._store, self._transport = name, endpoint, store, transport
+        self._errors = dict[str, Callable[[], object]]()
         self._alarm: str | None = None
         self._logged = TTLCache[str, None](64, REPEAT_S)
         self._patches = self._snapshots = self._full_sync_bytes = 0
@@ -71,9 +74,22 @@ class StatusReporter:
         self._contacts: list[Contact] = []
         self._sites = SiteView(name, transport.links)
 
-    def error(self, text: str) -> None:
+    @property
+    def last_error(self) -> str | None:
+        """The latest of those that are not over."""
+        self._errors = {text: over for text, over in self._errors.items() if not over()}
+        return next(reversed(self._errors), None)
+
+    def error(self, text: str, is_over: Callable[[], object] | None = None) -> None:
+        """By default it is over once another version has been applied, or this one repaired."""
         self._log(logging.WARNING, text)
-        self.last_error = text
+        self.note(text, is_over)
+
+    def note(self, text: str, is_over: Callable[[], object] | None = None) -> None:
+        """`error`, without a line in the log."""
+        text, count = printable(text), self._store.commits
+        earlier = [pair for pair in self._errors.items() if pair[0] != text][-MAX_ERRORS:]
+        self._errors = {**dict(earlier), text: is_over or (lambda: self._store.commits > count)}
 
     def alarm(self, text: str) -> None:
         self._log(logging.ERROR, text)
@@ -110,7 +126,7 @@ class StatusReporter:
                 self.last_error,
                 self._alarm,
                 self.mirror and self.mirror.entries[-1:],
-                core and core.history.newest,
+                core and (core.history.newest, core.follower.damaged),
                 core and core.reports.live(core.context.now),
             )
             busy = transport.download.rate + transport.upload.rate > 2000 or state != seen
@@ -174,6 +190,7 @@ class StatusReporter:
             status.step, status.hash = manifest.step, manifest.result.hex()
             status.model_bytes, status.patch_bytes = manifest.model_bytes, manifest.patch_bytes
             status.owed_weights = manifest.owed
+        status.damaged = bool(self.core and self.core.follower.damaged)
         if self.serving:
             served = self.serving.manifest
             status.served_step, status.served_hash = served.step, served.result.hex()
@@ -187,6 +204,9 @@ class StatusReporter:
         if history.newest:
             status.newest_step = history.newest.manifest.step
             newest = history.newest.order
+            if newest < history.floor:
+                text = f"the newest that its peers have, step {status.newest_step}, is older"
+                status.last_error = status.last_error or f"{text} than a version that it has had"
             status.lag = history.lag_of(local.version) if local else 1
             for report in reports:
                 lag = versions_between(report.serving, newest) if report.serving else None

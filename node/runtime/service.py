@@ -17,6 +17,7 @@ from pulsecast.node.mirror.reader import MirrorReader
 from pulsecast.node.net.link import Link
 from pulsecast.node.net.transport import Transport
 from pulsecast.node.options import KEEP_PATCHES, Options
+from pulsecast.node.runtime import floor
 from pulsecast.node.runtime.endpoint import Endpoint
 from pulsecast.node.runtime.joining import Joining
 from pulsecast.node.runtime.reporter import StatusReporter
@@ -25,7 +26,7 @@ from pulsecast.node.runtime.storage import LOOK_S, StorageDriver
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.store.store import Store
 from pulsecast.protocol import actions, events, messages
-from pulsecast.protocol.context import MIRROR
+from pulsecast.protocol.context import MIRROR, NEVER
 from pulsecast.protocol.core import Core, Saved
 from pulsecast.protocol.events import NOTHING_SPENT, Spent
 from pulsecast.protocol.identity import PeerId
@@ -61,6 +62,7 @@ class Service:
         self.settings = _settings(options, endpoint.state.facts.role == "worker")
         self.core: Core | None = None  # once the publisher is known
         self.on_applied: list[Callable[[LocalVersion], None]] = []
+        self.on_damaged: Callable[[], None] = lambda: None  # the applied version, until its repair
         self.on_outranked: Callable[[], None] = lambda: None
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[None] = self._loop.create_future()
@@ -76,12 +78,7 @@ class Service:
             lambda text: self.reporter.alarm(text),
         )
         self.reporter = StatusReporter(options.name, endpoint, self.store, self.transport)
-        self.mirror: MirrorReader | None = None
-        if options.mirror is not None and endpoint.state.facts.role == "worker":
-            place, download = open_place(options.mirror), self.transport.download
-            self.reporter.mirror = self.mirror = MirrorReader(
-                place, self.emit, download.book, download.is_open, self.reporter.error
-            )
+        self.mirror: MirrorReader | None = None  # made with the core, which may ask it at once
         self.joining = Joining(endpoint, self.transport, self.reporter, join_timeout_s)
         self.storage = StorageDriver(
             self.store,
@@ -91,8 +88,9 @@ class Service:
             self.reporter.error,
             self.transport.download.is_open,
         )
+        self.storage.on_damaged = self._damaged
         self._events: deque[events.Event] = deque()
-        self._busy = False
+        self._busy = self._is_informed = False
         self._timer: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
         self.background: list[Callable[[], Coroutine[Any, Any, None]]] = [
@@ -101,7 +99,7 @@ class Service:
             self.storage.look_after,
         ]
         self.background += [self._guard_state] if endpoint.state.path else []
-        self.background += [self._read_mirror] if self.mirror else []
+        self.background += [self._read_mirror] if self.settings.has_mirror else []
         self._tasks: list[asyncio.Task[None]] = []
         self._perform: dict[type, Callable[[Any], None]] = {
             actions.Dial: lambda action: self.transport.dial(action.contact),
@@ -122,7 +120,7 @@ class Service:
             actions.StoreBlock: self.storage.store_block,
             actions.DecodeAhead: self.storage.decode_ahead,
             actions.Upgrade: lambda action: self.reporter.error(
-                f"upgrade pulsecast: {action.cause}"
+                f"upgrade pulsecast: {action.cause}", lambda: False
             ),
             actions.Warn: lambda action: self.reporter.error(action.text),
             actions.Apply: self.storage.apply,
@@ -157,7 +155,7 @@ class Service:
         if not self.ended.done():
             self.reporter.is_running = False
             if error:
-                self.reporter.last_error = str(error)
+                self.reporter.note(str(error), lambda: False)
                 self.ended.set_exception(error)
                 self.ended.exception()
             else:
@@ -175,6 +173,19 @@ class Service:
         self.reporter.serving, self.reporter.is_verified = version, is_verified
         self.emit(events.Serving(self.options.name, version, is_verified, spent))
         self.reporter.save(with_peers=False)
+
+    @property
+    def is_informed(self) -> bool:
+        """Whether it has heard what its peers know, or has tried them all.
+
+        Until then its newest version may be only the newest that a folder or a mirror has.
+        """
+        if self.core and not self._is_informed:
+            now, history = self._loop.time(), self.core.history
+            is_live = now - history.signed_at < self.settings.heartbeat_s
+            timed = {peer for peer, n in self.core.context.neighbours.items() if n.rtt_s < NEVER}
+            self._is_informed = is_live or self.joining.has_tried_all(timed)
+        return self._is_informed
 
     async def until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
         """Wait for a condition on the node's state. Returns False if time runs out first."""
@@ -234,8 +245,8 @@ class Service:
             await self.until(lambda: self.core)
             await self.until(lambda: self.joining.has_tried, PEERS_FIRST_S)
             await asyncio.sleep(MEETING_S if self.transport.links else 0)
-            assert self.mirror and self.core
-            await self.mirror.run(self.core)
+            assert self.mirror
+            await self.mirror.run()
 
     def _load(self, publisher: PeerId) -> Saved:
         try:
@@ -244,6 +255,8 @@ class Service:
             raise NodeError(f"cannot read {error.filename}: {error.strerror}") from None
         saved.contacts, pin = self.endpoint.state.contacts(), self.options.pin
         step = next((v.manifest.step for v in saved.versions if v.id == saved.applied), None)
+        if furthest := floor.read(self.endpoint.state, publisher):
+            saved.floor, step = furthest
         if pin is not None and step is not None and step > pin:
             raise NodeError(
                 f"{self.endpoint.state.path} has step {step}, and a worker never goes back; "
@@ -257,6 +270,11 @@ class Service:
         now = self._loop.time()
         self.core = Core(me, publisher, bootstrap, self.settings, random.Random(), now, saved)
         self.reporter.core = self.core
+        if self.settings.has_mirror and self.options.mirror is not None:
+            place, download = open_place(self.options.mirror), self.transport.download
+            self.reporter.mirror = self.mirror = MirrorReader(
+                self.core, place, self.emit, download.book, download.is_open, self.reporter.error
+            )
         if me == publisher:
             self.core.sign_with(state.key, time.time())
         else:
@@ -279,9 +297,15 @@ class Service:
         self.reporter.applied(local, action)
         self._announce(local)
 
+    def _damaged(self) -> None:
+        if self.core and self.core.follower.damaged:
+            self.on_damaged()
+            self.reporter.save(with_peers=False)
+
     def _announce(self, local: LocalVersion) -> None:
         self.storage.warm_up(block.dtype for block in local.layout.blocks)
-        for listener in self.on_applied:
+        is_step_back = self.core and local.version.order < self.core.history.floor
+        for listener in () if is_step_back else self.on_applied:
             listener(local)
         self._changed.set()
 
@@ -328,5 +352,6 @@ def _settings(options: Options, is_worker: bool) -> Settings:
         site=options.site_name,
         has_mirror=is_worker and options.mirror is not None,
         pin=options.pin,
+        pin_hash=options.pin_hash,
         every=options.every,
     )

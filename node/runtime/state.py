@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import secrets
+import stat
 import time
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -22,7 +23,8 @@ from pulsecast.protocol.messages import Contact
 Role: TypeAlias = Literal["publisher", "worker"]
 
 FORMAT_VERSION = 1
-PRIVATE = 0o600
+PRIVATE, PRIVATE_FOLDER = 0o600, 0o700
+_WITH_WEIGHTS = ("adapters", "blobs", "drafts", "patches", "versions")
 MAX_FILE_BYTES = 1 << 20  # state.json and peers.json, which has at most 64 peers
 MAX_KEY_BYTES = 4096
 KEY_VARIABLE = "PULSECAST_KEY"
@@ -44,12 +46,19 @@ class Facts(msgspec.Struct):
     withdrawn: str = ""  # the mark of the checkpoint that a rollback replaced
     is_held: bool = False  # no version may replace the last rollback
     in_memory: bool = False
+    is_mode_set: bool = False  # from then on, who may enter the folder is the user's to say
 
 
 class StateFolder:
     """With no path, a state that lasts as long as the process."""
 
-    def __init__(self, path: PathLike | None, role: Role, key_file: PathLike | None = None) -> None:
+    def __init__(
+        self,
+        path: PathLike | None,
+        role: Role,
+        key_file: PathLike | None = None,
+        mode: int | None = None,
+    ) -> None:
         self.path = None if path is None else Path(path).expanduser().absolute()
         self.facts = Facts(FORMAT_VERSION, role)
         self.only_key_survives = False
@@ -59,9 +68,10 @@ class StateFolder:
             self.key = given or Key(secrets.token_bytes(SEED_BYTES))
             return
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
+            self.path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
             self._take_lock(self.path)
             self._load(self.path, role, given)
+            self._set_mode(self.path, mode)
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -114,6 +124,22 @@ class StateFolder:
                 cause = f"cannot lock {path} ({error.strerror})"
                 raise NodeError(f"{cause}; put it on a file system that has flock") from None
         raise NodeError(f"{path} is in use by another pulsecast process; give each its own folder")
+
+    def _set_mode(self, path: Path, mode: int | None) -> None:
+        """Shut others out, once. A folder that shuts them out already stays as it was made."""
+        found = path.stat()
+        if mode is not None:
+            path.chmod(mode)
+        elif not self.facts.is_mode_set and found.st_mode & stat.S_IRWXO:
+            names = {each.name for each in path.iterdir()} - {"key", "lock", "lost+found"}
+            is_ours = found.st_uid == os.geteuid() and not found.st_mode & stat.S_ISVTX
+            is_ours &= not names or "state.json" in names
+            # One that has other files, or is another user's volume, is not ours to close.
+            for folder in [path] if is_ours else [path / name for name in _WITH_WEIGHTS]:
+                folder.mkdir(exist_ok=True)
+                with contextlib.suppress(OSError):  # a file system without modes
+                    folder.chmod(PRIVATE_FOLDER)
+        self.facts.is_mode_set = True
 
     def _load(self, path: Path, role: Role, given: Key | None) -> None:
         facts = read_facts(path)

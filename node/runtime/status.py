@@ -1,5 +1,6 @@
 """What a node says of itself. It holds no secret."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
@@ -68,7 +69,7 @@ class EngineStatus(msgspec.Struct, kw_only=True):
     """One engine that a node drives, or one process that is attached to it."""
 
     name: str
-    state: str  # "starting", "loading", "serving" or "failed"
+    state: str  # "starting", "loading", "serving", "asleep" or "failed"
     since: float  # when it came into that state, in seconds of Unix time
     step: int | None = None  # that it serves, or served before this load
     hash: str | None = None
@@ -101,6 +102,7 @@ class Status(msgspec.Struct, kw_only=True):
     served_hash: str | None = None
     verified_step: int | None = None  # `served_step`, once the live weights have been checked
     engines: list[EngineStatus] = []
+    damaged: bool = False  # the stored copy of `step` is, and is being repaired
     abandoned: bool = False  # the run has since gone back, or has made this step again
     rollback_held: bool = False  # on the publisher: newer versions wait
     newest_step: int | None = None
@@ -142,9 +144,22 @@ def read_status(folder: PathLike) -> Status:
     status.running, was_running = is_running(path), status.running
     if status.running and was_running and age_s > OUTDATED_S:
         status.outdated_s, status.stale = round(age_s, 1), True
-    if not status.running:
-        status.peers, status.neighbours, status.fleet, status.download = 0, [], [], None
-        status.engines, status.sites, status.star = [], [], None
+    return status if status.running else _without_links(status)
+
+
+def retire_status(folder: Path) -> None:
+    """For whoever has just taken the lock: what a dead process left must not pass for its own."""
+    with contextlib.suppress(OSError):
+        if found := _read(folder / STATUS_FILE):
+            status = _without_links(found[0])
+            status.running, status.last_error, status.alarm = False, None, None
+            status.served_step = status.served_hash = status.verified_step = None
+            write_status(folder, status)
+
+
+def _without_links(status: Status) -> Status:
+    status.peers, status.neighbours, status.fleet, status.download = 0, [], [], None
+    status.engines, status.sites, status.star = [], [], None
     return status
 
 

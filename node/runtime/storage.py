@@ -55,6 +55,7 @@ class StorageDriver:
     ) -> None:
         self.store = store
         self.before_announcing: Callable[[LocalVersion], None] = lambda _: None  # not on the loop
+        self.on_damaged: Callable[[], None] = lambda: None
         self.prepares_folders = False  # only a worker's next folder is waited for
         self._emit, self._on_applied, self._on_error = emit, on_applied, on_error
         self._content = DiskQueue("pulsecast-content", store.is_on_disk, has_room)
@@ -88,9 +89,9 @@ class StorageDriver:
         await asyncio.to_thread(self.store.close)
 
     async def look_after(self) -> None:
-        """Repair the applied version if someone deletes its folder, and tell of the shelf."""
+        """Repair the applied version if someone deletes or edits it, and tell of the shelf."""
 
-        def find_missing() -> LocalVersion | None:
+        def find_spoilt() -> LocalVersion | None:
             local = self.store.applied
             return local if local and not self.store.is_in_place(local) else None
 
@@ -99,7 +100,7 @@ class StorageDriver:
             if (orders := await self.in_turn(self.store.shelf.orders)) != told:
                 self._emit(events.Kept(told := orders))
             await asyncio.sleep(LOOK_S)
-            if (local := await self.in_turn(find_missing)) and local is self.store.applied:
+            if (local := await self.in_turn(find_spoilt)) and local is self.store.applied:
                 self.rotted(local)
 
     def warm_up(self, dtypes: Iterable[str]) -> None:
@@ -257,6 +258,7 @@ class StorageDriver:
             f"the stored copy of step {local.version.manifest.step} is damaged; repairing it"
         )
         self._emit(events.Damaged())
+        self.on_damaged()
 
     def _submit(
         self,
@@ -309,6 +311,7 @@ class StorageDriver:
             return events.Failed(error.version.id, Fault.PATCH)
         if isinstance(error, DamagedBlockError):
             self._on_error(f"{error}; repairing it")
+            self._loop.call_soon(self.on_damaged)  # once the core has said which version it is
             return events.Failed(version.id, Fault.DAMAGE)
         if isinstance(error, LostError):
             self._emit(events.Lost(error.name))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from pulsecast.codec.errors import MALFORMED, CheckpointError, PatchError
+from pulsecast.codec.errors import MALFORMED, CheckpointError, PatchError, PortableError
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.table import BlockTable, digest
 from pulsecast.codec.patch.container import Patch
@@ -18,7 +18,7 @@ from pulsecast.protocol.messages import BLOB_PART_BYTES, WantBlob
 from pulsecast.protocol.records import Version
 
 
-class LostError(Exception):
+class LostError(PortableError):
     """A patch or blob that was stored is gone or spoilt, and can be fetched again."""
 
     def __init__(self, name: bytes) -> None:
@@ -26,7 +26,7 @@ class LostError(Exception):
         self.name = name
 
 
-class BadVersionError(Exception):
+class BadVersionError(PortableError):
     """The publisher signed this, but it does not make sense. No peer is to blame."""
 
     def __init__(self, version: Version, cause: object) -> None:

@@ -3,7 +3,7 @@
 import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -71,9 +71,28 @@ class LocalVersion:
         try:
             return self.read(block) if self.folder else self.weights.read(block)
         except DamagedBlockError:
-            for report in self.on_damage:
-                report()
+            self._report_damage()
             raise
+
+    def check_folder(self, between_blocks: Callable[[], None] = lambda: None) -> None:
+        """Raises `DamagedBlockError` unless its folder is still, byte for byte, what was signed."""
+        if self.folder is None:
+            return
+        for name, contents in self.listing.contents.items():
+            header = self.listing.headers.get(name)
+            size, is_same = header.file_bytes if header else len(contents), False
+            with suppress(OSError), (self.folder / name).open("rb") as file:
+                is_same = file.read(len(contents)) == contents and file.seek(0, 2) == size
+            if not is_same:
+                self._report_damage()
+                raise DamagedBlockError(f"the stored file {name!r} is damaged")
+        for block in self.layout.blocks:
+            between_blocks()
+            self.fetch(block)
+
+    def _report_damage(self) -> None:
+        for report in self.on_damage:
+            report()
 
     def borrow(self, block: Block) -> AbstractContextManager[Bytes]:
         """`fetch`, without a copy where there need be none. Read no other block meanwhile."""

@@ -7,7 +7,7 @@ from operator import ne
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from pulsecast.codec.errors import CheckpointError, CodecError
+from pulsecast.codec.errors import CheckpointError, CodecError, PortableError
 from pulsecast.codec.files.checkpoint import CheckpointWriter
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Block, Layout
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pulsecast.codec.patch.changes import Changes
 
 
-class BadFrameError(Exception):
+class BadFrameError(PortableError):
     """The frame at this position in a list does not work, though the block before it is sound."""
 
     def __init__(self, position: int, cause: CodecError) -> None:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from pulsecast.codec.errors import CodecError, DamagedBlockError, UnknownMethodError
 from pulsecast.codec.files.checkpoint import Checkpoint
-from pulsecast.codec.files.listing import WEIGHTS_SUFFIX, Listing
+from pulsecast.codec.files.listing import Listing
+from pulsecast.codec.files.writing import Stamps, stamps_of
 from pulsecast.codec.model.table import BlockTable, Weights, digest
 from pulsecast.codec.parallel import for_each
 from pulsecast.codec.patch import frames
@@ -47,6 +48,7 @@ class Store:
         )
         self.shelf = Shelf(folder, self.content)
         self.applied: LocalVersion | None = None
+        self.commits = 0  # counts the versions that have become `applied`, repairs too
         self.trainers_copy: Weights | None = None  # on a publisher: a last source of blocks
         self.unwritten: dict[bytes, Weights] = {}  # on a publisher: its own versions, by id
         self.keep_differences = False
@@ -55,6 +57,7 @@ class Store:
         self._seed = Checkpoint(options.seed) if options.seed else None
         self._snapshot: OpenSnapshot | None = None
         self._next: Staging | None = None  # what has been decoded ahead, on the applied version
+        self._stamps: Stamps | None = None  # of the applied folder, when it was last checked
         self._floor = NO_ORDER  # of `current`, known even if its manifest is damaged
 
     def load(self, publisher: PeerId) -> Saved:
@@ -77,15 +80,8 @@ class Store:
     def is_sound(self, local: LocalVersion) -> bool:
         """Whether the version's folder is still, byte for byte, what was signed."""
         try:
-            for name, contents in local.listing.contents.items() if local.folder else ():
-                with (Path(local.folder or "") / name).open("rb") as file:
-                    is_weights = name.endswith(WEIGHTS_SUFFIX)
-                    size = local.listing.headers[name].file_bytes if is_weights else len(contents)
-                    if file.read(len(contents)) != contents or file.seek(0, 2) != size:
-                        return False
-            for block in local.layout.blocks:
-                self.check_running()
-                local.read(block)
+            self._stamps = stamps_of(local.folder) if local.folder else None
+            local.check_folder(self.check_running)
         except (OSError, DamagedBlockError):
             return False
         return True
@@ -244,8 +240,9 @@ class Store:
 
     def expose(self, local: LocalVersion) -> LocalVersion:
         """Make this the applied version, wherever its weights are."""
-        self.applied, self._floor = local, local.version.order
+        self.applied, self._floor, self.commits = local, local.version.order, self.commits + 1
         self._snapshot = self._next = self._seed = None
+        self._stamps = stamps_of(local.folder) if local.folder else None
         self.unwritten.pop(local.version.id, None)
         self.content.spare_blobs = local.blobs
         return local
@@ -270,7 +267,7 @@ class Store:
             self.tidy()
 
     def is_in_place(self, local: LocalVersion) -> bool:
-        """Whether a version's folder is still there. What describes it is restored if need be."""
+        """Whether a version's folder is as it was left. What describes it is restored."""
         if local.folder is None or not isinstance(self.weights, DiskWeightStore):
             return True
         with contextlib.suppress(OSError):
@@ -281,7 +278,9 @@ class Store:
                     self.content.put_blob(name, blob)
         current = self.weights.current
         is_current = current is not None and current.path == local.folder
-        return is_current and all((local.folder / n).exists() for n in local.listing.contents)
+        if not (is_current and all((local.folder / n).exists() for n in local.listing.contents)):
+            return False
+        return stamps_of(local.folder) == self._stamps or self.is_sound(local)
 
     def tidy(self) -> None:
         with contextlib.suppress(OSError):

@@ -5,7 +5,7 @@ import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pulsecast.codec.files import durable
 from pulsecast.codec.patch.on_disk import require_unused
@@ -16,9 +16,10 @@ from pulsecast.node.runtime.service import Service
 from pulsecast.node.runtime.state import is_running
 from pulsecast.node.runtime.status import Progress, Status
 from pulsecast.node.store.weights import locked
+from pulsecast.node.subscribe.pinning import PATIENCE_S
 from pulsecast.node.subscribe.subscriber import BlockingSubscriber
 from pulsecast.node.subscribe.update import Update
-from pulsecast.protocol.records import Order
+from pulsecast.protocol.records import Version
 
 LOOK_S = 0.1
 
@@ -27,27 +28,43 @@ class _StalledError(NodeError):
     """What has come so far is worth keeping."""
 
 
-def work_folder(output: Path, step: int | None) -> Path:
-    return output.with_name(f".{output.name[:100]}.{'newest' if step is None else step}.fetching")
+class _Seen(NamedTuple):
+    """What the worker knows at one moment."""
+
+    target: Version | None  # once every source has had its say
+    is_abandoned: bool
+    is_certain: bool  # no version that could show otherwise is still unknown
+    work: object  # changes while something arrives
+
+
+def work_folder(output: Path, wanted: int | str | None) -> Path:
+    name = "newest" if wanted is None else wanted
+    return output.with_name(f".{output.name[:100]}.{name}.fetching")
 
 
 def fetch(
     invite: Strings,
     output: Path,
-    step: int | None,
+    wanted: int | str | None,
     timeout_s: float,
     on_progress: Callable[[Progress | None], None],
     **options: Any,
 ) -> tuple[Update, Status]:
     """`output` appears whole or not at all. A fetch that is cut short goes on from where it was.
 
-    It gives up once nothing has arrived for `timeout_s`, unless that is 0.
+    `wanted` is a step, the start of a version hash, or None for the newest. It gives up once
+    nothing has arrived for `timeout_s`, unless that is 0.
     """
     require_unused(output := output.expanduser().absolute())
-    state = work_folder(output, step)
+    state = work_folder(output, wanted)
     if is_running(state):
         raise NodeError(f"another fetch is writing {output}")
-    options |= {"every": 1} if step is None else {"pin": step}  # so that no trainer waits for it
+    # It is held in any case, so that no trainer waits for it.
+    options |= (
+        {"every": 1}
+        if wanted is None
+        else {"pin" if isinstance(wanted, int) else "pin_hash": wanted}
+    )
     subscriber = BlockingSubscriber(invite, state, store="disk", **options)
     subscriber._keeps_changes = subscriber._prepares_folders = False
     try:
@@ -68,25 +85,24 @@ def fetch(
 def _wait(
     subscriber: BlockingSubscriber, timeout_s: float, on_progress: Callable[[Progress | None], None]
 ) -> Update:
-    async def look(service: Service) -> tuple[Order | None, object]:
-        """What is to be reached, once a source has spoken, and something that changes with work."""
-        if (core := service.core) is None:
-            return None, None
-        target = core.history.target if any(n.head[0] for n in core.context.sources) else None
-        arrived = [d.held for d in core.scheduler.downloads if d.held], len(core.blobs.held)
-        return target.order if target else None, time.time() if core.follower.working else arrived
-
-    goal, last, moved_at = None, None, time.monotonic()
+    is_newest, is_by_step = subscriber._options.every, subscriber._options.pin is not None
+    goal, last, moved_at, settled_at = None, None, time.monotonic(), 0.0
     while True:
         with contextlib.suppress(TimeoutError):
             subscriber.wait(timeout=LOOK_S)
-        (target, work), status = subscriber._running().call(look).result(), subscriber.status()
-        # The goal is fixed with the first version, since a fast trainer could outrun it for ever.
-        if (
-            (update := subscriber.latest)
-            and (goal := goal or target)
-            and update._local.version.order >= goal
-        ):
+        update, seen = subscriber.latest, subscriber._running().call(_look).result()
+        status, work = subscriber.status(), seen.work
+        # The newest is fixed with the first version, since a fast trainer could outrun it for ever.
+        if seen.target is not goal and not (is_newest and goal and update):
+            goal, settled_at = seen.target, time.monotonic() + PATIENCE_S
+        is_settled = not is_by_step or seen.is_certain or time.monotonic() > settled_at
+        if goal and is_settled and is_by_step and seen.is_abandoned:
+            raise NodeError(
+                f"step {goal.manifest.step} was abandoned when the run went back, and has not "
+                "been made again; to fetch it all the same, give "
+                f"--hash {goal.manifest.result.hex()[:16]}"
+            )
+        if goal and is_settled and update and update._local.version.order >= goal.order:
             return update
         if problem := subscriber._pin_watch.problem:
             raise NodeError(problem)
@@ -95,6 +111,23 @@ def _wait(
             last, moved_at = work, time.monotonic()
         elif timeout_s and time.monotonic() - moved_at > timeout_s:
             raise _StalledError(f"nothing has arrived for {timeout_s:g} s: {_cause(status)}")
+
+
+async def _look(service: Service) -> _Seen:
+    if (core := service.core) is None:
+        return _Seen(None, False, False, None)
+    history, mirror, listed = core.history, service.mirror, core.mirroring.entries
+    arrived = [d.held for d in core.scheduler.downloads if d.held], len(core.blobs.held)
+    work = time.time() if core.follower.working else (arrived, mirror and len(mirror.hashes))
+    has_all_said = service.is_informed and any(n.head[0] for n in core.context.sources)
+    is_live = core.context.now - history.signed_at < core.context.settings.stale_s
+    has_all_said &= is_live or mirror is None or bool(mirror.entries or mirror.error)
+    target, in_mirror = history.target, core.mirroring.target
+    if not (target and has_all_said) or (in_mirror and in_mirror.order > target.order):
+        return _Seen(None, False, False, work)
+    unknown = history.path_from(target, history.newest)[1]
+    is_abandoned = history.is_abandoned(target) or core.mirroring.shows_abandoned(target)
+    return _Seen(target, is_abandoned, unknown is None or unknown in listed, work)
 
 
 def _cause(status: Status) -> str:

@@ -2,6 +2,7 @@
 
 import threading
 
+from pulsecast.node.subscribe.cursor import Cursor
 from pulsecast.node.subscribe.update import Update, versions_in_models
 from pulsecast.node.tensors.verifying import Verifier
 from pulsecast.protocol.history import NO_ORDER
@@ -18,7 +19,7 @@ class Inbox:
         self._served_hash: bytes | None = None
         self._furthest = NO_ORDER
         self._taking = threading.Lock()
-        self._verifier = Verifier()
+        self._verifier, self._cursor = Verifier(), Cursor()
 
     @property
     def latest(self) -> Update | None:
@@ -27,7 +28,7 @@ class Inbox:
 
     def _in_use(self) -> set[bytes]:
         """The hashes of versions from which something may yet want to go on by changes."""
-        own = self._taken_hash, self._served_hash, self._verifier.version
+        own = self._taken_hash, self._served_hash, self._verifier.version, self._cursor.whole
         return set(filter(None, (*own, *versions_in_models())))
 
     def _news(self) -> Update | None:
@@ -41,8 +42,6 @@ class Inbox:
             order = update._local.version.order
             if order < self._furthest:
                 return None
-            if self._taken != order:
-                update._previous = self._taken_hash
             self._taken = self._furthest = order
             self._taken_hash = update._local.table.version
             return update

@@ -1,9 +1,11 @@
-"""Telling the user when the step that a worker is pinned to cannot be had."""
+"""Telling the user when the version that a worker is pinned to cannot be had."""
 
 import asyncio
+from functools import partial
 
 from pulsecast.node.runtime.service import Service
 from pulsecast.protocol.anchors import listed
+from pulsecast.protocol.core import Core
 
 LOOK_S = 0.25
 PATIENCE_S = 3.0  # for more neighbours to say what they have
@@ -14,32 +16,48 @@ class PinWatch:
 
     def __init__(self, service: Service) -> None:
         self.problem: str | None = None
-        self._service = service
+        self._service, self._told = service, ""
 
     async def run(self) -> None:
-        """Returns once the node has its step."""
-        service, pin, missed_s = self._service, self._service.options.pin, 0.0
-        while pin is not None:
+        """Returns once the node has its version."""
+        service, settings, missed_s = self._service, self._service.settings, 0.0
+        while settings.is_pinned:
             await asyncio.sleep(LOOK_S)
-            core, reporter = service.core, service.reporter
+            core = service.core
             if core is None or core.history.newest is None or core.follower.working:
                 continue
-            mirror = service.mirror  # a source that is only failing may yet have the step
-            is_known = any(neighbour.head[0] for neighbour in core.context.neighbours.values())
-            has_asked_all = bool(mirror.entries and not mirror.error) if mirror else is_known
-            steps = core.follower.steps()
-            missed_s = missed_s + LOOK_S if has_asked_all and pin not in steps else 0.0
-            if missed_s > PATIENCE_S:
-                is_to_come = all(v.manifest.step < pin for v in core.history.versions.values())
-                verdict = "has not been published yet" if is_to_come else "is gone, or never was"
-                self.problem = f"step {pin} {verdict}; these steps are there: {listed(steps)}"
-                if not (is_to_come or (reporter.last_error or "").startswith(f"step {pin} ")):
-                    reporter.error(self.problem)
-                reporter.last_error = reporter.last_error if is_to_come else self.problem
-            elif self.problem and not missed_s:
-                reporter.last_error = (
-                    None if reporter.last_error == self.problem else reporter.last_error
-                )
+            if core.history.applied and settings.wants(core.history.applied.manifest):
                 self.problem = None
-            if core.history.applied and core.history.applied.manifest.step == pin:
                 return
+            missed_s = missed_s + LOOK_S if self._is_missing(core) else 0.0
+            if missed_s > PATIENCE_S:
+                self._complain(core)
+            elif not missed_s:
+                self.problem, self._told = None, ""
+
+    def _is_missing(self, core: Core) -> bool:
+        mirror = self._service.mirror  # a source that is only failing may yet have it
+        is_known = any(neighbour.head[0] for neighbour in core.context.neighbours.values())
+        has_asked_all = bool(mirror.entries and not mirror.error) if mirror else is_known
+        pin, target = core.context.settings.pin, core.history.target
+        step = target.manifest.step if target else pin
+        is_there = core.mirroring.target is not None or step in core.follower.steps()
+        return has_asked_all and self._service.is_informed and not is_there
+
+    def _complain(self, core: Core) -> None:
+        settings, reporter = core.context.settings, self._service.reporter
+        steps = (version.manifest.step for version in core.history.versions.values())
+        is_to_come = settings.pin is not None and max(steps) < settings.pin
+        name = (
+            f"step {settings.pin}" if settings.pin_hash is None else f"version {settings.pin_hash}"
+        )
+        verdict = "has not been published yet" if is_to_come else "is gone, or never was"
+        problem = f"{name} {verdict}; these steps are there: {listed(core.follower.steps())}"
+        self.problem = problem
+        if not is_to_come and problem != self._told:
+            tell = reporter.note if self._told else reporter.error  # the steps keep changing
+            tell(problem, partial(self._is_over, problem))
+            self._told = problem
+
+    def _is_over(self, problem: str) -> bool:
+        return self.problem != problem

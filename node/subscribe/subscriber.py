@@ -11,6 +11,7 @@ from typing import Self, Unpack
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.mirror.opening import open_place
 from pulsecast.node.options import Keywords, Options, PathLike, Strings
+from pulsecast.node.runtime import floor
 from pulsecast.node.runtime.endpoint import open_worker_endpoint
 from pulsecast.node.runtime.handle import NodeHandle
 from pulsecast.node.runtime.service import Service
@@ -29,6 +30,23 @@ MAX_TRAIL = 32  # versions whose changes are kept, for a model that skips some
 TRAIL_SHARE = 1 / 8  # of the model; scattering more than that is little quicker than copying it
 REMEMBERED_VERSIONS = 256  # so that a wait for one of them fails, and does not hang
 MISSED_S = 10.0  # a run that has resumed may be about to publish the same weights again
+
+
+def _get_ready(service: Service, local: LocalVersion) -> None:
+    if local.folder is None:
+        floor.write(service.endpoint.state, local.version)
+    send_ahead(local)
+
+
+def _cause(service: Service) -> str:
+    """Of a wait that has come to nothing."""
+    status = service.reporter.status()
+    if status.last_error:
+        return status.last_error
+    cause = f"it has {status.peers} peers and step {status.step}"
+    if status.abandoned:
+        return f"{cause}, which the run has abandoned"
+    return cause if service.is_informed else f"{cause}, and is still trying to reach the swarm"
 
 
 class _SubscriberBase(NodeHandle, Inbox):
@@ -59,6 +77,7 @@ class _SubscriberBase(NodeHandle, Inbox):
         self._join_timeout_s = join_timeout
         Inbox.__init__(self)
         self._used_elsewhere: Callable[[], set[bytes]] = set
+        self._on_withdrawn: Callable[[], None] = lambda: None
         self._trail: list[Difference] = []
         self._seen: deque[tuple[Order, str]] = deque(maxlen=REMEMBERED_VERSIONS)
 
@@ -71,9 +90,10 @@ class _SubscriberBase(NodeHandle, Inbox):
     def _start(self) -> NodeThread:
         def prepare(service: Service) -> None:
             service.store.keep_differences = self._keeps_changes
-            service.storage.before_announcing = send_ahead
+            service.storage.before_announcing = partial(_get_ready, service)
             service.storage.prepares_folders = self._prepares_folders
             service.on_applied.append(self._arrived)
+            service.on_damaged = self._withdraw
             self._pin_watch = PinWatch(service)
             service.background.append(self._pin_watch.run)
 
@@ -95,11 +115,14 @@ class _SubscriberBase(NodeHandle, Inbox):
         self._latest = Update(local, trail, self, self._options.threads)
         self._seen.append((local.version.order, self._latest.hash))
 
+    def _withdraw(self) -> None:
+        """Nothing is handed out until the repaired copy is."""
+        self._latest = self._taken = None
+        self._on_withdrawn()
+
     def _damaged(self, version: Version) -> None:
         def repair(service: Service) -> None:
             if (local := service.store.applied) and local.version is version:
-                self._taken = None  # so that the repaired copy is handed out
-                self._latest = None
                 service.storage.rotted(local)
 
         if thread := self._thread:
@@ -134,6 +157,7 @@ class _SubscriberBase(NodeHandle, Inbox):
             if (
                 latest
                 and service.core
+                and (wanted.hash or service.is_informed)
                 and wanted.accepts(latest._local.version, service.core.history)
             ):
                 return latest
@@ -153,12 +177,7 @@ class _SubscriberBase(NodeHandle, Inbox):
                                 "later versions too, wait for a step"
                             )
             if (update := ready(service)) is None:
-                status = service.reporter.status()
-                cause = status.last_error or f"it has {status.peers} peers and step {status.step}"
-                cause += ", which the run has abandoned" * (
-                    status.abandoned and not status.last_error
-                )
-                raise TimeoutError(f"{wanted} within {timeout_s} s: {cause}")
+                raise TimeoutError(f"{wanted} within {timeout_s} s: {_cause(service)}")
             return update
 
         return self._running().call(wait)

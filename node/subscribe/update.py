@@ -7,7 +7,6 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import filterfalse
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,13 +16,12 @@ from numpy.typing import NDArray
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.model.arrays import to_numpy
 from pulsecast.codec.model.dtypes import DTYPES
-from pulsecast.codec.model.layout import Block
-from pulsecast.codec.parallel import for_each
 from pulsecast.node.store.local import Difference, LocalVersion
-from pulsecast.node.tensors import modules
+from pulsecast.node.subscribe.cursor import Cursor
+from pulsecast.node.tensors import adapters, fitting, modules
 from pulsecast.node.tensors.binding import Binding
 from pulsecast.node.tensors.matching import Match, Only, checked_patterns
-from pulsecast.node.tensors.scattering import Delta, split, worth_scattering
+from pulsecast.node.tensors.scattering import Delta, split
 from pulsecast.node.tensors.verifying import Verifier, WrongWeightsError
 from pulsecast.protocol.events import NOTHING_SPENT, Spent
 
@@ -36,6 +34,7 @@ class Source(Protocol):
     """What handed an update out. Any thread may call it."""
 
     _verifier: Verifier
+    _cursor: Cursor
     _served_hash: bytes | None
 
     def _served(
@@ -64,7 +63,6 @@ class Update:
         self.folder: Path | None = local.folder
         self._local, self._trail, self._source = local, trail, source
         self._threads, self._pause_s = threads, 0.0
-        self._previous: bytes | None = None  # the version that was handed out before this one
         self._in_mappings: dict[tuple[int, int], Only] = {}  # by each one's identity and length
 
     def __repr__(self) -> str:
@@ -73,18 +71,20 @@ class Update:
     def apply_to(self, model: Any, only: str | Iterable[str] | None = None) -> None:
         """Make a torch module, or a mapping of tensors, this version, in place.
 
-        A module that an earlier update was applied to gets only what has changed since, unless
-        something else has written to it. `only` takes just the tensors whose names in the version
-        match these shell patterns. Raises `CheckpointError`, before writing, if a name, shape or
-        dtype does not match, or a pattern matches nothing.
+        A module that an earlier update was applied to gets only what has changed since. All the
+        rest is checked, and put right if something else has written to it. `only` takes just the
+        tensors whose names in the version match these shell patterns. Raises `CheckpointError`,
+        before writing, if a name, shape, dtype or setting does not match, or a pattern nothing.
         """
         local, is_module, started_at = self._local, modules.is_module(model), time.monotonic()
         model = modules.unwrap(model) if is_module else model
         patterns = checked_patterns(only, local.layout)
+        fitting.check(model, local.listing)
+        active = adapters.active_names(modules.innermost(model)) if is_module else None
         with _bindings_lock:
             binding = _bindings.get(model) if is_module else None
-        if binding is None or not binding.is_current(local.layout, patterns):
-            binding = Binding(model, local.listing, patterns)
+        if binding is None or not binding.is_current(local.layout, patterns, active):
+            binding = Binding(model, local.listing, patterns, active)
         binding.check_ties(local.tensors)
         if is_module:
             with _bindings_lock:
@@ -92,12 +92,14 @@ class Update:
         torch = sys.modules.get("torch")
         try:
             with torch.inference_mode() if torch else contextlib.nullcontext():
-                if binding.has_drifted() or not self._write(binding, self._since(binding.holds)):
+                if strayed := binding.write(
+                    self._since(binding.holds), local.borrow, self._threads
+                ):
                     log.warning(
-                        "something else has written to the model; loading step %d in full",
-                        self.step,
+                        "something else has written to the model, in or beside %r; step %d has "
+                        "been written over that",
+                        *(min(strayed), self.step),
                     )
-                    self._write(binding, self._since(None))
                 binding.finish(local.table.version)
         except BaseException:
             self._source._served(None)
@@ -127,6 +129,7 @@ class Update:
             is_ours, applied = True, self._in_mappings[id(model), len(model)]
         patterns, optional = checked_patterns(only, local.layout), local.listing.side_tensors
         try:
+            fitting.check(model, local.listing)
             purpose: Any = "read" if patterns else "read all that is there"
             match = Match(model, local.layout, optional, patterns or applied, purpose)
             given = local.table, self._since, local.tensors, self._threads
@@ -138,39 +141,21 @@ class Update:
                 if binding:
                     binding.holds = None
             elif self._source._served_hash == local.table.version:
-                self.mark_served()  # and no longer verified
+                self._source._served(local, spent=Spent(self._pause_s))  # and no longer verified
             raise
         if patterns in (None, applied):
             self._source._served(local, True, Spent(self._pause_s, time.monotonic() - started_at))
-
-    def _write(self, binding: Binding, delta: Delta) -> bool:
-        """Returns False, part of the way through, if the model is not what `delta` starts from."""
-        if delta := binding.own_part(delta):
-            binding.begin()
-        sparse = worth_scattering(delta)
-
-        def write(block: Block) -> None:
-            with self._local.borrow(block) as data:
-                binding.write_block(block, data)
-
-        whole = [block for block in delta if block not in sparse]
-        for_each(write, filter(binding.is_plain_memory, whole), self._threads)
-        for block in filterfalse(binding.is_plain_memory, whole):  # on the caller's stream
-            write(block)
-        return binding.write_changes(sparse, self._threads)
 
     def changes(
         self, since: str | None = None
     ) -> Iterator[tuple[str, NDArray[np.int64], NDArray[Any]]]:
         """(name, flat indices, new values), in pieces, for an engine that holds version `since`.
 
-        By default that is the update handed out before this one. If it is unknown or too old,
-        every weight is listed.
+        By default that is the last one that was taken whole. If it is unknown or too old, or if
+        reading has broken off since, every weight is listed.
         """
-        local = self._local
-        for block, changes in self._since(
-            bytes.fromhex(since) if since else self._previous
-        ).items():
+        local, previous = self._local, self._source._cursor.begin(self._local)
+        for block, changes in self._since(bytes.fromhex(since) if since else previous).items():
             dtype = DTYPES[block.dtype]
             width, data = max(dtype.bits // 8, 1), local.fetch(block)
             positions = np.arange(block.size_bytes // width)
@@ -184,6 +169,7 @@ class Update:
                     indices,
                     to_numpy(local.layout.tensors[segment.name]._replace(shape=(-1,)), values),
                 )
+        self._source._cursor.read_out(local)
 
     def weights(self) -> dict[str, NDArray[Any]]:
         """A copy of every tensor, as numpy arrays."""
@@ -191,11 +177,14 @@ class Update:
 
     def tensors(self) -> Iterator[tuple[str, NDArray[Any]]]:
         """`weights`, one tensor at a time."""
+        self._source._cursor.begin(self._local)
         for spec, data in self._local.tensors(self._local.layout.tensors):
             yield spec.name, to_numpy(spec, data)
+        self._source._cursor.read_out(self._local)
 
     def mark_served(self) -> None:
         """Tell the publisher that this worker now serves this version. `apply_to` calls it."""
+        self._source._cursor.served(self._local)
         self._source._served(self._local, spent=Spent(self._pause_s))
 
     def _since(self, version_hash: bytes | None) -> Delta:
@@ -224,6 +213,6 @@ def send_ahead(local: LocalVersion) -> None:
     for binding in bindings:
         if local.difference and binding.holds == local.difference.base:
             try:
-                binding.send_ahead(worth_scattering(binding.own_part(local.difference.blocks)))
+                binding.send_ahead(local.difference.blocks)
             except RuntimeError as error:  # such as a full device; `apply_to` will try again
                 log.debug("cannot send changes ahead: %s", error)

@@ -9,6 +9,12 @@ from pulsecast.protocol.history import History
 from pulsecast.protocol.records import Order, Version
 
 
+def checked_hash(text: object) -> str:
+    if not isinstance(text, str) or not re.fullmatch(r"\s*[0-9a-fA-F]{8,64}\s*", text):
+        raise NodeError(f"{text!r} is not a version hash: give 8 to 64 of its hex digits")
+    return text.strip().lower()
+
+
 @dataclass
 class Wanted:
     """The arguments of `wait`. A version must meet all that are given."""
@@ -18,14 +24,7 @@ class Wanted:
     hash: str | None
 
     def __post_init__(self) -> None:
-        if self.hash is not None:
-            if not isinstance(self.hash, str) or not re.fullmatch(
-                r"\s*[0-9a-fA-F]{8,64}\s*", self.hash
-            ):
-                raise NodeError(
-                    f"{self.hash!r} is not a version hash: give 8 to 64 of its hex digits"
-                )
-            self.hash = self.hash.strip().lower()
+        self.hash = None if self.hash is None else checked_hash(self.hash)
 
     def __str__(self) -> str:
         if self.hash is not None:

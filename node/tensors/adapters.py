@@ -13,6 +13,7 @@ from typing import Any
 from pulsecast.node.errors import NodeError
 from pulsecast.node.tensors import modules
 
+NAME_FILE, UNNAMED = "adapter_name.txt", "default"  # PEFT's own files do not say which it is
 _EMBEDDINGS = ("embed_tokens", "lm_head")  # which PEFT saves whole if an adapter targets them
 
 
@@ -25,9 +26,15 @@ def saves_as_adapter(model: Any) -> bool:
     return is_peft_model(model) or bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
+def active_names(model: Any) -> list[str]:
+    if not saves_as_adapter(model):
+        return []
+    return list(model.active_adapters if is_peft_model(model) else model.active_adapters())
+
+
 def active_config(model: Any) -> tuple[str, Any]:
     """The name and config of the one adapter that is in use."""
-    names = model.active_adapters if is_peft_model(model) else model.active_adapters()
+    names = active_names(model)
     if len(names) != 1:
         raise NodeError(
             f"the adapters {names} are active, and a version holds one; activate one, or pass "
@@ -84,7 +91,7 @@ class Merger:
     """
 
     def __init__(self, model: Any) -> None:
-        self._state = modules.live_tensors(model)
+        self._state = self.live = modules.live_tensors(model)
         self._paths = {id(m): modules.plain_name(f"{n}.") for n, m in model.named_modules()}
         self._paths[id(model)] = ""
         self._paths = {key: path.lstrip(".") for key, path in self._paths.items()}
@@ -92,43 +99,49 @@ class Merger:
         for name in self._state:
             for end in [0, *(at + 1 for at, letter in enumerate(name) if letter == ".")]:
                 self._under.setdefault(name[:end], []).append(name)
-        self._layers: dict[int, list[Any]] = {}  # by the tensors that merging them changes
-        self._merged: dict[int, Any] = {}
-        self.tensors = dict(self._unloaded(model))
-        self.adapted = self._layers.keys()  # the ids of those that `read` has to work out
+        found = [*self._unloaded(model)]
+        self.tensors = {name: tensor for name, tensor, _ in found}
+        # By name, since an adapter on one end of a tie leaves the other end as it was.
+        self._layers = {name: layer for name, _, layer in found if layer is not None}
+        self._merged: dict[str, Any] = {}
+        self.adapted = self._layers.keys()  # those that `read` has to work out
+        for name in self.adapted:
+            _check_mergeable(name, self.tensors[name])
 
-    def read(self, tensor: Any) -> Any:
+    def adapter_of(self, name: str) -> frozenset[int]:
+        """Equal for two tied tensors if they stay equal in the merge, as with tied adapters."""
+        layer = self._layers.get(name)
+        under = self._under.get(self._paths[id(layer)], ()) if layer is not None else ()
+        return frozenset(modules.local_part(self._state[each]).data_ptr() for each in under)
+
+    def read(self, name: str) -> Any:
         """The whole merged value of one of `tensors`. Every rank must ask, in the same order."""
-        if id(tensor) not in self._layers:
-            return modules.gathered(tensor)
-        if id(tensor) not in self._merged:
-            copies: dict[int, Any] = {}  # shared, since two layers may have one weight
+        if (layer := self._layers.get(name)) is None:
+            return modules.gathered(self.tensors[name])
+        if name not in self._merged:
             with sys.modules["torch"].no_grad():
-                for layer in self._layers[id(tensor)]:
-                    merged = _merge(self._copy(layer, copies)).state_dict()
-                    for name, start in self._unloaded(layer, note=False):
-                        if len(self._layers[id(start)]) == 1 or start is tensor:
-                            self._merged[id(start)] = merged[name]
-        return self._merged.pop(id(tensor))
+                merged = _merge(self._copy(layer, {})).state_dict()
+            own = [inner for inner, _, _ in self._unloaded(layer)]
+            path = name.removesuffix(max((n for n in own if name.endswith(n)), key=len))
+            self._merged |= {path + inner: merged[inner] for inner in own}
+        return self._merged.pop(name)
 
-    def _unloaded(self, module: Any, note: bool = True) -> Iterator[tuple[str, Any]]:
-        """Each tensor that is left under `module` once PEFT's layers are taken out of it."""
-        inner = _inside(module)
-        if inner is not None:
-            for name, tensor in self._unloaded(inner, note=False):
-                if note:
-                    _check_mergeable(self._paths[id(module)] + name, tensor)
-                    self._layers.setdefault(id(tensor), []).append(module)
-                yield name, tensor
+    def _unloaded(self, module: Any) -> Iterator[tuple[str, Any, Any]]:
+        """Each tensor that is left under `module` once PEFT's layers are taken out of it.
+
+        With it comes the outermost of those layers that it was in, if any.
+        """
+        if (inner := _inside(module)) is not None:
+            yield from ((name, tensor, module) for name, tensor, _ in self._unloaded(inner))
             return
         module = base_model(module)
         path = self._paths[id(module)]
         children = {n: m for n, m in module._modules.items() if m is not None and _has_peft(m)}
         for name in self._under.get(path, ()):
             if name[len(path) :].partition(".")[0] not in children:
-                yield name[len(path) :], self._state[name]
+                yield name[len(path) :], self._state[name], None
         for child_name, child in children.items():
-            yield from ((f"{child_name}.{n}", t) for n, t in self._unloaded(child, note))
+            yield from ((f"{child_name}.{n}", t, layer) for n, t, layer in self._unloaded(child))
 
     def _copy(self, module: Any, copies: dict[int, Any]) -> Any:
         """A copy with whole tensors of its own, and without wrappers or hooks."""

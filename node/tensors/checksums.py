@@ -1,70 +1,98 @@
 """Checking tensors where they lie, against sums that are kept up from the changes alone.
 
-The keys are drawn for each process. One wrong weight always shows, and any other damage does but
-for a chance of about one in a billion.
+One wrong weight always shows, and any other damage does but for a chance of about one in a billion.
+The keys are the same in every process, so that ranks can compare sums. They guard against faults,
+and the version hash against forgery.
 """
 
-import secrets
+import functools
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
+from blake3 import blake3
 from numpy.typing import NDArray
 
-from pulsecast.codec.kernels import sums
-from pulsecast.codec.kernels.sums import ROW
 from pulsecast.codec.model.arrays import Tensor
 from pulsecast.codec.model.dtypes import DTYPES
+from pulsecast.codec.parallel import ordered_map
 
 CHUNK_LANES = 1 << 22  # which take 32 MB of a device's memory while they are summed
 
-Key = TypeVar("Key", bound=Hashable)
+Key = TypeVar("Key")
 
-_SEED = secrets.randbits(62)
-_KEYS = np.frombuffer(secrets.token_bytes(4 * ROW), np.int32) | 1
+_SEED = 0x2545F4914F6CDD1D  # any will do
+
+
+@functools.cache
+def _kernels() -> tuple[Any, NDArray[np.int32]]:
+    """With the keys. numba takes a while to import, so not before they are needed."""
+    from pulsecast.codec.kernels import sums
+
+    return sums, np.frombuffer(blake3(b"pulsecast checksum").digest(4 * sums.ROW), np.int32) | 1
 
 
 def of_lanes(lanes: NDArray[Any]) -> int:
     """The checksum of signed lanes on the host."""
     flat = np.require(lanes, requirements=["C", "A"]).reshape(-1)
     flat.flags.writeable = False  # so that the kernel is compiled once for each width
-    return sums.of_lanes(flat, _KEYS, _SEED)
+    sums, keys = _kernels()
+    return int(sums.of_lanes(flat, keys, _SEED))
 
 
 def after(checksum: int, places: NDArray[Any], values: NDArray[Any], olds: NDArray[Any]) -> int:
     """The checksum once these lanes have changed."""
-    added = sums.of_changes(places, values, olds, _KEYS, _SEED)
+    (sums, keys), kind = _kernels(), f"i{values.itemsize}"
+    return plus(checksum, sums.of_changes(places, values.view(kind), olds.view(kind), keys, _SEED))
+
+
+def plus(checksum: int, added: int) -> int:
     return (checksum + added + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
-def differing(tensors: Mapping[Key, Tensor], expected: Mapping[Key, int]) -> list[Key]:
+def of_tensors(tensors: Mapping[Key, Tensor], threads: int = 1) -> dict[Key, int]:
     """It works on the caller's stream, and waits once for each device."""
-    found, pending = dict[Key, int](), defaultdict[Any, dict[Key, Any]](dict)
+    on_host, pending = dict[Key, Tensor](), defaultdict[Any, dict[Key, Any]](dict)
     for key, tensor in tensors.items():
-        width = DTYPES[tensor.spec.dtype].lane_bytes
-        if tensor.is_direct:
-            found[key] = of_lanes(tensor.data.view(f"i{width}"))
+        array, width = tensor.array, DTYPES[tensor.spec.dtype].lane_bytes
+        is_in_reach = tensor.is_direct or tensor.is_opaque or not tensor.is_torch
+        if is_in_reach or array.is_conj() or array.is_neg():
+            on_host[key] = tensor
         else:
-            pending[tensor.array.device][key] = _on_device(tensor.array.detach(), width)
+            pending[array.device][key] = _on_device(array.detach(), width)
+    found = dict(zip(on_host, ordered_map(_on_host, on_host.values(), threads), strict=True))
     for totals in pending.values():
         found |= zip(totals, sys.modules["torch"].stack([*totals.values()]).tolist(), strict=True)
+    return found
+
+
+def differing(tensors: Mapping[Key, Tensor], expected: Mapping[Key, int]) -> list[Key]:
+    found = of_tensors(tensors)
     return [key for key in tensors if found[key] != expected[key]]
+
+
+def _on_host(tensor: Tensor) -> int:
+    fresh = (
+        tensor if tensor.is_direct else Tensor(tensor.spec.name, tensor.array)
+    )  # it keeps a copy
+    return of_lanes(fresh.data.view(f"i{DTYPES[tensor.spec.dtype].lane_bytes}"))
 
 
 def _on_device(array: Any, width: int) -> Any:
     torch, device, done = sys.modules["torch"], array.device, 0
-    keys = torch.tensor(_KEYS, dtype=torch.int64, device=device)
+    sums, keys = _kernels()
+    keys, row = torch.tensor(keys, dtype=torch.int64, device=device), sums.ROW
     total = torch.zeros((), dtype=torch.int64, device=device)
     for chunk in _chunks(array):
         lanes = chunk.contiguous().view(-1).view(getattr(torch, f"int{8 * width}"))
-        first, skipped = divmod(done, ROW)
-        rows = -(-(skipped + len(lanes)) // ROW)
-        wide = torch.zeros(rows * ROW, dtype=torch.int64, device=device)
+        first, skipped = divmod(done, row)
+        rows = -(-(skipped + len(lanes)) // row)
+        wide = torch.zeros(rows * row, dtype=torch.int64, device=device)
         wide[skipped : skipped + len(lanes)] = lanes
         multipliers = sums.multiplier(torch.arange(first, first + rows, device=device), _SEED)
-        total += (wide.view(rows, ROW).mul_(keys).sum(1) * multipliers).sum()
+        total += (wide.view(rows, row).mul_(keys).sum(1) * multipliers).sum()
         done += len(lanes)
     return total
 

@@ -6,12 +6,14 @@ torch gives the CPU streams too, which do nothing, so all of this also runs on C
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from pulsecast.codec.model.layout import BLOCK_BYTES
 
 STREAMED = ("cuda", "xpu")  # kinds of device that copy on their own, from and to pinned memory
+
+Result = TypeVar("Result")
 
 _per_thread = threading.local()
 
@@ -42,6 +44,23 @@ def side_stream(device: Any, after: Any = None) -> Iterator[None]:
         yield
     if device.type != "cpu":
         streams[device].synchronize()
+
+
+def on_this_stream(work: Callable[[], Result]) -> Callable[[], Result]:
+    """`work` for another thread, where it comes after what this one has queued on its device."""
+    libraries = (getattr(sys.modules.get("torch"), kind, None) for kind in STREAMED)
+    streams = [
+        (each, each.current_stream()) for each in libraries if each and each.is_initialized()
+    ]
+
+    def run() -> Result:
+        with contextlib.ExitStack() as stack:
+            for library, stream in streams:
+                library.set_device(stream.device)
+                stack.enter_context(library.stream(stream))
+            return work()
+
+    return run
 
 
 def buffer_for(device: Any) -> Any:

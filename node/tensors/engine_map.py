@@ -1,8 +1,8 @@
 """An engine's fused and sliced parameters, changed in place. Importing this imports torch."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -20,7 +20,11 @@ from pulsecast.node.tensors.scattering import (
     worth_scattering,
 )
 
-Loader: TypeAlias = Callable[[Iterator[tuple[str, Any]]], object]
+
+class Loader(Protocol):
+    """An engine's own way to take (name, tensor) pairs. A partial load has some whole layers."""
+
+    def __call__(self, tensors: Iterable[tuple[str, Any]], is_partial: bool = False) -> None: ...
 
 
 class Step(NamedTuple):
@@ -42,18 +46,17 @@ class EngineMap:
         self, model: Any, load: Loader, layout: Layout, names: set[str], read: Reader
     ) -> None:
         self.layout, self._model, self._load, self._names = layout, model, load, names
-        with Recorder() as recorder:
+        with (recorder := Recorder()).watching():
             load(recorder.given(read(names)))
-        views, layers, unplaced = recorder.findings(model)
+        views, self._layers, unplaced = recorder.findings(model)
+        self.whole = set[str]()  # the tensors that stay the loader's
         self.unfilled = recorder.unfilled(model)
         self._place({copy: Tensor(copy.name, view) for copy, view in views.items()})
         self._sums = dict[Copy, int]()
         for spec, data in read(self._copies):
             for copy in self._copies[spec.name]:
                 self._sums[copy] = checksums.of_lanes(_part(copy, data))
-        # The map is tested against the load itself. A loader takes a layer all at once.
-        self.whole = _with_their_layers(unplaced | set(self.differing()), layers, names)
-        self._place({copy: t for copy, t in self._tensors.items() if copy.name not in self.whole})
+        self._unplace(unplaced | set(self.differing()))  # the map is tested against the load itself
         self._addresses = self._addresses_now()
 
     @property
@@ -87,17 +90,26 @@ class EngineMap:
                 self._sums[copy] = checksums.of_lanes(part)
                 self._tensors[copy].array.copy_(torch.from_numpy(part))
         if step.needs_loader:
-            self._load((spec.name, to_torch(spec, data)) for spec, data in read(self.whole))
+            self._load(as_torch(read, self.whole), is_partial=self.whole != self._names)
         return True
+
+    def write_all(self, read: Reader) -> None:
+        """Write every tensor, each by the route that its changes take."""
+        self.write(Step(Scatter(()), self._sums, set(self._copies), bool(self.whole)), read)
 
     def differing(self) -> list[str]:
         """The placed tensors that are not what was last written."""
         return sorted({copy.name for copy in checksums.differing(self._tensors, self._sums)})
 
-    def give_all_to_the_loader(self) -> None:
-        """For a loader that does not take some tensors without the others."""
-        self.whole = self._names
-        self._place({})
+    def leave_to_the_loader(self, modules: Iterable[str] | None = None) -> None:
+        """The tensors of these modules, or all."""
+        layers = [self._names] if modules is None else (self._layers.get(m, ()) for m in modules)
+        self._unplace(set[str]().union(*layers))
+
+    def _unplace(self, names: set[str]) -> None:
+        """A loader takes a layer all at once."""
+        self.whole = _with_their_layers(self.whole | names, self._layers.values(), self._names)
+        self._place({copy: t for copy, t in self._tensors.items() if copy.name not in self.whole})
 
     def _place(self, tensors: dict[Copy, Tensor]) -> None:
         self._tensors = tensors
@@ -109,11 +121,17 @@ class EngineMap:
         return [tensor.data_ptr() for tensor in self._model.parameters()]
 
 
+def as_torch(read: Reader, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    return ((spec.name, to_torch(spec, data)) for spec, data in read(names))
+
+
 def _part(copy: Copy, data: Any) -> Any:
     return copy.source.read(data.view(f"i{copy.lane_bytes}"))
 
 
-def _with_their_layers(found: set[str], layers: list[set[str]], names: Iterable[str]) -> set[str]:
+def _with_their_layers(
+    found: set[str], layers: Iterable[set[str]], names: Iterable[str]
+) -> set[str]:
     """With all that share a layer with them, in the engine or in the checkpoint, as scales do."""
     siblings = defaultdict(set)
     for name in names:

@@ -11,10 +11,7 @@ from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.model.arrays import Tensor
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Layout, TensorSpec
-from pulsecast.node.tensors import adapters, fp32_only, modules
-
-# Older checkpoints have these buffers, which models now work out for themselves.
-_OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
+from pulsecast.node.tensors import adapters, blueprint, modules
 
 Only: TypeAlias = tuple[str, ...] | None  # patterns for the names that count; None for all
 
@@ -70,7 +67,7 @@ class Match:
             }
             declared = modules.tied_names(self._model)
             unused = [name for name in unused if _fits(name, only) or declared.get(name) in views]
-        ignored = _patterns(self._model, "_keys_to_ignore_on_load_unexpected", _OBSOLETE)
+        ignored = _patterns(self._model, "_keys_to_ignore_on_load_unexpected", modules.OBSOLETE)
         owners: dict[object, str] = {}
         for name, spec in layout.tensors.items():
             if name in views:
@@ -144,23 +141,26 @@ class Match:
 
     def _is_widened(self, spec: TensorSpec) -> bool:
         """Whether the model keeps in fp32 a tensor that was saved in half precision."""
-        pattern = fp32_only.pattern_of(self._model, "F16")
+        pattern = blueprint.fp32_pattern(self._model, "F16")
         return spec.dtype in ("BF16", "F16") and bool(pattern and re.search(pattern, spec.name))
 
     def _account_for(self, unused: dict[str, Any], views: dict[str, Any]) -> None:
-        """A live tensor that the version lacks must be tied to one that it has, or be a buffer."""
+        """A live tensor that the version lacks must be tied to one that it has."""
         model, places = self._model, {Tensor(name, array).place for name, array in views.items()}
         declared, prefix = modules.tied_names(model), getattr(model, "base_model_prefix", "")
-        buffers = {id(buffer) for buffer in model.buffers()} if model else ()
-        ignored = _patterns(model, "_keys_to_ignore_on_load_missing", ())
+        ignored = _patterns(model, "_keys_to_ignore_on_load_missing", modules.OBSOLETE)
         for name, array in unused.items():
             if Tensor(name, array).place in places:
                 continue
             owner = declared.get(name, "")
             if owner := next((n for n in (owner, _toggled(prefix, owner)) if n in views), ""):
                 self.copies.append((name, array, views[owner]))  # moving or casting can untie them
-            elif id(array) not in buffers and not re.search(ignored, name):
-                raise CheckpointError(f"the model has {name!r}, which this version lacks")
+            elif not re.search(ignored, name):
+                is_buffer = model and any(array is buffer for buffer in model.buffers())
+                advice = "; publish the module or its state_dict, which have its buffers too"
+                raise CheckpointError(
+                    f"the model has {name!r}, which this version lacks{advice * bool(is_buffer)}"
+                )
 
 
 def _patterns(model: Any, attribute: str, more: Sequence[str]) -> str:

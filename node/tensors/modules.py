@@ -1,9 +1,12 @@
 """Live torch modules: seeing through their wrappers, and naming their tensors."""
 
+import contextlib
 import re
 import sys
 from typing import Any
 
+# Older checkpoints have these buffers, which models now work out for themselves.
+OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
 _WRAPPERS = re.compile(
     r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?:\.|$)"
 )
@@ -71,6 +74,13 @@ def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "full_tensor") or is_partitioned(tensor)
 
 
+def local_part(tensor: Any) -> Any:
+    """What this rank holds of a sharded tensor, or else the tensor itself."""
+    if hasattr(tensor, "ds_tensor"):
+        return tensor.ds_tensor
+    return tensor._local_tensor if is_sharded(tensor) else tensor
+
+
 def whole_shape(tensor: Any) -> tuple[int, ...]:
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
@@ -109,5 +119,9 @@ def saved_shapes(model: Any, state: dict[str, Any]) -> tuple[dict[str, Any], dic
 
 
 def tied_names(model: Any) -> dict[str, str]:
-    """Each alias that the model declares, and its owner."""
+    """Each alias that the model declares, and its owner. Its config may have untied its head."""
+    if is_pretrained(model) and hasattr(model, "get_expanded_tied_weights_keys"):
+        with contextlib.suppress(ValueError):  # wrappers hide names from its patterns
+            ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+            return {plain_name(alias): plain_name(owner) for alias, owner in ties.items()}
     return dict(getattr(model, "all_tied_weights_keys", None) or {})

@@ -45,7 +45,16 @@ class Ranks:
         self._group: Any = None
         with self._watched():
             limit = timedelta(seconds=timeout_s)
-            self._group = dist.ProcessGroupGloo(self._store, self.rank, self.count, limit)
+            try:
+                self._group = dist.ProcessGroupGloo(self._store, self.rank, self.count, limit)
+            except RuntimeError as error:
+                if "timeout" in str(error).lower() and "connect" not in str(error).lower():
+                    raise  # a rank has not come, and the roll call says which
+                cause = f"gloo cannot connect the ranks ({str(error).splitlines()[0][:300]})"
+                advice = "set GLOO_SOCKET_IFNAME to an interface by which they reach each other"
+                with contextlib.suppress(RuntimeError):
+                    self._store.set(f"left {self.rank}", f"{cause}; {advice}")
+                raise LostRankError(f"{cause}; {advice}") from error
 
     def name(self, ranks: Sequence[int]) -> str:
         listed = ", ".join(str(self.members[rank]) for rank in ranks[:MAX_NAMED_RANKS])

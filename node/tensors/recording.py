@@ -5,14 +5,16 @@ If anything else reads it or those copies, as quantising, repacking and caching 
 loader's to handle. Importing this imports torch.
 """
 
+import contextlib
 import gc
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -25,6 +27,8 @@ from pulsecast.node.tensors.regions import Region, simplest
 _COPIES = {"clone", "_to_copy", "to", "contiguous"}
 # These never read the values. What the first two overwrite shows when the map is tested.
 _BLIND = {"fill_", "zero_", "empty_like", "zeros_like", "new_empty", "new_zeros", "record_stream"}
+# These give the memory to code that torch cannot see, such as a Triton kernel.
+_LENDING = {"data_ptr", "numpy", "tolist", "__array__", "__dlpack__"}
 
 
 class Copy(NamedTuple):
@@ -36,8 +40,23 @@ class Copy(NamedTuple):
     target: Region
 
 
+class _ForeignReads(TorchFunctionMode):  # type: ignore[misc]
+    """Sees what never reaches the dispatcher: raw memory, and extensions' composite operators."""
+
+    def __init__(self, on_read: Callable[[set[Any], set[Any]], None]) -> None:
+        super().__init__()
+        self._on_read = on_read
+
+    def __torch_function__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        is_operator = isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+        if not str(op).startswith("aten.") if is_operator else op.__name__ in _LENDING:
+            self._on_read(_keys([args, kwargs]), _keys(result))
+        return result
+
+
 class Recorder(TorchDispatchMode):  # type: ignore[misc]
-    """Run one full load of `given(...)` inside it, on one thread, and then ask for `findings`."""
+    """Run one full load of `given(...)` in `watching`, on one thread, and ask for `findings`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -46,6 +65,12 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         self._derived: dict[Any, set[str]] = defaultdict(set)
         self._unplaced: set[str] = set()
         self._padded: set[Any] = set()
+        self._lent: set[Any] = set()  # to code that may have written to them
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with self, _ForeignReads(self._lend):
+            yield
 
     def given(self, tensors: Iterable[tuple[TensorSpec, Bytes]]) -> Iterator[tuple[str, Any]]:
         for spec, data in tensors:
@@ -54,15 +79,15 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
                 self._sources[key] = spec.name, DTYPES[spec.dtype].lane_bytes
             yield spec.name, tensor
 
-    def findings(self, model: Any) -> tuple[dict[Copy, Any], list[set[str]], set[str]]:
-        """Each copy with its view of the model, the names in each layer, and those not placed."""
+    def findings(self, model: Any) -> tuple[dict[Copy, Any], dict[str, set[str]], set[str]]:
+        """Each copy with its view of the model, the names in each module, and those not placed."""
         gc.collect()
-        views, layers, live = {}, [], set()
-        for module in model.modules():
-            layers.append(set[str]())
+        views, layers, live = {}, dict[str, set[str]](), set()
+        for path, module in model.named_modules():
+            layers[path] = set()
             for tensor in (*module.parameters(False), *module.buffers(False)):
                 live.add(key := _key(tensor))
-                layers[-1] |= self._names_in(key)
+                layers[path] |= self._names_in(key)
                 for copy in self._copies.get(key, ()):
                     kind = getattr(torch, f"int{8 * copy.lane_bytes}")
                     empty = torch.empty(0, dtype=kind, device=tensor.device)
@@ -83,7 +108,8 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
             copies = self._copies.get(key, ())
             size = sum(math.prod(copy.target.sizes) * copy.lane_bytes for copy in copies)
             is_padded = bool(copies) and key in self._padded
-            return size >= weight.nbytes or is_padded or bool(self._derived.get(key))
+            is_made = bool(self._derived.get(key)) or (key in self._lent and not copies)
+            return size >= weight.nbytes or is_padded or is_made
 
         return [name for name, weight in model.named_parameters() if not is_filled(weight)]
 
@@ -101,6 +127,10 @@ class Recorder(TorchDispatchMode):  # type: ignore[misc]
         elif names := set().union(*map(self._names_in, given)):
             self._derive(names, made)
         return result
+
+    def _lend(self, given: set[Any], made: set[Any]) -> None:
+        self._derive(set().union(*map(self._names_in, given)), made)
+        self._lent |= given | made
 
     def _names_in(self, key: Any) -> set[str]:
         names = {copy.name for copy in self._copies.get(key, ())} | self._derived.get(key, set())

@@ -12,7 +12,7 @@ from pulsecast.codec.files.listing import ADAPTER_FILE, MAX_BLOB_BYTES, SINGLE_F
 from pulsecast.codec.files.reading import read_whole
 from pulsecast.codec.model.arrays import Tensor
 from pulsecast.node.errors import NodeError
-from pulsecast.node.tensors import adapters, modules
+from pulsecast.node.tensors import adapters, modules, replicas
 
 
 class SavedModule:
@@ -23,30 +23,30 @@ class SavedModule:
         self.model = modules.innermost(module)  # whose class and config count
         self.is_adapter = adapters.saves_as_adapter(self.model) and not merge_adapter
         self.file_name = ADAPTER_FILE if self.is_adapter else SINGLE_FILE
-        self._read: Callable[[Any], Any] = modules.gathered
-        self._adapted: Container[int] = ()
-        if merge_adapter:
-            merger = adapters.Merger(module)
-            self._adapted = merger.adapted
-            self.model, state, self._read = adapters.base_model(module), merger.tensors, merger.read
+        self._merger = adapters.Merger(module) if merge_adapter else None
+        self._adapted: Container[str] = self._merger.adapted if self._merger else ()
+        if self._merger:
+            self.model, state = adapters.base_model(module), self._merger.tensors
         else:
             state = modules.live_tensors(module)
+        self._ties = modules.tied_names(self.model)
         if self.is_adapter:
             self.state = adapters.adapter_tensors(self.model, state)
         else:
             _check_quantiser(self.model)
-            self.state = _untied(self.model, state)
-        self._is_merged = merge_adapter
+            self.state = self._untied(state)
+        self.sources = self._merger.live if self._merger else self.state  # all that is read
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         """Each saved tensor. Sharded ones are gathered, so every rank must go through them."""
+        replicas.require_alike(self.sources)
         return self.converted(())
 
     def split(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The live tensors that are saved as they are, and meta tensors for all the others."""
         model = None if self.is_adapter else self.model
         # ZeRO-3 has some parameters whole at one step and not at another.
-        odd = {n for n, t in self.state.items() if id(t) in self._adapted or hasattr(t, "ds_id")}
+        odd = {n for n, t in self.state.items() if n in self._adapted or hasattr(t, "ds_id")}
         if not (odd or modules.is_pretrained(model)):
             return self.state, {}
         shapes, renamed = modules.saved_shapes(model, self.state)
@@ -60,19 +60,20 @@ class SavedModule:
         renamed = modules.saved_shapes(model, state)[1] if is_converted else {n: n for n in state}
         for saved, name in renamed.items():
             if saved not in besides:
-                yield saved, self._read(state[name])
+                yield saved, self._read(name)
         # The rest are converted a layer at a time, so that no more than that is gathered at once.
         groups: dict[str, list[str]] = {}
         for name in sorted(state.keys() - renamed.values()):
             layer = re.match(r".*?\.\d+\.", name)
             groups.setdefault(layer[0] if layer else "", []).append(name)
         for names in groups.values():
-            yield from modules.as_saved(model, {n: self._read(state[n]) for n in names}).items()
+            yield from modules.as_saved(model, {n: self._read(n) for n in names}).items()
 
     def settings(self) -> object:
         """Something that compares equal for as long as `side_files` would give the same."""
         configs = [config.to_dict() for config in self._configs()]
-        return type(self.model), getattr(self.model, "dtype", None), self._has_own_head(), configs
+        dtype, names = getattr(self.model, "dtype", None), adapters.active_names(self.model)
+        return type(self.model), dtype, self._has_own_head(), names, configs
 
     def side_files(self) -> dict[str, bytes]:
         """The configs, and the model's own code if it has any."""
@@ -88,13 +89,16 @@ class SavedModule:
                 configs[0].architectures = [type(model).__name__.removeprefix("FSDP")]
                 configs[0].dtype = str(model.dtype).removeprefix("torch.")
                 if self._has_own_head():
-                    configs[0].tie_word_embeddings = False
+                    for config in (configs[0], configs[0].get_text_config(decoder=True)):
+                        config.tie_word_embeddings = False
                 if model._auto_class is not None:
                     _save_code(model, folder, configs[0])
             for config in configs:
                 config.save_pretrained(folder)
 
-        return saved_files(save)
+        name = adapters.active_config(self.model)[0] if self.is_adapter else adapters.UNNAMED
+        named = {} if name == adapters.UNNAMED else {adapters.NAME_FILE: f"{name}\n".encode()}
+        return saved_files(save) | named
 
     def _configs(self) -> list[Any]:
         model = self.model
@@ -105,9 +109,28 @@ class SavedModule:
         return [model.config, model.generation_config] if model.can_generate() else [model.config]
 
     def _has_own_head(self) -> bool:
-        """Whether a merge has untied the embeddings, which an engine would otherwise tie again."""
-        ties = modules.tied_names(self.model).items() if self._is_merged else ()
-        return any(a in self.state and b in self.state and "head" in a for a, b in ties)
+        """Whether a merge or `to_empty` has parted a tie, which an engine would make again."""
+        return any(
+            a in self.state and b in self.state and "head" in a for a, b in self._ties.items()
+        )
+
+    def _read(self, name: str) -> Any:
+        return self._merger.read(name) if self._merger else modules.gathered(self.state[name])
+
+    def _untied(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Ties are found before casting or gathering, both of which would hide them.
+
+        Whoever loads a transformers model makes only the ties that it declares.
+        """
+        first, kept = dict[object, str](), set[str]()
+        for name in sorted(state, key=lambda name: name in self._ties):
+            tensor = state[name]
+            place = id(tensor) if modules.is_sharded(tensor) else Tensor(name, tensor).place
+            key = place, self._merger and self._merger.adapter_of(name)
+            owner = first.setdefault(key if math.prod(modules.whole_shape(tensor)) else name, name)
+            if owner == name or (modules.is_pretrained(self.model) and name not in self._ties):
+                kept.add(name)
+        return {name: tensor for name, tensor in state.items() if name in kept}
 
 
 def contribute(model: Any, merge_adapter: bool = False) -> None:
@@ -152,14 +175,3 @@ def _check_quantiser(model: Any) -> None:
             f"{type(quantiser).__name__} saves other tensors than the model holds; call "
             "save_pretrained, and publish that folder"
         )
-
-
-def _untied(model: Any, state: dict[str, Any]) -> dict[str, Any]:
-    """Ties are found before casting or gathering, both of which would hide them."""
-    aliases, first = modules.tied_names(model), dict[object, str]()
-    for name in sorted(state, key=lambda name: name in aliases):
-        tensor = state[name]
-        place = id(tensor) if modules.is_sharded(tensor) else Tensor(name, tensor).place
-        first.setdefault(place if math.prod(modules.whole_shape(tensor)) else name, name)
-    kept = set(first.values())
-    return {name: tensor for name, tensor in state.items() if name in kept}

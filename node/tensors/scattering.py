@@ -123,6 +123,10 @@ def put(tensor: Tensor, indices: Any, bits: Any) -> Any:
     ):  # or the stream that made them could reuse their memory
         for sent in (indices, bits):
             sent.record_stream(devices.current_stream(target.device))
-    found = target.take(indices)
-    target.put_(indices, bits)
+    if target.is_contiguous():
+        target, where = target.view(-1), (indices,)
+    else:
+        where = sys.modules["torch"].unravel_index(indices, target.shape)
+    found = target[where]
+    target.index_put_(where, bits)  # `put_` is refused in deterministic mode
     return found

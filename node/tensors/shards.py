@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from typing import Any, NamedTuple
 
 import msgspec
-from blake3 import blake3
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.model.arrays import Tensor
@@ -15,7 +14,6 @@ from pulsecast.codec.model.layout import TensorSpec
 from pulsecast.node.tensors import modules
 from pulsecast.node.tensors.boxes import Box
 from pulsecast.node.tensors.casting import Cast
-from pulsecast.node.tensors.sampling import Sample
 from pulsecast.node.tensors.saving import SavedModule
 
 
@@ -43,7 +41,6 @@ class _Placing(NamedTuple):
 
     box: Box
     peers: tuple[int, ...]
-    is_replica: bool  # of a part that an earlier rank of the mesh has
 
 
 class Shards:
@@ -52,10 +49,9 @@ class Shards:
     def __init__(self, source: SavedModule | Any, cast: Cast | None) -> None:
         self.holdings: list[Holding] = []
         self.parts: dict[tuple[str, Box], Tensor] = {}
-        self.samples: dict[str, bytes] = {}  # of whole plain tensors, which ranks must agree on
+        self.sources: dict[Any, Any] = {}  # all that is read; a part goes by its key in `parts`
         self.gathered: Callable[[], Iterable[tuple[str, Any]]] = tuple
         self._cast, self._names = cast, dict[Hashable, str]()
-        self._originals: list[tuple[str, Box]] = []
         self._placings: dict[Hashable, _Placing] = {}  # a model has few kinds
         if not isinstance(source, SavedModule | Mapping):
             raise CheckpointError(
@@ -65,35 +61,29 @@ class Shards:
         with sys.modules["torch"].no_grad():
             if isinstance(source, SavedModule):
                 self._add_module(source)
-                return
-            for name, value in source.items():
+            for name, value in () if isinstance(source, SavedModule) else source.items():
                 self._add(modules.plain_name(name) if isinstance(name, str) else name, value, True)
-
-    def sample_parts(self) -> dict[str, bytes]:
-        """Of the parts that are not known to be replicas, lest two tensors share a name."""
-        return {
-            f"{n}{list(box.offsets)}": _sample(self.parts[n, box]) for n, box in self._originals
-        }
+        self.sources |= {key: tensor.array for key, tensor in self.parts.items()}
 
     def _add_module(self, saved: SavedModule) -> None:
         direct, shapes = saved.split()
         for name, tensor in direct.items():
-            # A buffer, such as a running mean, may differ between ranks; the first rank's counts.
-            self._add(name, tensor, modules.is_instance(tensor, "torch.nn", "Parameter"))
+            self._add(name, tensor, may_be_tied=False)  # those that count as ties are gone
         for name, meta in shapes.items():
             dtype, shape = BY_ARRAY_NAME[str(meta.dtype).removeprefix("torch.")], tuple(meta.shape)
             spec, box = TensorSpec(name, dtype.name, shape), Box(shape, (0,) * len(shape), shape)
             self.holdings.append(Holding(spec, self._dtypes(spec), (box,), is_gathered=True))
         if shapes:
-            self.gathered = lambda: saved.converted(direct)
+            self.gathered, read = lambda: saved.converted(direct), set(map(id, direct.values()))
+            self.sources = {n: t for n, t in saved.sources.items() if id(t) not in read}
 
-    def _add(self, name: str, value: Any, must_agree: bool) -> None:
-        peers, is_replica = tuple[int, ...](), False
+    def _add(self, name: str, value: Any, may_be_tied: bool) -> None:
+        peers = tuple[int, ...]()
         if hasattr(value, "full_tensor"):
             local = value.to_local()
             key = id(value.device_mesh), value.placements, value.shape, local.shape
             placing = self._placings.get(key) or _placing(name, value, local)
-            box, peers, is_replica = self._placings[key] = placing
+            box, peers = self._placings[key] = placing
             found = [(local if box.volume else local.new_empty(box.sizes), box)]
         else:
             found = [*_parts_of(name, value)]
@@ -104,21 +94,16 @@ class Shards:
         (spec,), parts = specs, [(tensor, box) for tensor, box in parts if box.volume]
         self.parts |= {(name, box): tensor for tensor, box in parts}
         first = self._names.setdefault(tuple((t.place, box) for t, box in parts) or name, name)
-        boxes, same_as = tuple(box for _, box in parts), None if first == name else first
+        boxes, same_as = (
+            tuple(box for _, box in parts),
+            first if may_be_tied and first != name else None,
+        )
         self.holdings.append(Holding(spec, self._dtypes(spec), boxes, peers, same_as))
-        if must_agree and parts and parts[0][0].array is value:
-            self.samples[name] = _sample(parts[0][0])
-        elif must_agree and not is_replica:
-            self._originals += [(name, box) for _, box in parts]
 
     def _dtypes(self, spec: TensorSpec) -> tuple[str, str]:
         if self._cast is None:
             return spec.dtype, spec.dtype
         return self._cast.spec(spec, False).dtype, self._cast.spec(spec, True).dtype
-
-
-def _sample(tensor: Tensor) -> bytes:
-    return blake3(Sample([tensor]).read()).digest(8)
 
 
 def _parts_of(name: str, value: Any) -> Iterator[tuple[Any, Box]]:
@@ -153,7 +138,7 @@ def _placing(name: str, tensor: Any, local: Any) -> _Placing:
     peers, at_mesh = tuple(mesh.mesh.flatten().tolist()), mesh.get_coordinate()
     if at_mesh is None:  # as for another pipeline stage's tensor
         nothing = Box(tuple(tensor.shape), (0,) * tensor.ndim, (0,) * max(tensor.ndim, 1))
-        return _Placing(nothing, peers, False)
+        return _Placing(nothing, peers)
     for axis, placement in enumerate(placements):
         # FSDP over tensor parallelism is strided only in name: each rank has one run of rows.
         later = [
@@ -168,8 +153,7 @@ def _placing(name: str, tensor: Any, local: Any) -> _Placing:
                 "Replicate first"
             )
     (chunk,) = tensor.__create_chunk_list__()
-    is_replica = any(at and how.is_replicate() for at, how in zip(at_mesh, placements, strict=True))
-    return _Placing(_placed(name, Slice(local, chunk.offsets, tensor.shape))[1], peers, is_replica)
+    return _Placing(_placed(name, Slice(local, chunk.offsets, tensor.shape))[1], peers)
 
 
 def _whole_spec(tensor: Tensor, box: Box) -> TensorSpec:

@@ -14,6 +14,7 @@ from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Block
 from pulsecast.codec.model.table import BlockTable
 from pulsecast.codec.parallel import ordered_map
+from pulsecast.node.tensors import checksums
 from pulsecast.node.tensors.matching import Match
 from pulsecast.node.tensors.scattering import Delta, Reader, by_tensor, names_in
 
@@ -26,9 +27,6 @@ class WrongWeightsError(CheckpointError):
     def __init__(self, message: str, tensors: list[str]) -> None:
         super().__init__(message)
         self.tensors = tensors
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.tensors)
 
     @classmethod
     def of(cls, step: int, tensors: list[str]) -> "WrongWeightsError":
@@ -62,8 +60,6 @@ class Verifier:
         for spec, data in read(_suspects(on_host, table, threads)):
             wrong += [spec.name] * (not np.array_equal(on_host[spec.name].data, data))
         if elsewhere := {name: t for name, t in tensors.items() if name not in on_host}:
-            from pulsecast.node.tensors import checksums
-
             with self._lock:
                 self._advance(elsewhere, since(self.version), read)
                 self.version = table.version
@@ -71,8 +67,6 @@ class Verifier:
         return sorted(set(wrong))
 
     def _advance(self, wanted: Mapping[str, Tensor], delta: Delta, read: Reader) -> None:
-        from pulsecast.node.tensors import checksums
-
         sparse = {block: changes for block, changes in delta.items() if changes is not None}
         outdated = names_in(delta.keys() - sparse.keys())
         sums = {name: found for name, found in self._sums.items() if name not in outdated}

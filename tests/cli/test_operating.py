@@ -34,7 +34,9 @@ def test_versions_export_and_rollback(fleet):
 
     assert "published step 4" in run("rollback", "--dir", publisher.state).stdout
     fleet.holds(worker, 4)
-    assert "no earlier step" in error_line(run("rollback", "--dir", publisher.state))
+    assert "the step before, 3, is not kept" in error_line(
+        run("rollback", "--dir", publisher.state)
+    )
     assert "name one" in error_line(
         run("rollback", "--dir", publisher.state, fleet.run_dir, "--step", 1)
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import threading
 import urllib.error
 import urllib.request
@@ -11,13 +12,14 @@ import pytest
 
 from pulsecast.codec import hash_checkpoint, version_hash
 from pulsecast.integrations.vllm import WorkerExtension
-from tests.fleet import free_port, run
+from tests.fleet import LOOPBACK, error_line, free_port, run
 from tests.models import save
 
 
 class Engine(WorkerExtension):
     def __init__(self):
         self.restart()
+        self.answers, self.bodies, self.is_asleep = {}, {}, False
         self.refusals, self.routes, self.answered_with = 0, [], set()
         self.awake = threading.Event()
         self.awake.set()
@@ -34,6 +36,9 @@ class Engine(WorkerExtension):
     def answer(self, route, body):
         self.awake.wait(60)
         self.routes.append(route)
+        self.bodies[route] = body
+        if route in self.answers:
+            return self.answers[route]()
         if route in ("/collective_rpc", "/update_weights_from_disk") and self.refusals:
             self.refusals -= 1
             self.weights = "half loaded"
@@ -61,7 +66,7 @@ class Engine(WorkerExtension):
             self.paused = route.startswith("/pause")
         if not self.paused:
             self.answered_with.add(self.weights)
-        return {"weight_version": self.label}
+        return {"weight_version": self.label, "is_sleeping": self.paused or self.is_asleep}
 
 
 @contextlib.contextmanager
@@ -76,6 +81,9 @@ def running(engine):
                 self.wfile.write(answer)
 
         do_GET = do_POST
+
+        def log_message(self, *_):
+            pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -151,9 +159,10 @@ def test_an_adapter_goes_by_the_adapter_route(fleet, engine, flag):
 
 def test_a_half_loaded_engine_is_not_drained_or_resumed_for_an_adapter(fleet, engine):
     engine.refusals = 10**6
-    node = fleet.worker("node", fleet.publisher().invite, "--vllm", engine.url)
+    options = "--vllm", engine.url, "--pause-mode", "wait"
+    node = fleet.worker("node", fleet.publisher("--new-layout").invite, *options)
     fleet.train(1)
-    node.until(lambda: "/pause?mode=keep" in engine.routes)
+    node.until(lambda: engine.routes.count("/collective_rpc") > 1)
     assert engine.routes.count("/pause?mode=wait") == 1
     save_adapter(fleet, 2)
     node.until(lambda: "base model is half loaded" in node.log)
@@ -191,7 +200,7 @@ def test_a_hung_engine_fails_readyz_and_holds_back_no_other(fleet, engine):
 
 
 def test_a_version_that_would_kill_an_engine_is_kept_from_it(fleet, engine):
-    node = fleet.worker("node", fleet.publisher().invite, "--vllm", engine.url)
+    node = fleet.worker("node", fleet.publisher("--new-layout").invite, "--vllm", engine.url)
     first, weights = hash_checkpoint(fleet.train(1)), fleet.trainee.weights()
     node.until(lambda: node.status.served_step == 1)
     bad = {
@@ -221,3 +230,108 @@ def test_a_command_gets_no_key_and_the_folder_that_wait_printed_stays(fleet, mon
     node.until(lambda: len(list(node.state.glob("versions/*"))) == 3)
     assert hash_checkpoint(printed) == first
     assert "made-up-key" not in node.log
+
+
+def serving(fleet, engine, flag="--vllm"):
+    node = fleet.worker("node", fleet.publisher().invite, flag, engine.url)
+    fleet.train(1)
+    node.until(lambda: node.status.served_step == 1)
+    return node
+
+
+@pytest.mark.parametrize("flag", ["--vllm", "--sglang"])
+def test_a_restarted_server_is_paused_before_anything_else_is_asked_of_it(fleet, engine, flag):
+    node, weights = serving(fleet, engine, flag), engine.weights
+    engine.awake.clear()
+    engine.restart()
+    engine.routes = routes = []
+    engine.awake.set()
+    node.until(lambda: engine.weights == weights and not engine.paused)
+    label_route = "/weight_info" if flag == "--vllm" else "/model_info"
+    assert routes[routes.index(label_route) + 1].startswith("/pause")
+
+
+def test_by_default_no_request_is_turned_away_or_aborted(fleet, engine):
+    with running(Engine()) as sglang:
+        engines = "--vllm", engine.url, "--sglang", sglang.url
+        node = fleet.worker("node", fleet.publisher().invite, *engines)
+        for step in (1, 2):
+            fleet.train(step)
+            node.until(lambda step=step: node.status.served_step == step)
+    assert {route for route in engine.routes if route.startswith("/pause")} == {"/pause?mode=keep"}
+    assert sglang.bodies["/pause_generation"] == {"mode": "retract"}
+    assert not sglang.bodies["/update_weights_from_disk"]["abort_all_requests"]
+    assert "/health" not in sglang.routes and not sglang.paused
+
+
+def test_a_sleeping_server_is_left_alone_and_reloaded_when_it_wakes(fleet, engine):
+    node, first = serving(fleet, engine), engine.weights
+    for step in (None, 2):
+        engine.is_asleep, engine.weights = True, "discarded"
+        node.until(lambda: [e.state for e in node.status.engines] == ["asleep"])
+        engine.routes = routes = []
+        expected = hash_checkpoint(fleet.train(step)) if step else first
+        node.until(
+            lambda routes=routes, step=step: len(routes) > 9 and node.status.step == (step or 1)
+        )
+        assert set(routes) == {"/is_sleeping", "/weight_info", "/metrics"}
+        assert node.status.served_step is None
+        engine.is_asleep = False
+        node.until(lambda expected=expected: engine.weights == expected == node.status.served_hash)
+        node.until(lambda: node.status.last_error is None)
+
+
+def test_a_pause_that_a_killed_node_left_is_not_taken_for_sleep(fleet, engine):
+    node = serving(fleet, engine)
+
+    def die():
+        engine.paused = True
+        node.popen.kill()
+        return {}
+
+    engine.answers["/pause?mode=keep"] = die
+    second = hash_checkpoint(fleet.train(2))
+    node.popen.wait(60)
+    engine.answers.clear()
+    node.start()
+    node.until(lambda: engine.weights == second and not engine.paused)
+
+
+@pytest.mark.parametrize("results", [[], [None], [{}]], ids=str)
+def test_an_empty_answer_of_the_workers_is_no_success(fleet, engine, results):
+    def answer():
+        method = engine.bodies["/collective_rpc"]["method"]
+        ready = {"is_ready": True, "config": {}, "is_touched": False}
+        return {"results": results if method == "pulsecast_apply" else [ready]}
+
+    engine.answers["/server_info?config_format=json"] = lambda: {"vllm_env": {"VLLM_PULSECAST": 2}}
+    engine.answers["/collective_rpc"] = answer
+    node = fleet.worker("node", fleet.publisher().invite, "--vllm", engine.url)
+    fleet.train(1)
+    node.until(lambda: "pulsecast_apply" in (node.status.last_error or ""))
+    assert (node.status.served_step, node.status.verified_step, engine.paused) == (None, None, True)
+
+
+def test_a_server_takes_one_node(fleet, engine):
+    node = serving(fleet, engine)
+    options = ["--bootstrap", node.invite, "--dir", fleet.root / "second", "--listen", LOOPBACK]
+    for flag, url in (("--vllm", f"{engine.url}/v1"), ("--sglang", f"localhost:{engine.url[17:]}")):
+        assert "is driven by another node" in error_line(run("node", *options, flag, url))
+    engine.label, loads = "7-0123456789abcdef", engine.routes.count("/collective_rpc")
+    node.until(lambda: "another node has labelled it" in (node.status.last_error or ""))
+    fleet.train(2)
+    node.until(lambda: node.status.step == 2)
+    assert (engine.routes.count("/collective_rpc"), node.status.served_step) == (loads, None)
+
+
+def test_a_restarted_server_is_not_given_a_folder_that_has_rotted(fleet, engine):
+    node, weights = serving(fleet, engine), engine.weights
+    file = node.state / "current/model.safetensors"
+    before = file.stat()
+    with file.open("r+b") as opened:
+        opened.seek(100_000)
+        opened.write(bytes(8))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    engine.restart()
+    node.until(lambda: engine.weights != "base" and not engine.paused)
+    assert engine.answered_with - {"base"} == {weights}

@@ -24,8 +24,8 @@ def model_of(kind, seed=0, dtype=torch.bfloat16):
     return transformers.AutoModelForCausalLM.from_config(config).to(dtype)
 
 
-def tokenizer_of():
-    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(1200)}, "w0")
+def tokenizer_of(size=1200):
+    words = tokenizers.models.WordLevel({f"w{n}": n for n in range(size)}, "w0")
     backend = tokenizers.Tokenizer(words)
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(

@@ -24,6 +24,7 @@ from pulsecast.node.options import Options
 from pulsecast.node.publish.encoder import Encoder
 from pulsecast.node.runtime.state import StateFolder
 from pulsecast.node.store.store import Store
+from pulsecast.protocol.history import History
 from pulsecast.protocol.messages import WantBlock
 from tests.fleet import LOOPBACK, until
 from tests.models import Trainee, bits, copy_of, files_of, save
@@ -84,7 +85,7 @@ def test_repeated_hashes_and_changed_layouts_are_followed_by_patches(pair):
         "norm.weight": second["norm.weight"].reshape(2, -1),
     }
     for step, weights in enumerate([first, first, second, first, reshaped, second]):
-        publisher.publish(weights, step=step)
+        publisher.publish(weights, step=step, new_layout=step == 5)
         assert bits(subscriber.wait(step, timeout=30).weights()) == bits(weights)
     assert subscriber.status().snapshots_applied == 1
 
@@ -229,3 +230,22 @@ def test_a_side_file_of_several_parts_arrives(tmp_path):
     ):
         publisher.publish(Trainee().weights())
         assert files.items() <= files_of(node.wait(timeout=30).folder).items()
+
+
+def test_a_worker_far_behind_asks_for_each_manifest_once(tmp_path, monkeypatch):
+    answers, real = [], History.on_want_manifests
+    monkeypatch.setattr(
+        History, "on_want_manifests", lambda *a: answers.append(real(*a)) or answers[-1]
+    )
+    weights, disk = {"w": np.zeros(1_000_000, np.uint16)}, {"store": "disk", "listen": LOOPBACK}
+    with BlockingPublisher(tmp_path / "p", listen=LOOPBACK, keep_patches=256) as publisher:
+        with BlockingSubscriber(publisher.invite, tmp_path / "w", **disk) as worker:
+            publisher.publish(weights, 0)
+            worker.wait(timeout=30)
+        for step in range(1, 151):
+            weights["w"][step] += 1
+            publisher.publish(weights, step).result()
+        with BlockingSubscriber((), tmp_path / "w", **disk) as worker:
+            assert bits(worker.wait(150, timeout=60).weights()) == bits(weights)
+            assert worker.status().snapshots_applied == 0
+    assert 149 <= sum(answers) < 300

@@ -17,12 +17,13 @@ from pulsecast.node import journal
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.mirror.opening import apart, read_index, read_pointer
 from pulsecast.node.mirror.places import MirrorError, WritablePlace
+from pulsecast.node.publish.mirroring import auditing
 from pulsecast.node.publish.mirroring.keeping import Keeping, unlisted
 from pulsecast.node.publish.mirroring.uploader import Uploader
 from pulsecast.node.runtime.service import Service
 from pulsecast.node.store.content import LostError
 from pulsecast.node.store.local import LocalVersion
-from pulsecast.protocol import catalogue
+from pulsecast.protocol import catalogue, events
 from pulsecast.protocol.catalogue import Entry, Index, Pointer
 from pulsecast.protocol.history import NO_ORDER, History
 from pulsecast.protocol.records import Order, Version, verify_head
@@ -34,6 +35,10 @@ STALL_S = 20.0  # with no file written, after which a publisher that is closing 
 LOOK_S = 0.05
 
 log = logging.getLogger("pulsecast")
+
+
+class _StartedAgainError(Exception):
+    """What was being written builds on files that are gone."""
 
 
 class MirrorWriter:
@@ -83,8 +88,13 @@ class MirrorWriter:
     async def finish(self) -> None:
         """Stay until the mirror has the last version, for as long as it is getting it."""
         failures, self._retry_at = self._failures, 0.0
-        written, moved_at = -1, 0.0
-        while not self._is_at_rest() and self._failures == failures:
+        written, moved_at, is_checked = -1, 0.0, False
+        while self._failures == failures:
+            if self._is_at_rest():
+                if is_checked:
+                    break
+                is_checked, self._check_at = True, 0.0  # once more, since nobody will look again
+                self._service.emit(events.Tick())
             if written != self._uploader.written_bytes:
                 written, moved_at = self._uploader.written_bytes, self._loop.time()
             if self._loop.time() > moved_at + STALL_S:
@@ -100,7 +110,8 @@ class MirrorWriter:
 
     def _is_at_rest(self) -> bool:
         is_tidy = not self._is_untidy and (self._sweeping is None or self._sweeping.done())
-        return self._has_caught_up() and self._source is None and is_tidy
+        is_checked = self._pointer is None or self._check_at > 0
+        return self._has_caught_up() and self._source is None and is_tidy and is_checked
 
     async def _try(self) -> None:
         service = self._service
@@ -108,7 +119,8 @@ class MirrorWriter:
             if not self._has_looked:
                 await self._look()
             seen = self._history.goal, service.store.applied
-            await self._advance()
+            with contextlib.suppress(_StartedAgainError):
+                await self._advance()
         except (MirrorError, LostError, CodecError, NodeError, OSError) as error:
             if isinstance(error, ClosedError):
                 raise
@@ -119,12 +131,19 @@ class MirrorWriter:
         if self._has_caught_up() and not self._source:
             self.error, self._failures = None, 0
         wait_s = LOOK_S if self._source or self._is_untidy else 1.0
-        await service.until(lambda: seen != (self._history.goal, service.store.applied), wait_s)
+        checked_at = self._check_at
+        await service.until(
+            lambda: (
+                seen != (self._history.goal, service.store.applied) or checked_at != self._check_at
+            ),
+            wait_s,
+        )
 
     def _failed(self, error: Exception) -> None:
         is_its_fault = isinstance(error, MirrorError)
         self.error = str(error) if is_its_fault else f"cannot be given a version: {error}"
-        self._service.reporter.error(f"the mirror {self.shown} {self.error}; trying again")
+        text = f"the mirror {self.shown} {self.error}; trying again"
+        self._service.reporter.error(text, lambda: self.error is None)
         wait_s = min(RETRY_S[0] * 2 ** min(self._failures, 10), RETRY_S[1])
         self._failures, self._retry_at = self._failures + 1, self._loop.time() + wait_s
         source = self._source
@@ -147,18 +166,32 @@ class MirrorWriter:
                 log.warning("the index of the mirror %s is damaged; starting another", self.shown)
         self._has_looked, self._source = True, None if self.entries else self._source
 
-    async def _check_snapshot(self) -> None:
+    async def _check(self) -> None:
         """Someone may have emptied the bucket, or it may expire old files."""
-        last = next((entry for entry in reversed(self._whole) if entry.has_snapshot), None)
-        if last and not self._snapshot and self._loop.time() > self._check_at:
-            path = f"{last.folder}/manifest"
-            if await apart(self._place.read, path, catalogue.MAX_MANIFEST_BYTES) is None:
-                log.warning("the mirror %s has lost its snapshot; writing another", self.shown)
-                self.entries, self._whole, self._blobs, self._pointer = [], [], {}, None
+        pointer, lost = self._pointer, None
+        is_due = pointer is not None and not self._snapshot and self._loop.time() > self._check_at
+        is_behind = not self._has_caught_up() and not self._snapshot
+        if (is_due or is_behind) and not await self._claim() and pointer:
+            lost = catalogue.HEAD
+        elif is_due and pointer:
+            lost = await apart(auditing.lost_file, self._place, self.entries, pointer.index)
+        if is_due:
             self._check_at = self._loop.time() + CHECK_S
+        if lost:
+            self._start_again(lost)
+
+    async def _claim(self) -> bool:
+        return await apart(auditing.claim, self._place, self._history.context.publisher)
+
+    def _start_again(self, lost: str) -> None:
+        log.warning("the mirror %s has lost %s; writing another snapshot", self.shown, lost)
+        if self._snapshot:
+            self._snapshot.cancel()
+        self.entries, self._whole, self._pending, self._blobs = [], [], [], {}
+        self._pointer = self._snapshot = self._source = None
 
     async def _advance(self) -> None:
-        await self._check_snapshot()
+        await self._check()
         self._take_finished_snapshot()
         has_gap = not await self._write_patches()
         await self._write_head()
@@ -220,7 +253,7 @@ class MirrorWriter:
             msgspec.structs.replace(entry, has_snapshot=True) if entry.id == name else entry
             for entry in (*self._whole, *self._pending)
         ]
-        self._source, self._pending = None, []
+        self._source, self._pending, self._check_at = None, [], 0.0
 
     async def _write_blobs(self, version: Version, at_hand: dict[bytes, bytes]) -> None:
         """A snapshot's, which are `at_hand`, are written again, so that no loss is for good."""
@@ -261,6 +294,9 @@ class MirrorWriter:
                 await apart(self._place.delete, doomed)
 
     async def _point_to(self, pointer: Pointer) -> None:
+        if not await self._claim() and self._pointer:  # a new head would hide the loss
+            self._start_again(catalogue.HEAD)
+            raise _StartedAgainError
         await apart(self._place.write, catalogue.HEAD, pointer.encode())
         self._pointer, self._head_at = pointer, self._loop.time()
 

@@ -17,8 +17,10 @@ from pulsecast.codec.model.layout import TensorSpec
 from pulsecast.codec.model.table import Bytes
 from pulsecast.codec.parallel import ordered_map
 from pulsecast.codec.patch.host_copy import Arena, HostCopy
+from pulsecast.node.publish.sharded.copies import Sums
 from pulsecast.node.publish.sharded.owner import OwnedBlocks
 from pulsecast.node.publish.sharded.plan import Piece, Plan
+from pulsecast.node.tensors import checksums
 from pulsecast.node.tensors.boxes import Box
 from pulsecast.node.tensors.ranks import LostRankError, Ranks
 from pulsecast.node.tensors.reading import TensorReader
@@ -54,10 +56,11 @@ class Handing:
         blocks = [self._arena.take(b.size_bytes * (owner == ranks.rank)) for b, owner in sizes]
         self._host, self._is_empty = HostCopy(plan.layout, blocks), True
 
-    def hand_over(self, shards: Shards, follows_last: bool) -> OwnedBlocks:
+    def hand_over(self, shards: Shards, follows_last: bool, sums: Sums) -> OwnedBlocks:
         """A collective. It `follows_last` if every owner has published the last hand-over.
 
-        An error of this rank's own is raised only once the others no longer need it.
+        The checksums of gathered tensors are added to `sums`. An error of this rank's own is raised
+        only once the others no longer need it.
         """
         self._version = OwnedBlocks(self._host.view(), self.plan.owners, self._ranks.rank)
         self._follows_last, self._errors = follows_last, list[Exception]()
@@ -65,7 +68,7 @@ class Handing:
         # since every owner has a gathered tensor itself.
         try:
             for name, array in shards.gathered():
-                for parcel in self._parcels(self._gathered(name, array)):
+                for parcel in self._parcels(self._gathered(name, array, sums)):
                     self._take(parcel)
         except Exception as error:  # the others are in a gather, and will not come to an exchange
             raise LostRankError(f"cannot gather the model: {error!r}") from error
@@ -78,11 +81,15 @@ class Handing:
         assert isinstance(version, OwnedBlocks)
         return version
 
-    def _gathered(self, name: str, array: Any) -> Iterator[tuple[tuple[str, Box], Tensor]]:
+    def _gathered(
+        self, name: str, array: Any, sums: Sums
+    ) -> Iterator[tuple[tuple[str, Box], Tensor]]:
         shape, planned = tuple(array.shape), self.plan.layout.tensors.get(name)
         if planned is None or planned.shape != shape:
             raise CheckpointError(f"tensor {name!r} has another shape once it is gathered")
-        yield (name, Box(shape, (0,) * len(shape), shape)), Tensor(name, array)
+        whole = {(name, Box(shape, (0,) * len(shape), shape)): Tensor(name, array)}
+        sums |= checksums.of_tensors(whole)
+        yield from whole.items()
 
     def _parcels(self, parts: Iterable[tuple[tuple[str, Box], Tensor]]) -> Iterator[_Parcel]:
         def jobs(key: tuple[str, Box], tensor: Tensor) -> list[tuple[TensorReader, Piece]]:

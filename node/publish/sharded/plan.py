@@ -54,6 +54,7 @@ class Plan:
         self.layout = Layout(h.spec._replace(dtype=h.dtypes[is_quantised]) for h in firsts)
         self.owners: list[int] = []
         self.pieces: dict[tuple[str, Box], list[Piece]] = defaultdict(list)  # that this rank reads
+        self.copies: dict[tuple[int, ...], list[tuple[str, Box]]] = defaultdict(list)  # by holders
         self._cut({n: self._parts(n, held_by) for n, held_by in by_name.items()})
 
     def _check(self, name: str, held_by: dict[int, Holding]) -> None:
@@ -74,9 +75,10 @@ class Plan:
         holders: dict[Box, list[int]] = defaultdict(list)
         for rank, holding in held_by.items():
             for box in holding.boxes:
-                # Only one rank's copy of a plain tensor is read, lest a version mix two.
-                is_spare = box in holders and not (holding.peers or holding.is_gathered)
-                holders[box] += [] if is_spare else [rank]
+                holders[box] += [] if rank in holders[box][-1:] else [rank]
+        for box, those in holders.items():
+            if len(those) > 1 and size:
+                self.copies[tuple(those)].append((name, box))
         if size and not (holders and tile([*holders])):
             raise CheckpointError(
                 f"the parts of tensor {name!r} on {self._ranks.name([*held_by])} overlap, or leave "

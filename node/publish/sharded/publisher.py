@@ -6,8 +6,7 @@ import dataclasses
 import os
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from concurrent.futures import InvalidStateError, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Self
@@ -24,6 +23,7 @@ from pulsecast.node.options import PathLike
 from pulsecast.node.publish.pipeline import Job, Publication
 from pulsecast.node.publish.producer import PublishedVersion
 from pulsecast.node.publish.publisher import BlockingPublisher, checked_step
+from pulsecast.node.publish.sharded import copies
 from pulsecast.node.publish.sharded.agreement import Agreement
 from pulsecast.node.publish.sharded.handing import Handing
 from pulsecast.node.publish.sharded.owner import Owner, Settle, Stop
@@ -34,6 +34,7 @@ from pulsecast.node.tensors import modules
 from pulsecast.node.tensors.ranks import LostRankError, Ranks
 from pulsecast.node.tensors.saving import SavedModule
 from pulsecast.node.tensors.shards import Holding, Shards
+from pulsecast.node.tensors.stillness import standing_still
 
 TIMEOUT_S = 300.0  # half of NCCL's own, so that this error comes first
 MAX_BEAT_S = 5.0
@@ -48,7 +49,6 @@ class _Offer(msgspec.Struct, array_like=True):
 
     step: int | None
     has_changed: bool  # in what it holds, since the plan was made
-    samples: dict[str, bytes]
 
 
 class ShardedPublisher:
@@ -149,13 +149,16 @@ class ShardedPublisher:
         self._running()
         return list(self._addresses)
 
-    def publish(self, weights: Any, step: int | None = None) -> Publication:
+    def publish(
+        self, weights: Any, step: int | None = None, *, new_layout: bool = False
+    ) -> Publication:
         """Hand this rank's shards over and return; encoding and sending go on in the background.
 
         `weights` is a module, or a mapping whose values are DTensors, `Slice`s, lists of those,
         or whole tensors. It first waits until the version before has been signed. Raises
         `CheckpointError` if any rank's tensors are not whole, or the ranks disagree, and whatever
-        the version before failed with; the next call can then succeed.
+        the version before failed with; the next call can then succeed. The rest is as for
+        `Publisher.publish`.
         """
         agreement, self._began_at = self._running(), time.monotonic()
         if last := self._last:
@@ -164,7 +167,7 @@ class ShardedPublisher:
             last.result()
         self._follows_last, follows_last = False, self._follows_last
         try:
-            return self._hand_over(agreement, weights, step, follows_last)
+            return self._hand_over(agreement, weights, step, follows_last, new_layout)
         except (KeyboardInterrupt, SystemExit) as error:  # it may have left a collective half way
             self._leave(repr(error))
             raise
@@ -186,7 +189,12 @@ class ShardedPublisher:
         return status
 
     def _hand_over(
-        self, agreement: Agreement, weights: Any, step: int | None, follows_last: bool
+        self,
+        agreement: Agreement,
+        weights: Any,
+        step: int | None,
+        follows_last: bool,
+        new_layout: bool,
     ) -> Publication:
         reader, files, file_name = self._node._sources, dict[str, bytes](), SINGLE_FILE
         with agreement.sharing("publish", _Offer) as offer:
@@ -198,44 +206,44 @@ class ShardedPublisher:
             else:
                 shards = Shards(weights, reader.cast_for(files))
             held = digest(msgspec.msgpack.encode(shards.holdings))
-            offer.mine = _Offer(checked_step(step), held != self._planned_for, shards.samples)
+            offer.mine = _Offer(checked_step(step), held != self._planned_for)
         require_agreement(self._ranks, "the step", dict(enumerate(o.step for o in offer.all)))
-        advice = ". If those are parts of one tensor, give each as a `Slice` or a DTensor"
-        self._compare("the plain tensor", [each.samples for each in offer.all], advice)
         if self._handing is None or any(each.has_changed for each in offer.all):
             self._handing, self._planned_for, follows_last = None, b"", False
-            with agreement.sharing("plan", tuple[list[Holding], dict[str, bytes]]) as said:
-                said.mine = shards.holdings, shards.sample_parts()
-            plan = Plan(self._ranks, [holdings for holdings, _ in said.all])
-            advice = ". If those are different tensors, give each its name in the whole model"
-            self._compare("the part", [samples for _, samples in said.all], advice)
+            with agreement.sharing("plan", list[Holding]) as said:
+                said.mine = shards.holdings
+            plan = Plan(self._ranks, said.all)
             self._handing, self._planned_for = Handing(self._ranks, plan, self._threads), held
-        plan, number, publication = self._handing.plan, self._count + 1, Publication()
+        self._count += 1  # whether or not it succeeds, since a number is released only once
+        plan, number, publication = self._handing.plan, self._count, Publication()
         self._pending = publication
+        job, goes_back = None, False
         try:
-            with agreement.sharing("hand over", None):
+            with agreement.sharing("hand over", tuple[copies.Digests, bool]) as said:
                 if self._broken:
                     raise self._broken
-                self._owner.versions[number] = self._handing.hand_over(shards, follows_last)
-                listing = self._is_signer and reader.listing_for(plan.layout, files, file_name)
+                with standing_still(shards.sources, self._threads) as before:
+                    sums = dict(before)
+                    self._owner.versions[number] = self._handing.hand_over(
+                        shards, follows_last, sums
+                    )
+                if self._is_signer:
+                    listing = reader.listing_for(plan.layout, files, file_name)
+                    owned = OwnedWeights(self._owners, plan, number)
+                    job = Job(owned, listing, checked_step(step), began_at=self._began_at)
+                    goes_back = self._node._vet(job, new_layout)
+                said.mine = copies.digests_of(sums, plan, self._ranks.rank), goes_back
+            copies.require_alike([each[0] for each in said.all], sums, plan, self._ranks, agreement)
         except Exception:
             self._owner.release([number])
             raise
-        self._count, self._last = number, publication
+        self._last = publication
         publication._step.set_result(offer.mine.step)
-        if listing:
-            weights = OwnedWeights(self._owners, plan, number)
-            job = Job(weights, listing, checked_step(step), began_at=self._began_at)
+        if job:
             self._helper.submit(self._sign, job, number)
+        if said.all[SIGNER][1]:
+            self._on_signer("publish", partial(self._node._tell_workers, publication), None)
         return publication
-
-    def _compare(self, what: str, by_rank: Sequence[dict[str, bytes]], advice: str) -> None:
-        samples: dict[str, dict[int, str]] = defaultdict(dict)
-        for rank, own in enumerate(by_rank):
-            for name, sample in own.items():
-                samples[name][rank] = f"values that hash to {sample.hex()[:6]}"
-        for name, found in samples.items():
-            require_agreement(self._ranks, f"{what} {name!r}", found, advice)
 
     def _sign(self, job: Job, number: int) -> None:
         """On the signer's helper thread."""

@@ -156,7 +156,10 @@ class Host:
         if (after := request.after) is not None:
             while not channel.is_readable():
                 with self._changed:
-                    if self._changed.wait_for(lambda: self._serial > after, LOOK_S):
+                    # The subscriber has no latest while its stored copy is damaged.
+                    if self._changed.wait_for(
+                        lambda: self._serial > after and self._subscriber.latest, LOOK_S
+                    ):
                         assert self._latest
                         return self._latest, self._serial
             raise ConnectionResetError

@@ -31,8 +31,9 @@ class _Files(SimpleHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def web_server(folder):
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(_Files, directory=folder)) as server:
+def web_server(folder, protocol="HTTP/1.0"):
+    handler = type("Handler", (_Files,), {"protocol_version": protocol})
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(handler, directory=folder)) as server:
         server.asked, server.trouble = [], lambda _: False
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()

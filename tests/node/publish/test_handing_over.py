@@ -110,12 +110,6 @@ def test_the_trainer_can_free_its_storage_after_publishing(pair):
     assert publication.hash == expected
 
 
-def test_a_version_that_lacks_tensors_is_published_with_a_warning(pair, caplog):
-    sent(pair, {"kept": torch.ones(4), "dropped": torch.ones(3)})
-    assert list(sent(pair, {"kept": torch.zeros(4)}).weights()) == ["kept"]
-    assert "lacks tensors that the last version had: dropped" in caplog.text
-
-
 def test_an_overtaken_publication_has_the_step_and_hash_of_one_version(pair, monkeypatch):
     busy, go_on, sign = threading.Event(), threading.Event(), Encoder.sign
     monkeypatch.setattr(Encoder, "sign", lambda *a: (busy.set(), go_on.wait(30), sign(*a))[-1])

@@ -1,18 +1,22 @@
 """Checkpoints as trainers write them: slowly, in any order, and in layouts of their own."""
 
+import errno
+import fcntl
 import json
 import os
 import shutil
 import time
 
+import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
 from pulsecast.codec import CheckpointError, IncompleteCheckpointError, version_hash
 from pulsecast.codec.files import trainers
+from pulsecast.codec.model.arrays import ArrayWeights
 from pulsecast.codec.model.table import BlockTable
 from pulsecast.node.publish import watcher
-from tests.fleet import until
+from tests.fleet import published, until
 from tests.models import Trainee, save
 
 WEIGHTS = Trainee(rows=8).weights()
@@ -151,3 +155,78 @@ def test_a_restored_run_folder_does_not_take_the_fleet_back(fleet):
         os.utime(fleet.run_dir / name / "model.safetensors", (time.time() + later_s,) * 2)
     publisher.start().until(lambda: "passing over step_0001" in publisher.log)
     assert publisher.step == 2
+
+
+def with_zeros(folder, first_share, last_share):
+    """As a writer leaves a file that it has given its size, and has filled only in part."""
+    data = (path := folder / "model.safetensors").read_bytes()
+    start = 8 + int.from_bytes(data[:8], "little")
+    first, last = (start + int(share * (len(data) - start)) for share in (first_share, last_share))
+    path.write_bytes(data[:first] + bytes(last - first) + data[last:])
+    return lambda: path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("zeros", "last"), [((0, 1), None), ((0.7, 1), OTHER), ((0.3, 0.6), OTHER)]
+)
+def test_a_file_that_is_still_zeros_is_never_taken(watching, tmp_path, monkeypatch, zeros, last):
+    monkeypatch.setattr(watcher, "DOUBT_S", 0.0)
+    fill = with_zeros(save(WEIGHTS, tmp_path / "run/step_1"), *zeros)
+    last = last and ArrayWeights(last)
+    assert [watching.poll(last=last) for _ in range(3)] == [None] * 3
+    fill()
+    assert hash_of(until(lambda: watching.poll(last=last))) == version_hash(WEIGHTS)
+
+
+def test_zeros_with_nothing_to_compare_are_doubted_for_a_while(watching, tmp_path, monkeypatch):
+    with_zeros(save(WEIGHTS, tmp_path / "run/step_1"), 0.7, 1)
+    assert [watching.poll() for _ in range(3)] == [None] * 3
+    monkeypatch.setattr(watcher, "DOUBT_S", 0.0)
+    assert until(watching.poll).step == 1
+
+
+def test_zeros_that_are_meant_are_taken(watching, tmp_path):
+    zeroed = WEIGHTS | {name: np.zeros((8, 320), np.float16) for name in ("q.lora_B.weight", "b")}
+    save(zeroed, tmp_path / "run/step_1")
+    last = ArrayWeights(zeroed | {"q.lora_B.weight": WEIGHTS["layers.0.weight"]})
+    assert until(lambda: watching.poll(last=last), 5).step == 1
+    folder = save(zeroed | {"embed.weight": WEIGHTS["embed.weight"] * 0}, tmp_path / "run/step_2")
+    assert [watching.poll(last=last) for _ in range(3)] == [None] * 3
+    (folder / "STABLE").touch()
+    assert until(lambda: watching.poll(last=last), 5).step == 2
+
+
+def test_publish_refuses_a_blank_file(tmp_path):
+    with_zeros(folder := save(WEIGHTS, tmp_path / "step_1"), 0, 1)
+    with pytest.raises(IncompleteCheckpointError, match="only zeros"):
+        published(tmp_path / "state", folder)
+
+
+def test_where_no_lease_is_granted_only_a_real_writer_is_waited_for(
+    watching, tmp_path, monkeypatch
+):
+    def without_delegations(file, command, argument, real=fcntl.fcntl):
+        if (command, argument) == (fcntl.F_SETLEASE, fcntl.F_RDLCK):
+            raise OSError(errno.EAGAIN, "as on NFSv4")
+        return real(file, command, argument)
+
+    monkeypatch.setattr(fcntl, "fcntl", without_delegations)
+    with (save(WEIGHTS, tmp_path / "run/step_1") / "model.safetensors").open("r+b"):
+        assert [watching.poll() for _ in range(3)] == [None] * 3
+    assert hash_of(until(watching.poll, 5)) == version_hash(WEIGHTS)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_distributed", [False, True])
+def test_torchs_own_writer(watching, tmp_path, is_distributed):
+    import torch
+    from torch.distributed import checkpoint
+
+    weights, folder = {"w": torch.randn(8, 8), "b": torch.randn(8)}, tmp_path / "run/step_1"
+    options = dict.fromkeys(("save_distributed", "enable_consolidation"), is_distributed)
+    checkpoint.save(
+        weights, storage_writer=checkpoint.HuggingFaceStorageWriter(str(folder), **options)
+    )
+    (folder / "config.json").write_text("{}")
+    assert (folder / "sharded").exists() == is_distributed
+    assert hash_of(until(watching.poll, 5)) == version_hash(weights)

@@ -56,7 +56,7 @@ def test_an_update_that_is_kept_gives_its_own_version_whatever_follows(swarm, st
         weights = trainee.step(rate)
         kept.append((sent(swarm, weights), bits(weights)))
     del trainee.master["layers.0.bias"]
-    sent(swarm, trainee.step())
+    sent(swarm, trainee.step(), new_layout=True)
     assert len({update._local.weights.host for update, _ in kept}) == 1
     assert any(manifest_of(update).stream for update, _ in kept)
     for update, expected in kept:

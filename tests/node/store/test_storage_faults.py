@@ -15,6 +15,7 @@ from pulsecast.codec import CheckpointError, hash_checkpoint, version_hash
 from pulsecast.codec.files import durable
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
 from pulsecast.node.publish import producer, requests
+from pulsecast.node.store.weights import DiskWeightStore
 from tests.fleet import LOOPBACK, error_line, run, until
 from tests.models import Trainee, files_of
 
@@ -284,3 +285,27 @@ def test_damage_found_the_moment_that_a_version_is_handed_out_is_repaired(tmp_pa
         version = publisher.publish(Trainee().weights(), 0)
         until(lambda: len(handed_out) == 2)
         assert version_hash(worker.wait(timeout=30).weights()) == version.hash
+
+
+@pytest.mark.parametrize("is_freed", [True, False])
+def test_a_publisher_whose_disk_was_full_closes_on_its_last_version_or_says_so(
+    tmp_path, monkeypatch, is_freed
+):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    trainee, publisher = Trainee(), BlockingPublisher(tmp_path, listen=LOOPBACK).open()
+    publisher.publish(trainee.step(), 0).result()
+    monkeypatch.setattr(DiskWeightStore, "commit", full)
+    last = [publisher.publish(trainee.step(), step).hash for step in range(1, 11)][-1]
+    until(lambda: "disk is full" in (publisher.status().last_error or ""))
+    if is_freed:
+        monkeypatch.undo()
+        publisher.close()
+    else:
+        with pytest.raises(NodeError, match=r"`current` is not that step yet \(the disk is full"):
+            publisher.close()
+        monkeypatch.undo()
+        with BlockingPublisher(tmp_path) as publisher:
+            until(lambda: publisher.status().step == 10)
+    assert hash_checkpoint(tmp_path / "current") == last

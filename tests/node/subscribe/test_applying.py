@@ -95,7 +95,7 @@ def test_an_adapter_goes_into_a_peft_model(pair):
     trainer, worker = (peft.get_peft_model(model_of("tied"), config) for _ in range(2))
     for source in (trainer, trainer.state_dict()):
         nudge(trainer.base_model.model.model.layers[0].self_attn.q_proj.lora_A, share=0.5)
-        sent(pair, source).apply_to(worker)
+        sent(pair, source, new_layout=True).apply_to(worker)
         assert same(worker, trainer)
 
 

@@ -1,5 +1,7 @@
 """Learning a loader's map. This loader does each kind of thing that vLLM's does."""
 
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -7,13 +9,32 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pulsecast.integrations._in_place import InPlace
+from pulsecast.integrations._trial import UnfitError
 from pulsecast.node import BlockingPublisher, NodeError
+from pulsecast.node.tensors.engine_map import EngineMap
 from pulsecast.node.tensors.regions import Region, simplest
 from tests.fleet import LOOPBACK
 
 SHAPES = dict.fromkeys(["q.w", "k.w", "o.w", "flipped.w", "embed.w", "elsewhere.w"], (300, 512))
 CONVERTED = ["packed.w", "packed.bias", "cached.w", "shifted.w", "kept.w", "behind its back.w"]
+CONVERTED += ["lent.w", "composite.w", "lazy.w"]
 SHAPES |= dict.fromkeys(CONVERTED, (40, 64))
+
+_library = torch.library.Library("pulsecast_tests", "DEF")
+_library.define("pack(Tensor weight) -> int")
+_library.impl("pack", lambda weight: 0, "CompositeImplicitAutograd")  # as oneDNN's is registered
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, shape, device):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(shape, device=device).bfloat16(), False)
+        self.is_lazy, self.copy = False, None
+
+    def forward(self, x):
+        if self.is_lazy and self.copy is None:  # after the load, so no recorder can see it
+            self.copy = self.weight.clone()
+        return x @ (self.copy if self.is_lazy else self.weight).T
 
 
 class Engine(torch.nn.Module):
@@ -21,34 +42,36 @@ class Engine(torch.nn.Module):
 
     def __init__(self, converts, device):
         super().__init__()
-        self.converts, self.given, self.wants_all = converts, [], False
+        self.converts, self.given, self.wants_all, self.renews = converts, [], False, True
         shapes = {"qk": (300, 512), "o": (300, 256), "flipped": (512, 300), "embed": (320, 512)}
-        shapes |= dict.fromkeys(CONVERTED, (40, 64))
-        for name, shape in shapes.items():
-            layer = torch.nn.Module()
-            layer.w = torch.nn.Parameter(torch.ones(shape, device=device).bfloat16(), False)
-            self.add_module(name.replace(".", "_"), layer)
+        for name, shape in (shapes | dict.fromkeys(CONVERTED, (40, 64))).items():
+            self.add_module(name.replace(".", "_"), Layer(shape, device))
+        self.lazy_w.is_lazy = converts
         self.register_buffer("table", torch.zeros(50, dtype=torch.int64, device=device))
 
-    def load(self, tensors):
-        fused, self.given = torch.empty_like(self.qk.w), []
+    def forward(self):
+        outputs = [layer(torch.ones_like(layer.weight[:2])) for layer in self.children()]
+        return sum(output.sum() for output in outputs) + self.table.sum() / 2**34
+
+    def load(self, tensors, is_partial=False):
+        fused, self.given = torch.empty_like(self.qk.weight), []
         for name, tensor in tensors:
             self.given.append(name)
             if name in ("q.w", "k.w"):  # into a fresh layer, which is then copied over
                 fused.narrow(0, 150 * (name == "k.w"), 150).copy_(tensor[150:])
             elif name == "o.w":
-                self.o.w.data.copy_(tensor.narrow(1, 256, 256).contiguous())
+                self.o.weight.data.copy_(tensor.narrow(1, 256, 256).contiguous())
             elif name == "flipped.w":
-                self.flipped.w.copy_(tensor.t())
+                self.flipped.weight.copy_(tensor.t())
             elif name == "embed.w":
-                self.embed.w[:300].copy_(tensor)
-                self.embed.w[300:].fill_(0)
+                self.embed.weight[:300].copy_(tensor)
+                self.embed.weight[300:].fill_(0)
             elif name == "table":
                 self.table[:] = tensor[50:]
             elif name in CONVERTED:
-                self._convert(name, tensor, getattr(self, name.replace(".", "_")).w)
+                self._convert(name, tensor, getattr(self, name.replace(".", "_")).weight)
         if "q.w" in self.given:
-            self.qk.w.data.copy_(fused)
+            self.qk.weight.data.copy_(fused)
         elif self.wants_all:
             raise ValueError("q.w is missing")
 
@@ -64,58 +87,108 @@ class Engine(torch.nn.Module):
             weight += 1
         elif name == "kept.w":
             self.kept = tensor
+        elif name == "lent.w":
+            weight.data_ptr()
+        elif name == "composite.w":
+            torch.ops.pulsecast_tests.pack(weight.t())
+        elif name == "lazy.w" and self.renews:
+            self.lazy_w.copy = None
         elif name == "behind its back.w" and weight.is_cpu:
             weight.view(torch.int16).numpy()[:] ^= 1
         elif name == "behind its back.w":
             weight.neg_()
 
     def all(self):
-        extras = [self.cache, self.kept] if self.converts else []
+        self()
+        extras = [self.cache, self.kept, self.lazy_w.copy] if self.converts else []
         return [
             t.cpu().view(torch.uint8).numpy().tobytes()
             for t in (*self.state_dict().values(), *extras)
         ]
 
 
-@pytest.mark.parametrize(("converts", "wants_all"), [(False, False), (True, False), (True, True)])
-def test_changes_in_place_give_what_a_full_load_would(fleet, device, converts, wants_all, caplog):
+def live(engine):
+    ways = {"load": engine.load, "run": engine, "share": lambda value: [value]}
+    facts = {"config": {}, "is_touched": False, "flaw": None, "start_up_loader": lambda: None}
+    return types.SimpleNamespace(model=engine, **ways, **facts)
+
+
+def some_weights():
     torch.manual_seed(0)
     weights = {name: torch.randn(shape).bfloat16() for name, shape in SHAPES.items()}
-    weights["table"] = torch.arange(100) << 31
-    engine, fresh = Engine(converts, device), Engine(converts, device)
-    engine.wants_all = wants_all
+    return weights | {"table": torch.arange(100) << 31}
+
+
+@pytest.fixture
+def swarm(fleet):
     with BlockingPublisher(fleet.root / "origin", listen=LOOPBACK) as publisher:
         with pytest.raises(NodeError, match="runs no `pulsecast node"):
-            InPlace(engine, engine.load, str(fleet.root / "node"))
+            InPlace(live(Engine(False, "cpu")), str(fleet.root / "node"))
         node = fleet.worker("node", publisher.invite, "--store", "memory")
         node.until(node.takes_readers)
-        in_place = InPlace(engine, engine.load, str(node.state))
-        for step in range(9):
-            for tensor in weights.values():
-                tensor += (torch.rand(tensor.shape) < (1 if step == 4 else 0.01)).to(tensor.dtype)
-            version = publisher.publish(weights).result()
-            if step == 2:  # which it skips
-                continue
-            if step == 6:
-                assert "something else has written" not in caplog.text
-                engine.o.w.data[7, 7] += 1
-            if step == 7:
-                engine.embed.w.data = engine.embed.w.data.clone()
-            engine.given = []
-            assert in_place.apply(hash=version.hash) != converts
-            fresh.load(weights.items())
-            assert engine.all() == fresh.all(), step
-            whole = weights if step in (0, 6, 7) or wants_all else CONVERTED * converts
-            assert (step in (6, 7) and wants_all) or sorted(engine.given) == sorted(whole), step
-        with pytest.raises(NodeError, match="step 8 has replaced step 7"):
-            in_place.apply(step=7)
-        engine.given = []
-        in_place.apply("someone else's label", hash=version.hash)
-        assert sorted(engine.given) == sorted(weights)
-        del weights["o.w"]
-        assert not in_place.apply(hash=publisher.publish(weights).hash)
-        assert "does not fill the engine's o.w" in caplog.text
-        in_place.close()
+        yield publisher, str(node.state)
+
+
+@pytest.mark.parametrize(("converts", "wants_all"), [(False, False), (True, False), (True, True)])
+def test_changes_in_place_give_what_a_full_load_would(
+    swarm, device, converts, wants_all, caplog, monkeypatch
+):
+    weights, (publisher, state), learned, real = some_weights(), swarm, [], EngineMap.__init__
+    monkeypatch.setattr(EngineMap, "__init__", lambda *given: learned.append(1) or real(*given))
+    engine, fresh = Engine(converts, device), Engine(converts, device)
+    engine.wants_all = wants_all
+    in_place = InPlace(live(engine), state)
+    for step in range(9):
+        for tensor in weights.values():
+            tensor += (torch.rand(tensor.shape) < (1 if step == 4 else 0.01)).to(tensor.dtype)
+        version = publisher.publish(weights).result()
+        if step == 2:  # which it skips
+            continue
+        if step == 6:
+            assert "something else has written" not in caplog.text
+            engine.o.weight.data[7, 7] += 1
+        if step == 7:
+            engine.embed.weight.data = engine.embed.weight.data.clone()
+        engine.given, count = [], len(learned)
+        assert in_place.apply(hash=version.hash) != converts
+        fresh.load(weights.items())
+        assert engine.all() == fresh.all(), step
+        assert (len(learned) > count) == (step in (0, 7) or (step == 6 and not wants_all))
+        if len(learned) == count:
+            assert sorted(engine.given) == sorted(weights if wants_all else CONVERTED * converts)
+    assert ("'lazy_w' does not follow" in caplog.text) == (converts and not wants_all)
+    with pytest.raises(NodeError, match="step 8 has replaced step 7"):
+        in_place.apply(step=7)
+    count = len(learned)
+    in_place.apply("someone else's label", hash=version.hash)
+    assert len(learned) == count + 1
+    del weights["o.w"]
+    with pytest.raises(UnfitError, match=r"does not fill the engine's 'o\.weight'"):
+        in_place.apply(hash=publisher.publish(weights, new_layout=True).hash)
+    in_place.close()
+
+
+def test_a_copy_that_no_load_renews_fails_the_engine(swarm, device):
+    engine = Engine(True, device)
+    engine.renews = False
+    in_place = InPlace(live(engine), swarm[1])
+    with pytest.raises(UnfitError, match="'lazy_w' computes the same whatever is loaded"):
+        in_place.apply(hash=swarm[0].publish(some_weights()).hash)
+    in_place.close()
+
+
+def test_an_engine_that_cannot_show_its_outputs_gets_no_map(swarm, caplog):
+    engine, fresh, weights = Engine(False, "cpu"), Engine(False, "cpu"), some_weights()
+    ways = live(engine)
+    ways.run = lambda: 1 / 0
+    in_place = InPlace(ways, swarm[1])
+    for _ in range(2):
+        weights["q.w"][200, 3] += 1
+        assert not in_place.apply(hash=swarm[0].publish(weights).hash)
+        assert "q.w" in engine.given
+    fresh.load(weights.items())
+    assert engine.all() == fresh.all() and "cannot test the engine" in caplog.text
+    in_place.close()
 
 
 @given(st.data())

@@ -69,7 +69,13 @@ def test_the_grid(config, dtype, tied, attached):
     before = version_hash(model.state_dict())
     found = merged_by_us(model)
     assert version_hash(model.state_dict()) == before
-    expected = adapted(CONFIGS[config](), dtype, tied).merge_and_unload().state_dict()
+    reference = adapted(CONFIGS[config](), dtype, tied)
+    if tied and config == "embeddings":  # PEFT's merge would add both adapters to the one tensor
+        if attached == "already merged":
+            reference.merge_adapter()
+        head = reference.get_base_model().lm_head.base_layer
+        head.weight = torch.nn.Parameter(head.weight.clone())
+    expected = reference.merge_and_unload().state_dict()
     assert version_hash(found) == version_hash(expected)
 
 
@@ -91,8 +97,19 @@ def test_two_active_adapters_and_a_transposed_layer():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_head_that_the_merge_unties_is_loaded_untied(tmp_path):
-    model = adapted(CONFIGS["saved modules"](), torch.float32, tied=True)
+@pytest.mark.parametrize(
+    "options",
+    [
+        TARGETS | {"modules_to_save": ["lm_head"]},
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["embed_tokens", "lm_head"]},
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    ],
+    ids=str,
+)
+def test_a_merge_into_either_end_of_a_tie_gives_the_trainers_answers(tmp_path, options):
+    model = adapted(peft.LoraConfig(**options), torch.float32, tied=True)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(
         published(tmp_path, model, merge_adapter=True)
     )

@@ -29,14 +29,14 @@ def mistakes(rank, mesh, good):
     yield good, "seven" if odd else 7, "step must be an integer"
     yield good | others, 7, r"tensor 'w': F32 \(6, 4\) on ranks 0, 2; F32 \(7, 4\) on rank 1"
     yield {n: t for n, t in good.items() if n != "cube" or not odd}, 7, "'cube'.*not by rank 1"
-    yield good | {"w": rows + odd}, 7, "plain tensor 'w'.*on rank 1.*`Slice`"
+    yield good | {"w": rows + odd}, 7, "tensor 'w'.*on rank 1.*`Slice`"
     yield good | {"w": Slice(rows, (2 * rank - odd, 0), (6, 4))}, 7, "'w'.*overlap, or leave"
     yield good | {"w": Slice(rows, (2 * rank + 9 * odd, 0), (6, 4))}, 7, "'w'.*does not lie within"
     yield good | {"w": DTensor.from_local(rows, mesh, [Partial()])}, 7, "'w'.*redistribute"
     yield good | {"w": freed}, 7, "storage of tensor 'w' has been freed"
     yield iter(good.items()) if odd else good, 7, "in shards; give a module or a mapping"
     yield good | {"w": Slice(rows + 1e9 * odd, (2 * rank, 0), (6, 4))}, 7, "too large for float16"
-    yield good | {"w": Slice(rows + odd, (0, 0), (2, 4))}, 7, r"part 'w\[0, 0\]'.*on rank 1.*name"
+    yield good | {"w": Slice(rows + odd, (0, 0), (2, 4))}, 7, "tensor 'w'.*on rank 1.*name"
     yield {}, 7, "no tensors"
 
 

@@ -1,0 +1,151 @@
+"""Showing, by an engine's outputs, that weights reach it. It needs only torch.
+
+Checksums of parameters cannot see a copy that a kernel keeps for itself, nor that it reads them
+in another order. So the engine is given altered weights, and every layer must be seen to follow.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol, TypeAlias
+
+import torch
+
+from pulsecast.integrations._outputs import WIDE_FLOATS, Outputs
+
+Tensors: TypeAlias = Iterable[tuple[str, Any]]
+
+log = logging.getLogger("pulsecast")
+
+
+class UnfitError(Exception):
+    """No way is known to give this engine the right weights."""
+
+
+class LiveModel(Protocol):
+    """One rank of an engine that is paused."""
+
+    is_touched: bool  # something else has loaded or discarded its weights since we last did
+    flaw: str | None  # of its loader, which could be seen only while it was as it started
+
+    @property
+    def model(self) -> Any: ...
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The one that it was started with."""
+
+    def load(self, tensors: Tensors, is_partial: bool = False) -> None:
+        """Do all that a load does, repacking too. A partial one has some whole layers."""
+
+    def start_up_loader(self) -> Callable[[], None] | None:
+        """While it is as it started: a way to load the same weights again, if they are there."""
+
+    def run(self) -> None:
+        """One forward pass and its logits, without compiled graphs. Every rank must call it."""
+
+    def share(self, value: Any) -> list[Any]:
+        """Each rank's value. Every rank must call it."""
+
+
+@contextlib.contextmanager
+def together(engine: LiveModel) -> Iterator[None]:
+    """If the block raises on any rank, it does on all, and none is left waiting in a collective."""
+    try:
+        yield
+    except Exception as error:
+        engine.share(str(error) or repr(error))
+        raise
+    if failure := next(filter(None, engine.share(None)), None):
+        raise RuntimeError(f"on another rank: {failure}")
+
+
+class Trial:
+    """One test of one engine. Every rank makes the same calls, and gets the same answers.
+
+    Make it before the first load. Load the version, and call `test_loader`. The engine then holds
+    altered weights; bring it back to the version by any route, and ask for `wrong_layers`.
+    """
+
+    def __init__(self, engine: LiveModel) -> None:
+        self._engine, self.can_see = engine, True
+        self._right: Outputs | None = None
+        load_again = engine.start_up_loader()
+        if all(engine.share(load_again is not None)) and load_again and (cold := self._look()):
+            with together(engine):
+                load_again()
+            if wrong := self._differing(cold):
+                engine.flaw = (
+                    f"once the engine has reloaded its start-up weights, {_some(wrong)} computes "
+                    "something else than it did; restart it on each version instead"
+                )
+        if engine.flaw:
+            raise UnfitError(engine.flaw)
+
+    def test_loader(self, tensors: Callable[[], Tensors]) -> set[str]:
+        """Returns the modules that could not be seen to follow. Raises if any is seen not to."""
+        model, self._right = self._engine.model, self._look()
+        if (right := self._right) is None:
+            return {name for name, _ in model.named_modules()}
+        self.alter(tensors)
+        following = self._differing(right)
+        unseen = {n: m for n, m in model.named_modules() if right.user_of(n) not in following}
+        deaf = {
+            name
+            for name, module in unseen.items()
+            if right.has_run(name) and isinstance(getattr(module, "weight", 0), torch.nn.Parameter)
+        }
+        if deaf := set().union(*self._engine.share(deaf)):
+            raise UnfitError(
+                f"{_some(deaf)} computes the same whatever is loaded: the version lacks its "
+                "weights, or the engine keeps a copy that its loader does not renew"
+            )
+        return set(unseen)
+
+    def alter(self, tensors: Callable[[], Tensors]) -> None:
+        with together(self._engine):
+            self._engine.load((name, _altered(tensor)) for name, tensor in tensors())
+
+    def wrong_layers(self) -> set[str]:
+        """The modules whose weights may be why the engine does not compute as the version does."""
+        if (right := self._right) is None or not (wrong := self._differing(right)):
+            return set()
+        inside = tuple(f"{name}." * bool(name) for name in wrong)
+        names = (name for name, _ in self._engine.model.named_modules())
+        return wrong | {n for n in names if n.startswith(inside) or right.user_of(n) in wrong}
+
+    def require_version(self) -> None:
+        """After a full load, which is the last route that there is."""
+        if wrong := self._right and self._differing(self._right):
+            raise UnfitError(f"{_some(wrong)} does not compute the same after each load")
+
+    def _look(self) -> Outputs | None:
+        """None, from then on, if the engine cannot make a pass by itself."""
+        if self.can_see:
+            try:
+                with together(self._engine):
+                    return Outputs(self._engine.model, self._engine.run)
+            except Exception as error:  # the engine's own code, which may raise anything
+                if self._right:
+                    raise
+                log.warning("cannot test the engine by its outputs: %r", error)
+                self.can_see = False
+        return None
+
+    def _differing(self, reference: Outputs) -> set[str]:
+        with together(self._engine):
+            found = Outputs(self._engine.model, self._engine.run)
+        return set().union(*self._engine.share(found.differing(reference)))
+
+
+def _altered(tensor: Any) -> Any:
+    """Far from what it was, and still valid: scales stay positive, and codes stay codes."""
+    if tensor.dtype in WIDE_FLOATS:
+        return tensor / 2 + (1 / 32 if tensor.ndim > 1 else 0.7)
+    if tensor.ndim < 2 or not tensor.numel():  # such as a shape, or a permutation
+        return tensor
+    return tensor.contiguous().view(torch.uint8).roll(1, -2).view(tensor.dtype)
+
+
+def _some(modules: set[str]) -> str:
+    return f"{min(modules)!r}" + f" (and {len(modules) - 1} more)" * (len(modules) > 1)

@@ -1,0 +1,60 @@
+"""Whether a live model would compute what the trainer's does, once it has a version's weights."""
+
+import re
+from typing import Any
+
+from pulsecast.codec.errors import CheckpointError
+from pulsecast.codec.files.listing import Listing
+from pulsecast.node.tensors import adapters, configs, modules
+
+# An adapter's settings that only matter in training, or that its tensors' names and shapes show.
+_IMMATERIAL = re.compile(
+    r"dropout|init|path|revision|version|inference_mode|task_type|auto_mapping|fan_in_fan_out"
+    r"|target_|exclude_|layers_|modules_to_save|_config$|^megatron|^r$|^rank_pattern$|^bias$"
+)
+
+
+def check(target: Any, listing: Listing) -> None:
+    """Raises `CheckpointError`, naming the setting, if it would not."""
+    if not modules.is_module(target):
+        return
+    model, files = modules.innermost(target), listing.contents
+    if adapters.saves_as_adapter(model) or hasattr(model, "peft_config"):
+        _check_adapter(model, listing)
+    if hasattr(getattr(model, "config", None), "to_dict") and "config.json" in files:
+        given = configs.parse(files["config.json"])
+        if found := configs.difference(given, model.config.to_dict(), configs.ARITHMETIC):
+            raise CheckpointError(
+                f"{found} in the model's; build it from the version's config, or if that is "
+                "meant, apply the update to its `state_dict()`"
+            )
+
+
+def _check_adapter(model: Any, listing: Listing) -> None:
+    for name, layer in model.named_modules():
+        if vars(layer).get("merged_adapters"):
+            raise CheckpointError(
+                f"an adapter is merged into {name!r}, so a new one would have no effect, and "
+                "unmerging rounds the base weights; serve it unmerged, or publish with "
+                "merge_adapter=True and serve a plain model"
+            )
+    given = configs.parse(listing.contents.get("adapter_config.json"))
+    if not (given and adapters.saves_as_adapter(model)):
+        return
+    active, config = adapters.active_config(model)
+    named = listing.contents.get(adapters.NAME_FILE, b"").decode(errors="replace").strip()
+    named = named or adapters.UNNAMED
+    if named != active and (named in model.peft_config or adapters.UNNAMED not in (named, active)):
+        raise CheckpointError(
+            f"this version is the adapter {named!r}, and the model's active one is {active!r}; "
+            f"activate {named!r} with `set_adapter`"
+        )
+    live = config.to_dict()
+    for key in sorted(given.keys() & live.keys()):
+        if not _IMMATERIAL.search(key) and (given[key] or None) != (
+            configs.as_json(live[key]) or None
+        ):
+            raise CheckpointError(
+                f"{key!r} is {given[key]!r} in the version's adapter, but {live[key]!r} in the "
+                "model's; build it from the version's adapter_config.json"
+            )

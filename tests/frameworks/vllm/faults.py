@@ -1,0 +1,54 @@
+"""A worker extension that gives an engine the faults that real ones have."""
+
+import os
+import signal
+
+import torch
+
+from pulsecast.integrations import _vllm_model
+from pulsecast.node.tensors.engine_map import EngineMap
+
+
+class Faults:
+    def fault_private_copy(self, layer, is_renewed):
+        """A copy that is made out of sight: at the first pass after each load, or just once."""
+        model, kept = self.get_model(), {}
+        module, load = model.get_submodule(layer), model.load_weights
+
+        def forward(x, *residual):
+            own = module.weight.data
+            module.weight.data = kept.setdefault("weight", own.clone())
+            try:
+                return type(module).forward(module, x, *residual)
+            finally:
+                module.weight.data = own
+
+        def load_weights(tensors):
+            kept.clear()
+            return load(tensors)
+
+        module.forward = forward
+        if is_renewed == "True":
+            model.load_weights = load_weights
+        else:
+            kept["weight"] = module.weight.data.clone()
+
+    def fault_experts_stay_unpacked(self):
+        """As vLLM's own reload leaves them."""
+        _vllm_model._repacking_experts = lambda _: torch.no_grad()
+
+    def fault_write(self, name):
+        if self.rank == self.parallel_config.world_size - 1:
+            self.get_model().get_parameter(name).data.view(-1)[::2] += 1
+
+    def fault_kill_in_update(self, pid):
+        """Kill that process, or with 0 this one, once the next changes have been written."""
+        real = EngineMap.write
+
+        def write(*arguments):
+            EngineMap.write = real
+            real(*arguments)
+            os.kill(int(pid) or os.getpid(), signal.SIGKILL)
+            return False  # so that it goes on to a full load, which needs the node
+
+        EngineMap.write = write

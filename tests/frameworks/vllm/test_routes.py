@@ -1,0 +1,122 @@
+"""Each kind of model, by each route, on vLLM as it is installed."""
+
+import urllib.error
+
+import peft
+import pytest
+
+from benchmarks.vllm_server import PLAIN
+from pulsecast.node.publish.timeline import records
+from tests.frameworks.vllm.policies import (
+    WITHOUT_PLUG_IN,
+    assert_answers_as,
+    assert_follows,
+    policy,
+    refusal,
+    serve,
+    server_on,
+    train,
+)
+
+EXTENSION = "--worker-extension-cls", "pulsecast.integrations.vllm.WorkerExtension"
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_tied", "ranks", "store"),
+    [
+        ("qwen2", False, 1, "memory"),
+        ("llama", True, 2, "disk"),
+        ("qwen3_moe", True, 1, "disk"),
+        ("qwen3_moe", False, 2, "memory"),
+    ],
+)
+def test_in_place(fleet, publisher, kind, is_tied, ranks, store):
+    model = policy(kind, is_tied)
+    with server_on(model, fleet.root, "-tp", ranks) as server:
+        node = fleet.worker("node", publisher.invite, "--vllm", server.url, "--store", store)
+        assert_follows(server, publisher, node, model, (0.02, 0.02, 0.3, 0.02))
+        log = server.log.read_text()
+        assert "cannot be changed in place" in log and node.status.verified_step is None
+        for sign in ("cannot test", "does not follow", "wants every tensor", "something else"):
+            assert sign not in log
+
+
+def test_weights_that_stay_plain_as_on_a_gpu_are_all_verified(fleet, publisher):
+    model = policy("qwen2", is_tied=True)
+    with server_on(model, fleet.root, "-tp", 2, *PLAIN) as server:
+        node = fleet.worker("node", publisher.invite, "--vllm", server.url, "--store", "memory")
+        assert_follows(server, publisher, node, model, (0.02, 0.02, 0.3, 0.02, 0.02))
+        assert node.status.verified_step == 4
+        assert "cannot be changed in place" not in server.log.read_text()
+        stages = records.read_all(fleet.root / "origin")[3].slowest[0].stages
+        assert stages["pause"] > 0.02  # vLLM's own route sleeps for that long
+        assert stages["verification"] > 0
+
+
+def test_by_reloading_with_the_worker_extension(fleet, publisher):
+    model = policy("qwen3_moe", is_tied=True)
+    with server_on(model, fleet.root, "-tp", 2, *EXTENSION, **WITHOUT_PLUG_IN) as server:
+        for store in ("disk", "memory"):
+            node = fleet.worker(store, publisher.invite, "--vllm", server.url, "--store", store)
+            assert_follows(server, publisher, node, model, (0.02, 0.02))
+            assert node.status.verified_step is None
+            node.stop()
+
+
+def test_by_reloading_every_replica_of_a_data_parallel_server(fleet, publisher):
+    model = policy("llama", is_tied=True)
+    with server_on(model, fleet.root, "-dp", 2, "--api-server-count", 1) as server:
+        node = fleet.worker("node", publisher.invite, "--vllm", server.url)
+        assert_follows(server, publisher, node, model, (0.02, 0.02))
+        for _ in range(6):  # they take turns
+            assert_answers_as(server, model)
+        assert "data parallel" in node.log
+
+
+def test_by_its_own_reload_unless_that_would_be_wrong(fleet, publisher):
+    model = policy("llama")
+    with server_on(model, fleet.root, **WITHOUT_PLUG_IN) as server:
+        node = fleet.worker("node", publisher.invite, "--vllm", server.url)
+        assert_follows(server, publisher, node, model, (0.02, 0.02))
+        for other in (policy("llama", is_tied=True), policy("qwen3_moe")):
+            version = publisher.publish(other, new_layout=True)
+            node.until(lambda version=version: f"step {version.step} is not" in refusal(node))
+            assert "gets a tied head and experts wrong" in refusal(node)
+            assert_answers_as(server, model)
+
+
+def test_a_trainer_can_drive_the_weight_transfer_engine(fleet, publisher):
+    model, backend = policy("llama", is_tied=True), '{"backend": "pulsecast"}'
+    with server_on(model, fleet.root, "--weight-transfer-config", backend) as server:
+        node = fleet.worker("node", publisher.invite, "--store", "memory")
+        with pytest.raises(urllib.error.HTTPError):
+            server.call("/init_weight_transfer_engine", {"init_info": {"state_dir": "nowhere"}})
+        node.until(node.takes_readers)
+        for step in range(4):
+            version = publisher.publish(train(model))
+            wanted = {"hash": version.hash} if step % 2 else {"step": step}
+            ahead = {"state_dir": str(node.state)} | (wanted if step > 1 else {})
+            server.call("/init_weight_transfer_engine", {"init_info": ahead})
+            server.call("/pause", {})
+            server.call("/start_weight_update", {})
+            server.call("/update_weights", {"update_info": wanted})
+            server.call("/finish_weight_update", {})
+            server.call("/resume", {})
+            assert_answers_as(server, model)
+            node.until(lambda step=step: node.status.served_step == step)
+        assert server.log.read_text().count("cannot be changed in place") == 1
+
+
+def test_adapters_and_then_the_model_that_they_are_merged_into(fleet, publisher):
+    base, targets = policy("llama"), ["q_proj", "v_proj", "up_proj"]
+    with server_on(base, fleet.root, "--enable-lora") as server:
+        model = peft.get_peft_model(policy("llama"), peft.LoraConfig(r=8, target_modules=targets))
+        node = fleet.worker("node", publisher.invite, "--vllm", server.url, "--store", "memory")
+        assert_follows(server, publisher, node, model, [0.3] * 5, "pulsecast")
+        assert_answers_as(server, model, f"pulsecast-{serve(publisher, node, model)}")
+        assert_answers_as(server, base)
+        assert len([*node.state.glob("adapters/*/*")]) == 4
+        merged = model.merge_and_unload().requires_grad_()
+        publisher.publish(merged, new_layout=True)
+        assert_follows(server, publisher, node, merged, (0.02, 0.02))
+        assert "cannot test" not in server.log.read_text()
