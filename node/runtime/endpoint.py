@@ -84,7 +84,7 @@ def open_publisher_endpoint(
     """`public` stays as it was unless it is given."""
     relays = _merge(bootstrap)
     _check_addresses(options)
-    state = StateFolder(folder, "publisher", key_file, options.dir_mode)
+    state = StateFolder(folder, "publisher", key_file, options.dir_mode, retire_status)
     facts, key = state.facts, state.key
     if relays.publisher not in (None, key.peer_id):
         state.close()
@@ -114,7 +114,7 @@ def open_worker_endpoint(
         if invite.publisher not in (None, publisher):
             raise NodeError("the invite is for another publisher than the one given")
     _check_addresses(options)
-    state = StateFolder(folder, "worker", mode=options.dir_mode)
+    state = StateFolder(folder, "worker", None, options.dir_mode, retire_status)
     publisher = publisher or invite.publisher or state.facts.publisher
     if state.facts.publisher not in (None, publisher) and _has_followed(state):
         state.close()
@@ -141,8 +141,6 @@ def _finish(
     facts = state.facts
     with ExitStack() as failure:
         failure.callback(state.close)
-        if state.path:
-            retire_status(state.path)
         if facts.role == "publisher":  # its invite has gone out, so its addresses should stay
             facts.listen = as_list(options.listen) or facts.listen
             facts.announce = as_list(options.announce) or facts.announce

@@ -6,6 +6,7 @@ import os
 import secrets
 import stat
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -58,7 +59,9 @@ class StateFolder:
         role: Role,
         key_file: PathLike | None = None,
         mode: int | None = None,
+        before_running: Callable[[Path], None] = lambda _: None,
     ) -> None:
+        """`before_running` is called once no other node can have the folder, and before this has."""
         self.path = None if path is None else Path(path).expanduser().absolute()
         self.facts = Facts(FORMAT_VERSION, role)
         self.only_key_survives = False
@@ -69,7 +72,7 @@ class StateFolder:
             return
         try:
             self.path.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
-            self._take_lock(self.path)
+            self._take_lock(self.path, before_running)
             self._load(self.path, role, given)
             self._set_mode(self.path, mode)
         except BaseException as error:
@@ -111,11 +114,13 @@ class StateFolder:
         if self.path and self.read(name) != data:
             durable.replace_file(self.path / name, data, mode, sync)
 
-    def _take_lock(self, path: Path) -> None:
+    def _take_lock(self, path: Path, before_running: Callable[[Path], None]) -> None:
         self._lock = os.open(path / "lock", os.O_RDWR | os.O_CREAT, 0o666)
         forks.withhold(self._lock)
         for _ in range(5):  # `is_running` holds it for an instant
             try:
+                fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                before_running(path)
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return
             except BlockingIOError:

@@ -138,17 +138,17 @@ class Status(msgspec.Struct, kw_only=True):
 def read_status(folder: PathLike) -> Status:
     """The status of the node whose state is in `folder`, or its last if it has stopped."""
     path = Path(folder).expanduser()
-    facts = require_facts(path)
+    facts, running = require_facts(path), is_running(path)  # first, or the file could be older
     status, age_s = _read(path / STATUS_FILE) or (Status(role=facts.role), 0.0)
     status.publisher = status.publisher or facts.publisher
-    status.running, was_running = is_running(path), status.running
+    status.running, was_running = running, status.running
     if status.running and was_running and age_s > OUTDATED_S:
         status.outdated_s, status.stale = round(age_s, 1), True
     return status if status.running else _without_links(status)
 
 
 def retire_status(folder: Path) -> None:
-    """For whoever has just taken the lock: what a dead process left must not pass for its own."""
+    """For a node that is about to run: what a dead process left must not pass for its own."""
     with contextlib.suppress(OSError):
         if found := _read(folder / STATUS_FILE):
             status = _without_links(found[0])

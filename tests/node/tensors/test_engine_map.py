@@ -47,11 +47,11 @@ class Engine(torch.nn.Module):
         for name, shape in (shapes | dict.fromkeys(CONVERTED, (40, 64))).items():
             self.add_module(name.replace(".", "_"), Layer(shape, device))
         self.lazy_w.is_lazy = converts
-        self.register_buffer("table", torch.zeros(50, dtype=torch.int64, device=device))
+        self.register_buffer("table", torch.zeros(50, 2, dtype=torch.int64, device=device))
 
     def forward(self):
         outputs = [layer(torch.ones_like(layer.weight[:2])) for layer in self.children()]
-        return sum(output.sum() for output in outputs) + self.table.sum() / 2**34
+        return outputs, self.table.float()
 
     def load(self, tensors, is_partial=False):
         fused, self.given = torch.empty_like(self.qk.weight), []
@@ -116,7 +116,7 @@ def live(engine):
 def some_weights():
     torch.manual_seed(0)
     weights = {name: torch.randn(shape).bfloat16() for name, shape in SHAPES.items()}
-    return weights | {"table": torch.arange(100) << 31}
+    return weights | {"table": torch.arange(200).view(100, 2) << 31}
 
 
 @pytest.fixture
