@@ -25,13 +25,13 @@ import torch
 import torch.distributed as dist
 from grpo import LOOPBACK, reward
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pulsecast.node import ShardedPublisher
 
 SAMPLES, NEW_TOKENS = 4, 12  # for each rank
-NOISE = 0.08  # between vLLM's bf16 arithmetic and fp32, in nats a token
+NOISE = 0.08  # between two kinds of bf16 arithmetic, in nats a token
 
 
 @contextlib.contextmanager
@@ -58,7 +58,7 @@ def sample(url: str, prompt: list[int], seed: int) -> tuple[Any, Any]:
 
 
 def log_probabilities(model: Any, tokens: Any) -> Any:
-    logits = model(tokens).logits[:, -NEW_TOKENS - 1 : -1]
+    logits = model(tokens).logits[:, -NEW_TOKENS - 1 : -1].float()
     return logits.log_softmax(-1).gather(-1, tokens[:, -NEW_TOKENS:, None])[..., 0]
 
 
@@ -72,9 +72,10 @@ def train(args: argparse.Namespace, publisher: ShardedPublisher) -> None:
     model, before = (
         AutoModelForCausalLM.from_pretrained(args.model, dtype="float32") for _ in "ab"
     )
+    in_bf16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)  # as it is served
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for part in (*model.model.layers, model, *before.model.layers, before):
-        fully_shard(part, mesh=mesh, reshard_after_forward=True)
+        fully_shard(part, mesh=mesh, mp_policy=in_bf16, reshard_after_forward=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, weight_decay=0)
     for step in range(args.steps):
         version = publisher.publish(model, step).result()
@@ -105,7 +106,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--vllm", default="http://127.0.0.1:8000")
     parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--lr", type=float, default=5e-5, help="high, so that each step shows")
+    parser.add_argument("--lr", type=float, default=1.5e-4, help="high, so that each step shows")
     args = parser.parse_args()
     dist.init_process_group("gloo")
     with (

@@ -8,6 +8,7 @@ import functools
 import inspect
 import json
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,6 +19,8 @@ import torch
 from pulsecast.integrations._trial import Tensors, Trial, together
 
 TRIAL_TOKENS = 16
+# From 0.35, where a kernel has replaced a parameter, as those for CPUs do.
+_REFUSED_DIRECTLY = re.compile(r"direct reload: post-load processing replaced")
 _IMPORTED_AT = time.time()  # in a worker that has the plug-in, before it reads its weights
 
 
@@ -111,7 +114,13 @@ class VllmModel:
         self.config  # noqa: B018, since a load by path makes vLLM forget its start-up folder
         self._is_as_started = False
         with _repacking_experts(self.model):
-            self._reload(**source)
+            try:
+                self._reload(**source)
+            except RuntimeError as error:  # before anything is read or written
+                if not _REFUSED_DIRECTLY.match(str(error)):
+                    raise
+                del self.model._ckpt_param_names  # from now on it reloads by layers
+                self._reload(**source)
         # A CPU kernel packs its own copy of a tied head, which a reload by layers passes over.
         for head in self._tied_heads():
             if type(head.quant_method).__name__ == "UnquantizedEmbeddingMethod":

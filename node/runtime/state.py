@@ -61,7 +61,7 @@ class StateFolder:
         mode: int | None = None,
         before_running: Callable[[Path], None] = lambda _: None,
     ) -> None:
-        """`before_running` is called once no other node can have the folder, and before this has."""
+        """`before_running` is called once no other node has the folder, before this one does."""
         self.path = None if path is None else Path(path).expanduser().absolute()
         self.facts = Facts(FORMAT_VERSION, role)
         self.only_key_survives = False

@@ -52,7 +52,7 @@ def gap(answer, expected):
 def serve(publisher, node, model):
     """Returns the version's label."""
     version = publisher.publish(model).result()
-    node.until(lambda: node.status.served_hash == version.hash, 180)
+    node.until(lambda: node.status.served_step == version.step, 120)
     return f"{version.step}-{version.hash[:16]}"
 
 

@@ -190,7 +190,9 @@ def test_zeros_that_are_meant_are_taken(watching, tmp_path):
     save(zeroed, tmp_path / "run/step_1")
     last = ArrayWeights(zeroed | {"q.lora_B.weight": WEIGHTS["layers.0.weight"]})
     assert until(lambda: watching.poll(last=last), 5).step == 1
-    folder = save(zeroed | {"embed.weight": np.zeros_like(WEIGHTS["embed.weight"])}, tmp_path / "run/step_2")
+    folder = save(
+        zeroed | {"embed.weight": np.zeros_like(WEIGHTS["embed.weight"])}, tmp_path / "run/step_2"
+    )
     assert [watching.poll(last=last) for _ in range(3)] == [None] * 3
     (folder / "STABLE").touch()
     assert until(lambda: watching.poll(last=last), 5).step == 2
