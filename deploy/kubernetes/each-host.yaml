@@ -31,6 +31,7 @@ spec:
             - node
             - --bootstrap=/secrets/invite
             - --dir=/state
+            - --dir-mode=755 # whoever can mount the host path may read the weights
             - --listen=/ip4/0.0.0.0/tcp/4100
             - --http=0.0.0.0:9100
             - --log=json
