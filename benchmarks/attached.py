@@ -1,6 +1,5 @@
 """Attached processes, and checking live weights: python -m benchmarks.attached"""
 
-import logging
 import multiprocessing
 import os
 import tempfile
@@ -17,8 +16,6 @@ import numpy as np
 from benchmarks.endurance import start_node
 from benchmarks.hosts import LOOPBACK
 from benchmarks.measuring import anonymous_bytes, machine, show
-from pulsecast.codec.kernels import sparse
-from pulsecast.codec.kernels.jit import kernel, prefetch, signed, unsigned
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, attach, read_status
 
 READERS, TENSORS, TENSOR_BYTES, VERSIONS = 4, 8, 50_000_000, 6
@@ -68,23 +65,13 @@ def host_of_four(way: str) -> tuple[str, str, str]:
     return way, f"{downloaded / (TENSORS * TENSOR_BYTES):.2f}", f"{growth / 1e6:.0f} MB"
 
 
-@kernel
-def unchecked_scatter(lanes: Any, positions: Any, values: Any, _: Any) -> bool:
-    for index in range(len(positions)):
-        prefetch(lanes, signed(positions[unsigned(min(index + sparse.AHEAD, len(positions) - 1))]))
-        lanes[positions[index]] = values[index]
-    return True
-
-
 def checks(root: Path) -> list[tuple[str, str, str]]:
     import torch
 
     from benchmarks import traces
     from benchmarks.end_to_end_agents import Trace
-    from pulsecast.node.tensors.sampling import Sample
 
     torch.set_num_threads(1)
-    logging.getLogger("pulsecast").setLevel(logging.ERROR)
     trainer, worker = (Trace([str(f) for f in traces.recorded(root, "late")], 1) for _ in range(2))
     times: dict[str, list[float]] = {}
 
@@ -93,29 +80,21 @@ def checks(root: Path) -> list[tuple[str, str, str]]:
         work(*arguments)
         times.setdefault(name, []).append(time.perf_counter() - started)
 
-    options, real = (
-        {"listen": LOOPBACK, "store": "memory", "threads": 1},
-        (sparse.scatter, Sample.read),
-    )
+    options = {"listen": LOOPBACK, "store": "memory", "threads": 1}
     with (
         tempfile.TemporaryDirectory() as state,
         BlockingPublisher(state, **options) as publisher,
         BlockingSubscriber(publisher.invite, **options) as subscriber,
     ):
-        for number in range(48):
+        for number in range(24):
             trainer.step_to(number)
             update = subscriber.wait(publisher.publish(trainer.module).step)
             time.sleep(0.2)
-            is_checked = number % 4 < 2
-            sparse.scatter = real[0] if is_checked else unchecked_scatter
-            Sample.read = real[1] if is_checked else lambda _: b""
-            name = "apply_to" if is_checked else "apply_to, with the cheap check taken out"
-            is_switch = number % 2 == 0  # after which the sample differs, and it loads in full
-            timed("" if is_switch else name, update.apply_to, worker.module)
-            sparse.scatter = real[0]
+            timed("apply_to", update.apply_to, worker.module)
             timed("verify", update.verify, worker.module)
+            timed("load_state_dict", worker.module.load_state_dict, trainer.module.state_dict())
             timed("BLAKE3", worker.hash_s)
-    found = {name: median(each) for name, each in times.items() if name}
+    found = {name: median(each) for name, each in times.items()}
     return [(n, f"{s * 1000:.1f} ms", f"{s / found['BLAKE3']:.2f}") for n, s in found.items()]
 
 

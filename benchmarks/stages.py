@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -63,11 +64,13 @@ class Stages:
         layout = self._host.layout
         forth = {block: [c] for block, c in zip(layout.blocks, decode(), strict=True) if c}
         back = {block: [changes.reverse()] for block, (changes,) in forth.items()}
-        binding = Binding(self._trace.module, Listing.for_layout(layout, {}))
+        binding = Binding(self._trace.module, Listing.for_layout(layout, {}), None, None)
+        held = dict(zip(layout.blocks, self._host.blocks, strict=True))
 
         def write(changes: Any) -> None:
-            assert binding.write_changes(changes, threads)
+            assert not binding.write(changes, lambda block: nullcontext(held[block]), threads)
 
+        write(dict.fromkeys(layout.blocks))
         yield "into the model", Contestant(lambda: write(forth), lambda: write(back))
 
     def _capture(self, host: HostCopy | None, threads: int) -> View:

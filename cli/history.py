@@ -35,12 +35,14 @@ def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
     from pulsecast.node import read_status
     from pulsecast.node.runtime.state import is_running, read_facts, require_folders
     from pulsecast.node.store import leases
+    from pulsecast.node.store.content import has_signed_files
     from pulsecast.node.store.weights import current_folder, locked
 
     @functools.cache  # a repair makes another folder
     def is_sound(found: "VersionFolder") -> bool:
         with contextlib.suppress(CodecError, OSError), locked(found.path):
-            return hash_checkpoint(found.path, threads=usable_cores()).startswith(found.hash)
+            hashed = hash_checkpoint(found.path, threads=usable_cores())
+            return hashed.startswith(found.hash) and has_signed_files(state_dir, found)
         return False
 
     def objection(found: "VersionFolder | None") -> str | None:

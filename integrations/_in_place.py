@@ -166,7 +166,7 @@ def _prove(
         try:
             with together(engine):
                 known.write_all(read)
-        except (RuntimeError, ValueError, KeyError, AssertionError) as error:
+        except Exception as error:  # of any kind, or the ranks would go different ways
             log.warning("the loader wants every tensor (%r); it gets them from now on", error)
             with together(engine):  # to finish whatever that has begun
                 engine.load(tensors())

@@ -27,7 +27,7 @@ class Outputs:
         self._names = {module: name for name, module in model.named_modules()}
         self._seen: dict[str, list[Any]] = defaultdict(list)
         self._calls: list[str] = []
-        self._handed_to: dict[str, str] = {}  # as an output head is, which is never called itself
+        self._handed_to: dict[str, str] = {}  # as an output head is, which is not called itself
         with contextlib.ExitStack() as hooks, _ZeroedMemory():
             for module, name in self._names.items():
                 before, after = partial(self._enter, name), partial(self._leave, name)
@@ -55,7 +55,8 @@ class Outputs:
 
     def _enter(self, name: str, _: Any, args: Any, kwargs: Any) -> Any:
         for value in tree_leaves((args, kwargs)):
-            if isinstance(value, torch.nn.Module) and value in self._names:
+            # Other layers are handed to activations too, which only look at their type.
+            if hasattr(value, "num_embeddings") and value in self._names:
                 self._handed_to[self._names[value]] = name
         noise = self._replace((args, kwargs), self._calls[-1] if self._calls else None)
         self._calls.append(name)

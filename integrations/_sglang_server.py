@@ -1,6 +1,8 @@
 """SGLang, driven by its HTTP routes."""
 
 import contextlib
+import logging
+import threading
 from typing import Any
 
 from pulsecast.integrations import _vetting
@@ -9,6 +11,7 @@ from pulsecast.integrations._servers import (
     HALF_LOADED,
     LOADING,
     PROBE_S,
+    QUICK_S,
     SLOW_S,
     NoSuchRouteError,
     RefusedError,
@@ -18,6 +21,8 @@ from pulsecast.integrations._servers import (
 )
 from pulsecast.node import Update
 
+log = logging.getLogger("pulsecast")
+
 
 class Sglang(Server):
     """An SGLang server. One route drains it, loads, clears the cache and labels the version."""
@@ -26,7 +31,7 @@ class Sglang(Server):
 
     def __init__(self, url: str, pause_mode: str, api_key: str | None, adapter_name: str) -> None:
         super().__init__("SGLang", url, api_key, adapter_name)
-        self._pause_mode = pause_mode
+        self._pause_mode, self._loading = pause_mode, threading.Lock()
 
     def prepare(self, update: Update) -> None:
         """It has no way to."""
@@ -41,8 +46,9 @@ class Sglang(Server):
                 self._let_go()
             self._load_adapter(update)
         else:
-            self._load_weights(update)
-            self._let_go()  # an earlier node may have paused it, too
+            with self._loading:
+                self._load_weights(update)
+                self._let_go()  # an earlier node may have paused it, too
         self._labelled(update)
         return False
 
@@ -52,12 +58,21 @@ class Sglang(Server):
         return is_current
 
     def release(self) -> None:
+        """It keeps the lock, so that no load begins as the node ends."""
+        if not self._loading.acquire(timeout=QUICK_S):
+            log.warning("%s is still loading, and stays paused until a node loads it", self.name)
         self._let_go_if_untouched()
 
     def _label(self) -> str:
         return str(self._model_info().get("weight_version"))
 
     def _describe(self) -> dict[str, Any]:
+        if self._call_if_there("/server_info").get("enable_memory_saver"):
+            self._let_go_if_untouched()
+            raise EngineError(
+                "it can give up its weights, and no route shows when it has; start it without "
+                "--enable-memory-saver"
+            )
         return config_in(self._model_info().get("model_path"))
 
     def _model_info(self) -> Any:
@@ -86,6 +101,7 @@ class Sglang(Server):
         except EngineError:
             with contextlib.suppress(EngineError):
                 self._hold()
+                self._relabel(LOADING)  # for the next node
             raise
         self._is_torn = False
 
@@ -94,11 +110,13 @@ class Sglang(Server):
         named = {"lora_name": self._adapter_name}
         with contextlib.suppress(RefusedError):  # there may be none; loading fails if one is left
             self._call("/unload_lora_adapter", named, SLOW_S)
-        version = {"new_version": label(update), "abort_all_requests": False}
         try:
-            self._call("/update_weight_version", version)
+            self._relabel(label(update))
             self._call(self._ADAPTER_ROUTE, named | {"lora_path": str(update.folder)}, SLOW_S)
         except EngineError:
             with contextlib.suppress(EngineError):
-                self._call("/update_weight_version", version | {"new_version": LOADING})
+                self._relabel(LOADING)
             raise
+
+    def _relabel(self, text: str) -> None:
+        self._call("/update_weight_version", {"new_version": text, "abort_all_requests": False})

@@ -6,6 +6,7 @@ in another order. So the engine is given altered weights, and every layer must b
 
 import contextlib
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeAlias
 
@@ -14,6 +15,11 @@ import torch
 from pulsecast.integrations._outputs import WIDE_FLOATS, Outputs
 
 Tensors: TypeAlias = Iterable[tuple[str, Any]]
+
+# A live bias or scale would hide a stale matrix, and the other way round, so they take turns.
+_SECOND_TURN = re.compile(r"(bias|scale|zero)[^.]*$")  # of a version's tensors
+_MUST_SHOW = re.compile(r".*weight(_packed)?"), re.compile("bias")  # of a layer's, in each turn
+_EXPERTS = re.compile(r"w13_q?weight(_packed)?")  # whose layer is not called, but its parent
 
 log = logging.getLogger("pulsecast")
 
@@ -72,9 +78,11 @@ class Trial:
         self._right: Outputs | None = None
         load_again = engine.start_up_loader()
         if all(engine.share(load_again is not None)) and load_again and (cold := self._look()):
+            engine.flaw = "the engine has failed to reload its start-up weights; restart it"
             with together(engine):
                 load_again()
-            if wrong := self._differing(cold):
+            wrong, engine.flaw = self._differing(cold), None
+            if wrong:
                 engine.flaw = (
                     f"once the engine has reloaded its start-up weights, {_some(wrong)} computes "
                     "something else than it did; restart it on each version instead"
@@ -87,20 +95,30 @@ class Trial:
         model, self._right = self._engine.model, self._look()
         if (right := self._right) is None:
             return {name for name, _ in model.named_modules()}
-        self.alter(tensors)
-        following = self._differing(right)
-        unseen = {n: m for n, m in model.named_modules() if right.user_of(n) not in following}
+        held_back: list[str] = []
+
+        def first_turn() -> Tensors:
+            for name, tensor in tensors():
+                if is_held := _SECOND_TURN.search(name):
+                    held_back.append(name)
+                yield name, tensor if is_held else _altered(tensor)
+
+        with together(self._engine):
+            self._engine.load(first_turn())
+        turns = [self._differing(right, after := self._outputs()), set()]
+        if any(self._engine.share(bool(held_back))):
+            self.alter(tensors)
+            turns[1] = self._differing(after)
         deaf = {
-            name
-            for name, module in unseen.items()
-            if right.has_run(name) and isinstance(getattr(module, "weight", 0), torch.nn.Parameter)
+            name for name, layer in model.named_modules() if _is_deaf(right, name, layer, turns)
         }
         if deaf := set().union(*self._engine.share(deaf)):
             raise UnfitError(
                 f"{_some(deaf)} computes the same whatever is loaded: the version lacks its "
                 "weights, or the engine keeps a copy that its loader does not renew"
             )
-        return set(unseen)
+        following = turns[0] | turns[1]
+        return {name for name, _ in model.named_modules() if right.user_of(name) not in following}
 
     def alter(self, tensors: Callable[[], Tensors]) -> None:
         with together(self._engine):
@@ -123,19 +141,35 @@ class Trial:
         """None, from then on, if the engine cannot make a pass by itself."""
         if self.can_see:
             try:
-                with together(self._engine):
-                    return Outputs(self._engine.model, self._engine.run)
+                return self._outputs()
             except Exception as error:  # the engine's own code, which may raise anything
-                if self._right:
+                is_final = self._right or isinstance(error, UnfitError | torch.OutOfMemoryError)
+                if any(self._engine.share(bool(is_final))):
                     raise
                 log.warning("cannot test the engine by its outputs: %r", error)
                 self.can_see = False
         return None
 
-    def _differing(self, reference: Outputs) -> set[str]:
+    def _outputs(self) -> Outputs:
         with together(self._engine):
-            found = Outputs(self._engine.model, self._engine.run)
-        return set().union(*self._engine.share(found.differing(reference)))
+            return Outputs(self._engine.model, self._engine.run)
+
+    def _differing(self, reference: Outputs, found: Outputs | None = None) -> set[str]:
+        return set().union(*self._engine.share((found or self._outputs()).differing(reference)))
+
+
+def _is_deaf(outputs: Outputs, name: str, layer: Any, turns: list[set[str]]) -> bool:
+    """Whether the pass has used a parameter of this layer that did not show in its turn."""
+    keys = [key for key, _ in layer.named_parameters(recurse=False)]
+    is_inside = any(map(_EXPERTS.fullmatch, keys)) and outputs.has_run(name.rpartition(".")[0])
+    shown = [outputs.user_of(name) in following for following in turns]
+    if len(keys) == 1:  # which nothing hides, and which a checkpoint may call a scale
+        shown = [any(shown)] * len(turns)
+    return (is_inside or outputs.has_run(name)) and any(
+        kind.fullmatch(key) and not has_shown
+        for kind, has_shown in zip(_MUST_SHOW, shown, strict=True)
+        for key in keys
+    )
 
 
 def _altered(tensor: Any) -> Any:

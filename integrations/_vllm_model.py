@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from pulsecast.integrations._trial import Tensors, Trial, together
+from pulsecast.integrations._trial import Tensors, Trial, UnfitError, together
 
 TRIAL_TOKENS = 16
 # From 0.35, where a kernel has replaced a parameter, as those for CPUs do.
@@ -46,14 +46,25 @@ class VllmModel:
     def model(self) -> Any:
         return self._worker.get_model()
 
+    @property
+    def reads_folders(self) -> bool:
+        """With another --load-format, such as dummy, its loader cannot read a version's folder."""
+        return self._worker.load_config.load_format in ("auto", "safetensors")
+
     @functools.cached_property
     def config(self) -> dict[str, Any]:
-        """As its file has it, without --hf-overrides; but tied only if the head really is."""
+        """As its file has it, without --hf-overrides; but a head is tied only if it really is.
+
+        Some models have no head but their embeddings, and a pipeline has it on its last rank.
+        """
         fields = {}
         with contextlib.suppress(OSError, ValueError):
             if folder := self._start_up_folder():
                 fields = json.loads((folder / "config.json").read_bytes())
-        return fields | {"tie_word_embeddings": bool(self._tied_heads())}
+        is_tied = bool(self._tied_heads())
+        if not any(type(layer).__name__.endswith("LMHead") for layer in self.model.modules()):
+            is_tied = getattr(self._worker.model_config.hf_config, "tie_word_embeddings", False)
+        return fields | {"tie_word_embeddings": is_tied}
 
     def load(self, tensors: Tensors, is_partial: bool = False) -> None:
         with _layer_by_layer(self.model) if is_partial else contextlib.nullcontext():
@@ -73,15 +84,18 @@ class VllmModel:
             with together(self):
                 load()
             trial.require_version()
-        self._is_loader_tested, self.is_touched = True, False
+        self._is_loader_tested, self.is_touched = trial is None or trial.can_see, False
 
     def start_up_loader(self) -> Callable[[], None] | None:
         folder = self._start_up_folder() if self._is_as_started else None
-        if folder is None or self._worker.load_config.load_format not in ("auto", "safetensors"):
+        if folder is None or not self.reads_folders:
             return None
-        files = [*folder.glob("*.safetensors")]
-        links = [path for path in (folder, *folder.parents) if path.is_symlink()]
-        changed_at = [f.stat().st_ctime for f in files] + [p.lstat().st_ctime for p in links]
+        try:
+            files = [*folder.glob("*.safetensors")]
+            links = [path for path in (folder, *folder.parents) if path.is_symlink()]
+            changed_at = [f.stat().st_ctime for f in files] + [p.lstat().st_ctime for p in links]
+        except OSError:
+            return None
         is_same = bool(files) and max(changed_at) < _IMPORTED_AT
         return functools.partial(self.load_folder, str(folder)) if is_same else None
 
@@ -99,6 +113,10 @@ class VllmModel:
                 hidden = runner._dummy_run(tokens, **options)[1]
                 if _groups().get_pp_group().is_last_rank and hasattr(model, "compute_logits"):
                     model.compute_logits(hidden)
+        except Exception as error:
+            if self._worker.device.type == "cpu":  # whose kernels are known to keep copies
+                raise UnfitError(f"the engine cannot be tested by its outputs: {error!r}") from None
+            raise
         finally:
             for module in compiled:
                 module.do_not_compile = False

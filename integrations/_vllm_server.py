@@ -78,7 +78,7 @@ class Vllm(Server):
 
     def load(self, update: Update) -> bool:
         found, is_verified = self._look(), False
-        self._is_torn = found == LOADING  # an earlier node may have left it so
+        self._is_torn |= found == LOADING  # an earlier node may have left it so
         is_adapter = _vetting.is_adapter(update._local)
         if self._is_torn and is_adapter:
             raise EngineError(HALF_LOADED)
@@ -177,7 +177,7 @@ class Vllm(Server):
             return config_in(settings.get("model_config", {}).get("model"))
         if self.reads_folders:
             log.warning("%s loads whole versions, since it is data parallel", self.name)
-        return dict(self._ask_plug_in("describe", with_config="1")[0]["config"])
+        return dict(self._ask_plug_in("describe", with_config="1")[-1]["config"])  # the head's
 
     def _pause(self) -> None:
         """Waiting would let requests that an earlier pause has frozen run on unknown weights."""

@@ -109,10 +109,11 @@ def apply(worker: Any, hash: str, found: str) -> dict[str, Any]:
 def reload(worker: Any, address: str, is_folder: str = "") -> dict[str, Any]:
     """A whole version, from its folder or from the node's feed."""
     engine = VllmModel.of(worker)
-    if is_folder:
-        engine.load_whole(lambda: _stored(address), lambda: engine.load_folder(address))
+    tensors = functools.partial(_stored if is_folder else _received, address)
+    if is_folder and engine.reads_folders:
+        engine.load_whole(tensors, lambda: engine.load_folder(address))
     else:
-        engine.load_whole(lambda: _received(address), lambda: engine.load(_received(address)))
+        engine.load_whole(tensors, lambda: engine.load(tensors()))
     return {"is_verified": False}
 
 

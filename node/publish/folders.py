@@ -8,11 +8,11 @@ from pathlib import Path
 
 import msgspec
 
-from pulsecast.codec.errors import CheckpointError, CodecError, IncompleteCheckpointError
-from pulsecast.codec.files import trainers, writing, zeros
+from pulsecast.codec.errors import CheckpointError, CodecError
+from pulsecast.codec.files import trainers, writing
 from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.codec.files.listing import Listing, describes_shards
-from pulsecast.codec.model.table import BlockTable
+from pulsecast.codec.model.table import BlockTable, Weights
 from pulsecast.node import tasks
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.publish import requests, watcher
@@ -26,11 +26,11 @@ from pulsecast.protocol.records import Manifest
 log = logging.getLogger("pulsecast")
 
 
-def job_for(path: Path, step: int | None, sources: SourceReader) -> Job:
-    """Open the checkpoint at `path` for publishing. It blocks."""
-    is_intact = writing.guard(path)
-    if blank := zeros.blank_file(checkpoint := trainers.open_model(path)):
-        raise IncompleteCheckpointError(f"{checkpoint.path / blank} has only zeros for weights")
+def job_for(path: Path, step: int | None, sources: SourceReader, last: Weights | None) -> Job:
+    """Open the checkpoint at `path` for publishing, as the one after `last`. It blocks."""
+    is_intact, checkpoint = writing.guard(path), trainers.open_model(path)
+    if not ((path if path.is_dir() else path.parent) / watcher.FINISHED).exists():
+        watcher.check_filled(checkpoint, last)
     return Job(*sources.of_checkpoint(checkpoint), step, is_intact)
 
 
@@ -113,7 +113,8 @@ class FolderPublisher:
             request.hash
         ):
             raise NodeError(f"{path} is damaged; roll back to the trainer's checkpoint")
-        job, applied = job_for(path, request.step, self._sources), self._service.store.applied
+        job = job_for(path, request.step, self._sources, None)  # an early one may well have zeros
+        applied = self._service.store.applied
         if applied and not request.hash:
             job.listing = _with_side_files(job.listing, applied.listing)
         job.new_layout = self._new_layout or request.new_layout or bool(request.hash)

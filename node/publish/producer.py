@@ -78,6 +78,11 @@ class Producer:
         local, newest = self._encoder.in_memory or self._store.applied, self._core.history.newest
         return local.listing if local and local.version is newest else None
 
+    @property
+    def last_stored(self) -> Weights | None:
+        """Any thread may read it, until it raises `DamagedBlockError` for having been replaced."""
+        return self._store.applied
+
     def may_go_back_to(self, step: int) -> bool:
         """Whether workers may hold this step or a later one. Any thread may ask."""
         if newest := self._core.history.newest:

@@ -127,9 +127,9 @@ class _PublisherBase(NodeHandle):
         if isinstance(source, str | os.PathLike):
             self._running()
             self._pipeline.raise_failure()
-            return self._accept(
-                job_for(Path(source), checked_step(step), self._sources), new_layout
-            )
+            last = None if new_layout or self._new_layout else self._producer.last_stored
+            job = job_for(Path(source), checked_step(step), self._sources, last)
+            return self._accept(job, new_layout)
         with self.begin(step, new_layout=new_layout) as handover:
             handover.add(source)
         return handover.publication

@@ -151,14 +151,15 @@ class TensorSource:
             cast, pairs = reader.cast_for(self._given_files), self._untier.pairs(source)
             if is_whole:
                 live = dict(pairs := list(pairs))
-        pairs = self._steps.through(pairs, are_summed=is_whole)
-        if transform := reader.transform:  # which may refill a buffer of its own
-            pairs = (pair for name, array in pairs for pair in transform(name, array))
-        with stillness.standing_still(live, self._threads):
+        with stillness.standing_still(live, self._threads) as sums:
+            pairs = self._steps.through(pairs, live, sums)
+            if transform := reader.transform:  # which may refill a buffer of its own
+                pairs = (pair for name, array in pairs for pair in transform(name, array))
             tensors = ((Tensor(*pair), cast) for pair in pairs)
             self._capture.add(tensors, are_lasting=is_whole and not transform)
 
     def finish(self) -> tuple[Weights, Listing]:
+        self._steps.finish()
         weights = self._capture.finish()
         files = self._model_files | self._given_files
         return weights, self._reader.listing_for(weights.layout, files, self._file_name)

@@ -1,7 +1,7 @@
 """Versions that must not replace the last: those that are only part of a model."""
 
-import math
 import re
+from collections.abc import Sequence
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.files.listing import Listing
@@ -11,6 +11,7 @@ from pulsecast.node.tensors import blueprint, configs, ties
 from pulsecast.node.tensors.modules import OBSOLETE
 
 LISTED_TENSORS = 20  # in an error
+_DRAFTS = re.compile(rb"nextn|mtp")  # layers that predict ahead are numbered on from the last
 _OR_SAY_SO = "If that is meant, give new_layout=True, or --new-layout"
 
 
@@ -31,7 +32,8 @@ def check_against_last(last: Listing, listing: Listing) -> None:
         return  # its config vouches for its shapes
     for name in sorted(before.keys() & after.keys()):
         old, new = before[name].shape, after[name].shape
-        if math.prod(new) < math.prod(old):
+        was, now = _squeezed(old), _squeezed(new)
+        if len(now) < len(was) or any(a < b for a, b in zip(now, was, strict=False)):
             raise CheckpointError(
                 f"tensor {name!r} was {list(old)} and is now {list(new)}, as one rank's part of "
                 f"it would be. {_OR_SAY_SO}"
@@ -40,15 +42,19 @@ def check_against_last(last: Listing, listing: Listing) -> None:
 
 def check_against_config(listing: Listing) -> None:
     """Raises `CheckpointError` if its tensors are not those of the model that its config makes."""
-    wanted = blueprint.of(listing.contents.get("config.json", b""))
+    wanted = blueprint.of(config := listing.contents.get("config.json", b""))
     given = {name: spec for name, spec in listing.layout.tensors.items() if "/" not in name}
     for name, spec in given.items():
-        shape, is_packed = wanted.shapes.get(name), not DTYPES[spec.dtype].exponent_bits
-        if shape is not None and not is_packed and math.prod(shape) != math.prod(spec.shape):
+        shapes, is_packed = wanted.shapes.get(name), not DTYPES[spec.dtype].exponent_bits
+        if shapes and not is_packed and _squeezed(spec.shape) not in map(_squeezed, shapes):
             raise CheckpointError(
-                f"tensor {name!r} is {list(spec.shape)}, but the config makes it {shape}; if it "
-                f"is one rank's part, use `ShardedPublisher`. {_OR_SAY_SO}"
+                f"tensor {name!r} is {list(spec.shape)}, but the config makes it {shapes[0]}; if "
+                f"it is one rank's part, use `ShardedPublisher`. {_OR_SAY_SO}"
             )
+    if (surplus := wanted.surplus(given.keys())) and not _DRAFTS.search(config):
+        raise CheckpointError(
+            f"this version has more layers than its config makes: {_some(surplus)}. {_OR_SAY_SO}"
+        )
     if lacking := wanted.lacking(given.keys()):
         raise CheckpointError(
             f"this version lacks tensors of the model that its config makes: {_some(lacking)}. "
@@ -58,15 +64,20 @@ def check_against_config(listing: Listing) -> None:
 
 def check_head(listing: Listing, weights: Weights, table: BlockTable) -> None:
     """An engine that is told of a tie passes over the head, and uses the embeddings."""
-    if not configs.is_tied(configs.parse(listing.contents.get("config.json"))):
+    if not (pair := ties.head_and_embeddings(listing.layout)):
         return
-    if (pair := ties.head_and_embeddings(listing.layout)) and not ties.are_equal(
-        weights, table, *pair
-    ):
+    is_tied = configs.parse(config := listing.contents.get("config.json", b"")).get(configs.TIED)
+    if is_tied is None:  # so its class decides
+        is_tied = pair in blueprint.of(config).ties
+    if is_tied and not ties.are_equal(weights, table, *pair):
         raise CheckpointError(
             f"the config ties {pair[0]!r} to {pair[1]!r}, but they differ; set its "
             "tie_word_embeddings to false"
         )
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _some(names: set[str]) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from pulsecast.codec.errors import CheckpointError, DamagedBlockError, IncompleteCheckpointError
+from pulsecast.codec.errors import CheckpointError, IncompleteCheckpointError
 from pulsecast.codec.files import trainers, writing, zeros
 from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.codec.files.discover import STEP_FOLDER
@@ -178,7 +178,7 @@ class Watcher:
             if writing.has_holes(model.path / name):
                 raise IncompleteCheckpointError(f"parts of {name} have not been written")
         if not _is_marked_finished(seen.stamps):
-            self._check_filled(model, quiet_s)
+            check_filled(model, self._last_weights, is_patient=quiet_s < DOUBT_S)
         doubts = sorted((last_files or set()) - listing.contents.keys())
         doubts += sorted(self._last_tensors - listing.layout.tensors.keys())[:1]
         doubts += ["config.json"] * (last_files is None and not has_config)
@@ -188,17 +188,6 @@ class Watcher:
             raise IncompleteCheckpointError(f"it lacks {doubts[0]}")
         if doubts and last_files is not None:
             log.warning("%s still lacks %s; taking it as it is", path.name, doubts[0])
-
-    def _check_filled(self, model: Checkpoint, quiet_s: float) -> None:
-        advice = f"; if that is meant, put a file named {FINISHED} beside it"
-        if blank := zeros.blank_file(model):
-            raise IncompleteCheckpointError(f"{blank} has only zeros for weights{advice}")
-        try:
-            found = zeros.suspect(model, self._last_weights)
-        except DamagedBlockError:  # the last version's, so it has nothing to say
-            found = zeros.suspect(model, None)
-        if found and (found.is_sure or quiet_s < DOUBT_S):
-            raise IncompleteCheckpointError(f"{found.name!r} has zeros in place of weights{advice}")
 
     def _look(self) -> None:
         now, folders = time.monotonic(), checkpoint_folders(self._run_dir)
@@ -232,6 +221,13 @@ class Watcher:
                 continue
             self._misnamed.add(path)
             log.warning("passing over %s: %s", path.name, advice)
+
+
+def check_filled(model: Checkpoint, last: Weights | None, is_patient: bool = False) -> None:
+    if (found := zeros.find(model, last)) and (found.is_sure or is_patient):
+        raise IncompleteCheckpointError(
+            f"{found.cause}; if that is meant, put a file named {FINISHED} beside it"
+        )
 
 
 def _is_marked_finished(stamps: Stamps) -> bool:

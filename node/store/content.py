@@ -7,15 +7,16 @@ from pathlib import Path
 import msgspec
 
 from pulsecast.codec.errors import MALFORMED, CheckpointError, PatchError, PortableError
-from pulsecast.codec.files.listing import Listing
+from pulsecast.codec.files.listing import WEIGHTS_SUFFIX, Listing
 from pulsecast.codec.model.table import BlockTable, digest
 from pulsecast.codec.patch.container import Patch
 from pulsecast.node.store.byte_stores import ByteStore, DiskByteStore, MemoryByteStore
+from pulsecast.node.store.weights import VersionFolder
 from pulsecast.protocol.core import Saved
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.identity import PeerId
 from pulsecast.protocol.messages import BLOB_PART_BYTES, WantBlob
-from pulsecast.protocol.records import Version
+from pulsecast.protocol.records import Manifest, Version
 
 
 class LostError(PortableError):
@@ -156,3 +157,19 @@ class ContentStore:
                 continue
             mask |= 1 << index
         return mask
+
+
+def has_signed_files(state_dir: Path, folder: VersionFolder) -> bool:
+    """Whether a folder's side files and headers are those of its manifest, if that is stored."""
+    for path in (state_dir / "manifests").glob("*"):
+        try:
+            encoded = msgspec.msgpack.decode(path.read_bytes(), type=tuple[bytes, bytes])[1]
+            manifest = msgspec.msgpack.decode(encoded, type=Manifest)
+        except (OSError, *MALFORMED):
+            continue
+        for file in manifest.files if (manifest.epoch, manifest.sequence) == folder.order else ():
+            with (folder.path / file.name).open("rb") as stored:
+                is_header = file.name.endswith(WEIGHTS_SUFFIX)
+                if digest(stored.read(file.blob_bytes + (not is_header))) != file.blob:
+                    return False
+    return True

@@ -53,6 +53,13 @@ def adapter_tensors(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     return {prefix + name: tensor for name, tensor in found.items()}
 
 
+def prompt_table(model: Any) -> dict[str, Any]:
+    """Where a learned prompt lives, if it is kept as it is saved. PEFT saves a computed copy."""
+    name, config = active_config(model)
+    weights = [*model.prompt_encoder[name].parameters()] if config.is_prompt_learning else []
+    return {"prompt_embeddings": weights[0]} if len(weights) == 1 else {}
+
+
 def _saves_embeddings(model: Any, config: Any) -> bool:
     """PEFT's own choice, without the request to the model hub that it would make for it."""
     if not getattr(config, "trainable_token_indices", None) and any(

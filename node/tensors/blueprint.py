@@ -18,6 +18,7 @@ import msgspec
 from pulsecast.node.tensors import configs, modules
 
 LOOKUP_S = 300.0  # importing transformers from a network file system can take minutes
+_LAYER = re.compile(r"(.*?\.)\d+\.")
 
 log = logging.getLogger("pulsecast")
 
@@ -25,9 +26,9 @@ log = logging.getLogger("pulsecast")
 class Blueprint(msgspec.Struct):
     """Empty as far as it is not known."""
 
-    shapes: dict[str, list[int]] = {}  # by saved names, and by live ones
+    shapes: dict[str, list[list[int]]] = {}  # by saved names, and by live ones, which may be both
     namings: list[set[str]] = []  # each of those two sets
-    ties: dict[str, str] = {}  # of which a checkpoint need have only one end
+    ties: list[tuple[str, str]] = []  # an alias and its owner, of which a checkpoint needs one
     optional: str = "(?!)"  # a pattern for names that may be there or not
     fp32: dict[str, set[str]] = {}  # for each dtype that it may be cast to
     problem: str | None = None
@@ -35,11 +36,24 @@ class Blueprint(msgspec.Struct):
     def lacking(self, given: Set[str]) -> set[str]:
         """Nothing, if these names follow some other scheme."""
         given = {name for name in given if not re.search(self.optional, name)}
-        present = given | {owner for alias, owner in self.ties.items() if alias in given}
-        present |= {alias for alias, owner in self.ties.items() if owner in present}
+        tops = {name.partition(".")[0] for name in self.shapes}
+        inside = {name for name in given if name.partition(".")[0] in tops}
+        given = inside if 2 * len(inside) > len(given) else given  # a value head is no scheme
+        present = given | {owner for alias, owner in self.ties if alias in given}
+        present |= {alias for alias, owner in self.ties if owner in present}
         found = (names - present for names in self.namings if given and given <= names)
         return {
             name for name in min(found, key=len, default=()) if not re.search(self.optional, name)
+        }
+
+    def surplus(self, given: Set[str]) -> set[str]:
+        """Those in layers past its last."""
+        layers = {found[0] for name in self.shapes if (found := _LAYER.match(name))}
+        return {
+            name
+            for name in given
+            if (found := _LAYER.match(name)) and not re.search(self.optional, name)
+            if found[0] not in layers and f"{found[1]}0." in layers
         }
 
 
@@ -113,14 +127,15 @@ def _look_up(config: bytes) -> Blueprint:
     fp32 = {target: fp32_names(model, state, target) for target in ("BF16", "F16")}
     if fields.get("auto_map") or fields.get("quantization_config"):  # its tensors are its own
         return Blueprint(fp32=fp32)
-    saved = modules.saved_shapes(model, state)[0]
+    saved, renamed = modules.saved_shapes(model, state)
+    ties, saved_as = modules.tied_names(model), {live: name for name, live in renamed.items()}
     attributes = "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"
     optional = [pattern for name in attributes for pattern in getattr(model, name, None) or ()]
     return Blueprint(
-        shapes={name: list(tensor.shape) for name, tensor in (state | saved).items()},
+        shapes={n: [list(t[n].shape) for t in (saved, state) if n in t] for n in state | saved},
         namings=[set(saved), set(state)],
-        ties=modules.tied_names(model),
-        optional="|".join([*optional, *modules.OBSOLETE]),
+        ties=[*ties.items(), *((saved_as.get(a, a), saved_as.get(b, b)) for a, b in ties.items())],
+        optional="|".join([*optional, *modules.OBSOLETE, r"\bpooler\."]),
         fp32=fp32,
     )
 

@@ -141,7 +141,8 @@ class Untier:
         ties: Collection[str] = ()
         if holds_all(source):
             tensors = list(tensors)
-            ties = find_ties([tensor for tensor, _ in tensors])
+            heads_last = sorted((t for t, _ in tensors), key=lambda t: "lm_head." in t.spec.name)
+            ties = find_ties(heads_last)  # engines pass over a tied head
         for tensor, array in tensors:
             if tensor.spec.name not in ties and not self._comes_again(tensor):
                 yield modules.plain_name(tensor.spec.name), array

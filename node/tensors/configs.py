@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+TIED = "tie_word_embeddings"
 # These change a model's answers, and no tensor's shape shows them.
 ARITHMETIC = re.compile(
     r"rope_(theta|type)|^(partial_rotary_)?factor$|_eps(ilon)?$|^hidden_act|^activation_function"
     r"|softcap|_scal(e|ar|ing_factor)$|_multiplier$|^sliding_window$|_heads$|^head_dim$"
-    r"|^num_experts_per_tok$|^norm_topk_prob$"
+    r"|^num_experts_per_tok$|^norm_topk_prob$|^layer_types$|^original_max_position_embeddings$"
+    r"|^(attention|long|short|low_freq|high_freq)_factor$|^beta_(fast|slow)$|^mscale|^mrope_"
 )
 ARITHMETIC_AND_SIZES = re.compile(
     rf"{ARITHMETIC.pattern}|(hidden|intermediate|vocab)_size$|^num_hidden_layers$|_experts$"
@@ -33,7 +35,7 @@ def as_json(value: object) -> object:
 
 
 def is_tied(config: Mapping[str, Any]) -> bool:
-    return config.get("tie_word_embeddings") is True
+    return config.get(TIED) is True
 
 
 def difference(
@@ -55,5 +57,14 @@ def _settings(
         if isinstance(value, dict) and "quant" not in key:
             is_rotary = key in ("rope_parameters", "rope_scaling")
             yield from _settings(value, keys, path if is_rotary else f"{path}{key}.")
-        elif isinstance(value, str | int | float) and keys.search(str(key)):
-            yield f"{path}{key}", value
+        elif not keys.search(str(key)):
+            continue
+        elif key == "layer_types" and isinstance(value, list):  # whose other names vary
+            yield (
+                f"{path}sliding layers",
+                [n for n, kind in enumerate(value) if "slid" in str(kind)],
+            )
+        elif key == "sliding_window":
+            yield f"{path}{key}", (config.get("use_sliding_window") is not False and value) or None
+        elif value is not None or "softcap" in key:  # or else a class fills it in
+            yield f"{path}{key}", as_json(value)

@@ -47,14 +47,19 @@ def side_stream(device: Any, after: Any = None) -> Iterator[None]:
 
 
 def on_this_stream(work: Callable[[], Result]) -> Callable[[], Result]:
-    """`work` for another thread, where it comes after what this one has queued on its device."""
-    libraries = (getattr(sys.modules.get("torch"), kind, None) for kind in STREAMED)
+    """`work` for another thread, in this one's grad mode and after what it has queued."""
+    if (torch := sys.modules.get("torch")) is None:
+        return work
+    is_inference, has_grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    libraries = (getattr(torch, kind, None) for kind in STREAMED)
     streams = [
         (each, each.current_stream()) for each in libraries if each and each.is_initialized()
     ]
 
     def run() -> Result:
         with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(is_inference))
+            stack.enter_context(torch.set_grad_enabled(has_grad))
             for library, stream in streams:
                 library.set_device(stream.device)
                 stack.enter_context(library.stream(stream))

@@ -1,5 +1,6 @@
 """Whether a live model would compute what the trainer's does, once it has a version's weights."""
 
+import math
 import re
 from typing import Any
 
@@ -12,6 +13,7 @@ _IMMATERIAL = re.compile(
     r"dropout|init|path|revision|version|inference_mode|task_type|auto_mapping|fan_in_fan_out"
     r"|target_|exclude_|layers_|modules_to_save|_config$|^megatron|^r$|^rank_pattern$|^bias$"
 )
+_REWRITES_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga")  # of `init_lora_weights`
 
 
 def check(target: Any, listing: Listing) -> None:
@@ -49,12 +51,29 @@ def _check_adapter(model: Any, listing: Listing) -> None:
             f"this version is the adapter {named!r}, and the model's active one is {active!r}; "
             f"activate {named!r} with `set_adapter`"
         )
+    for name, layer in model.named_modules():
+        if _is_turned_down(layer, active):
+            raise CheckpointError(
+                f"the adapter is disabled or rescaled in {name!r}; undo that first, or if it is "
+                "meant, apply the update to the adapter's tensors"
+            )
     live = config.to_dict()
     for key in sorted(given.keys() & live.keys()):
-        if not _IMMATERIAL.search(key) and (given[key] or None) != (
-            configs.as_json(live[key]) or None
-        ):
+        starts_apart = key == "init_lora_weights" and _REWRITES_BASE.search(
+            f"{given[key]} {live[key]}"
+        )
+        is_same = (given[key] or None) == (configs.as_json(live[key]) or None)
+        if not is_same and (starts_apart or not _IMMATERIAL.search(key)):
             raise CheckpointError(
                 f"{key!r} is {given[key]!r} in the version's adapter, but {live[key]!r} in the "
                 "model's; build it from the version's adapter_config.json"
             )
+
+
+def _is_turned_down(layer: Any, adapter: str) -> bool:
+    fields = vars(layer)
+    if type(layer).__module__ == "peft.tuners.lora.layer" and adapter in fields.get("scaling", ()):
+        rank = layer.r[adapter] ** (0.5 if layer.use_rslora.get(adapter) else 1)
+        if not math.isclose(layer.scaling[adapter], layer.lora_alpha[adapter] / rank):
+            return True
+    return bool(fields.get("_disable_adapters"))

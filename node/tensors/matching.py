@@ -101,7 +101,9 @@ class Match:
         _check_not_copies(target, live)
         is_whole = 2 * len(live.keys() & self._layout.tensors.keys()) > len(live)
         if adapters.saves_as_adapter(self._model) and not is_whole:
-            return adapters.adapter_tensors(self._model, live)
+            live = adapters.adapter_tensors(self._model, live) | adapters.prompt_table(self._model)
+            if self._writes:
+                _check_not_copies(target, live)
         return live
 
     def _find(self, live: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

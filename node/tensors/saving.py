@@ -14,6 +14,8 @@ from pulsecast.codec.model.arrays import Tensor
 from pulsecast.node.errors import NodeError
 from pulsecast.node.tensors import adapters, modules, replicas
 
+_HEAD = re.compile(r"head|predictions\.decoder|embed_out|output_projection|proj_out")
+
 
 class SavedModule:
     """What a module's checkpoint would hold. Making one checks its tensors, and copies none."""
@@ -110,9 +112,10 @@ class SavedModule:
 
     def _has_own_head(self) -> bool:
         """Whether a merge or `to_empty` has parted a tie, which an engine would make again."""
-        return any(
-            a in self.state and b in self.state and "head" in a for a, b in self._ties.items()
-        )
+        return self._is_head_parted(self.state)
+
+    def _is_head_parted(self, kept: Container[str]) -> bool:
+        return any(a in kept and b in kept and _HEAD.search(a) for a, b in self._ties.items())
 
     def _read(self, name: str) -> Any:
         return self._merger.read(name) if self._merger else modules.gathered(self.state[name])
@@ -130,6 +133,8 @@ class SavedModule:
             owner = first.setdefault(key if math.prod(modules.whole_shape(tensor)) else name, name)
             if owner == name or (modules.is_pretrained(self.model) and name not in self._ties):
                 kept.add(name)
+        if modules.is_pretrained(self.model) and self._is_head_parted(kept):
+            return state  # its config will declare no tie at all
         return {name: tensor for name, tensor in state.items() if name in kept}
 
 

@@ -10,6 +10,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pulsecast.codec.errors import CheckpointError
@@ -19,6 +20,14 @@ from pulsecast.node.tensors import checksums, modules
 Key = TypeVar("Key")
 
 _open: "weakref.WeakSet[StepWatch]" = weakref.WeakSet()
+
+
+@dataclass(eq=False)
+class _Summed:
+    name: str
+    reference: weakref.ref[Any]
+    place: object
+    checksum: int
 
 
 @contextlib.contextmanager
@@ -35,32 +44,39 @@ class StepWatch:
     """For tensors that come one after another, and may be gone or refilled by the time of the last.
 
     It notices an optimizer's step on any that has come, if another then follows. Parameters are
-    no buckets, so those that come one by one are also summed.
+    no buckets, so their sums are kept as well.
     """
 
     def __init__(self) -> None:
         self._names: dict[int, str] = {}  # by address
         self._stepped: str | None = None
+        self._earlier: list[_Summed] = []
+        self._last: list[_Summed] = []  # of the last call
         if "torch" in sys.modules:
             _watch_optimizers()
             _open.add(self)
 
     def through(
-        self, pairs: Iterable[tuple[str, Any]], are_summed: bool
+        self, pairs: Iterable[tuple[str, Any]], live: Mapping[Any, Any], sums: Mapping[Any, int]
     ) -> Iterator[tuple[str, Any]]:
-        parameters = []
+        """`live` has the tensors if they all exist at once, and are summed by `standing_still`."""
+        self._earlier += self._last
+        self._last = [_summed(key, live[key], sums[key]) for key in sums if _is_weight(live[key])]
         for name, array in pairs:
             if self._stepped:
                 raise _torn(self._stepped)
             with contextlib.suppress(AttributeError, RuntimeError):  # it has no memory in torch
                 self._names[array.data_ptr()] = name
-            if not are_summed and modules.is_instance(array, "torch.nn", "Parameter"):
-                parameters.append((name, weakref.ref(array), _state_of(array)))
+            if not live and _is_weight(array):
+                self._last += [_summed(name, array, s) for s in _sums({0: array}, 1).values()]
             yield name, array
-        for name, reference, (address, found) in parameters:
-            now = _state_of(reference())
-            if now[0] == address and now[1] and now[1] != found:  # or else it has been offloaded
-                raise _torn(name)
+        if not live:
+            _require_unchanged(self._last)
+
+    def finish(self) -> None:
+        """A step after the last tensor has done no harm."""
+        if not self._stepped:
+            _require_unchanged(self._earlier)
 
     def stepped(self, addresses: list[int]) -> None:
         names = (self._names.get(address) for address in addresses if address)
@@ -81,9 +97,29 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(stepped)
 
 
-def _state_of(parameter: Any) -> tuple[int | None, dict[int, int]]:
-    found = _sums({0: parameter}, 1)
-    return modules.local_part(parameter).data_ptr() if found else None, found
+def _is_weight(array: Any) -> bool:
+    return modules.is_instance(array, "torch.nn", "Parameter")
+
+
+def _summed(name: str, parameter: Any, checksum: int) -> _Summed:
+    return _Summed(name, weakref.ref(parameter), _place_of(parameter), checksum)
+
+
+def _place_of(parameter: Any) -> object:
+    part = modules.local_part(parameter)
+    return part.data_ptr(), part.shape
+
+
+def _require_unchanged(parameters: list[_Summed]) -> None:
+    """Those that have moved were offloaded, or gathered only for the hand-over."""
+    there = {
+        each: parameter
+        for each in parameters
+        if (parameter := each.reference()) is not None and _place_of(parameter) == each.place
+    }
+    for each, found in _sums(there, 1).items():
+        if found != each.checksum:
+            raise _torn(each.name)
 
 
 def _sums(arrays: Mapping[Key, Any], threads: int) -> dict[Key, int]:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import subprocess
 import threading
 import urllib.error
 import urllib.request
@@ -262,6 +263,43 @@ def test_by_default_no_request_is_turned_away_or_aborted(fleet, engine):
     assert sglang.bodies["/pause_generation"] == {"mode": "retract"}
     assert not sglang.bodies["/update_weights_from_disk"]["abort_all_requests"]
     assert "/health" not in sglang.routes and not sglang.paused
+
+
+def test_sglang_that_may_lose_its_weights_unseen_is_refused(fleet, engine):
+    engine.answers["/server_info"] = lambda: {"enable_memory_saver": True}
+    node = fleet.worker("node", fleet.publisher().invite, "--sglang", engine.url)
+    fleet.train(1)
+    node.until(lambda: "without --enable-memory-saver" in node.log)
+    node.stop()
+    assert (engine.weights, engine.paused) == ("base", False)
+
+
+def test_a_node_that_stops_lets_sglang_finish_and_go_on(fleet, engine):
+    node = serving(fleet, engine, "--sglang")
+
+    def stop_meanwhile():
+        node.popen.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            node.popen.wait(2)
+        return {}
+
+    engine.answers["/update_weights_from_disk"] = stop_meanwhile
+    fleet.train(2)
+    node.popen.wait(60)
+    assert not engine.paused
+
+
+@pytest.mark.parametrize("flag", ["--vllm", "--sglang"])
+def test_the_next_node_puts_no_adapter_on_a_half_loaded_model(fleet, engine, flag):
+    engine.refusals = 10**6
+    node = fleet.worker("node", fleet.publisher("--new-layout").invite, flag, engine.url)
+    fleet.train(1)
+    node.until(lambda: "failed" in node.log)
+    node.stop()
+    save_adapter(fleet, 2)
+    node.start()
+    node.until(lambda: "base model is half loaded" in node.log)
+    assert engine.paused
 
 
 def test_a_sleeping_server_is_left_alone_and_reloaded_when_it_wakes(fleet, engine):

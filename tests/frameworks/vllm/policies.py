@@ -11,7 +11,8 @@ from tests.integrations.tiny import SIZES, tokenizer_of
 PROMPT = [*range(100, 164)]
 NOISE = 0.03  # bf16 gives about 0.01, and one step 0.1 or more
 VOCABULARY = 49152  # a head this large goes to another CPU kernel than the small layers do
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+# Each token takes all, since a rounding can tip a router's choice, which looks like a stale weight.
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
 WITHOUT_PLUG_IN = {"VLLM_PLUGINS": ""}
 FAULTY = "--worker-extension-cls", "tests.frameworks.vllm.faults.Faults"
 

@@ -45,9 +45,8 @@ def test_repacked_layers_leave_the_rest_in_place_and_no_request_is_lost(
             (answer,) = server.ask_workers("log_probabilities", tokens=PROMPT)
             assert gap(answer, expected_of(model)) < NOISE < gap(answer, before) / 2
             full_loads.append(server.log.read_text().count("direct reload:"))
-        assert (
-            len(set(full_loads)) == 1 and bool(full_loads[0]) == is_plain
-        )  # all for the first version
+        assert len(set(full_loads)) == 1  # all were for the first version
+        assert bool(full_loads[0]) == is_plain
         log = server.log.read_text()
         assert "cannot be changed in place" in log
         for sign in ("cannot test", "does not follow", "wants every tensor", "mode=wait"):

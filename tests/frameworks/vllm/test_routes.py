@@ -24,15 +24,17 @@ EXTENSION = "--worker-extension-cls", "pulsecast.integrations.vllm.WorkerExtensi
 @pytest.mark.parametrize(
     ("kind", "is_tied", "ranks", "store"),
     [
-        ("qwen2", False, 1, "memory"),
-        ("llama", True, 2, "disk"),
-        ("qwen3_moe", True, 1, "disk"),
-        ("qwen3_moe", False, 2, "memory"),
+        ("qwen2", False, "-tp=1", "memory"),
+        ("llama", True, "-tp=2", "disk"),
+        ("qwen3_moe", True, "-tp=1", "disk"),
+        ("qwen3_moe", False, "-tp=2", "memory"),
+        ("qwen2", True, "-pp=2", "memory"),
+        ("gemma2", True, "-tp=1", "memory"),  # whose embeddings are its head
     ],
 )
 def test_in_place(fleet, publisher, kind, is_tied, ranks, store):
     model = policy(kind, is_tied)
-    with server_on(model, fleet.root, "-tp", ranks) as server:
+    with server_on(model, fleet.root, *ranks.split("=")) as server:
         node = fleet.worker("node", publisher.invite, "--vllm", server.url, "--store", store)
         assert_follows(server, publisher, node, model, (0.02, 0.02, 0.3, 0.02))
         log = server.log.read_text()
@@ -65,7 +67,8 @@ def test_by_reloading_with_the_worker_extension(fleet, publisher):
 
 def test_by_reloading_every_replica_of_a_data_parallel_server(fleet, publisher):
     model = policy("llama", is_tied=True)
-    with server_on(model, fleet.root, "-dp", 2, "--api-server-count", 1) as server:
+    options = "-dp", 2, "--api-server-count", 1, "--load-format", "dummy"
+    with server_on(model, fleet.root, *options) as server:
         node = fleet.worker("node", publisher.invite, "--vllm", server.url)
         assert_follows(server, publisher, node, model, (0.02, 0.02))
         for _ in range(6):  # they take turns

@@ -11,12 +11,18 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from pulsecast.codec import CheckpointError, IncompleteCheckpointError, version_hash
+from pulsecast.codec import (
+    CheckpointError,
+    IncompleteCheckpointError,
+    hash_checkpoint,
+    version_hash,
+)
 from pulsecast.codec.files import trainers
 from pulsecast.codec.model.arrays import ArrayWeights
 from pulsecast.codec.model.table import BlockTable
+from pulsecast.node import BlockingPublisher
 from pulsecast.node.publish import watcher
-from tests.fleet import published, until
+from tests.fleet import LOOPBACK, published, until
 from tests.models import Trainee, save
 
 WEIGHTS = Trainee(rows=8).weights()
@@ -157,6 +163,9 @@ def test_a_restored_run_folder_does_not_take_the_fleet_back(fleet):
     assert publisher.step == 2
 
 
+ZERO_AT_FIRST = "q.lora_B.weight", "k.oft_R.weight", "b"
+
+
 def with_zeros(folder, first_share, last_share):
     """As a writer leaves a file that it has given its size, and has filled only in part."""
     data = (path := folder / "model.safetensors").read_bytes()
@@ -186,7 +195,7 @@ def test_zeros_with_nothing_to_compare_are_doubted_for_a_while(watching, tmp_pat
 
 
 def test_zeros_that_are_meant_are_taken(watching, tmp_path):
-    zeroed = WEIGHTS | {name: np.zeros((8, 320), np.float16) for name in ("q.lora_B.weight", "b")}
+    zeroed = WEIGHTS | {name: np.zeros((8, 320), np.float16) for name in ZERO_AT_FIRST}
     save(zeroed, tmp_path / "run/step_1")
     last = ArrayWeights(zeroed | {"q.lora_B.weight": WEIGHTS["layers.0.weight"]})
     assert until(lambda: watching.poll(last=last), 5).step == 1
@@ -202,6 +211,19 @@ def test_publish_refuses_a_blank_file(tmp_path):
     with_zeros(folder := save(WEIGHTS, tmp_path / "step_1"), 0, 1)
     with pytest.raises(IncompleteCheckpointError, match="only zeros"):
         published(tmp_path / "state", folder)
+
+
+@pytest.mark.parametrize("is_adapter", [False, True])
+def test_publish_refuses_a_file_whose_end_is_zeros_unless_it_is_marked(tmp_path, is_adapter):
+    names = [f"{layer}.{'lora_B.' * is_adapter}weight" for layer in "ab"]
+    weights = dict.fromkeys(names, WEIGHTS["layers.0.weight"])
+    with BlockingPublisher(tmp_path / "state", listen=LOOPBACK) as publisher:
+        publisher.publish(save(weights, tmp_path / "step_1")).result()
+        with_zeros(folder := save(weights, tmp_path / "step_2"), 0.5, 1)
+        with pytest.raises(IncompleteCheckpointError, match="zeros in place of weights"):
+            publisher.publish(folder)
+        (folder / "STABLE").touch()
+        assert publisher.publish(folder).hash == hash_checkpoint(folder)
 
 
 def test_where_no_lease_is_granted_only_a_real_writer_is_waited_for(

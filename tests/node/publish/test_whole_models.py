@@ -86,6 +86,47 @@ def test_a_first_version_is_held_to_its_config(tmp_path):
         assert publisher.publish(state).hash == version_hash(state)
 
 
+def test_turned_tensors_more_layers_and_a_value_head_do_not_pass_for_the_model(tmp_path):
+    model, name = llama(), "model.layers.0.self_attn.k_proj.weight"
+    model.save_pretrained(tmp_path / "saved")
+    files = {"config.json": (tmp_path / "saved/config.json").read_bytes()}
+    state, value_head = model.state_dict(), {"v_head.weight": torch.ones(1, 128)}
+    with BlockingPublisher(tmp_path / "state", listen=LOOPBACK, files=files) as publisher:
+        for wrong, cause in (
+            (state | {name: state[name].T}, "but the config makes it"),
+            (state | {name: state[name].flatten()}, "but the config makes it"),
+            (state | {name.replace(".0.", ".2."): state[name] + 1}, "more layers than its config"),
+            ({n: t for n, t in state.items() if n != name} | value_head, "lacks tensors"),
+        ):
+            with pytest.raises(CheckpointError, match=cause):
+                publisher.publish(wrong)
+        assert publisher.publish(state | value_head).hash == version_hash(state | value_head)
+
+
+def test_a_tied_model_whose_tensors_are_renamed_as_they_are_saved(tmp_path):
+    vision = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(text_config=SIZES, vision_config=vision)
+    model = transformers.Gemma3ForConditionalGeneration(config)
+    model.save_pretrained(tmp_path / "saved")
+    for name, source in (("module", model), ("folder", tmp_path / "saved")):
+        folder = published(tmp_path / name, source)
+        assert hash_checkpoint(folder) == hash_checkpoint(tmp_path / "saved")
+
+
+def test_a_tie_keeps_the_embeddings_name_in_any_order(pair):
+    state = llama(tie_word_embeddings=True).state_dict()
+    weights = sent(pair, dict(sorted(state.items()))).weights()
+    assert weights.keys() == state.keys() - {"lm_head.weight"}
+
+
+def test_a_parted_head_among_other_ties(tmp_path):
+    sizes = {"vocab_size": 50, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
+    model = transformers.BartForConditionalGeneration(transformers.BartConfig(**sizes)).eval()
+    untie_by_hand(model)
+    loaded = type(model).from_pretrained(published(tmp_path, model))
+    torch.testing.assert_close(loaded(TOKENS).logits, model(TOKENS).logits, atol=1e-5, rtol=0)
+
+
 def test_a_resized_model_and_a_redundant_head_need_no_word(pair):
     model = llama(tie_word_embeddings=True)
     sent(pair, model)
@@ -200,12 +241,22 @@ def test_a_step_between_two_buckets_is_refused_and_another_models_is_not(pair):
         handover.add(pairs[8:])
 
 
+@pytest.mark.parametrize("bucket", [list, iter])
+def test_any_write_between_two_buckets_of_parameters_is_refused(pair, bucket):
+    pairs = [*(model := llama()).named_parameters()]
+    with pytest.raises(CheckpointError, match="was written to while"), pair[0].begin() as handover:
+        handover.add(bucket(pairs[:8]))
+        two_weights_through_numpy(model)
+        handover.add(bucket(pairs[8:]))
+
+
 def test_the_async_publish_leaves_its_loop_running_and_outlasts_a_cancel(tmp_path):
     has_ticked, read = threading.Event(), []
 
     def slowly():
         for name in "ab":
             assert has_ticked.wait(30)
+            assert not torch.is_grad_enabled()
             read.append(name)
             yield name, np.ones(4)
 
@@ -219,4 +270,5 @@ def test_the_async_publish_leaves_its_loop_running_and_outlasts_a_cancel(tmp_pat
                 await asyncio.wait_for(publisher.publish(slowly()), 0.05)
             assert read == [*"abab"]
 
-    asyncio.run(main())
+    with torch.no_grad():
+        asyncio.run(main())

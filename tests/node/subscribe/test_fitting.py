@@ -66,6 +66,48 @@ def test_an_adapter_of_another_strength(pair, other):
     )
 
 
+def test_an_adapter_that_is_turned_down_or_was_started_on_another_base(pair):
+    update, worker = sent(pair, adapted()), adapted(seed=1)
+    with worker.disable_adapter():
+        assert_refused(update, worker, "disabled or rescaled")
+    worker.model.model.layers[0].self_attn.q_proj.set_scale("default", 0.25)
+    assert_refused(update, worker, "disabled or rescaled")
+    assert_refused(sent(pair, adapted(init_lora_weights="pissa")), adapted(), "'init_lora_weights'")
+
+
+@pytest.mark.parametrize("kind", ["PromptTuning", "PrefixTuning", "PromptEncoder"])
+def test_a_learned_prompt_is_written_or_refused(pair, kind):
+    def prompted(seed):
+        base = model_of("tied")
+        torch.manual_seed(seed)
+        config = getattr(peft, f"{kind}Config")(task_type="CAUSAL_LM", num_virtual_tokens=4)
+        return peft.get_peft_model(base, config).eval()
+
+    update = sent(pair, trainer := prompted(0))
+    if kind == "PromptEncoder":  # which computes it, with weights that are not saved
+        with pytest.raises(CheckpointError, match="only a copy of 'prompt_embeddings'"):
+            update.apply_to(prompted(1))
+    else:
+        assert_takes(update, prompted(1), trainer)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"sliding_window": None},
+        {"final_logit_softcapping": None},
+        {"layer_types": ["full_attention"] * 2},
+    ],
+    ids=str,
+)
+def test_a_model_that_leaves_out_a_window_or_a_cap(pair, other):
+    trainer, worker = (
+        transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**SIZES, **config))
+        for config in ({}, other)
+    )
+    assert_refused(sent(pair, trainer), worker, "in the version's config")
+
+
 def test_an_adapter_of_another_name(pair):
     trainer, worker = adapted("math", "code"), adapted("math", "code", seed=1)
     assert_takes(sent(pair, trainer), worker, trainer)
