@@ -28,12 +28,13 @@ pytestmark = pytest.mark.skipif(not NEWEST.exists(), reason="run it by `make tes
 
 
 @pytest.mark.parametrize(
-    ("kind", "is_tied", "is_plain"), [("llama", True, False), ("qwen3_moe", False, True)]
+    ("kind", "is_tied", "is_plain"),
+    [("llama", True, False), ("llama", False, True), ("qwen3_moe", False, False)],
 )
 def test_repacked_layers_leave_the_rest_in_place_and_no_request_is_lost(
     fleet, publisher, kind, is_tied, is_plain
 ):
-    """With plain linear weights, as on a GPU, it reloads directly, and only experts are packed."""
+    """With plain weights it reloads directly. It runs Llama by its Transformers backend."""
     model, environment = policy(kind, is_tied), ON_NEWEST | {"IS_PLAIN": "1" * is_plain}
     with server_on(model, fleet.root, *ASKED_DIRECTLY, **environment) as server:
         assert server.call("/version")["version"] == "0.36.0"

@@ -22,19 +22,20 @@ EXTENSION = "--worker-extension-cls", "pulsecast.integrations.vllm.WorkerExtensi
 
 
 @pytest.mark.parametrize(
-    ("kind", "is_tied", "ranks", "store"),
+    ("kind", "is_tied", "option", "store"),
     [
         ("qwen2", False, "-tp=1", "memory"),
         ("llama", True, "-tp=2", "disk"),
         ("qwen3_moe", True, "-tp=1", "disk"),
         ("qwen3_moe", False, "-tp=2", "memory"),
         ("qwen2", True, "-pp=2", "memory"),
+        ("llama", True, "--model-impl=transformers", "memory"),
         ("gemma2", True, "-tp=1", "memory"),  # whose embeddings are its head
     ],
 )
-def test_in_place(fleet, publisher, kind, is_tied, ranks, store):
+def test_in_place(fleet, publisher, kind, is_tied, option, store):
     model = policy(kind, is_tied)
-    with server_on(model, fleet.root, *ranks.split("=")) as server:
+    with server_on(model, fleet.root, *option.split("=")) as server:
         node = fleet.worker("node", publisher.invite, "--vllm", server.url, "--store", store)
         assert_follows(server, publisher, node, model, (0.02, 0.02, 0.3, 0.02))
         log = server.log.read_text()
