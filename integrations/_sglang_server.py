@@ -11,7 +11,6 @@ from pulsecast.integrations._servers import (
     HALF_LOADED,
     LOADING,
     PROBE_S,
-    QUICK_S,
     SLOW_S,
     NoSuchRouteError,
     RefusedError,
@@ -20,6 +19,8 @@ from pulsecast.integrations._servers import (
     label,
 )
 from pulsecast.node import Update
+
+LAST_LOAD_S = 1.0  # which is as long as a node that is told to stop can wait
 
 log = logging.getLogger("pulsecast")
 
@@ -59,7 +60,7 @@ class Sglang(Server):
 
     def release(self) -> None:
         """It keeps the lock, so that no load begins as the node ends."""
-        if not self._loading.acquire(timeout=QUICK_S):
+        if not self._loading.acquire(timeout=LAST_LOAD_S):
             log.warning("%s is still loading, and stays paused until a node loads it", self.name)
         self._let_go_if_untouched()
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from pulsecast.codec.kernels.jit import inlined, kernel, signed, unsigned
+from pulsecast.codec.kernels.jit import inlined, kernel, prefetch, signed, unsigned
 from pulsecast.codec.kernels.scan import Array
 
 ROW_BITS = 12  # so that the keys stay in the nearest cache
 ROW = 1 << ROW_BITS
+RUN, AHEAD_BYTES = 256, 8192  # without prefetching, the sums and the memory wait for each other
 
 
 def multiplier(row: Any, seed: int) -> Any:
@@ -31,9 +32,13 @@ _multiplier = inlined(multiplier)
 def of_lanes(lanes: Array, keys: Array, seed: int) -> int:
     total = np.int64(0)
     for row in range((len(lanes) + ROW - 1) // ROW):
-        part, found = lanes[row * ROW : (row + 1) * ROW], 0
-        for column in range(len(part)):
-            found += signed(part[unsigned(column)]) * signed(keys[unsigned(column)])
+        found = 0
+        for start in range(row * ROW, min((row + 1) * ROW, len(lanes)), RUN):
+            for ahead in range(0, RUN * lanes.itemsize, 64):
+                prefetch(lanes, start + (AHEAD_BYTES + ahead) // lanes.itemsize)
+            part, some_keys = lanes[start : start + RUN], keys[start & ROW - 1 :]
+            for at in range(len(part)):
+                found += signed(part[unsigned(at)]) * signed(some_keys[unsigned(at)])
         total += found * _multiplier(row, seed)
     return signed(total)
 

@@ -1,5 +1,6 @@
 """Versions that must not replace the last: those that are only part of a model."""
 
+import math
 import re
 from collections.abc import Sequence
 
@@ -32,8 +33,7 @@ def check_against_last(last: Listing, listing: Listing) -> None:
         return  # its config vouches for its shapes
     for name in sorted(before.keys() & after.keys()):
         old, new = before[name].shape, after[name].shape
-        was, now = _squeezed(old), _squeezed(new)
-        if len(now) < len(was) or any(a < b for a, b in zip(now, was, strict=False)):
+        if math.prod(new) < math.prod(old):
             raise CheckpointError(
                 f"tensor {name!r} was {list(old)} and is now {list(new)}, as one rank's part of "
                 f"it would be. {_OR_SAY_SO}"

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import subprocess
 import threading
 import urllib.error
 import urllib.request
@@ -274,19 +273,21 @@ def test_sglang_that_may_lose_its_weights_unseen_is_refused(fleet, engine):
     assert (engine.weights, engine.paused) == ("base", False)
 
 
-def test_a_node_that_stops_lets_sglang_finish_and_go_on(fleet, engine):
+def test_a_node_that_stops_during_a_load_says_that_sglang_stays_paused(fleet, engine):
     node = serving(fleet, engine, "--sglang")
 
     def stop_meanwhile():
         node.popen.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            node.popen.wait(2)
+        node.popen.wait(60)
         return {}
 
     engine.answers["/update_weights_from_disk"] = stop_meanwhile
     fleet.train(2)
     node.popen.wait(60)
-    assert not engine.paused
+    assert engine.paused and "stays paused until a node loads it" in node.log
+    engine.answers.clear()
+    node.start()
+    node.until(lambda: not engine.paused)
 
 
 @pytest.mark.parametrize("flag", ["--vllm", "--sglang"])
