@@ -29,7 +29,7 @@ test: .venv/installed-dev $(if $(RELEASE_1),.release-1/installed) $(if $(CONDA),
 test-gpu: .venv/installed-dev
 	$(BIN)/pytest tests/node -k cuda -rs
 
-# Real servers, one at a time, for about 20 minutes.
+# Real servers, one at a time, for up to half an hour.
 test-vllm: .frameworks/vllm/installed .frameworks/vllm-newest/linked
 	env="$$PWD/.frameworks/vllm"; PATH="$$env/bin:$$PATH" NUMBA_CACHE_DIR="$$env/kernels" \
 	pytest --timeout 1200 tests/frameworks/vllm
