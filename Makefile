@@ -61,7 +61,7 @@ check-wheel: $(BIN)/uv
 	pip install --quiet --no-warn-conflicts protobuf==5.29.6; \
 	timeout 60 pulsecast node --dir state --bootstrap "$$(pulsecast init --dir first --listen $(LOOPBACK))" \
 		--listen $(LOOPBACK) 2>&1 | grep "libp2p needs protobuf"; \
-	pip install --quiet --no-warn-conflicts $$(python -m pulsecast.cli.needs); pulsecast demo --steps 1
+	pip install --quiet --no-warn-conflicts $$(python -m pulsecast.cli.needs); pulsecast demo --steps 2
 
 format: .venv/installed-dev
 	$(BIN)/ruff format .
