@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ from pulsecast.cli.options import PATH, option
 if TYPE_CHECKING:
     from pulsecast.integrations._engines import Engine
 
-STOP_S = 1.5  # so that a signal stops a node within 2 s, whatever it is doing
+STOP_S = 1.5  # so that a signal stops a node within 2 s
 
 log = logging.getLogger("pulsecast")
 
@@ -157,7 +157,7 @@ def node(
       pulsecast node --bootstrap invite --dir state --mirror s3://bucket/run --pin 400
     """
     logs.set_up(log_format, verbose)
-    with _until_signalled():
+    with _until_signalled() as last_calls:
         from pulsecast.cli.monitoring import serving
         from pulsecast.cli.progress import follow
         from pulsecast.codec.collector import spare_what_is_loaded
@@ -172,6 +172,7 @@ def node(
             serving(http, subscriber.status),
             Driver(subscriber, state_dir, engines) as driver,
         ):
+            last_calls.append(driver.release)
             spare_what_is_loaded()
             follow(subscriber, driver.arrived, with_bar=log_format == "text")
 
@@ -186,7 +187,7 @@ def _engines(given: dict[str, Any], state_dir: Path) -> "list[Engine]":
     if given["sglang"] and given["store"] == "memory":
         raise click.UsageError("SGLang loads from a folder, so it needs --store disk.")
     engines: list[Engine] = [Vllm(url, *how, state_dir) for url in given.pop("vllm")]
-    engines += [Sglang(url, *how) for url in given.pop("sglang")]
+    engines += [Sglang(url, *how, state_dir) for url in given.pop("sglang")]
     command = given.pop("on_update")
     return [*engines, Command(command)] if command else engines
 
@@ -196,14 +197,22 @@ def _chosen(given: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _until_signalled() -> Iterator[None]:
-    """SIGINT and SIGTERM are the normal ways to stop a node."""
+def _until_signalled() -> Iterator[list[Callable[[], None]]]:
+    """SIGINT and SIGTERM are the normal ways to stop a node. It waits for the calls in the list."""
+    last_calls: list[Callable[[], None]] = []
+
+    def leave() -> None:
+        try:
+            for call in last_calls:
+                call()
+        finally:
+            os._exit(0)
 
     def interrupt(*_: object) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
         # Compiling a kernel cannot be interrupted, and the store is safe against any exit.
-        deadline = threading.Timer(STOP_S, os._exit, [0])
+        deadline = threading.Timer(STOP_S, leave)
         deadline.daemon = True
         deadline.start()
         raise KeyboardInterrupt
@@ -211,6 +220,6 @@ def _until_signalled() -> Iterator[None]:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, interrupt)
     try:
-        yield
+        yield last_calls
     except KeyboardInterrupt:
         log.info("stopped")

@@ -53,9 +53,13 @@ class Driver:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.release()
+        self._host.__exit__()
+
+    def release(self) -> None:
+        """Stop driving, and leave each engine answering if that is safe. Any thread may call it."""
         for replica in self._replicas:
             replica.stop()
-        self._host.__exit__()
 
     def arrived(self, update: Update) -> None:
         self._current = update._local.version if update.folder else None

@@ -158,8 +158,6 @@ def _prove(
     The engine holds the version before and afterwards.
     """
     known.leave_to_the_loader(trial.test_loader(tensors))
-    if not trial.can_see:
-        return
     for attempt in range(NARROWINGS):
         if attempt:
             trial.alter(tensors)

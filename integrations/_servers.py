@@ -8,7 +8,9 @@ import contextlib
 import errno
 import json
 import re
+import secrets
 import socket
+import time
 import urllib.error
 import urllib.parse
 import urllib.request
@@ -17,6 +19,7 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
+from pulsecast.codec.files.durable import replace_link
 from pulsecast.codec.files.listing import MAX_BLOB_BYTES
 from pulsecast.codec.files.reading import read_whole
 from pulsecast.codec.model.table import digest
@@ -31,7 +34,10 @@ SLOW_S = 1800.0  # for rollouts to drain, or a large model to load
 MAX_ANSWER_BYTES = 16 << 20  # the metrics of many replicas take a few
 LOADING = "loading"  # the label of an engine whose weights may be of no version
 HALF_LOADED = "its base model is half loaded; restart it, or publish a whole model"
+ASK_S = 2.5  # for a server's owner to answer; it looks once a second
 _NODES_LABEL = re.compile(rf"-?\d+-[0-9a-f]{{16}}|{LOADING}")
+QUESTION = re.compile(r"asking-[0-9a-f]{8}-(.*)")  # a newcomer's label, around the one it found
+_TAKEN = "is driven by another node; a server takes one, so stop one of them and restart the other"
 
 
 class RefusedError(EngineError):
@@ -61,7 +67,9 @@ class Server(ABC):
     _ADAPTER_ROUTE: str
     _ADAPTER_HINT: str
 
-    def __init__(self, kind: str, url: str, api_key: str | None, adapter_name: str) -> None:
+    def __init__(
+        self, kind: str, url: str, api_key: str | None, adapter_name: str, state_dir: Path
+    ) -> None:
         parts = urllib.parse.urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
             raise NodeError(f"bad address for {kind}: expected a URL such as http://127.0.0.1:8000")
@@ -71,14 +79,22 @@ class Server(ABC):
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         self._claim = _claim(self._url, self.name)
+        self._state_dir = state_dir.expanduser().absolute()
+        self._adapters = self._state_dir / "adapters" / digest(self._url.encode()).hex()[:8]
+        # Both servers may read an adapter's path again at any time, so its shared name gets a link.
+        self._adapter_link = self._adapters.with_suffix(".current")
+        self._is_owner: bool | None = None  # None until it has asked
+        self._covered: str | None = None  # the label that its question has replaced
         self._config: dict[str, Any] | None = None  # that it started with; None until it is asked
         self._labels: set[str] = set()  # that this node may have left it with
         self._is_held = False  # it is paused until a load succeeds, since its weights are unknown
         self._is_torn = False  # its weights may be of two versions
-        self._has_served = False
+        self._is_paused = self._has_served = False
 
     def objection(self, update: Update, loaded: Update | None) -> str | None:
         found = self._look()
+        if self._is_owner is None:
+            self._ask_for_an_owner(found)
         if self._config is None:
             self._is_torn |= found == LOADING
             if self._is_torn or not _NODES_LABEL.fullmatch(found):  # its weights are no version
@@ -107,28 +123,73 @@ class Server(ABC):
 
     def _look(self) -> str:
         """Its label. If it has restarted, or someone else has loaded it, it is paused at once."""
+        if self._is_owner is False:
+            raise EngineError(f"it {_TAKEN}")
         try:
             found = self._label()
         except SilentError:
             self._config = None  # it may come back as another model
             raise
+        if question := QUESTION.fullmatch(found):
+            found = question[1]
+            if self._is_owner:
+                self._answer(found)
         self._is_torn &= found in (LOADING, *self._labels)  # or else it has restarted
         if self._labels and found not in self._labels:
-            if _NODES_LABEL.fullmatch(found):  # from another machine or container
-                raise EngineError(
-                    f"another node has labelled it {found}, and two must not drive one server; "
-                    "stop one, and restart the other"
-                )
+            if _NODES_LABEL.fullmatch(found):  # by one whose question it was too busy to answer
+                raise EngineError(f"it {_TAKEN}")
             self._hold()
             self._labels, self._config = set(), None
         return found
+
+    def _ask_for_an_owner(self, found: str) -> None:
+        """A node on another machine shares nothing with this one but the server's label.
+
+        So a newcomer pauses the server and changes the label. An owner changes it back, and
+        resumes the server. Of two newcomers, the one that asked last stays.
+        """
+        question = f"asking-{secrets.token_hex(4)}-{found}"
+        self._is_torn |= found == LOADING
+        self._hold()
+        self._covered, deadline = found, time.monotonic() + ASK_S
+        self._relabel(question)
+        while (is_unanswered := self._label() == question) and time.monotonic() < deadline:
+            time.sleep(ASK_S / 10)
+        if is_unanswered:
+            self._wait_for_the_engine()  # which an owner may be loading
+        self._is_owner, self._covered = is_unanswered and self._label() == question, None
+        if not self._is_owner:
+            self._is_held = self._is_torn = self._is_paused = False  # the owner resumes it
+            raise EngineError(f"it {_TAKEN}")
+        self._relabel(found)
+
+    def _answer(self, found: str) -> None:
+        self._relabel(found)
+        self._is_paused = True
+        if not (self._is_held or self._is_torn) and found in (self._labels or [found]):
+            self._let_go()
 
     def _hold(self) -> None:
         self._is_held = True
         self._pause()
 
+    def _relabel(self, text: str) -> None:
+        self._call("/update_weight_version", {"new_version": text, "abort_all_requests": False})
+
+    def _link_adapter(self, folder: Path) -> str | None:
+        """Returns the path that the server has for the adapter's shared name, if any."""
+        self._adapter_link.parent.mkdir(exist_ok=True)
+        replace_link(self._adapter_link, folder)
+        return self._path_of_adapter()
+
+    def _path_of_adapter(self) -> str | None:
+        models = self._call("/v1/models").get("data", ())
+        return next((m["root"] for m in models if m["id"] == self._adapter_name), None)
+
     def _let_go_if_untouched(self) -> None:
         """One that was paused only for its first version is left as it was found."""
+        if (covered := self._covered) is not None:
+            self._relabel(covered)
         if self._is_held and not (self._has_served or self._is_torn):
             self._let_go()
 
@@ -143,6 +204,10 @@ class Server(ABC):
     @abstractmethod
     def _describe(self) -> dict[str, Any]:
         """The config that it started with, as far as that can be had."""
+
+    @abstractmethod
+    def _wait_for_the_engine(self) -> None:
+        """Return once the engine behind the routes has done what it was asked before."""
 
     @abstractmethod
     def _pause(self) -> None: ...

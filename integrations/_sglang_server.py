@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+from pathlib import Path
 from typing import Any
 
 from pulsecast.integrations import _vetting
@@ -20,8 +21,6 @@ from pulsecast.integrations._servers import (
 )
 from pulsecast.node import Update
 
-LAST_LOAD_S = 1.0  # which is as long as a node that is told to stop can wait
-
 log = logging.getLogger("pulsecast")
 
 
@@ -30,9 +29,11 @@ class Sglang(Server):
 
     _ADAPTER_ROUTE, _ADAPTER_HINT = "/load_lora_adapter", "start SGLang with --enable-lora"
 
-    def __init__(self, url: str, pause_mode: str, api_key: str | None, adapter_name: str) -> None:
-        super().__init__("SGLang", url, api_key, adapter_name)
-        self._pause_mode, self._loading = pause_mode, threading.Lock()
+    def __init__(
+        self, url: str, pause_mode: str, api_key: str | None, adapter_name: str, state_dir: Path
+    ) -> None:
+        super().__init__("SGLang", url, api_key, adapter_name, state_dir)
+        self._pause_mode, self._loading, self._is_released = pause_mode, threading.Lock(), False
 
     def prepare(self, update: Update) -> None:
         """It has no way to."""
@@ -48,6 +49,8 @@ class Sglang(Server):
             self._load_adapter(update)
         else:
             with self._loading:
+                if self._is_released:
+                    raise EngineError("the node is stopping")
                 self._load_weights(update)
                 self._let_go()  # an earlier node may have paused it, too
         self._labelled(update)
@@ -59,10 +62,12 @@ class Sglang(Server):
         return is_current
 
     def release(self) -> None:
-        """It keeps the lock, so that no load begins as the node ends."""
-        if not self._loading.acquire(timeout=LAST_LOAD_S):
-            log.warning("%s is still loading, and stays paused until a node loads it", self.name)
-        self._let_go_if_untouched()
+        """It waits for a load to end, since the server would stay paused otherwise."""
+        if self._loading.locked() and not self._is_released:
+            log.warning("waiting for %s to load; a second signal leaves it paused", self.name)
+        self._is_released = True
+        with self._loading:
+            self._let_go_if_untouched()
 
     def _label(self) -> str:
         return str(self._model_info().get("weight_version"))
@@ -75,6 +80,9 @@ class Sglang(Server):
                 "--enable-memory-saver"
             )
         return config_in(self._model_info().get("model_path"))
+
+    def _wait_for_the_engine(self) -> None:
+        self._call_if_there("/server_info")
 
     def _model_info(self) -> Any:
         try:
@@ -107,17 +115,17 @@ class Sglang(Server):
         self._is_torn = False
 
     def _load_adapter(self, update: Update) -> None:
-        """Unloading waits for the adapter's requests, and new ones are refused until it is back."""
-        named = {"lora_name": self._adapter_name}
-        with contextlib.suppress(RefusedError):  # there may be none; loading fails if one is left
+        """Unloading waits for the adapter's requests. A new one waits too, and then loads it."""
+        assert update.folder
+        named, link = {"lora_name": self._adapter_name}, str(self._adapter_link)
+        if was_loaded := self._link_adapter(update.folder):
             self._call("/unload_lora_adapter", named, SLOW_S)
         try:
             self._relabel(label(update))
-            self._call(self._ADAPTER_ROUTE, named | {"lora_path": str(update.folder)}, SLOW_S)
-        except EngineError:
+            self._call(self._ADAPTER_ROUTE, named | {"lora_path": link}, SLOW_S)
+        except EngineError as error:
+            if isinstance(error, RefusedError) and was_loaded and self._path_of_adapter() == link:
+                return
             with contextlib.suppress(EngineError):
                 self._relabel(LOADING)
             raise
-
-    def _relabel(self, text: str) -> None:
-        self._call("/update_weight_version", {"new_version": text, "abort_all_requests": False})

@@ -5,7 +5,6 @@ in another order. So the engine is given altered weights, and every layer must b
 """
 
 import contextlib
-import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeAlias
@@ -20,8 +19,6 @@ Tensors: TypeAlias = Iterable[tuple[str, Any]]
 _SECOND_TURN = re.compile(r"(bias|scale|zero)[^.]*$")  # of a version's tensors
 _MUST_SHOW = re.compile(r".*weight(_packed)?"), re.compile("bias")  # of a layer's, in each turn
 _EXPERTS = re.compile(r"w13_q?weight(_packed)?")  # whose layer is not called, but its parent
-
-log = logging.getLogger("pulsecast")
 
 
 class UnfitError(Exception):
@@ -74,10 +71,11 @@ class Trial:
     """
 
     def __init__(self, engine: LiveModel) -> None:
-        self._engine, self.can_see = engine, True
+        self._engine = engine
         self._right: Outputs | None = None
         load_again = engine.start_up_loader()
-        if all(engine.share(load_again is not None)) and load_again and (cold := self._look()):
+        if all(engine.share(load_again is not None)) and load_again:
+            cold = self._outputs()
             engine.flaw = "the engine has failed to reload its start-up weights; restart it"
             with together(engine):
                 load_again()
@@ -92,9 +90,8 @@ class Trial:
 
     def test_loader(self, tensors: Callable[[], Tensors]) -> set[str]:
         """Returns the modules that could not be seen to follow. Raises if any is seen not to."""
-        model, self._right = self._engine.model, self._look()
-        if (right := self._right) is None:
-            return {name for name, _ in model.named_modules()}
+        model, right = self._engine.model, self._outputs()
+        self._right = right
         held_back: list[str] = []
 
         def first_turn() -> Tensors:
@@ -136,19 +133,6 @@ class Trial:
         """After a full load, which is the last route that there is."""
         if wrong := self._right and self._differing(self._right):
             raise UnfitError(f"{_some(wrong)} does not compute the same after each load")
-
-    def _look(self) -> Outputs | None:
-        """None, from then on, if the engine cannot make a pass by itself."""
-        if self.can_see:
-            try:
-                return self._outputs()
-            except Exception as error:  # the engine's own code, which may raise anything
-                is_final = self._right or isinstance(error, UnfitError | torch.OutOfMemoryError)
-                if any(self._engine.share(bool(is_final))):
-                    raise
-                log.warning("cannot test the engine by its outputs: %r", error)
-                self.can_see = False
-        return None
 
     def _outputs(self) -> Outputs:
         with together(self._engine):

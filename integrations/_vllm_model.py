@@ -84,7 +84,7 @@ class VllmModel:
             with together(self):
                 load()
             trial.require_version()
-        self._is_loader_tested, self.is_touched = trial is None or trial.can_see, False
+        self._is_loader_tested, self.is_touched = True, False
 
     def start_up_loader(self) -> Callable[[], None] | None:
         folder = self._start_up_folder() if self._is_as_started else None
@@ -113,10 +113,13 @@ class VllmModel:
                 hidden = runner._dummy_run(tokens, **options)[1]
                 if _groups().get_pp_group().is_last_rank and hasattr(model, "compute_logits"):
                     model.compute_logits(hidden)
-        except Exception as error:
-            if self._worker.device.type == "cpu":  # whose kernels are known to keep copies
-                raise UnfitError(f"the engine cannot be tested by its outputs: {error!r}") from None
+        except torch.OutOfMemoryError:  # which may pass
             raise
+        except Exception as error:
+            raise UnfitError(
+                f"the engine cannot be tested by its outputs: {error!r}; to leave the loading to "
+                "vLLM alone, start it without the pulsecast plug-in (see VLLM_PLUGINS)"
+            ) from error
         finally:
             for module in compiled:
                 module.do_not_compile = False

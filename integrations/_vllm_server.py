@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pulsecast.codec.files.checkpoint import CheckpointWriter
-from pulsecast.codec.model.table import digest
+from pulsecast.codec.files.durable import replace_file
 from pulsecast.integrations import PLUG_IN, _vetting
 from pulsecast.integrations._engines import AsleepError, EngineError
 from pulsecast.integrations._feed import feeding
@@ -18,6 +18,7 @@ from pulsecast.integrations._servers import (
     HALF_LOADED,
     LOADING,
     PROBE_S,
+    QUESTION,
     SLOW_S,
     NoSuchRouteError,
     RefusedError,
@@ -49,14 +50,13 @@ class Vllm(Server):
     def __init__(
         self, url: str, pause_mode: str, api_key: str | None, adapter_name: str, state_dir: Path
     ) -> None:
-        super().__init__("vLLM", url, api_key, adapter_name)
-        self._pause_mode, self._state_dir = pause_mode, state_dir.expanduser().absolute()
-        self._adapters = self._state_dir / "adapters" / digest(self._url.encode()).hex()[:8]
+        super().__init__("vLLM", url, api_key, adapter_name, state_dir)
+        self._pause_mode = pause_mode
         self._pause_mark = self._adapters.with_suffix(".paused")  # for the next node on the folder
         self._has_plug_in = self._has_extension = self._is_on_cpu = False
         self._unfit: tuple[str, str] | None = None  # a version's hash, and why it cannot be loaded
         self._resuming = threading.Lock()  # so that `release` cannot resume as a load begins
-        self._is_paused = self._is_released = self._has_slept = False
+        self._is_released = self._has_slept = False
 
     def prepare(self, update: Update) -> None:
         """Workers that have our plug-in attach to the node, and get the changes ready."""
@@ -74,6 +74,7 @@ class Vllm(Server):
                 return
             elif time.monotonic() > deadline:
                 raise EngineError(f"its workers have not prepared step {update.step}")
+            self._look()
             time.sleep(POLL_S)
 
     def load(self, update: Update) -> bool:
@@ -90,12 +91,12 @@ class Vllm(Server):
                 self._is_torn = not is_adapter
             self._labels |= {found, LOADING, label(update)}
             if is_adapter:
-                self._load_adapter(self._adapter_name, self._adapters / label(update))
+                self._share_adapter(self._adapters / label(update))
             else:
-                self._call("/update_weight_version", {"new_version": LOADING})
+                self._relabel(LOADING)
                 is_verified = self._load_weights(update, found)
             self._call("/reset_prefix_cache?reset_running_requests=true", {}, SLOW_S)
-            self._call("/update_weight_version", {"new_version": label(update)})
+            self._relabel(label(update))
             self._is_torn = self._has_slept = False
             self._labelled(update)
         finally:
@@ -145,7 +146,8 @@ class Vllm(Server):
         if is_still and self._is_asleep(found):
             self._has_slept, self._is_paused = True, False  # whoever wakes it resumes it
             raise AsleepError("it is asleep, or was paused by another program")
-        if not is_still and (self._is_held or (self._is_torn and found in self._labels)):
+        is_unfit = self._is_held or (self._is_torn and found in self._labels)
+        if is_unfit and self._is_owner and not is_still:
             self._pause()  # someone has resumed it, or has woken it
         return found
 
@@ -154,7 +156,11 @@ class Vllm(Server):
         with contextlib.suppress(NoSuchRouteError):
             if states := _AWAKE.findall(self._ask("/metrics", timeout_s=PROBE_S)):
                 return b"0" in states
-        return not (self._is_paused or found == LOADING or self._pause_mark.exists())
+        is_ours = self._is_paused or found == LOADING or QUESTION.fullmatch(found)
+        return not (is_ours or self._pause_mark.exists())
+
+    def _wait_for_the_engine(self) -> None:
+        self._call("/is_sleeping", timeout_s=SLOW_S)
 
     def _describe(self) -> dict[str, Any]:
         """A method that workers lack must not be called: their answers would fall out of step."""
@@ -245,8 +251,22 @@ class Vllm(Server):
             self._unload_adapter(f"{self._adapter_name}-{old.name}")
             shutil.rmtree(old)
 
+    def _share_adapter(self, folder: Path) -> None:
+        """The name stays, or requests would get 404. Workers that forget it read the link again.
+
+        With `load_inplace`, vLLM 0.32 would read the adapter again for every token.
+        """
+        number_file = self._adapters.with_suffix(".id")
+        if self._link_adapter(folder) == str(self._adapter_link) and number_file.exists():
+            body = {"method": "remove_lora", "args": [int(number_file.read_bytes())]}
+            self._call("/collective_rpc", body, SLOW_S)
+        else:
+            number_file.unlink(missing_ok=True)
+            self._load_adapter(self._adapter_name, self._adapter_link)
+            newest = max(self._ask_workers("list_loras")[0])  # vLLM numbers them in order
+            replace_file(number_file, str(newest).encode())
+
     def _load_adapter(self, name: str, folder: Path) -> None:
-        """Not with `load_inplace`, after which requests of two versions overwrite each other's."""
         self._unload_adapter(name)
         self._call(self._ADAPTER_ROUTE, {"lora_name": name, "lora_path": str(folder)}, SLOW_S)
 

@@ -134,6 +134,12 @@ class Version:
         return Version(head.manifest, head.order, manifest, encoded, signed_head)
 
 
+def unverified_manifest(record: bytes) -> Manifest:
+    """From a stored pair of head and manifest. Raises one of `MALFORMED` if it is damaged."""
+    encoded = msgspec.msgpack.decode(record, type=tuple[bytes, bytes])[1]
+    return msgspec.msgpack.decode(encoded, type=Manifest)
+
+
 def versions_between(held: Order, newest: Order) -> int:
     """A publisher that has lost its state, and its swarm, counts from 1 again in a later epoch."""
     return max(newest[1] - held[1], 1) if held < newest else 0

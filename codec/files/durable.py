@@ -52,6 +52,12 @@ def replace_file(path: Path, data: bytes, mode: int = 0o666, sync: bool = True) 
         scratch.unlink(missing_ok=True)
 
 
+def replace_link(path: Path, target: Path) -> None:
+    scratch = scratch_beside(path)
+    scratch.symlink_to(target)
+    rename(scratch, path)
+
+
 def scratch_beside(path: Path) -> Path:
     """An unused name from which one rename leads to `path`."""
     return path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.tmp")

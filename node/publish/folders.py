@@ -29,7 +29,7 @@ log = logging.getLogger("pulsecast")
 def job_for(path: Path, step: int | None, sources: SourceReader, last: Weights | None) -> Job:
     """Open the checkpoint at `path` for publishing, as the one after `last`. It blocks."""
     is_intact, checkpoint = writing.guard(path), trainers.open_model(path)
-    if not ((path if path.is_dir() else path.parent) / watcher.FINISHED).exists():
+    if not watcher.is_marked_finished(writing.stamps_of(path if path.is_dir() else path.parent)):
         watcher.check_filled(checkpoint, last)
     return Job(*sources.of_checkpoint(checkpoint), step, is_intact)
 

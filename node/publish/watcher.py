@@ -137,7 +137,7 @@ class Watcher:
 
     def _open(self, path: Path, seen: _Folder) -> Found | None:
         now = time.monotonic()
-        quiet_s, is_marked = now - seen.since, _is_marked_finished(seen.stamps)
+        quiet_s, is_marked = now - seen.since, is_marked_finished(seen.stamps)
         if (quiet_s < SETTLE_S and not is_marked) or now < seen.look_at:
             return None
         try:
@@ -177,13 +177,13 @@ class Watcher:
         for name in listing.headers if quiet_s < HOLES_S else ():
             if writing.has_holes(model.path / name):
                 raise IncompleteCheckpointError(f"parts of {name} have not been written")
-        if not _is_marked_finished(seen.stamps):
+        if not is_marked_finished(seen.stamps):
             check_filled(model, self._last_weights, is_patient=quiet_s < DOUBT_S)
         doubts = sorted((last_files or set()) - listing.contents.keys())
         doubts += sorted(self._last_tensors - listing.layout.tensors.keys())[:1]
         doubts += ["config.json"] * (last_files is None and not has_config)
         doubts += ["its index"] * trainers.lacks_index(listing)
-        is_new_and_marked = last_files is None and _is_marked_finished(seen.stamps)
+        is_new_and_marked = last_files is None and is_marked_finished(seen.stamps)
         if doubts and quiet_s < DOUBT_S and not is_new_and_marked:
             raise IncompleteCheckpointError(f"it lacks {doubts[0]}")
         if doubts and last_files is not None:
@@ -230,7 +230,7 @@ def check_filled(model: Checkpoint, last: Weights | None, is_patient: bool = Fal
         )
 
 
-def _is_marked_finished(stamps: Stamps) -> bool:
+def is_marked_finished(stamps: Stamps) -> bool:
     """A mark that is older than any other file is left from an earlier save."""
     last_ns = max((stamp.written_at_ns for stamp in stamps), default=0)
     return any(stamp.name == FINISHED and stamp.written_at_ns == last_ns for stamp in stamps)

@@ -16,7 +16,7 @@ from pulsecast.protocol.core import Saved
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.identity import PeerId
 from pulsecast.protocol.messages import BLOB_PART_BYTES, WantBlob
-from pulsecast.protocol.records import Manifest, Version
+from pulsecast.protocol.records import Version, unverified_manifest
 
 
 class LostError(PortableError):
@@ -163,8 +163,7 @@ def has_signed_files(state_dir: Path, folder: VersionFolder) -> bool:
     """Whether a folder's side files and headers are those of its manifest, if that is stored."""
     for path in (state_dir / "manifests").glob("*"):
         try:
-            encoded = msgspec.msgpack.decode(path.read_bytes(), type=tuple[bytes, bytes])[1]
-            manifest = msgspec.msgpack.decode(encoded, type=Manifest)
+            manifest = unverified_manifest(path.read_bytes())
         except (OSError, *MALFORMED):
             continue
         for file in manifest.files if (manifest.epoch, manifest.sequence) == folder.order else ():

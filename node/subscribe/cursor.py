@@ -7,17 +7,16 @@ from pulsecast.node.store.local import LocalVersion
 
 
 class Cursor:
-    """An update that was only handed out, or was read in part, has not reached the engine.
+    """Only an update that was marked as served has reached the engine. Any thread may use this.
 
-    One has if it was marked as served; or, for a user who marks none, read to its end. Any thread
-    may use this.
+    One that was read, even to its end, may have been dropped or loaded in part.
     """
 
     def __init__(self) -> None:
         self.whole: bytes | None = None  # that version's hash; None while one is being taken
         self._taking: weakref.ref[LocalVersion] | None = None
         self._before: bytes | None = None
-        self._is_marked, self._lock = False, threading.Lock()
+        self._lock = threading.Lock()
 
     def begin(self, local: LocalVersion) -> bytes | None:
         """Returns what the engine held before this version, however often that is read."""
@@ -25,15 +24,10 @@ class Cursor:
             self._turn_to(local)
             return self._before
 
-    def read_out(self, local: LocalVersion) -> None:
-        with self._lock:
-            if self._taking and self._taking() is local and not self._is_marked:
-                self.whole = local.table.version
-
     def served(self, local: LocalVersion) -> None:
         with self._lock:
             self._turn_to(local)
-            self.whole, self._is_marked = local.table.version, True
+            self.whole = local.table.version
 
     def _turn_to(self, local: LocalVersion) -> None:
         if not (self._taking and self._taking() is local):

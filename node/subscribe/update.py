@@ -151,8 +151,8 @@ class Update:
     ) -> Iterator[tuple[str, NDArray[np.int64], NDArray[Any]]]:
         """(name, flat indices, new values), in pieces, for an engine that holds version `since`.
 
-        By default that is the last one that was taken whole. If it is unknown or too old, or if
-        reading has broken off since, every weight is listed.
+        By default that is the last one that was marked as served. If there is none, if it is too
+        old, or if another has been read since, every weight is listed.
         """
         local, previous = self._local, self._source._cursor.begin(self._local)
         for block, changes in self._since(bytes.fromhex(since) if since else previous).items():
@@ -169,7 +169,6 @@ class Update:
                     indices,
                     to_numpy(local.layout.tensors[segment.name]._replace(shape=(-1,)), values),
                 )
-        self._source._cursor.read_out(local)
 
     def weights(self) -> dict[str, NDArray[Any]]:
         """A copy of every tensor, as numpy arrays."""
@@ -180,7 +179,6 @@ class Update:
         self._source._cursor.begin(self._local)
         for spec, data in self._local.tensors(self._local.layout.tensors):
             yield spec.name, to_numpy(spec, data)
-        self._source._cursor.read_out(self._local)
 
     def mark_served(self) -> None:
         """Tell the publisher that this worker now serves this version. `apply_to` calls it."""

@@ -7,10 +7,11 @@ was at one moment.
 
 import contextlib
 import functools
+import gc
+import itertools
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pulsecast.codec.errors import CheckpointError
@@ -22,12 +23,22 @@ Key = TypeVar("Key")
 _open: "weakref.WeakSet[StepWatch]" = weakref.WeakSet()
 
 
-@dataclass(eq=False)
 class _Summed:
-    name: str
-    reference: weakref.ref[Any]
-    place: object
-    checksum: int
+    """A tensor that has been handed over. It does not keep the tensor's memory alive."""
+
+    def __init__(self, name: str, tensor: Any, checksum: int) -> None:
+        self.name, self.checksum, self.address = name, checksum, tensor.data_ptr()
+        self._storage, self._dtype = weakref.ref(tensor.untyped_storage()), tensor.dtype
+        self._place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self._extent = _extent_of(tensor.untyped_storage())
+
+    def tensor(self) -> Any:
+        """None if its memory has been freed or moved, as by offloading."""
+        storage = self._storage()
+        if storage is None or _extent_of(storage) != self._extent:
+            return None
+        empty = sys.modules["torch"].empty(0, dtype=self._dtype, device=storage.device)
+        return empty.set_(storage, *self._place)
 
 
 @contextlib.contextmanager
@@ -43,13 +54,13 @@ def standing_still(arrays: Mapping[Key, Any], threads: int) -> Iterator[dict[Key
 class StepWatch:
     """For tensors that come one after another, and may be gone or refilled by the time of the last.
 
-    It notices an optimizer's step on any that has come, if another then follows. Parameters are
-    no buckets, so their sums are kept as well.
+    Each is summed as it comes, and again at the end. A trainer may reuse a bucket, so a change
+    counts only if it is in the memory of a parameter or buffer.
     """
 
     def __init__(self) -> None:
-        self._names: dict[int, str] = {}  # by address
         self._stepped: str | None = None
+        self._failure: CheckpointError | None = None
         self._earlier: list[_Summed] = []
         self._last: list[_Summed] = []  # of the last call
         if "torch" in sys.modules:
@@ -61,65 +72,69 @@ class StepWatch:
     ) -> Iterator[tuple[str, Any]]:
         """`live` has the tensors if they all exist at once, and are summed by `standing_still`."""
         self._earlier += self._last
-        self._last = [_summed(key, live[key], sums[key]) for key in sums if _is_weight(live[key])]
+        self._last = _summed(live, sums)
         for name, array in pairs:
             if self._stepped:
                 raise _torn(self._stepped)
-            with contextlib.suppress(AttributeError, RuntimeError):  # it has no memory in torch
-                self._names[array.data_ptr()] = name
-            if not live and _is_weight(array):
-                self._last += [_summed(name, array, s) for s in _sums({0: array}, 1).values()]
+            if not live and modules.is_instance(array, "torch", "Tensor"):
+                self._last += _summed({name: array}, _sums({name: array}, 1))
             yield name, array
-        if not live:
-            _require_unchanged(self._last)
+        if not live and (failure := _first_written(self._last)):
+            raise failure
 
     def finish(self) -> None:
-        """A step after the last tensor has done no harm."""
-        if not self._stepped:
-            _require_unchanged(self._earlier)
+        if failure := self._failure if self._stepped else _first_written(self._earlier):
+            raise failure
 
-    def stepped(self, addresses: list[int]) -> None:
-        names = (self._names.get(address) for address in addresses if address)
-        self._stepped = self._stepped or next(filter(None, names), None)
+    def stepping(self, addresses: set[int]) -> None:
+        """A step after the last tensor does no harm, so the sums are compared before it."""
+        names = (each.name for each in self._earlier + self._last if each.address in addresses)
+        if not self._stepped and (name := next(names, None)):
+            self._failure, self._stepped = _first_written(self._earlier), name
 
 
 @functools.cache  # for good, since removing a hook can break a step on another thread
 def _watch_optimizers() -> None:
-    from torch.optim.optimizer import register_optimizer_step_post_hook
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-    def stepped(optimizer: Any, *_: object) -> None:
+    def stepping(optimizer: Any, *_: object) -> None:
         for watch in list(_open):
-            groups = optimizer.param_groups
-            watch.stepped(
-                [modules.local_part(p).data_ptr() for group in groups for p in group["params"]]
-            )
+            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+            watch.stepping({modules.local_part(weight).data_ptr() for weight in weights})
 
-    register_optimizer_step_post_hook(stepped)
+    register_optimizer_step_pre_hook(stepping)
 
 
-def _is_weight(array: Any) -> bool:
-    return modules.is_instance(array, "torch.nn", "Parameter")
+def _summed(arrays: Mapping[Any, Any], sums: Mapping[Any, int]) -> list[_Summed]:
+    found = []
+    for key, checksum in sums.items():
+        with contextlib.suppress(AttributeError, RuntimeError):  # it has no memory in torch
+            if (part := modules.local_part(arrays[key])).data_ptr():
+                found.append(_Summed(key, part, checksum))
+    return found
 
 
-def _summed(name: str, parameter: Any, checksum: int) -> _Summed:
-    return _Summed(name, weakref.ref(parameter), _place_of(parameter), checksum)
+def _extent_of(storage: Any) -> range:
+    return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
 
 
-def _place_of(parameter: Any) -> object:
-    part = modules.local_part(parameter)
-    return part.data_ptr(), part.shape
+def _first_written(summed: list[_Summed]) -> CheckpointError | None:
+    there = {each: tensor for each in summed if (tensor := each.tensor()) is not None}
+    changed = [each for each, found in _sums(there, 1).items() if found != each.checksum]
+    weights = _addresses_of_weights() if changed else set()
+    return next((_torn(each.name) for each in changed if each.address in weights), None)
 
 
-def _require_unchanged(parameters: list[_Summed]) -> None:
-    """Those that have moved were offloaded, or gathered only for the hand-over."""
-    there = {
-        each: parameter
-        for each in parameters
-        if (parameter := each.reference()) is not None and _place_of(parameter) == each.place
-    }
-    for each, found in _sums(there, 1).items():
-        if found != each.checksum:
-            raise _torn(each.name)
+def _addresses_of_weights() -> set[int]:
+    """Of every parameter and buffer in this process, since a detached tensor names no owner."""
+    nn, found = sys.modules["torch"].nn, set()
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, nn.Module | nn.Parameter)}
+    for owner in itertools.compress(objects, map(kinds.__contains__, map(type, objects))):
+        with contextlib.suppress(AttributeError, RuntimeError):  # it is half made, or has no memory
+            tensors = owner.buffers(recurse=False) if isinstance(owner, nn.Module) else [owner]
+            found |= {modules.local_part(tensor).data_ptr() for tensor in tensors}
+    return found
 
 
 def _sums(arrays: Mapping[Key, Any], threads: int) -> dict[Key, int]:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import subprocess
 import threading
 import urllib.error
 import urllib.request
@@ -12,11 +13,13 @@ import pytest
 
 from pulsecast.codec import hash_checkpoint, version_hash
 from pulsecast.integrations.vllm import WorkerExtension
-from tests.fleet import LOOPBACK, error_line, free_port, run
+from tests.fleet import LOOPBACK, error_line, free_port, run, until
 from tests.models import save
 
 
 class Engine(WorkerExtension):
+    is_asked_for_adapters = False
+
     def __init__(self):
         self.restart()
         self.answers, self.bodies, self.is_asleep = {}, {}, False
@@ -26,7 +29,7 @@ class Engine(WorkerExtension):
 
     def restart(self):
         self.weights = self.cached = self.label = "base"
-        self.paused, self.adapters = False, {}
+        self.paused, self.adapters, self.paths, self.numbered = False, {}, {}, []
 
     def reload_weights(self, weights_path=None, weights_iterator=None):
         self.weights = (
@@ -43,7 +46,14 @@ class Engine(WorkerExtension):
             self.refusals -= 1
             self.weights = "half loaded"
             return {"success": False}
-        if route == "/collective_rpc":
+        if route == "/v1/models":
+            return {"data": [{"id": name, "root": self.paths[name]} for name in self.adapters]}
+        if body.get("method") == "list_loras":
+            return {"results": [[*range(1, len(self.numbered) + 1)]]}
+        if body.get("method") == "remove_lora":
+            name = self.numbered[body["args"][0] - 1]
+            self.adapters[name] = hash_checkpoint(self.paths[name])
+        elif route == "/collective_rpc":
             assert self.paused
             getattr(self, body["method"])(**body["kwargs"])
         elif route == "/update_weights_from_disk":
@@ -57,7 +67,10 @@ class Engine(WorkerExtension):
             if not name or (name in self.adapters) == is_load:
                 return {"success": False}
             if not self.adapters.pop(name, None):
-                self.adapters[name] = hash_checkpoint(body["lora_path"])
+                self.numbered.append(name)
+                self.paths[name] = body["lora_path"]
+            if is_load or self.is_asked_for_adapters:  # SGLang then loads it from its last path
+                self.adapters[name] = hash_checkpoint(self.paths[name])
         elif route == "/update_weight_version":
             self.label = body["new_version"]
         elif route.startswith("/reset_prefix_cache"):
@@ -151,7 +164,8 @@ def save_adapter(fleet, step):
 @pytest.mark.parametrize("flag", ["--vllm", "--sglang"])
 def test_an_adapter_goes_by_the_adapter_route(fleet, engine, flag):
     node = fleet.worker("node", fleet.publisher().invite, flag, engine.url, "--adapter-name", "rl")
-    for step in (1, 2):
+    for step in (1, 2, 3):
+        engine.is_asked_for_adapters = flag == "--sglang" and step == 3
         expected = hash_checkpoint(save_adapter(fleet, step))
         node.until(lambda step=step: node.status.served_step == step)
         assert (engine.adapters["rl"], engine.weights, engine.paused) == (expected, "base", False)
@@ -273,21 +287,19 @@ def test_sglang_that_may_lose_its_weights_unseen_is_refused(fleet, engine):
     assert (engine.weights, engine.paused) == ("base", False)
 
 
-def test_a_node_that_stops_during_a_load_says_that_sglang_stays_paused(fleet, engine):
+def test_sglang_goes_on_when_its_node_is_stopped_during_a_long_load(fleet, engine):
     node = serving(fleet, engine, "--sglang")
 
     def stop_meanwhile():
         node.popen.terminate()
-        node.popen.wait(60)
+        with pytest.raises(subprocess.TimeoutExpired):
+            node.popen.wait(3)
         return {}
 
     engine.answers["/update_weights_from_disk"] = stop_meanwhile
     fleet.train(2)
-    node.popen.wait(60)
-    assert engine.paused and "stays paused until a node loads it" in node.log
-    engine.answers.clear()
-    node.start()
-    node.until(lambda: not engine.paused)
+    assert node.popen.wait(60) == 0
+    assert not engine.paused
 
 
 @pytest.mark.parametrize("flag", ["--vllm", "--sglang"])
@@ -357,10 +369,35 @@ def test_a_server_takes_one_node(fleet, engine):
     for flag, url in (("--vllm", f"{engine.url}/v1"), ("--sglang", f"localhost:{engine.url[17:]}")):
         assert "is driven by another node" in error_line(run("node", *options, flag, url))
     engine.label, loads = "7-0123456789abcdef", engine.routes.count("/collective_rpc")
-    node.until(lambda: "another node has labelled it" in (node.status.last_error or ""))
+    node.until(lambda: "is driven by another node" in (node.status.last_error or ""))
     fleet.train(2)
     node.until(lambda: node.status.step == 2)
     assert (engine.routes.count("/collective_rpc"), node.status.served_step) == (loads, None)
+
+
+@pytest.mark.parametrize("flag", ["--vllm", "--sglang"])
+@pytest.mark.parametrize("start_together", [False, True])
+def test_a_node_that_comes_by_another_address_is_refused(fleet, engine, flag, start_together):
+    """As one in another container or on another machine does."""
+    invite = fleet.publisher().invite
+    nodes = [fleet.worker("first", invite, flag, engine.url)]
+    if not start_together:
+        fleet.train(1)
+        nodes[0].until(lambda: nodes[0].status.served_step == 1)
+    with running(engine):
+        nodes.append(fleet.worker("second", invite, flag, engine.url))
+        nodes[1].until(lambda: nodes[1].status.peers)
+        fleet.train(1) if start_together else None
+        until(lambda: any("is driven by another node" in node.log for node in nodes))
+        owner, refused = nodes[::-1] if "another node" in nodes[0].log else nodes
+        assert start_together or owner is nodes[0]
+        until(lambda: owner.status.served_step == 1 and not engine.paused)
+        expected = hash_checkpoint(fleet.train(2))
+        until(lambda: (owner.status.served_step, refused.status.step) == (2, 2))
+        refused.stop()
+    assert (engine.weights, engine.label, engine.paused) == (expected, f"2-{expected[:16]}", False)
+    assert sum(route.startswith("/update_weights") for route in engine.routes) in (0, 2)
+    assert engine.routes.count("/collective_rpc") in (0, 2)
 
 
 def test_a_restarted_server_is_not_given_a_folder_that_has_rotted(fleet, engine):

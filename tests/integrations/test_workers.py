@@ -71,6 +71,7 @@ def test_changes_bring_another_engine_along(pair):
             engine[name].reshape(-1)[indices] = values
             count += len(indices)
         assert bits(engine) == bits(weights)
+        update.mark_served()
         counts.append(count)
     assert counts[2] < counts[0] / 10
 

@@ -5,8 +5,6 @@ All of this blocks.
 
 import functools
 
-import msgspec
-
 from pulsecast.codec.errors import MALFORMED
 from pulsecast.node.mirror.opening import read_pointer
 from pulsecast.node.mirror.places import MirrorError, WritablePlace
@@ -14,7 +12,7 @@ from pulsecast.node.publish.mirroring.keeping import MAX_SNAPSHOT_EVERY
 from pulsecast.protocol import catalogue
 from pulsecast.protocol.catalogue import Entry
 from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.records import Manifest
+from pulsecast.protocol.records import unverified_manifest
 
 
 def claim(place: WritablePlace, publisher: PeerId) -> bool:
@@ -54,7 +52,6 @@ def lost_file(place: WritablePlace, entries: list[Entry], index: bytes) -> str |
 def _contents(place: WritablePlace, entry: Entry) -> tuple[list[bytes], bytes, int, int]:
     """A version's blobs, its table's, and its counts of blocks and of parts of its patch."""
     data = place.read(f"{entry.folder}/manifest", catalogue.MAX_MANIFEST_BYTES) or b""
-    encoded = msgspec.msgpack.decode(data, type=tuple[bytes, bytes])[1]
-    manifest = msgspec.msgpack.decode(encoded, type=Manifest)
+    manifest = unverified_manifest(data)
     parts = manifest.pieces and -(-manifest.pieces // catalogue.pieces_per_part(manifest))
     return [file.blob for file in manifest.files], manifest.result, manifest.blocks, parts

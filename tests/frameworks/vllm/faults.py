@@ -37,6 +37,9 @@ class Faults:
         """As vLLM's own reload leaves them."""
         _vllm_model._repacking_experts = lambda _: torch.no_grad()
 
+    def fault_no_dummy_pass(self):
+        self.model_runner._dummy_run = lambda *_: 1 / 0
+
     def fault_write(self, name):
         if self.rank == self.parallel_config.world_size - 1:
             self.get_model().get_parameter(name).data.view(-1)[::2] += 1

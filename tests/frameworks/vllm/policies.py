@@ -11,8 +11,7 @@ from tests.integrations.tiny import SIZES, tokenizer_of
 PROMPT = [*range(100, 164)]
 NOISE = 0.03  # bf16 gives about 0.01, and one step 0.1 or more
 VOCABULARY = 49152  # a head this large goes to another CPU kernel than the small layers do
-# Each token takes all, since a rounding can tip a router's choice, which looks like a stale weight.
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 64}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 WITHOUT_PLUG_IN = {"VLLM_PLUGINS": ""}
 FAULTY = "--worker-extension-cls", "tests.frameworks.vllm.faults.Faults"
 
@@ -22,7 +21,24 @@ def policy(kind="qwen2", is_tied=False, **config):
     config = SIZES | EXPERTS if kind == "qwen3_moe" else SIZES | config
     config |= {"vocab_size": VOCABULARY, "initializer_range": 0.08, "head_dim": 32}
     config = transformers.AutoConfig.for_model(kind, tie_word_embeddings=is_tied, **config)
-    return transformers.AutoModelForCausalLM.from_config(config).bfloat16()
+    return with_clear_choices(transformers.AutoModelForCausalLM.from_config(config).bfloat16())
+
+
+@torch.no_grad()
+def with_clear_choices(model):
+    """Each token's embedding names its two experts, by a margin that no rounding can tip.
+
+    A router that is tipped gives an error as large as a stale weight does.
+    """
+    if not hasattr(model.config, "num_experts_per_tok"):
+        return model
+    order = torch.rand(VOCABULARY, 4, generator=torch.Generator().manual_seed(0)).argsort()
+    model.model.embed_tokens.weight[:, :4] = order // 2 - 0.5
+    for layer in model.model.layers:
+        layer.mlp.gate.weight /= 4
+        layer.mlp.gate.weight[:, :4] = 2 * torch.eye(4)
+        layer.self_attn.o_proj.weight[:4] = layer.mlp.experts.down_proj[:, :4] = 0
+    return model
 
 
 def train(model, share=0.02):
@@ -30,7 +46,7 @@ def train(model, share=0.02):
         for weight in model.parameters():
             if weight.requires_grad:
                 weight += (torch.rand(weight.shape) < share) * torch.randn(weight.shape) / 10
-    return model
+    return with_clear_choices(model)
 
 
 def server_on(model, root, *options, **environment):
@@ -40,10 +56,13 @@ def server_on(model, root, *options, **environment):
 
 
 def expected_of(model):
-    tokens = torch.tensor([PROMPT])
+    tokens, has_experts = torch.tensor([PROMPT]), hasattr(model.config, "num_experts_per_tok")
     with torch.no_grad():
-        found = copy.deepcopy(model).float().eval()(tokens).logits[0, :-1].log_softmax(-1)
-    return found.gather(-1, tokens[0, 1:, None])[:, 0]
+        output = copy.deepcopy(model).float().eval()(tokens, output_router_logits=has_experts)
+    for logits in output.router_logits if has_experts else ():
+        _, taken, left = logits.topk(3).values.T
+        assert (taken - left).min() > 0.2 and len(logits.argmax(-1).unique()) > 2
+    return output.logits[0, :-1].log_softmax(-1).gather(-1, tokens[0, 1:, None])[:, 0]
 
 
 def gap(answer, expected):

@@ -1,5 +1,9 @@
 """Engines that keep copies, restart, sleep or are killed never answer with a wrong weight."""
 
+import contextlib
+import select
+import socket
+import socketserver
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,6 +30,24 @@ def is_paused(server):
     return server.call("/is_paused")["is_paused"]
 
 
+@contextlib.contextmanager
+def forwarded(port):
+    """Another address for a server, as a node on another machine has."""
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", port)) as server:
+                other = {server: self.request, self.request: server}
+                while data := (ready := select.select([*other], [], [])[0][0]).recv(1 << 16):
+                    other[ready].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as forwarder:
+        forwarder.daemon_threads = True
+        threading.Thread(target=forwarder.serve_forever, daemon=True).start()
+        yield f"127.0.0.1:{forwarder.server_address[1]}"
+        forwarder.shutdown()
+
+
 def test_a_private_copy_is_reloaded_if_a_load_renews_it_and_refused_if_not(fleet, publisher):
     model = policy()
     with server_on(model, fleet.root, *FAULTY) as server:
@@ -42,6 +64,11 @@ def test_a_private_copy_is_reloaded_if_a_load_renews_it_and_refused_if_not(fleet
         server.call("/update_weight_version", {"new_version": "by hand"})
         node.start()
         node.until(lambda: f"{layer!r} computes the same whatever is loaded" in refusal(node))
+        assert is_paused(server) and node.status.served_step is None
+
+        server.ask_workers("fault_no_dummy_pass")
+        publisher.publish(train(model))
+        node.until(lambda: "cannot be tested by its outputs" in refusal(node))
         assert is_paused(server) and node.status.served_step is None
 
 
@@ -121,6 +148,11 @@ def test_a_server_that_sleeps_or_is_loaded_by_others(fleet, publisher):
             "node", "--bootstrap", publisher.invite, "--vllm", f"localhost:{port}", *options
         )
         assert "is driven by another node" in error_line(second)
+        with forwarded(int(port)) as address:
+            far = fleet.worker("far", publisher.invite, "--vllm", address)
+            far.until(lambda: "is driven by another node" in refusal(far))
+            far.stop()
+        assert_answers_as(server, model)
 
         server.call("/sleep?level=2", {})
         node.until(lambda: node.status.engines[0].state == "asleep")

@@ -1,6 +1,8 @@
 """Each kind of model, by each route, on vLLM as it is installed."""
 
+import threading
 import urllib.error
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -111,15 +113,32 @@ def test_a_trainer_can_drive_the_weight_transfer_engine(fleet, publisher):
         assert server.log.read_text().count("cannot be changed in place") == 1
 
 
+def ask_until(done, server, name):
+    count = 0
+    while not done.is_set():
+        count += bool(server.log_probabilities([5, 6], name))
+    return count
+
+
 def test_adapters_and_then_the_model_that_they_are_merged_into(fleet, publisher):
     base, targets = policy("llama"), ["q_proj", "v_proj", "up_proj"]
     with server_on(base, fleet.root, "--enable-lora") as server:
         model = peft.get_peft_model(policy("llama"), peft.LoraConfig(r=8, target_modules=targets))
         node = fleet.worker("node", publisher.invite, "--vllm", server.url, "--store", "memory")
-        assert_follows(server, publisher, node, model, [0.3] * 5, "pulsecast")
+        assert_follows(server, publisher, node, model, [0.3], "pulsecast")
+        node.stop()
+        with ThreadPoolExecutor(1) as pool:
+            done = threading.Event()
+            asking = pool.submit(ask_until, done, server, "pulsecast")
+            try:
+                node.start()
+                assert_follows(server, publisher, node, model, [0.3] * 4, "pulsecast")
+            finally:
+                done.set()
+            assert asking.result() > 4  # and none was turned away
         assert_answers_as(server, model, f"pulsecast-{serve(publisher, node, model)}")
         assert_answers_as(server, base)
-        assert len([*node.state.glob("adapters/*/*")]) == 4
+        assert len([*node.state.glob("adapters/*/*/")]) == 4
         merged = model.merge_and_unload().requires_grad_()
         publisher.publish(merged, new_layout=True)
         assert_follows(server, publisher, node, merged, (0.02, 0.02))

@@ -220,8 +220,11 @@ def test_publish_refuses_a_file_whose_end_is_zeros_unless_it_is_marked(tmp_path,
     with BlockingPublisher(tmp_path / "state", listen=LOOPBACK) as publisher:
         publisher.publish(save(weights, tmp_path / "step_1")).result()
         with_zeros(folder := save(weights, tmp_path / "step_2"), 0.5, 1)
-        with pytest.raises(IncompleteCheckpointError, match="zeros in place of weights"):
-            publisher.publish(folder)
+        for _ in ("with no mark", "with one from an earlier save"):
+            with pytest.raises(IncompleteCheckpointError, match="zeros in place of weights"):
+                publisher.publish(folder)
+            (folder / "STABLE").touch()
+            os.utime(folder / "STABLE", (0, 0))
         (folder / "STABLE").touch()
         assert publisher.publish(folder).hash == hash_checkpoint(folder)
 

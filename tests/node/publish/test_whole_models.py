@@ -203,6 +203,7 @@ SOURCES = {
     "mapping": lambda model: model.state_dict(),
     "numpy": lambda model: {name: t.numpy() for name, t in model.state_dict().items()},
     "generator": lambda model: model.named_parameters(),
+    "detached": lambda model: ((name, p.detach()) for name, p in model.named_parameters()),
 }
 
 
@@ -242,12 +243,25 @@ def test_a_step_between_two_buckets_is_refused_and_another_models_is_not(pair):
 
 
 @pytest.mark.parametrize("bucket", [list, iter])
-def test_any_write_between_two_buckets_of_parameters_is_refused(pair, bucket):
-    pairs = [*(model := llama()).named_parameters()]
+@pytest.mark.parametrize("is_detached", [False, True])
+@pytest.mark.parametrize("afterwards", [id, step])
+def test_any_write_between_two_buckets_is_refused(pair, bucket, is_detached, afterwards):
+    pairs = [*(model := llama()).state_dict(keep_vars=not is_detached).items()]
     with pytest.raises(CheckpointError, match="was written to while"), pair[0].begin() as handover:
         handover.add(bucket(pairs[:8]))
         two_weights_through_numpy(model)
         handover.add(bucket(pairs[8:]))
+        afterwards(model)
+
+
+def test_copies_of_the_weights_may_be_overwritten_once_they_are_added(pair):
+    state = llama().state_dict()
+    copies = {name: tensor.clone() for name, tensor in state.items()}
+    with pair[0].begin() as handover:
+        for name, tensor in copies.items():
+            handover.add([(name, tensor)])
+            tensor.zero_()
+    assert handover.publication.hash == version_hash(state)
 
 
 def test_the_async_publish_leaves_its_loop_running_and_outlasts_a_cancel(tmp_path):

@@ -32,8 +32,8 @@ def flip_a_bit(folder):
 class Engine:
     """Takes updates by the manual's loop."""
 
-    def __init__(self, marks):
-        self.weights, self.marks = copy_of(Trainee(seed=1).weights()), marks
+    def __init__(self):
+        self.weights = copy_of(Trainee(seed=1).weights())
 
     def load(self, update, pieces=None):
         count = 0
@@ -42,14 +42,12 @@ class Engine:
                 return None
             self.weights[name].reshape(-1)[indices] = values
             count += len(indices)
-        if self.marks:
-            update.mark_served()
+        update.mark_served()
         return count
 
 
-@pytest.mark.parametrize("marks", [False, True])
-def test_changes_start_from_what_the_engine_has_taken_whole(pair, marks):
-    trainee, engine = Trainee(), Engine(marks)
+def test_changes_start_from_what_the_engine_has_taken_whole(pair):
+    trainee, engine = Trainee(), Engine()
     everything = sum(array.size for array in trainee.weights().values())
 
     def arrives(source=None, is_sparse=True):
@@ -59,6 +57,8 @@ def test_changes_start_from_what_the_engine_has_taken_whole(pair, marks):
         return update
 
     sent(pair, trainee.step())  # handed out, and never looked at
+    list(sent(pair, trainee.step()).changes())  # read to its end, and never loaded
+    sent(pair, trainee.step()).weights()
     arrives(is_sparse=False)
     sent(pair, trainee.step())
     assert 0 < engine.load(arrives()) < everything / 4  # the same again, as for a second engine
@@ -69,7 +69,7 @@ def test_changes_start_from_what_the_engine_has_taken_whole(pair, marks):
 
 
 def test_changes_of_a_version_that_is_handed_out_again_after_damage(tmp_path):
-    trainee, engine, disk = Trainee(), Engine(marks=True), {"store": "disk", "listen": LOOPBACK}
+    trainee, engine, disk = Trainee(), Engine(), {"store": "disk", "listen": LOOPBACK}
     with (
         BlockingPublisher(tmp_path / "p", listen=LOOPBACK) as publisher,
         BlockingSubscriber(publisher.invite, tmp_path / "w", **disk) as worker,

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from pulsecast.integrations._in_place import InPlace
 from pulsecast.integrations._trial import UnfitError
-from pulsecast.node import BlockingPublisher, NodeError
+from pulsecast.node import BlockingPublisher, NodeError, read_status
 from pulsecast.node.tensors.engine_map import EngineMap
 from pulsecast.node.tensors.regions import Region, simplest
 from tests.fleet import LOOPBACK
@@ -177,17 +177,14 @@ def test_a_copy_that_no_load_renews_fails_the_engine(swarm, device):
     in_place.close()
 
 
-def test_an_engine_that_cannot_show_its_outputs_gets_no_map(swarm, caplog):
-    engine, fresh, weights = Engine(False, "cpu"), Engine(False, "cpu"), some_weights()
-    ways = live(engine)
+def test_an_engine_that_cannot_show_its_outputs_serves_no_version(swarm):
+    ways = live(Engine(False, "cpu"))
     ways.run = lambda: 1 / 0
     in_place = InPlace(ways, swarm[1])
     for _ in range(2):
-        weights["q.w"][200, 3] += 1
-        assert not in_place.apply(hash=swarm[0].publish(weights).hash)
-        assert "q.w" in engine.given
-    fresh.load(weights.items())
-    assert engine.all() == fresh.all() and "cannot test the engine" in caplog.text
+        with pytest.raises(ZeroDivisionError):
+            in_place.apply(hash=swarm[0].publish(some_weights()).hash)
+    assert read_status(swarm[1]).served_step is None
     in_place.close()
 
 
