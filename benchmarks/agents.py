@@ -42,7 +42,7 @@ def times_of(owner: Any, method: str) -> list[float]:
 def publisher(ip: str, state: str) -> None:
     from pulsecast.codec.collector import spare_what_is_loaded
     from pulsecast.node import BlockingPublisher
-    from pulsecast.protocol.seeding import Seeding
+    from pulsecast.protocol.exchange.seeding import Seeding
 
     seeded = times_of(Seeding, "add")
     with BlockingPublisher(state, listen=f"/ip4/{ip}/tcp/{PORT}") as node:
@@ -60,8 +60,8 @@ def worker(ip: str, state: str) -> None:
     from pulsecast.codec.collector import spare_what_is_loaded
     from pulsecast.codec.patch.frames import warm_up
     from pulsecast.node import BlockingSubscriber
-    from pulsecast.protocol.membership import Membership
-    from pulsecast.protocol.patches import Patches
+    from pulsecast.protocol.exchange.patches import Patches
+    from pulsecast.protocol.overlay.membership import Membership
 
     pieces, links = times_of(Patches, "on_piece"), times_of(Membership, "joined")
     warm_up(["BF16"])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from pulsecast.codec.patch import pulse
+from pulsecast.cli import pulse
 
 Arrays = dict[str, Any]
 

@@ -21,7 +21,6 @@ from benchmarks import traces
 from benchmarks.measuring import machine, show
 
 ROOT = Path(__file__).parent.parent
-RELEASE_1 = "107f455"
 IDLE_TICKS = 8  # of 10 ms in 0.3 s; watching memory takes a few
 FIRST_TIMED = 3  # the fourth version
 WAYS: dict[str, dict[str, Any]] = {
@@ -29,7 +28,6 @@ WAYS: dict[str, dict[str, Any]] = {
     "small": {"publisher": {"codec": "small"}},
     "disk": {"worker": {"store": "disk"}},
     "memory": {"publisher": {"store": "memory"}},
-    "release-1": {},
     "skyrl": {"method": "skyrl"},
     "broadcast": {"method": "broadcast"},
 }
@@ -45,11 +43,10 @@ STAGES = {
 class Agent:
     """One process of `end_to_end_agents`."""
 
-    def __init__(self, stack: ExitStack, given: dict[str, Any], path: Path | None) -> None:
+    def __init__(self, stack: ExitStack, given: dict[str, Any]) -> None:
         command = [sys.executable, "-m", "benchmarks.end_to_end_agents", json.dumps(given)]
         pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-        environment = os.environ | ({"PYTHONPATH": str(path)} if path else {})
-        self._process = subprocess.Popen(command, **pipes, text=True, env=environment, cwd=ROOT)
+        self._process = subprocess.Popen(command, **pipes, text=True, cwd=ROOT)
         stack.callback(self._process.wait)
         stack.callback(self._process.kill)
 
@@ -73,14 +70,14 @@ class Agent:
 class Pair:
     """A trainer and a worker that sync in one way."""
 
-    def __init__(self, stack: ExitStack, way: str, given: dict[str, Any], old: Path | None) -> None:
+    def __init__(self, stack: ExitStack, way: str, given: dict[str, Any]) -> None:
         folder = stack.enter_context(tempfile.TemporaryDirectory(dir=given["scratch"]))
         given = {"method": "pulsecast", "publisher": {}, "worker": {}} | given | WAYS[way]
         given |= {"folder": folder}
-        cores, path = sorted(os.sched_getaffinity(0)), old if way == "release-1" else None
-        self.trainer = Agent(stack, given | {"role": "trainer", "core": cores[0]}, path)
+        cores = sorted(os.sched_getaffinity(0))
+        self.trainer = Agent(stack, given | {"role": "trainer", "core": cores[0]})
         given |= self.trainer.answer()
-        self.worker = Agent(stack, given | {"role": "worker", "core": cores[-1]}, path)
+        self.worker = Agent(stack, given | {"role": "worker", "core": cores[-1]})
         self.trainer.answer(), self.worker.answer()
         self.rest()
         self.idle_growth = [
@@ -112,7 +109,7 @@ class Pair:
 
 
 def _throwaway(stack: ExitStack, ways: tuple[str, ...]) -> Path:
-    """A folder with SkyRL and with release 1, as far as they are wanted."""
+    """A folder with SkyRL, if that is wanted."""
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     if "skyrl" in ways:
         pip = [
@@ -125,11 +122,6 @@ def _throwaway(stack: ExitStack, ways: tuple[str, ...]) -> Path:
             "--ignore-requires-python",
         ]
         subprocess.run([*pip, "--target", folder / "skyrl", "skyrl==0.5.0", "xxhash"], check=True)
-    if "release-1" in ways:
-        archive = ["git", "archive", "--prefix=pulsecast/", RELEASE_1]
-        tar = subprocess.run(archive, cwd=ROOT, check=True, capture_output=True).stdout
-        (folder / "old").mkdir()
-        subprocess.run(["tar", "-x", "-C", folder / "old"], input=tar, check=True)
     return folder
 
 
@@ -149,7 +141,7 @@ def main(
         folder = _throwaway(stack, ways)
         given = {"files": files, "repeats": repeats, "watch_memory": memory, "scratch": scratch}
         given |= {"skyrl": str(folder / "skyrl")}
-        pairs = {way: Pair(stack, way, given, folder / "old") for way in ways}
+        pairs = {way: Pair(stack, way, given) for way in ways}
         for number in range(versions):  # in turns, so that a noisy spell affects them all alike
             for pair in pairs.values():
                 pair.sync(number)

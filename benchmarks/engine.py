@@ -19,9 +19,9 @@ from benchmarks import traces
 from benchmarks.hosts import LOOPBACK
 from benchmarks.measuring import machine, show
 from benchmarks.vllm_server import PLAIN, VllmServer
-from pulsecast.integrations._driver import Driver
-from pulsecast.integrations._servers import QUICK_S
-from pulsecast.integrations._vllm_server import Vllm
+from pulsecast.integrations.engines.driver import Driver
+from pulsecast.integrations.engines.servers import QUICK_S
+from pulsecast.integrations.engines.vllm_server import Vllm
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
 
 VERSIONS, FIRST_TIMED = 12, 3

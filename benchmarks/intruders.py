@@ -14,10 +14,10 @@ from pulsecast.node.net.framing import single_chunk
 from pulsecast.node.net.lane import PREAMBLE
 from pulsecast.node.net.link import HandshakeChannel
 from pulsecast.node.net.p2p.host import Host
-from pulsecast.protocol import messages
-from pulsecast.protocol.handshake import Credentials
-from pulsecast.protocol.identity import Key
-from pulsecast.protocol.invite import Invite
+from pulsecast.protocol.wire import messages
+from pulsecast.protocol.wire.handshake import Credentials
+from pulsecast.protocol.wire.identity import Key
+from pulsecast.protocol.wire.invite import Invite
 
 MAX_FLOOD_BYTES = 64 << 20  # well past what both ends' windows hold
 FLOODS = {

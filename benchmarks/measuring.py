@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from pulsecast.cli.tables import table
+from pulsecast.cli.render.tables import table
 
 
 class Contestant(NamedTuple):

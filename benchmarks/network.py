@@ -131,28 +131,6 @@ def homes(rtt_ms: float = 100) -> None:
     show(f"{WORKERS} workers behind NATs, {UP_MBIT} Mbit/s up, {rtt_ms:g} ms", rows)
 
 
-def few_blocks() -> None:
-    """Every joiner is told at once. Their bound is one snapshot on the origin's uplink."""
-    times_s, sizes = [], []
-    for _ in range(ROUNDS):
-        with Lan() as lan:
-            hosts = [lan.add(UP_MBIT) for _ in range(WORKERS + 1)]
-            save_versions(lan, 0)
-            origin, _ = swarm(lan, hosts[:1], lan.folder / "0.safetensors")
-            joiners, started = ready(lan, hosts[1:], "worker"), time.monotonic()
-            for joiner in joiners:
-                joiner.tell(invite=origin.folder / "invite")
-            times_s.append(max(joiner.hear()["done"] for joiner in joiners) - started)
-            time.sleep(2.5)
-            sizes.append(min(read_status(joiner.folder).bytes_received for joiner in joiners))
-    bound_s = 8 * min(sizes) / (UP_MBIT * 1e6)
-    rows = [(f"{seconds:.1f} s", f"{seconds / bound_s:.2f}x the bound") for seconds in times_s]
-    show(
-        f"{WORKERS} cold joiners of 4 blocks, {UP_MBIT} Mbit/s up: the bound is {bound_s:.1f} s",
-        rows,
-    )
-
-
 def join_s(lan: Lan, host: TestHost, through: Agent, store: str = "disk") -> float:
     """From its first link to a verified version."""
     joiner = Agent(lan, host, "worker", lan.folder / f"joiner-{time.monotonic_ns()}")
@@ -218,7 +196,6 @@ RUNS = {
     "patch-100ms": lambda: patch_run(100),
     "sites": sites.real_sites,
     "homes": homes,
-    "few-blocks": few_blocks,
     "cold": cold_join,
     "sources": many_sources,
 }

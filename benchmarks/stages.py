@@ -24,7 +24,7 @@ from pulsecast.codec.parallel import ordered_map
 from pulsecast.codec.patch.differ import encode_in_place
 from pulsecast.codec.patch.host_copy import HostCopy, View
 from pulsecast.node.publish.sources import SourceReader, TensorSource
-from pulsecast.node.tensors.binding import Binding
+from pulsecast.node.tensors.write.binding import Binding
 
 SAMPLED_S = 5
 

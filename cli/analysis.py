@@ -13,15 +13,15 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
+from pulsecast.cli import pulse
 from pulsecast.codec import CheckpointError, IncompleteCheckpointError
 from pulsecast.codec.files.trainers import open_model
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Segment
 from pulsecast.codec.model.table import Weights
-from pulsecast.codec.patch import pulse
 from pulsecast.codec.patch.differ import Side, write_patch
 from pulsecast.node.publish.watcher import checkpoint_folders, step_of
-from pulsecast.node.tensors.casting import Cast, CastCheckpoint, bytes_in
+from pulsecast.node.tensors.read.casting import Cast, CastCheckpoint, bytes_in
 
 MAX_GAP = 32
 GPU_USE = 0.9

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from pulsecast.cli import (
+from pulsecast.cli.commands import (
     analyze,
     demo,
     fetching,

@@ -1,7 +1,7 @@
 # From the top of a clone:
-#   docker build -f deploy/Dockerfile -t pulsecast:0.2.0 .
+#   docker build -f deploy/Dockerfile -t pulsecast:0.3.0 .
 # For an engine that attaches to a node, add it to that engine's image:
-#   docker build -f deploy/Dockerfile -t vllm-with-pulsecast:0.2.0 --build-arg BASE=YOUR_VLLM_IMAGE .
+#   docker build -f deploy/Dockerfile -t vllm-with-pulsecast:0.3.0 --build-arg BASE=YOUR_VLLM_IMAGE .
 ARG BASE=python:3.13-slim
 FROM ${BASE}
 

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from pulsecast.integrations import PLUG_IN
-from pulsecast.integrations._trial import UnfitError
-from pulsecast.integrations._vllm_model import VllmModel
+from pulsecast.integrations.engines.worker.trial import UnfitError
+from pulsecast.integrations.engines.worker.vllm_model import VllmModel
 
 __all__ = ["WorkerExtension"]
 
@@ -35,7 +35,7 @@ def register() -> None:
         from vllm.v1.worker.worker_base import WorkerBase
 
         if not hasattr(WorkerBase, "pulsecast_apply"):
-            module = "pulsecast.integrations._vllm_transfer"
+            module = "pulsecast.integrations.engines.worker.vllm_transfer"
             WeightTransferEngineFactory.register_engine("pulsecast", module, "TransferEngine")
             WorkerBase.__init__ = _watching(WorkerBase.__init__)
             for method in (describe, prepare, apply, reload):
@@ -88,7 +88,7 @@ def describe(worker: Any, with_config: str = "") -> dict[str, Any]:
 @_answering
 def prepare(worker: Any, state_dir: str, hash: str, name: str) -> dict[str, Any]:
     try:
-        from pulsecast.integrations._in_place import InPlace
+        from pulsecast.integrations.engines.worker.in_place import InPlace
 
         known = vars(worker).pop("_pulsecast", None)
         if known and known.state_dir != state_dir:

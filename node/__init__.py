@@ -12,9 +12,9 @@ from pulsecast.node.runtime.status import Status, read_status
 from pulsecast.node.subscribe.attaching.reader import Attachment, attach
 from pulsecast.node.subscribe.subscriber import BlockingSubscriber, Subscriber
 from pulsecast.node.subscribe.update import Update
-from pulsecast.node.tensors.saving import contribute
-from pulsecast.node.tensors.shards import Slice
-from pulsecast.node.tensors.verifying import WrongWeightsError
+from pulsecast.node.tensors.distributed.shards import Slice
+from pulsecast.node.tensors.read.saving import contribute
+from pulsecast.node.tensors.write.verifying import WrongWeightsError
 
 __all__ = [
     "Attachment",

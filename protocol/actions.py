@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.messages import Contact, Message, WantBlob, WantBlock
-from pulsecast.protocol.records import Version
+from pulsecast.protocol.wire.identity import PeerId
+from pulsecast.protocol.wire.messages import Contact, Message, WantBlob, WantBlock
+from pulsecast.protocol.wire.records import Version
 
 
 class Action(msgspec.Struct, frozen=True, gc=False):
@@ -31,7 +31,6 @@ class Widen(Action, frozen=True):
     """Give the link all its connections now. After a pause each one starts slowly, so more help."""
 
     peer: PeerId
-    may_split: bool = False  # it can put together a piece that is spread over them
 
 
 class Drop(Action, frozen=True):
@@ -59,13 +58,6 @@ class ServeBlock(Action, frozen=True):
     peer: PeerId
     request: WantBlock
     exactly: Version | None = None  # the anchor, if only that will do
-
-
-class FinishBlock(Action, frozen=True):
-    """Send the last of an answer that the core gave itself; answer `Drained`, as for a block."""
-
-    peer: PeerId
-    message: Message
 
 
 class ServeBlob(Action, frozen=True):

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pulsecast.protocol.context import NEVER, Context
-from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.messages import MAX_ADDRESSES, Contact
+from pulsecast.protocol.wire.identity import PeerId
+from pulsecast.protocol.wire.messages import MAX_ADDRESSES, Contact
 
 NEARER_BY_S = 0.01
 
@@ -24,7 +24,6 @@ class Entry:
     retry_at: float = 0.0
     is_silent: bool = False  # the last dial failed
     was_left: bool = False  # the last link ended by our choice, and not by a fault
-    knows_sites: bool = True  # as far as is known
     site: str = ""  # the name that it gave, when it was a neighbour
     is_vouched_for: bool = False  # listed as someone's neighbour since we last called it
     call_wait_s: float = 0.0  # between calls through `shared`

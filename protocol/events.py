@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from pulsecast.protocol.catalogue import Entry
-from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.messages import Announce, Message, Priority
-from pulsecast.protocol.records import Order, Version
+from pulsecast.protocol.wire.catalogue import Entry
+from pulsecast.protocol.wire.identity import PeerId
+from pulsecast.protocol.wire.messages import Announce, Message, Priority
+from pulsecast.protocol.wire.records import Order, Version
 
 
 class Event(msgspec.Struct, frozen=True, gc=False):
@@ -26,7 +26,6 @@ class Connected(Event, frozen=True):
     addresses: tuple[str, ...]
     dialled: bool
     via: PeerId | None = None  # the neighbour that relays the link
-    features: frozenset[str] = frozenset()
 
 
 class Disconnected(Event, frozen=True):
@@ -82,7 +81,7 @@ class SnapshotOpened(Event, frozen=True):
 
     anchor: bytes
     hashes: list[bytes]
-    held: int
+    have: int
     latest: bytes  # the latest version that any held block is of
 
 

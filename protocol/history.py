@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from pulsecast.protocol.actions import Forget, StoreVersion
 from pulsecast.protocol.context import NEVER, Context, Neighbour
-from pulsecast.protocol.messages import UNKNOWN_AGE_MS, Announce, Missing, WantManifests
-from pulsecast.protocol.records import Head, Order, Version, verify_head, versions_between
+from pulsecast.protocol.wire.messages import UNKNOWN_AGE_MS, Announce, Missing, WantManifests
+from pulsecast.protocol.wire.records import Head, Order, Version, verify_head, versions_between
 
 NO_ORDER: Order = (0, 0)
 FREE_BYTES = 16 << 20  # of patches, which are too few to be worth saving
@@ -34,7 +34,7 @@ class History:
         applied: bytes | None,
         floor: Order = NO_ORDER,
     ) -> None:
-        self.context, self.floor = context, floor
+        self.context, self.floor, self._started_at = context, floor, context.now
         self.versions = {version.id: version for version in versions}
         self.applied = self.versions[applied] if applied else None
         self.newest = max(self.versions.values(), key=lambda v: v.order, default=None)
@@ -44,6 +44,7 @@ class History:
         self.upstream = ""  # the neighbour that was first with the head
         self.signed_at = -NEVER  # on this node's clock, as near as it can tell
         self._asked: dict[bytes, _Question] = {}
+        self._heads = context.table(lambda: (0, 0, -1))  # each one's epoch, sequence and heartbeat
         self._abandoned: set[bytes] = set()  # as versions showed that have been forgotten since
         if self.newest:
             self.signed_head = self.newest.signed_head
@@ -57,7 +58,7 @@ class History:
     def target(self) -> Version | None:
         """The latest known version of a step that this node applies."""
         settings = self.context.settings
-        if not settings.is_held:
+        if not settings.is_selective:
             return self.own or self.newest
         wanted = (v for v in self.versions.values() if settings.wants(v.manifest))
         return max(wanted, key=lambda version: version.order, default=None)
@@ -75,8 +76,14 @@ class History:
     def is_behind(self) -> bool:
         return self.applied is not (self.target or self.goal)
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether the publisher's heartbeat has stopped reaching this node."""
+        heard_at = max(self.signed_at, self._started_at)
+        return self.context.now - heard_at > self.context.settings.stale_s
+
     def lag_of(self, version: Version) -> int:
-        target = self.target if self.context.settings.is_held else self.newest
+        target = self.target if self.context.settings.is_selective else self.newest
         return versions_between(version.order, target.order) if target else 0
 
     def last_patches(self, version: Version | None) -> list[Version]:
@@ -119,6 +126,10 @@ class History:
             for other in later
         )
 
+    def has_heard_from(self, sources: Iterable[Neighbour]) -> bool:
+        """Whether any of these is known to have a version."""
+        return any(self._heads[source][0] for source in sources)
+
     def greet(self, neighbour: Neighbour) -> None:
         if self.newest:
             self._tell(neighbour)
@@ -133,6 +144,12 @@ class History:
                 asked_at=self.context.now, left=question.left - 1
             )
 
+    def add_own(self, version: Version) -> None:
+        """This node has signed it."""
+        self.add(version)
+        self.own = version
+        self.advance(version.signed_head, 0.0)
+
     def advance(self, signed: bytes, age_s: float) -> bool:
         """Adopt and pass on a head, whose manifest is known, if it is later than ours."""
         head = verify_head(signed, self.context.publisher)
@@ -143,7 +160,9 @@ class History:
         self.head, self.signed_head, self.newest = head, signed, self.versions[head.manifest]
         self.signed_at = max(self.signed_at, self.context.now - age_s)
         for neighbour in self.context.neighbours.values():
-            if neighbour.head < _rank(head) and (is_for_all or not neighbour.is_fed_at_home):
+            if self._heads[neighbour] < _rank(head) and (
+                is_for_all or not neighbour.is_fed_at_home
+            ):
                 # Its own site will give it the manifest, and failing that it can ask.
                 self._tell(neighbour, may_attach=is_origin or not neighbour.is_abroad)
         return True
@@ -152,7 +171,7 @@ class History:
         """Returns the version that it brought, unless that was known."""
         context = self.context
         head = verify_head(message.head, context.publisher)
-        neighbour.head = max(neighbour.head, _rank(head))
+        self._heads[neighbour] = max(self._heads[neighbour], _rank(head))
         is_new = head.manifest not in self.versions
         if is_new:
             if head.order <= self.applied_order and head.manifest not in self._asked:
@@ -207,11 +226,11 @@ class History:
 
         `start` is where the way to the goal begins.
         """
-        is_held, goal = self.context.settings.is_held, self.goal
+        is_selective, goal = self.context.settings.is_selective, self.goal
         self._abandoned = {v.id for v in (self.applied, goal) if v and self.is_abandoned(v)}
-        kept = {v.id for v in self.last_patches(self.newest if is_held else self.applied)}
+        kept = {v.id for v in self.last_patches(self.newest if is_selective else self.applied)}
         ahead = [v for v in self.versions.values() if v.order > start]
-        if goal is not self.newest and is_held:
+        if goal is not self.newest and is_selective:
             ahead = [version for version in ahead if goal and version.order <= goal.order]
         kept.update(v.id for v in sorted(ahead, key=lambda v: v.order)[-MAX_VERSIONS_AHEAD:])
         kept.update(version.id for version in (self.applied, self.newest, goal) if version)
@@ -233,10 +252,10 @@ class History:
 
     def _tell(self, neighbour: Neighbour, may_attach: bool = True) -> None:
         assert self.head and self.newest
-        is_news = may_attach and neighbour.head[:2] < self.head.order
+        is_news = may_attach and self._heads[neighbour][:2] < self.head.order
         manifest = self.newest.encoded if is_news else None
         age_ms = int(min((self.context.now - self.signed_at) * 1000, UNKNOWN_AGE_MS))
-        neighbour.head = max(neighbour.head, _rank(self.head))
+        self._heads[neighbour] = max(self._heads[neighbour], _rank(self.head))
         self.context.send(neighbour, Announce(self.signed_head, manifest, age_ms))
 
 

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from pulsecast.protocol.features import FEATURES
-from pulsecast.protocol.records import Manifest
+from pulsecast.protocol.wire.records import Manifest
 
 
 @dataclass(frozen=True)
@@ -12,13 +11,15 @@ class Settings:
 
     keep_patches: int = 64  # a worker further behind than this takes a snapshot
     patch_share: float = 1.0  # of the model's size, that those may take; past 1 a snapshot is less
-    features: frozenset[str] = FEATURES
     has_mirror: bool = False
     pin: int | None = None  # the one step to apply
     pin_hash: str | None = None  # or the one version, by the start of its hash in hex
     every: int | None = None  # apply only steps that are multiples of this
 
     site: str = ""  # its name; without one, a site is found from round trips
+    long_link_s: float = (
+        0.02  # a round trip over which slow start costs more than a few pieces take
+    )
     site_rtt_s: float = 0.01  # zones of a cloud region are 1 to 2 ms apart, and regions over 10
 
     # Links that a node dials; it accepts about as many again. Random ones keep the swarm
@@ -40,6 +41,9 @@ class Settings:
     ping_s: float = 4.0  # above `heartbeat_s`, so that a healthy link needs no pings
     silence_s: float = 12.0  # with the 1 s check, a frozen peer is gone within 15 s
 
+    report_s: float = 5.0  # 1,000 workers then send the publisher about 15 kB a second
+    doubt_s: float = 6.0  # of what a mirror failed to give: time to look for a way round
+
     have_s: float = 0.04  # how long haves are collected before they are sent
     queue_s: float = 0.015  # the wait at a peer, beyond the round trip, that a window aims for
     max_window: int = 64  # 8 MiB of pieces, which fills 200 Mbit/s at a round trip of 300 ms
@@ -55,7 +59,7 @@ class Settings:
         return self.pin is not None or self.pin_hash is not None
 
     @property
-    def is_held(self) -> bool:
+    def is_selective(self) -> bool:
         return self.is_pinned or self.every is not None
 
     @property

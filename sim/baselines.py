@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pulsecast.protocol.records import piece_bytes_for
+from pulsecast.protocol.wire.records import piece_bytes_for
 from pulsecast.sim.network import Network, Place
 
 MAX_COMPARED = 1024  # workers, for each parent; all of 10,000 would take minutes

@@ -4,8 +4,9 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Protocol
 
-from pulsecast.protocol import events, parts
-from pulsecast.protocol.messages import Message, Priority
+from pulsecast.protocol import events
+from pulsecast.protocol.wire import parts
+from pulsecast.protocol.wire.messages import Message, Priority
 from pulsecast.sim.network import Bulk, Flow, Network, Place
 from pulsecast.sim.run_log import RunLog
 
@@ -31,13 +32,6 @@ class _Spread:
     to_arrive: int
 
 
-@dataclass(slots=True)
-class Unfinished:
-    """A slice that more of the same answer will follow."""
-
-    message: Message
-
-
 class End:
     """One host's end of a connection."""
 
@@ -47,7 +41,7 @@ class End:
     def __init__(self, host: Party, peer: Party, dialled: bool) -> None:
         self.host, self.peer, self.dialled = host, peer, dialled
         self.flows: list[Flow] = []
-        self.may_split = False
+        self.is_wide = False
         self._outbox: deque[tuple[float, Message | _Spread]] = deque()  # until a flow is free
         self._drained = [events.Drained(peer.id, p) for p in (Priority.PIECE, Priority.BLOCK)]
 
@@ -80,11 +74,11 @@ class End:
         for flow in self.flows:
             flow.is_open = False
 
-    def send_bulk(self, size: int, message: Message | Unfinished, is_block: bool) -> None:
-        if isinstance(message, Unfinished) or is_block or len(self.flows) == 1:
+    def send_bulk(self, size: int, message: Message, is_block: bool) -> None:
+        if is_block or len(self.flows) == 1:
             self.flow.send_bulk(size, message, is_block)
             return
-        count = parts.count(size, parts.lanes(len(self.flows))) if self.may_split else 1
+        count = parts.count(size, parts.lanes(len(self.flows))) if self.is_wide else 1
         parcel = _Spread(message, count, count) if count > 1 else message
         self._outbox.extend([(size / count, parcel)] * count)
         self._take_pieces()
@@ -94,13 +88,12 @@ class End:
             if self._outbox and not flow.has_piece:
                 flow.send_bulk(*self._outbox.popleft(), False)
 
-    def deliver(self, parcel: Message | _Spread | Unfinished) -> None:
+    def deliver(self, parcel: Message | _Spread) -> None:
         host, peer = self.host, self.peer.id
         if isinstance(parcel, _Spread):
             parcel.to_arrive -= 1
             if parcel.to_arrive:
                 return
-        if isinstance(parcel, _Spread | Unfinished):
             parcel = parcel.message
         if host.ends.get(peer) is self:
             host.handle(events.Received(peer, parcel))
@@ -112,7 +105,7 @@ class End:
             bulk.parcel.to_leave -= 1
             if bulk.parcel.to_leave:
                 return
-        if self.is_live and not isinstance(bulk.parcel, Unfinished):
+        if self.is_live:
             self.host.handle(self._drained[bulk.is_block])
 
     def progress(self, _: None) -> None:

@@ -8,17 +8,19 @@ from typing import Any, Protocol
 
 import msgspec
 
-from pulsecast.codec.model.layout import BLOCK_BYTES
 from pulsecast.node.store.content import LostError
-from pulsecast.protocol import actions, blobs, events, messages, slices
-from pulsecast.protocol.context import NEVER, WIDE_CONNECTIONS
+from pulsecast.protocol import actions, events
+from pulsecast.protocol.context import NEVER
 from pulsecast.protocol.core import Core, Saved
-from pulsecast.protocol.identity import Key
-from pulsecast.protocol.messages import Contact, Message, Missing
+from pulsecast.protocol.exchange import blobs
 from pulsecast.protocol.settings import Settings
-from pulsecast.protocol.sites import rank_of
+from pulsecast.protocol.sites.mates import rank_of
+from pulsecast.protocol.wire import messages
+from pulsecast.protocol.wire.identity import Key
+from pulsecast.protocol.wire.messages import Contact, Message, Missing
+from pulsecast.protocol.wire.parts import WIDE_CONNECTIONS
 from pulsecast.sim.clock import Clock
-from pulsecast.sim.connections import End, Unfinished
+from pulsecast.sim.connections import End
 from pulsecast.sim.costs import Costs
 from pulsecast.sim.network import PACKET_OVERHEAD_BYTES, Network, Place
 from pulsecast.sim.run_log import RunLog
@@ -75,7 +77,6 @@ class Host:
             actions.Send: lambda action: self.send(action.peer, action.message),
             actions.ServePiece: self._serve_piece,
             actions.ServeBlock: self._serve_block,
-            actions.FinishBlock: self._finish_block,
             actions.ServeBlob: self._serve_blob,
             actions.StoreVersion: self._store_version,
             actions.StorePiece: self._store_piece,
@@ -94,9 +95,8 @@ class Host:
     def start(self, saved: Saved | None = None) -> None:
         world, now = self.world, self.clock.now
         rng = Random(world.rng.random())
-        self.core = Core(self.id, world.key.peer_id, self.bootstrap, self.settings, rng, now, saved)
-        if self.number == 0:
-            self.core.sign_with(world.key, now)
+        known = self.id, world.key.peer_id, self.bootstrap, self.settings
+        self.core = Core(*known, rng, now, saved, None if self.number else (world.key, now))
         self.started_at, self._timer_at, self.frozen = now, NEVER, False
         self.handle(_TICK)
 
@@ -111,8 +111,8 @@ class Host:
             versions=list(history.versions.values()),
             applied=history.applied.id if history.applied else None,
             # As on a real disk, a stream's pieces count for nothing without their manifest.
-            pieces={n: d.held for n, d in core.patches.downloads.items() if n in history.versions},
-            blobs=core.blobs.held,
+            pieces={n: d.have for n, d in core.patches.downloads.items() if n in history.versions},
+            blobs=core.blobs.have,
             anchor=snapshot.anchor.id if snapshot else None,
             contacts=core.address_book.remembered(),
         )
@@ -192,8 +192,7 @@ class Host:
             end.add_flow()
             end.host.ends[other.host.id] = end
         for host, other_host in ((self, peer), (peer, self)):
-            name, features = other_host.id, other_host.settings.features
-            host.handle(events.Connected(name, (name,), host is self, None, features))
+            host.handle(events.Connected(other_host.id, (other_host.id,), host is self))
 
     def _widen(self, action: actions.Widen) -> None:
         """Only the dialler can, and each connection takes a TCP and a TLS handshake."""
@@ -205,7 +204,7 @@ class Host:
                 end.other.add_flow()
 
         if end := self.ends.get(action.peer):
-            end.may_split = action.may_split
+            end.is_wide = True
         for number in range(1, WIDE_CONNECTIONS) if end and end.dialled else ():
             assert end
             self.clock.at(self.clock.now + 3 * number * end.flow.rtt_s, add, end)
@@ -218,21 +217,17 @@ class Host:
     def send(self, peer: str, message: Message) -> None:
         if self.is_impostor and isinstance(message, messages.Site):
             message = msgspec.structs.replace(message, mates=_made_up(self.number))
-        if isinstance(message, messages.Slice):
-            self._answer(peer, message, self._slice_bytes(message), True, is_last=False)
-        elif end := self.ends.get(peer):
+        if end := self.ends.get(peer):
             size = len(messages.encode(message))
             self.run_log.control_bytes += size + PACKET_OVERHEAD_BYTES
             end.count(size, False)
             end.flow.send_control(size, message)
 
-    def _answer(
-        self, peer: str, message: Message, size: int, is_block: bool, is_last: bool = True
-    ) -> None:
+    def _answer(self, peer: str, message: Message, size: int, is_block: bool) -> None:
         if end := self.ends.get(peer):
             self.run_log.duplicate_bytes += size  # until it is stored
             end.count(size, is_block)
-            end.send_bulk(size, message if is_last else Unfinished(message), is_block)
+            end.send_bulk(size, message, is_block)
 
     def _serve_piece(self, action: actions.ServePiece) -> None:
         version, index = action.version, action.index
@@ -250,24 +245,7 @@ class Host:
             answer = messages.Block(answer.anchor, answer.index, answer.at, answer.frame[:-1])
         if self.number == 0:
             self.run_log.origin_snapshot_bytes += size
-        if request.in_slices and isinstance(answer, messages.Block):
-            *earlier, last = slices.split(answer, size)
-            for part in earlier:
-                self.send(action.peer, part)
-            self._answer(action.peer, last, self._slice_bytes(last), True)
-        else:
-            self._answer(action.peer, answer, size, True)
-
-    def _finish_block(self, action: actions.FinishBlock) -> None:
-        message = action.message
-        size = self._slice_bytes(message) if isinstance(message, messages.Slice) else 0
-        self._answer(action.peer, message, size, True)
-
-    def _slice_bytes(self, part: messages.Slice) -> int:
-        if self.world.scenario.real_bytes:
-            return len(part.data)
-        blocks = -(-self.world.scenario.model_bytes // BLOCK_BYTES)
-        return self.world.snapshot_bytes // blocks // part.count
+        self._answer(action.peer, answer, size, True)
 
     def _serve_blob(self, action: actions.ServeBlob) -> None:
         answer: Message = Missing(action.request.blob, 0, False)

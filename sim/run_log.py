@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from pulsecast.protocol.records import Order, Version
+from pulsecast.protocol.wire.records import Order, Version
 
 
 class CheckFailedError(AssertionError):

@@ -20,14 +20,13 @@ from pulsecast.node.publish.segmenter import SEGMENTS_PER_PATCH
 from pulsecast.node.runtime.state import StateFolder
 from pulsecast.node.store.content import ContentStore, LostError
 from pulsecast.node.store.store import Store
-from pulsecast.protocol import records
 from pulsecast.protocol.actions import FramePlace
 from pulsecast.protocol.events import SnapshotOpened
-from pulsecast.protocol.features import GAPS
-from pulsecast.protocol.identity import Key
-from pulsecast.protocol.messages import Block, WantBlock
-from pulsecast.protocol.records import Manifest, Order, Version
-from pulsecast.protocol.segments import Segment, StreamHeader
+from pulsecast.protocol.wire import records
+from pulsecast.protocol.wire.identity import Key
+from pulsecast.protocol.wire.messages import Block, WantBlock
+from pulsecast.protocol.wire.records import Manifest, Order, Version
+from pulsecast.protocol.wire.segments import Segment, StreamHeader
 from pulsecast.sim.scenario import Scenario
 
 SNAPSHOT_SHARE = 0.67  # of raw bf16, as whole-block frames
@@ -131,9 +130,9 @@ class TokenStore:
         piece_bytes = records.piece_bytes_for(size) if base else 0
         pieces = range(-(-size // piece_bytes) if base else 0)
         hashes = [records.piece_hash(_piece(order, index)) for index in pieces]
-        needs, stream = (GAPS,) * (self._scenario.codec == "fast" and size > 0), None
+        stream = None
         if base and segments is not None and size > piece_bytes:
-            header = StreamHeader(*order, heartbeat, base.id, piece_bytes, needs)
+            header = StreamHeader(*order, heartbeat, base.id, piece_bytes)
             whole, stream = hashes[: size // piece_bytes], header.name
             batch = max(len(whole) // SEGMENTS_PER_PATCH, 1)
             for number, first in enumerate(range(0, len(whole), batch)):
@@ -154,7 +153,6 @@ class TokenStore:
             patch_bytes=size,
             piece_bytes=piece_bytes,
             piece_hashes=b"".join(hashes),
-            needs=needs,
             stream=stream,
         )
         version = Version.sign(manifest, key, heartbeat)

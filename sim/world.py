@@ -6,11 +6,10 @@ from random import Random
 
 from pulsecast.protocol import events
 from pulsecast.protocol.core import Saved
-from pulsecast.protocol.features import SEGMENTS
-from pulsecast.protocol.identity import Key
-from pulsecast.protocol.messages import Contact
-from pulsecast.protocol.records import Version
 from pulsecast.protocol.settings import Settings
+from pulsecast.protocol.wire.identity import Key
+from pulsecast.protocol.wire.messages import Contact
+from pulsecast.protocol.wire.records import Version
 from pulsecast.sim.clock import Clock
 from pulsecast.sim.costs import Costs
 from pulsecast.sim.host import Host
@@ -173,7 +172,7 @@ class World:
         self.published += 1
         order, heartbeat = core.signer.next_order(), core.signer.next_heartbeat()
         scenario, segments = self.scenario, list[bytes]()
-        can_stream = scenario.overlap and core.reports.all_have(SEGMENTS)
+        can_stream = scenario.overlap
         version = origin.store.publish(
             self.key, self.published, order, heartbeat, segments if can_stream else None
         )

@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from pulsecast.cli.needs import needs
-from pulsecast.protocol.features import RELEASE
+from pulsecast.protocol import RELEASE
 from tests.fleet import LOOPBACK, Process, free_port, run
 from tests.models import files_of
 

@@ -14,11 +14,11 @@ from pulsecast.codec.files.listing import FileEntry
 from pulsecast.codec.model.layout import Layout, TensorSpec
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
 from pulsecast.node.publish.timeline import records
-from pulsecast.protocol import messages
-from pulsecast.protocol.identity import Key
-from pulsecast.protocol.invite import Invite
-from pulsecast.protocol.records import File, Version
-from pulsecast.protocol.segments import Segment
+from pulsecast.protocol.wire import messages
+from pulsecast.protocol.wire.identity import Key
+from pulsecast.protocol.wire.invite import Invite
+from pulsecast.protocol.wire.records import File, Version
+from pulsecast.protocol.wire.segments import Segment
 from tests.fleet import LOOPBACK, until
 
 GOLDEN = Path(__file__).parent / "golden"

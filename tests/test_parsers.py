@@ -21,11 +21,11 @@ from pulsecast.node import NodeError, Status, read_status
 from pulsecast.node.net.addresses import Address
 from pulsecast.node.runtime.state import StateFolder
 from pulsecast.node.store.content import ContentStore
-from pulsecast.node.tensors.casting import Cast, CastCheckpoint
-from pulsecast.protocol import invite, messages, records
+from pulsecast.node.tensors.read.casting import Cast, CastCheckpoint
 from pulsecast.protocol.errors import InviteError, PeerError, RefusedError
-from pulsecast.protocol.handshake import Credentials
-from pulsecast.protocol.identity import Key
+from pulsecast.protocol.wire import invite, messages, records
+from pulsecast.protocol.wire.handshake import Credentials
+from pulsecast.protocol.wire.identity import Key
 from pulsecast.sim import ScenarioError, load_scenario
 
 GOLDEN = Path(__file__).parent / "golden"

@@ -17,7 +17,7 @@ spec:
       securityContext: {runAsUser: 10001, fsGroup: 10001, runAsNonRoot: true}
       containers:
         - name: vllm
-          image: vllm-with-pulsecast:0.2.0
+          image: vllm-with-pulsecast:0.3.0
           command: [vllm, serve]
           args: [YOUR_BASE_MODEL, --served-model-name=policy, --port=8000]
           env:
@@ -30,7 +30,7 @@ spec:
             - {name: state, mountPath: /state}
             - {name: shm, mountPath: /dev/shm}
         - name: pulsecast
-          image: pulsecast:0.2.0
+          image: pulsecast:0.3.0
           args:
             - node
             - --bootstrap=/secrets/invite

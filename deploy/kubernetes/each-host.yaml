@@ -19,14 +19,14 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       initContainers:
         - name: own-the-folder # fsGroup does not apply to a hostPath
-          image: pulsecast:0.2.0
+          image: pulsecast:0.3.0
           command: [chown, "10001", /state]
           securityContext: {runAsUser: 0, runAsNonRoot: false}
           volumeMounts:
             - {name: state, mountPath: /state}
       containers:
         - name: pulsecast
-          image: pulsecast:0.2.0
+          image: pulsecast:0.3.0
           args:
             - node
             - --bootstrap=/secrets/invite

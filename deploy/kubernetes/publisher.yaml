@@ -31,7 +31,7 @@ spec:
       securityContext: {runAsUser: 10001, fsGroup: 10001, runAsNonRoot: true}
       containers:
         - name: pulsecast
-          image: pulsecast:0.2.0
+          image: pulsecast:0.3.0
           args:
             - publish
             - /checkpoints

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from pulsecast.node.errors import NodeError
 from pulsecast.node.mirror import buckets, places
 from pulsecast.node.options import PathLike
-from pulsecast.protocol import catalogue
-from pulsecast.protocol.catalogue import Index, Pointer
 from pulsecast.protocol.errors import PeerError, TooNewError
-from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.records import verify_head
+from pulsecast.protocol.wire import catalogue
+from pulsecast.protocol.wire.catalogue import Index, Pointer
+from pulsecast.protocol.wire.identity import PeerId
+from pulsecast.protocol.wire.records import verify_head
 
 Result = TypeVar("Result")
 

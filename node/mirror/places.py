@@ -22,7 +22,7 @@ import urllib3
 
 from pulsecast.codec.files import durable
 from pulsecast.node.errors import NodeError
-from pulsecast.protocol.features import RELEASE
+from pulsecast.protocol import RELEASE
 
 CHUNK_BYTES = 256 << 10
 SILENCE_S = 20.0  # from a server, before a request is given up

@@ -12,20 +12,21 @@ from blake3 import blake3
 
 from pulsecast.node.mirror.opening import AT_ONCE, apart, read_index, read_pointer
 from pulsecast.node.mirror.places import MirrorError, Place
-from pulsecast.protocol import catalogue, events, messages
-from pulsecast.protocol.catalogue import Entry, Pointer
+from pulsecast.protocol import events
 from pulsecast.protocol.context import MIRROR
 from pulsecast.protocol.core import Core
 from pulsecast.protocol.errors import MALFORMED
 from pulsecast.protocol.history import MANIFESTS_PER_ANSWER
-from pulsecast.protocol.messages import (
+from pulsecast.protocol.wire import catalogue, messages
+from pulsecast.protocol.wire.catalogue import Entry, Pointer
+from pulsecast.protocol.wire.messages import (
     MAX_MESSAGE_BYTES,
     UNKNOWN_AGE_MS,
     Message,
     Missing,
     Priority,
 )
-from pulsecast.protocol.records import Manifest
+from pulsecast.protocol.wire.records import Manifest
 
 LOOK_S = 0.1
 MAX_FILE_BYTES = MAX_MESSAGE_BYTES[Priority.BLOCK]

@@ -13,7 +13,7 @@ from multiaddr import Multiaddr
 
 from pulsecast.node import forks
 from pulsecast.node.errors import NodeError
-from pulsecast.protocol.messages import MAX_ADDRESSES
+from pulsecast.protocol.wire.messages import MAX_ADDRESSES
 
 # Bridges for containers and virtual machines, whose addresses other hosts seldom reach.
 _LOCAL_INTERFACES = ("docker", "br-", "veth", "virbr", "cni", "lxc", "lxd", "podman")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pulsecast.node.errors import JoinError
 from pulsecast.node.net import dnsaddr
 from pulsecast.node.net.addresses import Address, parse_all, tune_outbound
-from pulsecast.protocol.messages import MAX_ADDRESSES, Contact
+from pulsecast.protocol.wire.messages import MAX_ADDRESSES, Contact
 
 if TYPE_CHECKING:
     from pulsecast.node.net.p2p.host import Stream

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from pulsecast.protocol.errors import PeerError
-from pulsecast.protocol.messages import MAX_MESSAGE_BYTES, Priority
+from pulsecast.protocol.wire.messages import MAX_MESSAGE_BYTES, Priority
 
 HEADER_BYTES = 4
 COPIED_BYTES = 64 << 10  # shorter runs are joined, so that they leave in one TLS record

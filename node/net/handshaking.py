@@ -19,11 +19,11 @@ from pulsecast.node.net.addresses import Address, publicity, to_punch, usable_fr
 from pulsecast.node.net.instances import Instance
 from pulsecast.node.net.lane import PREAMBLE, TICKET_BYTES, Certificate, Lane
 from pulsecast.node.net.link import HandshakeChannel, Link, LinkContext
-from pulsecast.protocol.context import WIDE_CONNECTIONS
 from pulsecast.protocol.errors import PeerError, RefusedError
-from pulsecast.protocol.handshake import Credentials, refused
-from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.messages import Hello, Ready, Refusal
+from pulsecast.protocol.wire.handshake import WIRE_VERSION, Credentials, refused
+from pulsecast.protocol.wire.identity import PeerId
+from pulsecast.protocol.wire.messages import Hello, Ready, Refusal
+from pulsecast.protocol.wire.parts import WIDE_CONNECTIONS
 
 if TYPE_CHECKING:
     from pulsecast.node.net.p2p.host import Stream
@@ -43,7 +43,6 @@ class Established(NamedTuple):
     link: Link
     channel: HandshakeChannel  # to attach once the link is accepted
     addresses: tuple[str, ...]
-    features: frozenset[str]
 
 
 @dataclass
@@ -96,7 +95,7 @@ class Handshaker:
             raise
         claimed = (str(stream.remote), *hello.addresses) if is_direct else hello.addresses
         talk = HandshakeChannel(lane) if lane else talk
-        return Established(link, talk, _usable(claimed, stream), frozenset(hello.features))
+        return Established(link, talk, _usable(claimed, stream))
 
     async def as_listener(self, stream: "Stream") -> Established:
         talk = HandshakeChannel(stream)
@@ -105,8 +104,9 @@ class Handshaker:
             if self._is_copy(stream.peer, _instance(stream, hello)):
                 raise refused("duplicate")
         except RefusedError as error:
-            await talk.send(Refusal(error.reason))
-            await talk.receive()  # the dialler hangs up once it has read why
+            await talk.send(Refusal(error.reason, WIRE_VERSION))
+            with contextlib.suppress(OSError):
+                await talk.receive()  # the dialler hangs up once it has read why
             raise
         link = self._link(stream, hello, dialled=False)
         try:
@@ -123,7 +123,7 @@ class Handshaker:
         except BaseException:
             link.close("the handshake failed")
             raise
-        return Established(link, talk, _usable(hello.addresses, stream), frozenset(hello.features))
+        return Established(link, talk, _usable(hello.addresses, stream))
 
     async def admit_to_lane(
         self, connection: socket.socket, seen_at: Address | None = None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.wire.identity import PeerId
 
 REMEMBERED_PEERS = 4096
 REMEMBERED_INSTANCES = 8  # of one peer

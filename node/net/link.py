@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, Protocol
 from pulsecast.node.net.framing import Chunker, Data, Outbox, Reassembler, single_chunk
 from pulsecast.node.net.instances import Instance
 from pulsecast.node.net.traffic import Meter, RateLimiter
-from pulsecast.protocol import events, messages, parts
-from pulsecast.protocol.context import WIDE_CONNECTIONS
+from pulsecast.protocol import events
 from pulsecast.protocol.errors import PeerError
-from pulsecast.protocol.handshake import MAX_HELLO_BYTES
-from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.messages import Announce, Message, Part, Piece, Priority
+from pulsecast.protocol.wire import messages, parts
+from pulsecast.protocol.wire.handshake import MAX_HELLO_BYTES
+from pulsecast.protocol.wire.identity import PeerId
+from pulsecast.protocol.wire.messages import Announce, Message, Part, Piece, Priority
+from pulsecast.protocol.wire.parts import WIDE_CONNECTIONS
 
 MAX_OUTBOX_BYTES = 64 << 20  # past this, the peer is not reading
 PROGRESS_S = 0.25  # how often the core hears that a long message is still arriving
@@ -47,7 +48,7 @@ class HandshakeChannel:
     async def send(self, message: Message) -> None:
         await self.carrier.write(single_chunk(messages.encode(message)))
 
-    async def receive(self, is_last: bool = False) -> Message | None:
+    async def receive(self, is_last: bool = False) -> Message:
         """Whatever follows the last message belongs to the link, and may be of any size."""
         self.reassembler.limit = None if is_last else MAX_HELLO_BYTES
         while not self.unread:
@@ -90,7 +91,7 @@ class Link:
         self._wakers: list[asyncio.Event] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._announced_at = 0.0
-        self._may_split, self._numbers, self._joiner = False, itertools.count(), parts.Joiner()
+        self._numbers, self._joiner = itertools.count(), parts.PieceJoiner()
         self._bulk_bytes = self._bulk_s = 0.0  # recent full writes, and the time that they took
 
     @property
@@ -119,7 +120,7 @@ class Link:
         priority = message.priority if answering is None else answering
         is_answer, ways = (
             answering is not None,
-            parts.lanes(len(self.carriers)) if self._may_split else 1,
+            parts.lanes(len(self.carriers)) if self.is_wide else 1,
         )
         if isinstance(message, Piece) and parts.count(len(message.data), ways) > 1:
             for part in parts.split(next(self._numbers), messages.encode(message), ways):
@@ -134,8 +135,8 @@ class Link:
         for waker in self._wakers[: 1 if priority is Priority.CONTROL else None]:
             waker.set()
 
-    def widen(self, may_split: bool = False) -> None:
-        self.is_wide, self._may_split = True, may_split
+    def widen(self) -> None:
+        self.is_wide = True
 
     def close(self, reason: str) -> None:
         if not self.closed:
@@ -185,7 +186,7 @@ class Link:
                 return
             if not isinstance(message := messages.decode(whole), Piece):
                 raise PeerError("sent parts of something other than a piece")
-        if message is not None and not self.closed:
+        if not self.closed:
             self._context.emit(events.Received(self.peer, message))
 
     async def _write(self, carrier: ByteStream, waker: asyncio.Event, is_first: bool) -> None:

@@ -6,7 +6,6 @@ import socket
 from typing import TYPE_CHECKING
 
 from pulsecast.node.net.addresses import Address, tune_outbound
-from pulsecast.protocol.identity import PeerId
 
 if TYPE_CHECKING:
     from pulsecast.node.net.p2p.host import Circuit
@@ -15,36 +14,8 @@ PUNCH_S = 6.0  # both ends must be dialling at once, and either may start late
 RETRY_S = 0.2
 
 
-class Puncher:
-    """One punch at a time for each peer.
-
-    Of two calls that cross, the lower id lets only one come this far, unless it runs an older
-    release. Both ends then go on with that node's call, to agree on who starts the handshake.
-    """
-
-    def __init__(self, me: PeerId) -> None:
-        self._me = me
-        self._running: dict[PeerId, tuple[bool, asyncio.Task[socket.socket | None]]] = {}
-
-    async def punch(self, circuit: "Circuit", is_caller: bool) -> socket.socket | None:
-        peer, is_preferred = circuit.peer, is_caller == (self._me < circuit.peer)
-        if circuit.punch_to is None:
-            return None
-        if peer in self._running:
-            was_preferred, rival = self._running[peer]
-            if was_preferred and not is_preferred:
-                await asyncio.wait([rival])
-                return None
-            rival.cancel()
-        task = asyncio.create_task(meet(circuit.punch_from, circuit.punch_to))
-        mine = self._running[peer] = is_preferred, task
-        try:
-            await asyncio.wait([task])
-        finally:
-            task.cancel()
-            if self._running.get(peer) is mine:
-                del self._running[peer]
-        return None if task.cancelled() else task.result()
+async def punch(circuit: "Circuit") -> socket.socket | None:
+    return await meet(circuit.punch_from, circuit.punch_to) if circuit.punch_to else None
 
 
 async def meet(local: Address, remote: Address) -> socket.socket | None:

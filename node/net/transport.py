@@ -18,16 +18,16 @@ from pulsecast.node.net.handshaking import Established, Handshaker
 from pulsecast.node.net.instances import Instance, Instances
 from pulsecast.node.net.lane import PREAMBLE
 from pulsecast.node.net.link import Link, LinkContext
-from pulsecast.node.net.punching import Puncher
+from pulsecast.node.net.punching import punch
 from pulsecast.node.net.traffic import RateLimiter
 from pulsecast.node.net.unused import import_libp2p
 from pulsecast.node.options import Options
 from pulsecast.protocol import events
 from pulsecast.protocol.actions import DialThrough
 from pulsecast.protocol.errors import PeerError, RefusedError
-from pulsecast.protocol.handshake import LASTING_REASONS, Credentials
-from pulsecast.protocol.identity import Key, PeerId
-from pulsecast.protocol.messages import Contact
+from pulsecast.protocol.wire.handshake import LASTING_REASONS, Credentials
+from pulsecast.protocol.wire.identity import Key, PeerId
+from pulsecast.protocol.wire.messages import Contact
 
 if TYPE_CHECKING:
     from pulsecast.node.net.p2p.host import Circuit, Host, Stream
@@ -55,13 +55,14 @@ class Transport:
         options: Options,
         emit: Callable[[events.Event], None],
         on_dial_failed: Callable[[PeerId, JoinError], None],
+        on_error: Callable[[str], None],
         on_alarm: Callable[[str], None],
     ) -> None:
         self.links: dict[PeerId, Link] = {}
         self.upload = RateLimiter(options.upload_limit)
         self.download = RateLimiter(options.download_limit)
         self._key, self._listeners = key, listeners
-        self._emit, self._on_dial_failed = emit, on_dial_failed
+        self._emit, self._on_dial_failed, self._on_error = emit, on_dial_failed, on_error
         self._credentials, self._on_alarm, self._instances = credentials, on_alarm, Instances()
         context = LinkContext(emit, self._closed, self.upload, self.download)
         self._handshaker = Handshaker(
@@ -70,7 +71,6 @@ class Transport:
         self._tasks: set[asyncio.Task[None]] = set()
         self._arrivals: dict[asyncio.Task[None], None] = {}
         self._host: Host | None = None
-        self._puncher = Puncher(key.peer_id)
 
     async def start(self) -> None:
         # libp2p takes a second to import, so only a node that starts pays for it.
@@ -166,12 +166,14 @@ class Transport:
                     established = await self._handshaker.as_listener(stream)
             except (OSError, PeerError, RefusedError) as error:
                 log.debug("did not admit %s: %r", stream.remote, error)
+                if isinstance(error, RefusedError) and error.reason == "version":
+                    self._on_error(f"refused the node at {stream.remote.host}: {error}")
                 return
             failure.pop_all()
         self._keep(established)
 
     async def _answer_call(self, circuit: "Circuit") -> None:
-        connection = await self._puncher.punch(circuit, is_caller=False)
+        connection = await punch(circuit)
         if connection and self._host:
             self._host.accept(connection, is_punched=True)
 
@@ -183,7 +185,7 @@ class Transport:
                 unneeded.callback(circuit.close)
                 if not action.may_relay:  # so that the relay has room for another
                     unneeded.close()
-                connection = await self._puncher.punch(circuit, is_caller=True)
+                connection = await punch(circuit)
                 async with asyncio.timeout(HANDSHAKE_S):
                     if connection:
                         return await self._host.open(connection, action.peer)
@@ -257,8 +259,7 @@ class Transport:
         self.links[link.peer] = link
         link.attach(established.channel)
         log.debug("linked to %s by %s", link.name, established.channel.carrier.lane)
-        addresses, features = established.addresses, established.features
-        self._emit(events.Connected(link.peer, addresses, link.dialled, link.via, features))
+        self._emit(events.Connected(link.peer, established.addresses, link.dialled, link.via))
 
     def _is_copy(self, peer: PeerId, instance: Instance) -> bool:
         link = self.links.get(peer)

@@ -2,8 +2,7 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
-from pulsecast.protocol.features import GAPS, SEGMENTS
-from pulsecast.protocol.reports import FleetReports
+from pulsecast.protocol.fleet.reports import FleetReports
 
 Codec: TypeAlias = Literal["auto", "small", "fast"]
 
@@ -32,8 +31,7 @@ def choose(
     rates: list[float] = [report.link_rate for report in fleet.live(fleet.context.now)]
     slowest = min(*rates, upload_limit or rates[0]) if rates else 0
     pays = slowest > max(FAST_LINK_RATE, FAST_SIZE * SMALL_RATE_PER_THREAD * threads)
-    is_fast = (codec == "fast" or (codec == "auto" and pays)) and fleet.all_have(GAPS)
-    is_unknown = sum(not rate for rate in rates) and fleet.all_have(GAPS)
+    is_fast = codec == "fast" or (codec == "auto" and pays)
+    is_unknown = not all(rates)
     is_probe = codec == "auto" and not is_fast and (is_unknown or sequence % PROBE_EVERY == 0)
-    has_audience = bool(fleet.context.neighbours) and fleet.all_have(SEGMENTS)
-    return Choice(is_fast, has_audience and not is_probe)
+    return Choice(is_fast, bool(fleet.context.neighbours) and not is_probe)

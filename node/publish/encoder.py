@@ -19,10 +19,9 @@ from pulsecast.node.runtime.state import StateFolder
 from pulsecast.node.store.local import LocalVersion, RemoteWeights
 from pulsecast.node.store.staging import MemoryStaging, Staging
 from pulsecast.node.store.store import Store
-from pulsecast.protocol import records
-from pulsecast.protocol.features import GAPS
-from pulsecast.protocol.records import File, Manifest, Order, Version
-from pulsecast.protocol.segments import StreamHeader
+from pulsecast.protocol.wire import records
+from pulsecast.protocol.wire.records import File, Manifest, Order, Version
+from pulsecast.protocol.wire.segments import StreamHeader
 
 BUDGET_AIM = 0.97  # so that the first try usually fits
 BUDGET_SLACK = 0.85  # a patch smaller than this is tried once more, with more in it
@@ -228,8 +227,8 @@ class Encoder:
     def _segmenter(self, base: LocalVersion, is_fast: bool, stream: Stream) -> Segmenter:
         last = base.version.manifest
         expected = last.patch_bytes or round(USUAL_PATCH_SHARE * last.model_bytes)
-        size, needs = _piece_bytes(expected, is_fast), (GAPS,) * is_fast
-        header = StreamHeader(*stream.order, stream.attempt, base.version.id, size, needs)
+        size = _piece_bytes(expected, is_fast)
+        header = StreamHeader(*stream.order, stream.attempt, base.version.id, size)
         return Segmenter(header, expected, self._state.key, stream.announce)
 
     def _fit(self, base: LocalVersion, trimmed: Trimmed, budget: Budget) -> Encoded:
@@ -278,7 +277,6 @@ class Encoder:
             "piece_bytes": size,
             "piece_hashes": hashes,
             "owed": encoded.owed,
-            "needs": (GAPS,) * encoded.is_fast,
             "stream": stream,
         }
 

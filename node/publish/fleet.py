@@ -7,7 +7,7 @@ from pulsecast.codec.errors import PortableError
 from pulsecast.node.errors import NodeError
 from pulsecast.node.publish.producer import PublishedVersion
 from pulsecast.node.runtime.service import Service
-from pulsecast.protocol.messages import Report
+from pulsecast.protocol.wire.messages import Report
 
 
 class StragglersError(TimeoutError, PortableError):
@@ -39,7 +39,9 @@ async def wait_for(
     def counted() -> list[Report]:
         """One that takes only some steps counts only by name."""
         live = core.reports.live(core.context.now)
-        return [report for report in live if not report.is_held or report.name in (named or ())]
+        return [
+            report for report in live if not report.is_selective or report.name in (named or ())
+        ]
 
     def sides() -> tuple[list[Report], list[Report]]:
         serving = [(r.serving, r) for r in counted() if r.serving]

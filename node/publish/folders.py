@@ -21,7 +21,7 @@ from pulsecast.node.publish.producer import PublishedVersion
 from pulsecast.node.publish.sources import SourceReader
 from pulsecast.node.runtime.service import Service
 from pulsecast.node.store.weights import version_folders
-from pulsecast.protocol.records import Manifest
+from pulsecast.protocol.wire.records import Manifest
 
 log = logging.getLogger("pulsecast")
 

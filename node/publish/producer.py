@@ -27,8 +27,8 @@ from pulsecast.node.store.weights import current_folder
 from pulsecast.protocol import events
 from pulsecast.protocol.context import Neighbour
 from pulsecast.protocol.core import Core
-from pulsecast.protocol.records import Manifest, Version
-from pulsecast.protocol.signer import Signer
+from pulsecast.protocol.versions.signer import Signer
+from pulsecast.protocol.wire.records import Manifest, Version
 
 FIND_SWARM_S = 10.0  # for workers to redial a publisher that has lost its weights
 ASK_SWARM_S = 3.0  # for known peers to say whether there is a later version than ours
@@ -254,8 +254,7 @@ class Producer:
         """The last version, and the weights to patch against if there are any."""
         own, newest = self._encoder.in_memory, self._core.history.newest
         if own and own.version is newest and self._store.is_on_disk:
-            # If even we cannot follow our last patch, nothing more may be built on it.
-            return newest, self._store.applied if self._core.follower.has_no_path else own
+            return newest, own
         if not await self._reach_newest():
             if not self._core.follower.damaged:
                 raise NodeError(
@@ -317,11 +316,11 @@ def describe(version: Version) -> PublishedVersion:
 
 
 def _has(neighbour: Neighbour, version: Version) -> bool:
-    """One that is held may never apply it."""
+    """A selective one may never apply it."""
     manifest, anchor = version.manifest, neighbour.anchor
     lacking = (1 << manifest.pieces) - 1 & ~neighbour.pieces.get(version.id, 0)
     has_blocks = neighbour.blocks.bit_count() >= manifest.blocks if anchor else neighbour.applied
-    is_content = neighbour.is_held and has_blocks and (anchor == version.id or not lacking)
+    is_content = neighbour.is_selective and has_blocks and (anchor == version.id or not lacking)
     return neighbour.applied == version.id or bool(is_content)
 
 

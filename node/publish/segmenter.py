@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from pulsecast.codec.patch.container import START_BYTES
-from pulsecast.protocol import records
-from pulsecast.protocol.identity import Key
-from pulsecast.protocol.segments import Segment, StreamHeader
+from pulsecast.protocol.wire import records
+from pulsecast.protocol.wire.identity import Key
+from pulsecast.protocol.wire.segments import Segment, StreamHeader
 
 # Each is a message on every link of the swarm, and what follows the last one is not overlapped.
 SEGMENTS_PER_PATCH = 24

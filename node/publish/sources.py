@@ -12,9 +12,10 @@ from pulsecast.codec.model.layout import Layout
 from pulsecast.codec.model.table import Weights
 from pulsecast.codec.patch.host_copy import HostCopy
 from pulsecast.node.errors import NodeError
-from pulsecast.node.tensors import blueprint, modules, saving, stillness
-from pulsecast.node.tensors.capture import Capture, Untier, holds_all
-from pulsecast.node.tensors.casting import Cast, CastCheckpoint, bytes_in
+from pulsecast.node.tensors import blueprint, modules
+from pulsecast.node.tensors.read import saving, stillness
+from pulsecast.node.tensors.read.capture import Capture, Untier, holds_all
+from pulsecast.node.tensors.read.casting import Cast, CastCheckpoint, bytes_in
 
 Transform: TypeAlias = Callable[[str, Any], Iterable[tuple[str, Any]]]
 

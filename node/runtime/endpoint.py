@@ -18,10 +18,10 @@ from pulsecast.node.options import Options, PathLike, Strings, as_list
 from pulsecast.node.runtime.state import PRIVATE, StateFolder, require_facts
 from pulsecast.node.runtime.status import retire_status
 from pulsecast.protocol.errors import InviteError
-from pulsecast.protocol.handshake import Credentials
-from pulsecast.protocol.identity import public_key_of
-from pulsecast.protocol.invite import MAX_INVITE_CHARACTERS, Invite
-from pulsecast.protocol.messages import MAX_ADDRESSES, Contact
+from pulsecast.protocol.wire.handshake import Credentials
+from pulsecast.protocol.wire.identity import public_key_of
+from pulsecast.protocol.wire.invite import MAX_INVITE_CHARACTERS, Invite
+from pulsecast.protocol.wire.messages import MAX_ADDRESSES, Contact
 
 Parsed = TypeVar("Parsed")
 

@@ -8,8 +8,8 @@ import msgspec
 from pulsecast.codec.errors import MALFORMED
 from pulsecast.node.runtime.state import StateFolder
 from pulsecast.node.store.weights import current_folder
-from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.records import Order, Version
+from pulsecast.protocol.wire.identity import PeerId
+from pulsecast.protocol.wire.records import Order, Version
 
 FILE = "furthest.json"
 

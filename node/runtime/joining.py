@@ -10,7 +10,7 @@ from pulsecast.node.net.dialling import CONNECT_S
 from pulsecast.node.net.transport import HANDSHAKE_S, Transport
 from pulsecast.node.runtime.endpoint import Endpoint
 from pulsecast.node.runtime.reporter import StatusReporter
-from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.wire.identity import PeerId
 
 BARE_ADDRESS_TIMEOUT_S = 10.0  # an address that was typed is more likely wrong than early
 STILL_TRYING = "; still trying"

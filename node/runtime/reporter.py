@@ -28,14 +28,14 @@ from pulsecast.node.runtime.status import (
 )
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.store.store import Store
+from pulsecast.protocol import RELEASE
 from pulsecast.protocol.actions import Apply
-from pulsecast.protocol.catalogue import Entry
 from pulsecast.protocol.context import NEVER
 from pulsecast.protocol.core import Core
-from pulsecast.protocol.features import RELEASE
 from pulsecast.protocol.history import NO_ORDER
-from pulsecast.protocol.messages import Contact
-from pulsecast.protocol.records import Version, versions_between
+from pulsecast.protocol.wire.catalogue import Entry
+from pulsecast.protocol.wire.messages import Contact
+from pulsecast.protocol.wire.records import Version, versions_between
 
 REPORT_S = 0.5  # often enough for `status --watch` to look live
 IDLE_REPORT_S = 2.0  # when nothing has changed, only to show that the node is alive
@@ -133,9 +133,14 @@ class StatusReporter:
             if busy or time.monotonic() - saved_at > IDLE_REPORT_S:
                 self.save()
                 saved_at, seen = time.monotonic(), state
-            if core and core.signer is None and core.history.head and core.stale != self._was_stale:
-                self._was_stale = core.stale
-                if core.stale:
+            if (
+                core
+                and core.signer is None
+                and core.history.head
+                and core.history.is_stale != self._was_stale
+            ):
+                self._was_stale = core.history.is_stale
+                if core.history.is_stale:
                     log.warning("stale: the publisher has not been heard from; still serving")
                 else:
                     log.info("the publisher is back")
@@ -214,9 +219,8 @@ class StatusReporter:
                     WorkerStatus(
                         name=report.name,
                         step=report.step,
-                        lag=0 if report.is_held else lag,
-                        held=report.is_held,
-                        release=report.release,
+                        lag=0 if report.is_selective else lag,
+                        held=report.is_selective,
                         verified=report.is_verified,
                     )
                 )
@@ -238,7 +242,7 @@ class StatusReporter:
             key=lambda worker: (worker.lag is not None, -(worker.lag or 0), worker.name)
         )
         status.abandoned = local is not None and history.is_abandoned(local.version)
-        status.stale = core.stale and core.signer is None
+        status.stale = core.history.is_stale and core.signer is None
         if history.signed_at > core.context.now - 1e8:
             status.heartbeat_age_s = round(asyncio.get_running_loop().time() - history.signed_at, 1)
         if core.scheduler.downloads:
@@ -248,7 +252,7 @@ class StatusReporter:
             status.download = Progress(
                 kind="snapshot" if download.is_blocks else "patch",
                 step=manifest.step,
-                done_bytes=total * download.held.bit_count() // download.count,
+                done_bytes=total * download.have.bit_count() // download.count,
                 total_bytes=total,
             )
         for peer, link in self._transport.links.items():

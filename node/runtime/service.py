@@ -25,13 +25,14 @@ from pulsecast.node.runtime.status import EngineStatus
 from pulsecast.node.runtime.storage import LOOK_S, StorageDriver
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.store.store import Store
-from pulsecast.protocol import actions, events, messages
+from pulsecast.protocol import actions, events
 from pulsecast.protocol.context import MIRROR, NEVER
 from pulsecast.protocol.core import Core, Saved
 from pulsecast.protocol.events import NOTHING_SPENT, Spent
-from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.records import Version
 from pulsecast.protocol.settings import Settings
+from pulsecast.protocol.wire import messages
+from pulsecast.protocol.wire.identity import PeerId
+from pulsecast.protocol.wire.records import Version
 
 # These come by the hundred, and change nothing that anyone waits for.
 _ROUTINE = (
@@ -40,7 +41,6 @@ _ROUTINE = (
     messages.Have,
     messages.Want,
     messages.Piece,
-    messages.Slice,
     messages.Claim,
     messages.Coming,
 )
@@ -75,6 +75,7 @@ class Service:
             options,
             self.emit,
             lambda peer, error: self.joining.failed(peer, error),
+            lambda text: self.reporter.error(text),
             lambda text: self.reporter.alarm(text),
         )
         self.reporter = StatusReporter(options.name, endpoint, self.store, self.transport)
@@ -105,13 +106,10 @@ class Service:
             actions.Dial: lambda action: self.transport.dial(action.contact),
             actions.DialThrough: self.transport.dial_through,
             actions.Drop: self._drop,
-            actions.Widen: self._on_link(lambda action, link: link.widen(action.may_split)),
+            actions.Widen: self._on_link(lambda _, link: link.widen()),
             actions.Send: self._send,
             actions.ServePiece: self._on_link(self.storage.serve_piece),
             actions.ServeBlock: self._on_link(self.storage.serve_block),
-            actions.FinishBlock: self._on_link(
-                lambda action, link: link.send(action.message, messages.Priority.BLOCK)
-            ),
             actions.ServeBlob: self._on_link(self.storage.serve_blob),
             actions.StoreVersion: self.storage.store_version,
             actions.StorePiece: self.storage.store_piece,
@@ -267,17 +265,16 @@ class Service:
     def _make_core(self, publisher: PeerId, saved: Saved) -> None:
         state = self.endpoint.state
         me, bootstrap = state.key.peer_id, self.endpoint.bootstrap
-        now = self._loop.time()
-        self.core = Core(me, publisher, bootstrap, self.settings, random.Random(), now, saved)
+        signing = (state.key, time.time()) if me == publisher else None
+        known = me, publisher, bootstrap, self.settings
+        self.core = Core(*known, random.Random(), self._loop.time(), saved, signing)
         self.reporter.core = self.core
         if self.settings.has_mirror and self.options.mirror is not None:
             place, download = open_place(self.options.mirror), self.transport.download
             self.reporter.mirror = self.mirror = MirrorReader(
                 self.core, place, self.emit, download.book, download.is_open, self.reporter.error
             )
-        if me == publisher:
-            self.core.sign_with(state.key, time.time())
-        else:
+        if signing is None:
             self._events.append(events.Serving(self.options.name, None))
         if saved.applied and self.store.applied is None:
             self.reporter.error("the stored version is damaged; repairing it")

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 from pulsecast.node.net.link import Link
 from pulsecast.node.runtime.status import SiteStatus, Status
+from pulsecast.protocol.context import NEVER
 from pulsecast.protocol.core import Core
-from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.messages import Report
+from pulsecast.protocol.wire.identity import PeerId
+from pulsecast.protocol.wire.messages import Report
 
 REMEDY = (
     "Open the port of a few workers, and give them --announce if it is mapped; "
@@ -26,7 +27,7 @@ class SiteView:
         """A link's bytes wait until it has been timed, which is when its site is known."""
         neighbours = core.context.neighbours
         for peer, link in self._links.items():
-            if (neighbour := neighbours.get(peer)) and neighbour.timings:
+            if (neighbour := neighbours.get(peer)) and neighbour.rtt_s < NEVER:
                 self._counted[link] = *self._counted.get(link, (0, 0))[:2], neighbour.is_mate
         for link, (received, sent, is_mate) in list(self._counted.items()):
             if not is_mate:

@@ -18,8 +18,8 @@ from pulsecast.codec.files.reading import read_whole
 from pulsecast.node import forks
 from pulsecast.node.errors import NodeError
 from pulsecast.node.options import PathLike
-from pulsecast.protocol.identity import SEED_BYTES, Key
-from pulsecast.protocol.messages import Contact
+from pulsecast.protocol.wire.identity import SEED_BYTES, Key
+from pulsecast.protocol.wire.messages import Contact
 
 Role: TypeAlias = Literal["publisher", "worker"]
 

@@ -12,7 +12,6 @@ from pulsecast.codec.files import durable
 from pulsecast.codec.files.reading import read_whole
 from pulsecast.node.options import PathLike
 from pulsecast.node.runtime.state import is_running, require_facts
-from pulsecast.protocol.features import FIRST_RELEASE
 
 STATUS_FILE = "status.json"
 MAX_STATUS_BYTES = 64 << 20  # the fleet view of 100,000 workers takes a third of that
@@ -40,7 +39,6 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     name: str
     step: int | None  # that it serves
     lag: int | None
-    release: str = FIRST_RELEASE
     verified: bool = False
     site: str | None = None
     held: bool = False  # it takes only some steps, so its lag is 0
@@ -91,7 +89,7 @@ class Status(msgspec.Struct, kw_only=True):
 
     role: str
     running: bool = False
-    release: str = FIRST_RELEASE
+    release: str = ""
     name: str = ""
     peer_id: str = ""
     publisher: str | None = None

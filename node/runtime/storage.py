@@ -4,7 +4,7 @@ import asyncio
 import errno
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import groupby
@@ -23,10 +23,11 @@ from pulsecast.node.runtime.disk import DiskQueue
 from pulsecast.node.store.content import BadVersionError, LostError
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.store.store import Store
-from pulsecast.protocol import actions, blobs, events, slices
+from pulsecast.protocol import actions, events
 from pulsecast.protocol.events import Fault
-from pulsecast.protocol.messages import Message, Missing, Piece, Priority
-from pulsecast.protocol.records import Order, Version
+from pulsecast.protocol.exchange import blobs
+from pulsecast.protocol.wire.messages import Message, Missing, Piece, Priority
+from pulsecast.protocol.wire.records import Order, Version
 
 Result = TypeVar("Result")
 
@@ -218,34 +219,25 @@ class StorageDriver:
     def serve_blob(self, action: actions.ServeBlob, link: Link) -> None:
         request = action.request
 
-        def job() -> Sequence[Message]:
-            return [blobs.answer_with(self.store.content.blob_part(request), request)]
+        def job() -> Message:
+            return blobs.answer_with(self.store.content.blob_part(request), request)
 
         self._serve(job, link, Missing(request.blob, 0, False), Priority.PIECE)
 
     def serve_block(self, action: actions.ServeBlock, link: Link) -> None:
         request, compress = action.request, not link.outruns_compression
-
-        def job() -> Sequence[Message]:
-            block = self.store.serve_block(request, compress, action.exactly)
-            if block and request.in_slices:
-                return slices.split(block, len(block.frame))
-            return [block] if block else []
-
+        job = partial(self.store.serve_block, request, compress, action.exactly)
         self._serve(job, link, Missing(request.anchor, request.index, True), Priority.BLOCK)
 
     def _serve(
-        self, job: Callable[[], Sequence[Message]], link: Link, missing: Missing, priority: Priority
+        self, job: Callable[[], Message | None], link: Link, missing: Missing, priority: Priority
     ) -> None:
         local = self.store.applied
 
-        def done(future: asyncio.Future[Sequence[Message]]) -> None:
+        def done(future: asyncio.Future[Message | None]) -> None:
             error = None if future.cancelled() else future.exception()
             answer = None if future.cancelled() or error else future.result()
-            *earlier, last = answer or [missing]
-            for message in earlier:
-                link.send(message)
-            link.send(last, priority)
+            link.send(answer or missing, priority)
             if isinstance(error, DamagedBlockError) and local and local is self.store.applied:
                 self.rotted(local)
             elif error and not isinstance(error, LostError | OSError | DamagedBlockError):

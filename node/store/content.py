@@ -14,9 +14,9 @@ from pulsecast.node.store.byte_stores import ByteStore, DiskByteStore, MemoryByt
 from pulsecast.node.store.weights import VersionFolder
 from pulsecast.protocol.core import Saved
 from pulsecast.protocol.errors import PeerError
-from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.messages import BLOB_PART_BYTES, WantBlob
-from pulsecast.protocol.records import Version, unverified_manifest
+from pulsecast.protocol.wire.identity import PeerId
+from pulsecast.protocol.wire.messages import BLOB_PART_BYTES, WantBlob
+from pulsecast.protocol.wire.records import Version, unverified_manifest
 
 
 class LostError(PortableError):

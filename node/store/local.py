@@ -16,7 +16,7 @@ from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Block, Layout, TensorSpec
 from pulsecast.codec.model.table import BlockTable, Bytes, Weights, digest
 from pulsecast.codec.patch.differ import Coded
-from pulsecast.protocol.records import Version
+from pulsecast.protocol.wire.records import Version
 
 if TYPE_CHECKING:
     from pulsecast.codec.patch.changes import Changes

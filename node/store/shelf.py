@@ -10,7 +10,7 @@ from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.node.store.content import BadVersionError, ContentStore, LostError
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.store.weights import version_folders
-from pulsecast.protocol.records import Order, Version
+from pulsecast.protocol.wire.records import Order, Version
 
 LENT = 2  # versions at once; each can cost a model's worth of memory or disk
 LENT_S = 30.0  # after the last block that was asked for

@@ -9,8 +9,9 @@ from pulsecast.codec.patch import frames
 from pulsecast.node.store.content import LostError
 from pulsecast.node.store.local import LocalVersion, read_checked, read_or_none
 from pulsecast.node.store.staging import Staging
-from pulsecast.protocol import events, messages
-from pulsecast.protocol.records import Version
+from pulsecast.protocol import events
+from pulsecast.protocol.wire import messages
+from pulsecast.protocol.wire.records import Version
 
 
 class OpenSnapshot:

@@ -23,12 +23,13 @@ from pulsecast.node.store.shelf import Shelf, reopened
 from pulsecast.node.store.snapshots import OpenSnapshot, serve_block
 from pulsecast.node.store.staging import BadFrameError, DiskStaging, Staging
 from pulsecast.node.store.weights import DiskWeightStore, MemoryWeightStore, WeightStore
-from pulsecast.protocol import events, messages
+from pulsecast.protocol import events
 from pulsecast.protocol.actions import FramePlace
 from pulsecast.protocol.core import Saved
 from pulsecast.protocol.history import NO_ORDER
-from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.records import Version
+from pulsecast.protocol.wire import messages
+from pulsecast.protocol.wire.identity import PeerId
+from pulsecast.protocol.wire.records import Version
 
 log = logging.getLogger("pulsecast")
 

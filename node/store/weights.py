@@ -20,7 +20,7 @@ from pulsecast.codec.patch.host_copy import HostCopy, View
 from pulsecast.node.errors import NodeError
 from pulsecast.node.store import leases
 from pulsecast.node.store.staging import DiskStaging, MemoryStaging, Staging
-from pulsecast.protocol.records import Order, Version
+from pulsecast.protocol.wire.records import Order, Version
 
 _FOLDER = re.compile(r"step_(-?\d+)-(\d+)\.(\d+)-([0-9a-f]{16})(\+\w+)?")
 _DRAFT = re.compile(r"(snapshot|next)-([0-9a-f]+)")

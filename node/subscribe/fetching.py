@@ -19,7 +19,7 @@ from pulsecast.node.store.weights import locked
 from pulsecast.node.subscribe.pinning import PATIENCE_S
 from pulsecast.node.subscribe.subscriber import BlockingSubscriber
 from pulsecast.node.subscribe.update import Update
-from pulsecast.protocol.records import Version
+from pulsecast.protocol.wire.records import Version
 
 LOOK_S = 0.1
 
@@ -117,9 +117,9 @@ async def _look(service: Service) -> _Seen:
     if (core := service.core) is None:
         return _Seen(None, False, False, None)
     history, mirror, listed = core.history, service.mirror, core.mirroring.entries
-    arrived = [d.held for d in core.scheduler.downloads if d.held], len(core.blobs.held)
+    arrived = [d.have for d in core.scheduler.downloads if d.have], len(core.blobs.have)
     work = time.time() if core.follower.working else (arrived, mirror and len(mirror.hashes))
-    has_all_said = service.is_informed and any(n.head[0] for n in core.context.sources)
+    has_all_said = service.is_informed and history.has_heard_from(core.context.sources)
     is_live = core.context.now - history.signed_at < core.context.settings.stale_s
     has_all_said &= is_live or mirror is None or bool(mirror.entries or mirror.error)
     target, in_mirror = history.target, core.mirroring.target

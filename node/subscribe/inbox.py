@@ -4,9 +4,9 @@ import threading
 
 from pulsecast.node.subscribe.cursor import Cursor
 from pulsecast.node.subscribe.update import Update, versions_in_models
-from pulsecast.node.tensors.verifying import Verifier
+from pulsecast.node.tensors.write.verifying import Verifier
 from pulsecast.protocol.history import NO_ORDER
-from pulsecast.protocol.records import Order
+from pulsecast.protocol.wire.records import Order
 
 
 class Inbox:

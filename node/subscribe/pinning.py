@@ -4,8 +4,8 @@ import asyncio
 from functools import partial
 
 from pulsecast.node.runtime.service import Service
-from pulsecast.protocol.anchors import listed
 from pulsecast.protocol.core import Core
+from pulsecast.protocol.versions.anchors import listed
 
 LOOK_S = 0.25
 PATIENCE_S = 3.0  # for more neighbours to say what they have
@@ -37,7 +37,7 @@ class PinWatch:
 
     def _is_missing(self, core: Core) -> bool:
         mirror = self._service.mirror  # a source that is only failing may yet have it
-        is_known = any(neighbour.head[0] for neighbour in core.context.neighbours.values())
+        is_known = core.history.has_heard_from(core.context.neighbours.values())
         has_asked_all = bool(mirror.entries and not mirror.error) if mirror else is_known
         pin, target = core.context.settings.pin, core.history.target
         step = target.manifest.step if target else pin

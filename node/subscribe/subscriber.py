@@ -24,7 +24,7 @@ from pulsecast.node.subscribe.update import Update, send_ahead
 from pulsecast.node.subscribe.wanted import Wanted
 from pulsecast.protocol.events import NOTHING_SPENT, Spent
 from pulsecast.protocol.history import NO_ORDER
-from pulsecast.protocol.records import Order, Version
+from pulsecast.protocol.wire.records import Order, Version
 
 MAX_TRAIL = 32  # versions whose changes are kept, for a model that skips some
 TRAIL_SHARE = 1 / 8  # of the model; scattering more than that is little quicker than copying it

@@ -18,11 +18,12 @@ from pulsecast.codec.model.arrays import to_numpy
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.node.store.local import Difference, LocalVersion
 from pulsecast.node.subscribe.cursor import Cursor
-from pulsecast.node.tensors import adapters, fitting, modules
-from pulsecast.node.tensors.binding import Binding
-from pulsecast.node.tensors.matching import Match, Only, checked_patterns
-from pulsecast.node.tensors.scattering import Delta, split
-from pulsecast.node.tensors.verifying import Verifier, WrongWeightsError
+from pulsecast.node.tensors import adapters, modules
+from pulsecast.node.tensors.write import fitting
+from pulsecast.node.tensors.write.binding import Binding
+from pulsecast.node.tensors.write.matching import Match, Only, checked_patterns
+from pulsecast.node.tensors.write.scattering import Delta, split
+from pulsecast.node.tensors.write.verifying import Verifier, WrongWeightsError
 from pulsecast.protocol.events import NOTHING_SPENT, Spent
 
 log = logging.getLogger("pulsecast")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pulsecast.node.errors import NodeError
 from pulsecast.protocol.history import History
-from pulsecast.protocol.records import Order, Version
+from pulsecast.protocol.wire.records import Order, Version
 
 
 def checked_hash(text: object) -> str:

@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
+from pulsecast.cli import pulse
 from pulsecast.codec import diff
-from pulsecast.codec.patch import pulse
 from tests.fleet import error_line, run
 from tests.models import Trainee, save
 

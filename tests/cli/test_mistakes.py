@@ -5,8 +5,8 @@ import socket
 import pytest
 
 from pulsecast.node import BlockingPublisher
-from pulsecast.protocol.identity import Key
-from pulsecast.protocol.invite import Invite
+from pulsecast.protocol.wire.identity import Key
+from pulsecast.protocol.wire.invite import Invite
 from tests.fleet import LOOPBACK, error_line, run
 from tests.models import Trainee, files_of, save
 

@@ -9,7 +9,7 @@ import sys
 
 from pulsecast.node import BlockingPublisher
 from pulsecast.node.store.weights import locked
-from pulsecast.protocol.invite import Invite
+from pulsecast.protocol.wire.invite import Invite
 from tests.fleet import LOOPBACK, error_line, run
 from tests.models import files_of
 

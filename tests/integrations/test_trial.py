@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from pulsecast.integrations._in_place import _prove
-from pulsecast.integrations._trial import Trial, UnfitError
+from pulsecast.integrations.engines.worker.in_place import _prove
+from pulsecast.integrations.engines.worker.trial import Trial, UnfitError
 
 
 class Layer(torch.nn.Module):

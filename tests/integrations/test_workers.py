@@ -6,7 +6,7 @@ import torch
 
 from pulsecast.codec import CheckpointError, apply, diff
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, StragglersError
-from pulsecast.node.tensors.binding import Binding
+from pulsecast.node.tensors.write.binding import Binding
 from tests.fleet import LOOPBACK, sent, until
 from tests.integrations.tiny import model_of, nudge, same
 from tests.models import Trainee, bits, save

@@ -25,7 +25,7 @@ from pulsecast.node.publish.encoder import Encoder
 from pulsecast.node.runtime.state import StateFolder
 from pulsecast.node.store.store import Store
 from pulsecast.protocol.history import History
-from pulsecast.protocol.messages import WantBlock
+from pulsecast.protocol.wire.messages import WantBlock
 from tests.fleet import LOOPBACK, until
 from tests.models import Trainee, bits, copy_of, files_of, save
 

@@ -1,7 +1,8 @@
 """When a core calls through a neighbour, and when it keeps a relayed link."""
 
-from pulsecast.protocol import actions, circuits, events
-from pulsecast.protocol.messages import Contact, Have, Holdings, Peers, Pong, WantPeers
+from pulsecast.protocol import actions, events
+from pulsecast.protocol.overlay import circuits
+from pulsecast.protocol.wire.messages import Contact, Have, Holdings, Peers, Pong, WantPeers
 from tests.protocol.test_core import KEY
 from tests.protocol.test_promises import Node, chain
 
@@ -34,7 +35,8 @@ class Home(Node):
             for action in due:
                 self.handle(self.outcome(action))
             for peer, neighbour in list(self.neighbours.items()):
-                self.hear(Pong(neighbour.ping[0] if neighbour.ping else 0), peer=peer)
+                ping = self.core.membership._states[neighbour].ping
+                self.hear(Pong(ping[0] if ping else 0), peer=peer)
             self.hear(self.listing, peer="hub")
             self.core.history.signed_at = self.now  # as heartbeats do
             self.handle(events.Tick())
@@ -104,7 +106,7 @@ def test_a_starved_node_with_all_its_links_still_reaches_the_publisher():
     node = Home(first, [])
     for peer in crowd(14):
         node.handle(events.Connected(peer, (peer,), True))
-        node.neighbours[peer].is_random = peer in crowd(3)
+        node.core.membership._states[node.neighbours[peer]].is_random = peer in crowd(3)
     node.listing = Peers([(Contact(KEY.peer_id, ("far",)), 500)], False)
     node.hear(second, Have(second.id, b"\1"), peer="hub")
     node.live(30)

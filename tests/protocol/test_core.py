@@ -9,15 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pulsecast.node.net.framing import Chunker, Outbox, Reassembler
-from pulsecast.protocol import actions, events, messages, records
+from pulsecast.protocol import actions, events
 from pulsecast.protocol.core import Core
 from pulsecast.protocol.errors import InviteError, PeerError, RefusedError
-from pulsecast.protocol.handshake import Credentials
-from pulsecast.protocol.identity import Key
-from pulsecast.protocol.invite import Invite
-from pulsecast.protocol.messages import Announce, Contact, Piece, Priority
-from pulsecast.protocol.records import Manifest, Version
 from pulsecast.protocol.settings import Settings
+from pulsecast.protocol.wire import messages, records
+from pulsecast.protocol.wire.handshake import Credentials
+from pulsecast.protocol.wire.identity import Key
+from pulsecast.protocol.wire.invite import Invite
+from pulsecast.protocol.wire.messages import Announce, Contact, Piece, Priority
+from pulsecast.protocol.wire.records import Manifest, Version
 
 KEY, OTHER = Key(bytes(32)), Key(bytes([1] * 32))
 MANIFEST = Manifest(
@@ -82,7 +83,7 @@ def test_a_proof_of_membership_is_useless_on_another_connection():
         with pytest.raises(RefusedError):
             listener.admit(peer, message, dialling=False)
     with pytest.raises(RefusedError, match="upgrade"):
-        listener.admit("member", msgspec.structs.replace(hello, wire_version=2), dialling=False)
+        listener.admit("member", msgspec.structs.replace(hello, wire_version=1), dialling=False)
 
 
 @given(st.integers(0, 200), st.text(max_size=2))

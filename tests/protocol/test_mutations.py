@@ -9,9 +9,9 @@ from random import Random
 import msgspec
 import pytest
 
-from pulsecast.protocol import messages, records, scheduler
 from pulsecast.protocol.errors import PeerError
-from pulsecast.protocol.snapshot import Snapshot
+from pulsecast.protocol.exchange.snapshot import Snapshot
+from pulsecast.protocol.wire import messages, records
 from pulsecast.sim import host, load_scenario, simulate
 
 SEEDS = range(90)
@@ -59,8 +59,7 @@ def fuzz(monkeypatch, seed, victim=None):
     victim = victim or victims[seed % len(victims)]
     deliver = host.End.deliver
 
-    def alter(end, parcel):
-        message = parcel.message if isinstance(parcel, host.Unfinished) else parcel
+    def alter(end, message):
         deliver_too = [message]
         if end.peer.number in HOSTILE and end.host.clock.now < HOSTILE_S:
             end.peer.honest = False  # it may be banned, so it need not converge
@@ -87,8 +86,6 @@ def fuzz(monkeypatch, seed, victim=None):
     with monkeypatch.context() as patch:
         patch.setattr(host.End, "deliver", alter)
         patch.setattr(host.Host, "_dial", dial)
-        if victim is messages.Block:  # as a large model's would be sent
-            patch.setattr(scheduler, "FEW_BLOCKS", 0)
         ways = {"overlap": seed // len(victims) % 2 == 1, "codec": ("small", "fast")[seed % 2]}
         simulate(load_scenario("geo-1000", SCENARIO | ways | {"seed": seed}))
     return reached
@@ -98,7 +95,7 @@ def test_no_altered_message_crashes_a_core_or_gives_a_wrong_weight(monkeypatch):
     reached = sum((fuzz(monkeypatch, seed) for seed in SEEDS), Counter())
     assert reached.pop("malformed") < reached.total() / 3
     assert {"Piece", "Block", "Have", "HaveBlocks", "Announce", "Holdings", "Want"} <= set(reached)
-    assert reached["NextSegment"] and reached["Slice"] and reached["Getting"]
+    assert reached["NextSegment"]
 
 
 def without_range_check(self, neighbour, message, real=Snapshot.on_block):

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from pulsecast.node.net.framing import Chunker, Outbox, Reassembler
-from pulsecast.protocol import messages, parts
 from pulsecast.protocol.errors import PeerError
-from pulsecast.protocol.messages import Part, Piece, Ping, Priority
+from pulsecast.protocol.wire import messages, parts
+from pulsecast.protocol.wire.messages import Part, Piece, Ping, Priority
 
 
 def piece(size, index=0):
@@ -19,14 +19,14 @@ def test_parts_of_several_pieces_are_joined_in_any_order():
     sent = [p for n, each in enumerate(pieces) for p in parts.split(n, messages.encode(each), 6)]
     assert [part.count for part in sent] == [2] * 2 + [6] * 12
     random.Random(0).shuffle(sent)
-    joiner = parts.Joiner()
+    joiner = parts.PieceJoiner()
     joined = [joiner.add(messages.decode(messages.encode(part))) for part in sent]
     assert sorted((messages.decode(x) for x in joined if x), key=lambda p: p.index) == pieces
 
 
 @pytest.mark.parametrize(("index", "count"), [(0, 2), (2, 2), (1, 3), (0, 0)])
 def test_parts_that_do_not_fit_are_the_senders_fault(index, count):
-    joiner = parts.Joiner()
+    joiner = parts.PieceJoiner()
     joiner.add(Part(7, 0, 2, memoryview(b"a")))
     with pytest.raises(PeerError, match="do not fit"):
         joiner.add(Part(7, index, count, memoryview(b"b")))
@@ -34,7 +34,7 @@ def test_parts_that_do_not_fit_are_the_senders_fault(index, count):
 
 @pytest.mark.parametrize("size", [0, 1 << 20])
 def test_parts_that_are_never_completed_are_forgotten_oldest_first(size):
-    joiner, data = parts.Joiner(), memoryview(bytes(size))
+    joiner, data = parts.PieceJoiner(), memoryview(bytes(size))
     count = parts.MAX_WAITING_BYTES // (size + parts.UPKEEP_BYTES) + 1
     for number in range(count):
         joiner.add(Part(number, 0, 2, data))
@@ -43,7 +43,7 @@ def test_parts_that_are_never_completed_are_forgotten_oldest_first(size):
 
 
 def test_a_waiting_part_does_not_keep_the_message_that_it_came_in():
-    joiner, message = parts.Joiner(), messages.encode(Part(7, 0, 2, memoryview(b"a")))
+    joiner, message = parts.PieceJoiner(), messages.encode(Part(7, 0, 2, memoryview(b"a")))
     joiner.add(messages.decode(message))
     message.clear()  # which raises while any view of it is alive
     assert joiner.add(Part(7, 1, 2, memoryview(b"b"))) == b"ab"

@@ -7,11 +7,12 @@ import pytest
 import zstandard
 from blake3 import blake3
 
-from pulsecast.protocol import actions, events, messages
+from pulsecast.protocol import actions, events
 from pulsecast.protocol.core import Core, Saved
-from pulsecast.protocol.messages import Announce, BlobPart, Contact, Have, Holdings, Piece
-from pulsecast.protocol.records import File, Version, piece_hash, versions_between
 from pulsecast.protocol.settings import Settings
+from pulsecast.protocol.wire import messages
+from pulsecast.protocol.wire.messages import Announce, BlobPart, Contact, Have, Holdings, Piece
+from pulsecast.protocol.wire.records import File, Version, piece_hash, versions_between
 from tests.protocol.test_core import KEY, MANIFEST
 
 CONFIG = b"a config"
@@ -156,9 +157,9 @@ def test_a_node_with_enough_neighbours_but_no_heartbeat_is_stale_and_looks_elsew
         *chain(1), [Contact("far", ("there",))], random_links=0, near_links=0, least_links=0
     )
     node.wait(14, messages.Pong(0))
-    assert (node.core.stale, node.did(actions.Dial)) == (False, [])
+    assert (node.core.history.is_stale, node.did(actions.Dial)) == (False, [])
     node.wait(4, messages.Pong(0))
-    assert node.core.stale
+    assert node.core.history.is_stale
     assert [dial.contact.peer for dial in node.did(actions.Dial)] == ["far"]
 
 

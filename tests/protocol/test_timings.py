@@ -4,13 +4,14 @@ from random import Random
 
 import pytest
 
-from pulsecast.protocol import events, messages
+from pulsecast.protocol import events
 from pulsecast.protocol.actions import Send
 from pulsecast.protocol.core import Core
 from pulsecast.protocol.events import Spent
-from pulsecast.protocol.identity import Key
-from pulsecast.protocol.records import Manifest, Version
 from pulsecast.protocol.settings import Settings
+from pulsecast.protocol.wire import messages
+from pulsecast.protocol.wire.identity import Key
+from pulsecast.protocol.wire.records import Manifest, Version
 
 KEY = Key(bytes(32))
 ONE_WAY_S = 0.2

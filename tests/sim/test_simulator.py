@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from pulsecast.protocol.context import WIDE_CONNECTIONS
-from pulsecast.protocol.follower import Follower
-from pulsecast.protocol.records import Manifest
+from pulsecast.protocol.versions.follower import Follower
+from pulsecast.protocol.wire.parts import WIDE_CONNECTIONS
+from pulsecast.protocol.wire.records import Manifest
 from pulsecast.sim import CheckFailedError, ScenarioError, load_scenario, network, simulate
 from pulsecast.sim.loading import built_in_names
 from pulsecast.sim.run_log import RunLog

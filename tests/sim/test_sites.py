@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from pulsecast.protocol import events, messages
+from pulsecast.protocol import events
 from pulsecast.protocol.actions import ServePiece
-from pulsecast.protocol.features import FEATURES, PARTNERS, PARTS, SITES
 from pulsecast.protocol.settings import Settings
+from pulsecast.protocol.wire import messages
 from pulsecast.sim import load_scenario, results, simulate
 from pulsecast.sim.host import Host
 from pulsecast.sim.regions import REGIONS
@@ -63,11 +63,6 @@ def test_sites_of_any_size_are_found_and_each_gets_one_copy():
     assert all(1 <= s.copies_in < 1.2 for s in result.sites)
 
 
-def test_without_sites_each_link_carries_several_copies():
-    spec = scenario([site(6, region) for region in FAR])
-    assert without(SITES, spec).site_copies > 2 * simulate(spec).site_copies
-
-
 def test_names_part_sites_that_round_trips_cannot():
     def copies(named):
         groups = [site(6, "eu-central-1", named_sites=named) for _ in range(3)]
@@ -92,39 +87,25 @@ def test_sites_pass_on_what_a_thin_origin_cannot_send(overlap):
     assert max(wide.site_copies, thin.site_copies) < 1.3
 
 
-def without(feature, spec):
-    world = World(spec)
-    for host in world.hosts:
-        host.settings = Settings(features=FEATURES - {feature})
-    return ran(world)
-
-
 def test_more_sites_than_the_origin_can_feed_help_each_other():
     spec = scenario(
         [site(2, REGIONS[n % 8], 100, site_rtt_ms=10) for n in range(16)],
         patch_mb=30,
         origin__up_mbit=500,
     )
-    result, alone = simulate(spec), without(PARTNERS, spec)
-    assert result.last_s < 1.7 * result.bound_s < alone.last_s / 1.3
+    result = simulate(spec)
+    assert result.last_s < 1.7 * result.bound_s  # from the origin alone it takes over 3 times
     assert max(s.copies_in for s in result.sites) < 1.3
 
 
-def test_spreading_pieces_shortens_slow_start():
-    spec = scenario(
-        [site(1, "ap-south-1")], patch_mb=0.1 * 256, network__slow_start_after_idle=True
-    )
-    first_s = []
-    for features in (FEATURES, FEATURES - {PARTS}):
-        world = World(spec)
-        world.origin.settings = Settings(features=features)
-        world.hosts[1].settings = world.origin.settings
-        world.clock.at(spec.settle_s, world._begin)
-        while not world.run_log.payload_bytes:
-            world.clock.run_until(world.clock.now + 0.01)
-        first_s.append(world.clock.now - spec.settle_s)
+def test_a_first_piece_is_spread_so_that_slow_start_costs_one_round_trip():
+    spec = scenario([site(1, "ap-south-1")], patch_mb=25.6, network__slow_start_after_idle=True)
+    world = World(spec)
+    world.clock.at(spec.settle_s, world._begin)
+    while not world.run_log.payload_bytes:
+        world.clock.run_until(world.clock.now + 0.01)
     rtt_s = world.network.rtt_s(world.origin.place, world.hosts[1].place)
-    assert first_s[0] < 1.7 * rtt_s < 2.4 * rtt_s < first_s[1]
+    assert world.clock.now - spec.settle_s < 1.7 * rtt_s  # on one connection it takes 2.5
 
 
 THIN = {"patch_mb": 4, "versions": 4, "step_s": 12, "settle_s": 15}
@@ -298,7 +279,7 @@ def test_a_mate_with_a_full_queue_cannot_stop_the_origin():
         core = world.origin.core
         for mate in core.sites.mates:
             stuck = ServePiece(mate.id, core.history.newest, 0)
-            mate.queued[0].extend([stuck] * core.context.settings.max_queued)
+            core.uploads._pieces[mate].queued.extend([stuck] * core.context.settings.max_queued)
 
     world.clock.at(16.99, flood)
     assert ran(world).versions == 2
@@ -354,3 +335,11 @@ def test_what_a_gateway_passed_on_before_it_fell_silent_is_not_sent_again(monkey
 
     monkeypatch.setattr(Host, "send", unheard)
     assert ran(world).origin_copies < 1.1  # some were still on their way to it
+
+
+def test_a_distant_site_of_one_worker_does_not_set_the_fleets_time():
+    sites = [(3, "us-west-2", 400), (8, "eu-central-1", 100), (9, "ap-south-1", 100)]
+    sites += [(6, "ap-southeast-2", 250), (1, "sa-east-1", 100)]
+    changes = {"patch_mb": 60, "versions": 2, "step_s": 20, "settle_s": 20, "seed": 11}
+    result = simulate(scenario([site(*each) for each in sites], origin__up_mbit=600, **changes))
+    assert result.last_s < 1.4 * result.bound_s

@@ -2,8 +2,8 @@
 
 import pytest
 
-from pulsecast.protocol import messages
 from pulsecast.protocol.masks import members
+from pulsecast.protocol.wire import messages
 from pulsecast.sim import load_scenario, simulate
 from pulsecast.sim.world import World
 

@@ -2,7 +2,7 @@
 
 import trio
 
-from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.wire.identity import PeerId
 
 TURN_S = 8.0  # longer than a punch, and shorter than the wait before a peer is called again
 SPOILT_S = 150.0  # a Linux NAT keeps an unanswered SYN for 120 s from its last repeat

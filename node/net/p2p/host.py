@@ -30,7 +30,7 @@ from pulsecast.node.net.p2p.attempts import Attempts
 from pulsecast.node.net.p2p.bridge import Bridge, root_cause
 from pulsecast.node.net.p2p.pipes import CircuitPipe, Pipe, SocketPipe
 from pulsecast.node.net.p2p.streams import hold_window
-from pulsecast.protocol.identity import Key, PeerId
+from pulsecast.protocol.wire.identity import Key, PeerId
 
 PROTOCOL = TProtocol("/pulsecast/1")
 FRAME_BYTES = 60 << 10  # fits one yamux frame and one Noise record

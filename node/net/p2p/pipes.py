@@ -14,7 +14,7 @@ from libp2p.protocol_muxer.multiselect_communicator import MultiselectCommunicat
 
 from pulsecast.node.net.addresses import Address
 from pulsecast.node.net.p2p.streams import discard, hold_window, keep_frames_whole
-from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.wire.identity import PeerId
 
 READ_BYTES = 1 << 17
 # py-libp2p's yamux takes whatever is sent, window or not.

@@ -19,7 +19,7 @@ from libp2p.relay.circuit_v2.utils import read_delimited_msg, write_delimited_ms
 
 from pulsecast.node.net.p2p.pipes import CircuitPipe, Pipe, SocketPipe
 from pulsecast.node.net.p2p.streams import discard
-from pulsecast.protocol.identity import PeerId
+from pulsecast.protocol.wire.identity import PeerId
 
 __all__ = ["HOP", "STOP", "Relay", "accept", "connect"]
 

@@ -9,10 +9,10 @@ from pulsecast.codec.errors import MALFORMED
 from pulsecast.node.mirror.opening import read_pointer
 from pulsecast.node.mirror.places import MirrorError, WritablePlace
 from pulsecast.node.publish.mirroring.keeping import MAX_SNAPSHOT_EVERY
-from pulsecast.protocol import catalogue
-from pulsecast.protocol.catalogue import Entry
-from pulsecast.protocol.identity import PeerId
-from pulsecast.protocol.records import unverified_manifest
+from pulsecast.protocol.wire import catalogue
+from pulsecast.protocol.wire.catalogue import Entry
+from pulsecast.protocol.wire.identity import PeerId
+from pulsecast.protocol.wire.records import unverified_manifest
 
 
 def claim(place: WritablePlace, publisher: PeerId) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pulsecast.node.errors import NodeError
-from pulsecast.protocol.catalogue import MAX_ENTRIES, Entry
+from pulsecast.protocol.wire.catalogue import MAX_ENTRIES, Entry
 
 KEEP = SNAPSHOT_EVERY = 64
 MAX_SNAPSHOT_EVERY = 1024

@@ -12,10 +12,11 @@ from pulsecast.node.mirror.opening import AT_ONCE, apart
 from pulsecast.node.mirror.places import WritablePlace
 from pulsecast.node.runtime.service import Service
 from pulsecast.node.store.local import LocalVersion
-from pulsecast.protocol import blobs, catalogue
-from pulsecast.protocol.catalogue import Entry
-from pulsecast.protocol.messages import BLOB_PART_BYTES, WantBlob
-from pulsecast.protocol.records import Version
+from pulsecast.protocol.exchange import blobs
+from pulsecast.protocol.wire import catalogue
+from pulsecast.protocol.wire.catalogue import Entry
+from pulsecast.protocol.wire.messages import BLOB_PART_BYTES, WantBlob
+from pulsecast.protocol.wire.records import Version
 
 SWARM_FIRST_S = 2.0  # the longest that a file waits for a patch to leave for the neighbours
 

@@ -23,10 +23,11 @@ from pulsecast.node.publish.mirroring.uploader import Uploader
 from pulsecast.node.runtime.service import Service
 from pulsecast.node.store.content import LostError
 from pulsecast.node.store.local import LocalVersion
-from pulsecast.protocol import catalogue, events
-from pulsecast.protocol.catalogue import Entry, Index, Pointer
+from pulsecast.protocol import events
 from pulsecast.protocol.history import NO_ORDER, History
-from pulsecast.protocol.records import Order, Version, verify_head
+from pulsecast.protocol.wire import catalogue
+from pulsecast.protocol.wire.catalogue import Entry, Index, Pointer
+from pulsecast.protocol.wire.records import Order, Version, verify_head
 
 HEARTBEAT_S = 5.0  # so that workers which have only the mirror know that the publisher lives
 CHECK_S = 60.0

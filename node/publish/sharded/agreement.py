@@ -12,7 +12,7 @@ from pulsecast.node.errors import NodeError
 from pulsecast.node.publish.fleet import StragglersError
 from pulsecast.node.publish.sharded.plan import require_agreement
 from pulsecast.node.publish.sharded.remote import SIGNER
-from pulsecast.node.tensors.ranks import LostRankError, Ranks
+from pulsecast.node.tensors.distributed.ranks import LostRankError, Ranks
 
 LOOK_S = 1.0  # between the ranks' meetings while the signer works
 

@@ -12,8 +12,8 @@ import msgspec
 from pulsecast.codec.model.table import digest
 from pulsecast.node.publish.sharded.agreement import Agreement
 from pulsecast.node.publish.sharded.plan import Plan, require_agreement
-from pulsecast.node.tensors.boxes import Box
-from pulsecast.node.tensors.ranks import Ranks
+from pulsecast.node.tensors.distributed.boxes import Box
+from pulsecast.node.tensors.distributed.ranks import Ranks
 
 Sums: TypeAlias = dict[tuple[str, Box], int]
 Digests: TypeAlias = dict[int, bytes]  # by the place of a set of ranks in `Plan.copies`

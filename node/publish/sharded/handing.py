@@ -21,10 +21,10 @@ from pulsecast.node.publish.sharded.copies import Sums
 from pulsecast.node.publish.sharded.owner import OwnedBlocks
 from pulsecast.node.publish.sharded.plan import Piece, Plan
 from pulsecast.node.tensors import checksums
-from pulsecast.node.tensors.boxes import Box
-from pulsecast.node.tensors.ranks import LostRankError, Ranks
-from pulsecast.node.tensors.reading import TensorReader
-from pulsecast.node.tensors.shards import Shards
+from pulsecast.node.tensors.distributed.boxes import Box
+from pulsecast.node.tensors.distributed.ranks import LostRankError, Ranks
+from pulsecast.node.tensors.distributed.shards import Shards
+from pulsecast.node.tensors.read.reading import TensorReader
 
 BATCH_BYTES = 8 << 20  # from one rank in one exchange; gloo on loopback gains nothing from more
 

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import BLOCK_BYTES, Layout
-from pulsecast.node.tensors.boxes import Box, tile
-from pulsecast.node.tensors.casting import Cast
-from pulsecast.node.tensors.ranks import Ranks
-from pulsecast.node.tensors.shards import Holding
+from pulsecast.node.tensors.distributed.boxes import Box, tile
+from pulsecast.node.tensors.distributed.ranks import Ranks
+from pulsecast.node.tensors.distributed.shards import Holding
+from pulsecast.node.tensors.read.casting import Cast
 
 NEARLY_MOST = 0.5  # of the most that any rank holds of a block; among those, the least busy owns it
 

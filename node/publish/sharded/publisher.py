@@ -31,10 +31,10 @@ from pulsecast.node.publish.sharded.plan import Plan, require_agreement
 from pulsecast.node.publish.sharded.remote import SIGNER, OwnedWeights, Owners
 from pulsecast.node.runtime.status import Status
 from pulsecast.node.tensors import modules
-from pulsecast.node.tensors.ranks import LostRankError, Ranks
-from pulsecast.node.tensors.saving import SavedModule
-from pulsecast.node.tensors.shards import Holding, Shards
-from pulsecast.node.tensors.stillness import standing_still
+from pulsecast.node.tensors.distributed.ranks import LostRankError, Ranks
+from pulsecast.node.tensors.distributed.shards import Holding, Shards
+from pulsecast.node.tensors.read.saving import SavedModule
+from pulsecast.node.tensors.read.stillness import standing_still
 
 TIMEOUT_S = 300.0  # half of NCCL's own, so that this error comes first
 MAX_BEAT_S = 5.0

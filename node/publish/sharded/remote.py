@@ -24,7 +24,7 @@ from pulsecast.node.publish.sharded.owner import (
 )
 from pulsecast.node.publish.sharded.plan import Plan
 from pulsecast.node.store.local import LocalVersion, RemoteWeights
-from pulsecast.node.tensors.ranks import Ranks
+from pulsecast.node.tensors.distributed.ranks import Ranks
 
 SIGNER = 0
 _Requests: TypeAlias = Read | Encode | Take | Settle | Release | Stop

@@ -17,8 +17,8 @@ from pulsecast.node.publish.producer import PublishedVersion
 from pulsecast.node.publish.timeline import records
 from pulsecast.node.publish.timeline.records import WORKER_STAGES, Row, Timeline
 from pulsecast.node.runtime.service import Service
-from pulsecast.protocol.messages import Report, Timing
-from pulsecast.protocol.records import Order
+from pulsecast.protocol.wire.messages import Report, Timing
+from pulsecast.protocol.wire.records import Order
 
 OPEN_VERSIONS = 32  # that late workers are still added to
 WRITE_S = 0.25
@@ -36,12 +36,11 @@ class _Open:
     signed_at: float
     expected: dict[str, str]  # the name of each worker that was serving then
     rows: dict[str, Row] = field(default_factory=dict)
-    untimed: set[str] = field(default_factory=set)
     write_at: float = 0.0
 
     @property
     def is_finished(self) -> bool:
-        return all(peer in self.untimed or self.has_finished(peer) for peer in self.expected)
+        return all(map(self.has_finished, self.expected))
 
     def has_finished(self, peer: str) -> bool:
         return peer in self.rows and self.rows[peer].finished
@@ -73,7 +72,7 @@ class Recorder:
             patch_bytes=version.patch_bytes,
             trainer={stage: round(end - start, 6) for stage, start, end in spans},
         )
-        serving = (r for r in core.reports.live(now) if r.serving and not r.is_held)
+        serving = (r for r in core.reports.live(now) if r.serving and not r.is_selective)
         self._left += [self._open[0]] if len(self._open) == OPEN_VERSIONS else []
         self._open.append(_Open(timeline, order, now, {r.peer: r.name for r in serving}))
 
@@ -99,7 +98,7 @@ class Recorder:
             if timing and not (before and before.finished and _adds_nothing(timing, before)):
                 version.rows[peer] = _row(report.name, timing, made_at - version.signed_at, before)
             elif not before and report.serving and report.serving >= version.order:
-                version.untimed.add(peer)
+                del version.expected[peer]  # it has restarted, or its reports were lost
             else:
                 continue
             version.write_at = 0.0
@@ -118,12 +117,14 @@ class Recorder:
         for peer, name in version.expected.items():
             if peer in version.rows:
                 rows.append(version.rows[peer])
-            elif peer not in version.untimed:
+            else:
                 rows.append(Row(name, {"delivery": now - version.signed_at}, False))
         later = [row for peer, row in version.rows.items() if peer not in version.expected]
-        counts = {"untimed": len(version.untimed - version.rows.keys())}
-        counts["joined_later"] = len(later) if version.expected else 0
-        timeline = msgspec.structs.replace(version.timeline, joining=not version.expected, **counts)
+        facts = {
+            "joining": not version.expected,
+            "joined_later": len(later) * bool(version.expected),
+        }
+        timeline = msgspec.structs.replace(version.timeline, **facts)
         return timeline, rows if version.expected else later
 
 

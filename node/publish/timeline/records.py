@@ -61,7 +61,6 @@ class Timeline(msgspec.Struct, kw_only=True):
     workers: int = 0  # that the figures cover
     unfinished: int = 0  # of those
     joining: bool = False  # nobody was serving at its signing, so they include their own start
-    untimed: int = 0  # others that serve it: of release 0.1, or behind a relay that is
     joined_later: int = 0  # others again, unless there was nobody before them
     slowest: list[SlowWorker] = []
 

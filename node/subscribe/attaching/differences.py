@@ -12,7 +12,7 @@ import numpy as np
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Layout
 from pulsecast.node.store.local import Difference
-from pulsecast.node.tensors.scattering import Delta
+from pulsecast.node.tensors.write.scattering import Delta
 
 _ALIGNMENT_BYTES = 8
 _POPULATE_READ = 22  # Linux's MADV_POPULATE_READ, which Python does not name

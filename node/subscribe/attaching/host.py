@@ -25,7 +25,7 @@ from pulsecast.node.subscribe.attaching import differences, wire
 from pulsecast.node.subscribe.subscriber import BlockingSubscriber
 from pulsecast.node.subscribe.update import Update
 from pulsecast.node.subscribe.wanted import Wanted
-from pulsecast.protocol.records import Order, Version
+from pulsecast.protocol.wire.records import Order, Version
 
 LOOK_S = 0.5  # how soon a reader that dies while it waits is let go
 KNOWN_VERSIONS = 256  # that a reader may say it serves

@@ -28,7 +28,7 @@ from pulsecast.node.subscribe.inbox import Inbox
 from pulsecast.node.subscribe.update import Update, send_ahead
 from pulsecast.node.subscribe.wanted import Wanted
 from pulsecast.protocol.events import NOTHING_SPENT, Spent
-from pulsecast.protocol.records import Manifest, Order, Version
+from pulsecast.protocol.wire.records import Manifest, Order, Version
 
 RETRY_S = 0.1  # how soon a node that starts is found; a try costs microseconds
 ANSWER_S = 60.0  # for a block, from a node that is frozen or whose disk hangs

@@ -18,7 +18,7 @@ import msgspec
 
 from pulsecast.node import forks
 from pulsecast.node.errors import NodeError
-from pulsecast.protocol.records import Order
+from pulsecast.protocol.wire.records import Order
 
 MAX_DESCRIPTORS = 64  # twice the longest trail
 MAX_REQUEST_BYTES = 1 << 20

@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pulsecast.codec import CodecError
-from pulsecast.codec.kernels import entropy, plain, scan, sparse
+from pulsecast.codec.kernels import entropy, scan, sparse
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.patch import changes, gaps, steps
+from tests.codec.kernels import plain
 
 KINDS = ["BF16", "F16", "F32", "F8_E4M3", "F8_E5M2", "U8", "I16", "I32"]
 SIZES = st.one_of(st.integers(1, 200), st.sampled_from([32767, 32768, 32769, 70_001]))

@@ -10,7 +10,7 @@ from pulsecast.codec.model.layout import BLOCK_BYTES, Block, Segment
 from pulsecast.codec.model.table import digest
 from pulsecast.codec.patch import dense, frames
 from pulsecast.codec.patch.container import Index, Patch, PatchWriter
-from pulsecast.protocol.messages import MAX_MESSAGE_BYTES, Priority
+from pulsecast.protocol.wire.messages import MAX_MESSAGE_BYTES, Priority
 from tests.fleet import sent
 
 METHODS = {

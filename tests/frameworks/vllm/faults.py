@@ -5,8 +5,8 @@ import signal
 
 import torch
 
-from pulsecast.integrations import _vllm_model
-from pulsecast.node.tensors.engine_map import EngineMap
+from pulsecast.integrations.engines.worker import vllm_model
+from pulsecast.node.tensors.write.engine_map import EngineMap
 
 
 class Faults:
@@ -35,7 +35,7 @@ class Faults:
 
     def fault_experts_stay_unpacked(self):
         """As vLLM's own reload leaves them."""
-        _vllm_model._repacking_experts = lambda _: torch.no_grad()
+        vllm_model._repacking_experts = lambda _: torch.no_grad()
 
     def fault_no_dummy_pass(self):
         self.model_runner._dummy_run = lambda *_: 1 / 0

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from pulsecast.node import NodeError, read_status
-from pulsecast.protocol import mirroring
+from pulsecast.protocol.exchange import mirroring
 from tests.fleet import until
 from tests.node.mirror.servers import web_server
 

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.hosts import sh
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, JoinError
-from pulsecast.protocol.invite import Invite
+from pulsecast.protocol.wire.invite import Invite
 from tests.fleet import LOOPBACK, run, sent
 from tests.models import Trainee
 

@@ -24,9 +24,9 @@ from multiaddr import Multiaddr
 from pulsecast.node.net import punching
 from pulsecast.node.net.addresses import Address
 from pulsecast.node.net.dialling import connect
-from pulsecast.node.net.p2p import attempts, dcutr, host, relay
+from pulsecast.node.net.p2p import dcutr, host, relay
 from pulsecast.node.net.traffic import RateLimiter
-from pulsecast.protocol.identity import Key
+from pulsecast.protocol.wire.identity import Key
 from tests.fleet import LOOPBACK
 
 
@@ -218,34 +218,6 @@ def test_dcutr_tells_each_end_where_the_relay_sees_the_other():
     among(2, scenario)
 
 
-@pytest.mark.parametrize("lower_first", [True, False])
-def test_where_an_older_release_lets_two_calls_cross_the_lower_ids_goes_on(
-    monkeypatch, lower_first
-):
-    async def connect_slowly(*_):
-        await asyncio.sleep(0.05)
-        return "a socket"
-
-    async def scenario(hub, *members):
-        low, high = sorted(members, key=lambda member: member.id)
-        calls = [(low, high), (high, low)][:: 1 if lower_first else -1]
-        punchers, ends = {m: punching.Puncher(m.id) for m in members}, {}
-        for caller, called in calls:
-            ends[caller, True] = await caller.host.open_circuit(hub.id, called.id)
-            ends[called, False] = await called.circuits.get()
-        sockets = await asyncio.gather(
-            *(punchers[m].punch(c, calls) for (m, calls), c in ends.items())
-        )
-        assert {end for end, made in zip(ends, sockets, strict=True) if made} == {
-            (low, True),
-            (high, False),
-        }
-
-    monkeypatch.setattr(punching, "meet", connect_slowly)
-    monkeypatch.setattr(attempts, "TURN_S", 0.0)
-    among(2, scenario)
-
-
 def test_calls_made_at_the_same_moment_give_one_dialler_and_one_listener(monkeypatch):
     """A punch takes whichever socket the far end has at that moment, for whichever call."""
     waiting, taken, rng = {}, set(), random.Random(0)
@@ -265,16 +237,14 @@ def test_calls_made_at_the_same_moment_give_one_dialler_and_one_listener(monkeyp
         return await read(*args)
 
     async def scenario(hub, a, b):
-        punchers = {member: punching.Puncher(member.id) for member in (a, b)}
-
-        async def punch(member, arriving, is_caller):
-            if await punchers[member].punch(await arriving, is_caller):
+        async def punch(arriving, is_caller):
+            if await punching.punch(await arriving):
                 roles.append(is_caller)
 
         roles, ends = [], []
         for caller, called in rng.sample([(a, b), (b, a)], 2):
-            ends.append(punch(caller, caller.host.open_circuit(hub.id, called.id), True))
-            ends.append(punch(called, called.circuits.get(), False))
+            ends.append(punch(caller.host.open_circuit(hub.id, called.id), True))
+            ends.append(punch(called.circuits.get(), False))
         running = [asyncio.create_task(end) for end in ends]
         await eventually(lambda: len(roles) == 2)
         assert sorted(roles) == [False, True]

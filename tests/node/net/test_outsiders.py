@@ -15,7 +15,7 @@ from pulsecast.node.net import transport
 from pulsecast.node.net.lane import PREAMBLE
 from pulsecast.node.net.p2p import relay
 from pulsecast.node.publish import encoder
-from pulsecast.protocol import messages
+from pulsecast.protocol.wire import messages
 from tests.fleet import LOOPBACK, until
 from tests.models import Trainee
 

@@ -9,10 +9,11 @@ import pytest
 
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
 from pulsecast.node.net import handshaking
-from pulsecast.protocol import parts, site_links
-from pulsecast.protocol.context import WIDE_CONNECTIONS
-from pulsecast.protocol.patches import Patches
+from pulsecast.protocol.exchange.patches import Patches
+from pulsecast.protocol.sites import links as site_links
 from pulsecast.protocol.slices import Slices
+from pulsecast.protocol.wire import parts
+from pulsecast.protocol.wire.parts import WIDE_CONNECTIONS
 from tests.fleet import LOOPBACK, free_port, run, until
 
 ANY = "/ip4/0.0.0.0/tcp/4100"
@@ -85,8 +86,10 @@ def test_nodes_on_one_machine_are_one_site_with_no_setting(tmp_path):
 def test_a_long_link_between_sites_is_widened_and_carries_patches(tmp_path, monkeypatch):
     monkeypatch.setattr(site_links, "LONG_S", 0)
     monkeypatch.setattr(handshaking, "LONG_PATH_S", 0)
-    rng, counts, add = np.random.default_rng(0), set(), parts.Joiner.add
-    monkeypatch.setattr(parts.Joiner, "add", lambda j, part: counts.add(part.count) or add(j, part))
+    rng, counts, add = np.random.default_rng(0), set(), parts.PieceJoiner.add
+    monkeypatch.setattr(
+        parts.PieceJoiner, "add", lambda j, part: counts.add(part.count) or add(j, part)
+    )
     with (
         BlockingPublisher(tmp_path, listen=LOOPBACK, site="here") as publisher,
         BlockingSubscriber(publisher.invite, listen=LOOPBACK, site="there") as worker,
@@ -118,8 +121,8 @@ def test_sites_pass_pieces_on_for_a_publisher_with_a_thin_uplink(tmp_path, monke
         ]
         for worker in workers:
             worker.wait(0, timeout=30)
-        neighbours = publisher._running().service.core.context.neighbours
-        until(lambda: [len(n.reach) for n in list(neighbours.values())] == [2] * 3)
+        reach = publisher._running().service.core.links.partners.reach
+        until(lambda: [len(each) for each in list(reach.values())] == [2] * 3)
         before, weights = (
             publisher.status().bytes_sent,
             rng.standard_normal(1 << 21).astype(np.float16),

@@ -12,8 +12,8 @@ from pulsecast.codec.patch import frames, gaps, host_copy
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
 from pulsecast.node.publish import choice, segmenter
 from pulsecast.node.store.store import Store
-from pulsecast.protocol import messages, records, reports
-from pulsecast.protocol.features import GAPS
+from pulsecast.protocol.fleet import reports
+from pulsecast.protocol.wire import messages, records
 from tests.fleet import LOOPBACK, sent, until
 from tests.models import Trainee, bits, files_of
 
@@ -174,7 +174,7 @@ def test_a_worker_that_keeps_up_holds_only_the_last_changes(pair):
     ]
 
 
-@pytest.mark.parametrize(("limit", "needs"), [(None, (GAPS,)), (25e6, ())], ids=["fast", "thin"])
+@pytest.mark.parametrize(("limit", "needs"), [(None, ("gaps",)), (25e6, ())], ids=["fast", "thin"])
 def test_the_method_follows_the_slowest_link(tmp_path, monkeypatch, limit, needs):
     monkeypatch.setattr(choice, "FAST_LINK_RATE", 30e6 if limit else 1e6)  # however busy this is
     monkeypatch.setattr(choice, "SMALL_RATE_PER_THREAD", 1)

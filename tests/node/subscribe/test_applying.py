@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from pulsecast.codec import CheckpointError, version_hash
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
 from pulsecast.node.subscribe import subscriber
-from pulsecast.node.tensors.binding import Binding
+from pulsecast.node.tensors.write.binding import Binding
 from tests.fleet import LOOPBACK, run, sent, until
 from tests.integrations.tiny import model_of, nudge, same
 

@@ -14,7 +14,7 @@ import pytest
 
 from pulsecast.codec import hash_checkpoint, version_hash
 from pulsecast.node import BlockingPublisher, ClosedError, NodeError, StragglersError, attach
-from pulsecast.node.tensors.binding import Binding
+from pulsecast.node.tensors.write.binding import Binding
 from tests.fleet import LOOPBACK, until
 from tests.integrations.tiny import model_of, nudge, same
 from tests.models import Trainee, bits, copy_of

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
-from pulsecast.node.tensors import devices, scattering
+from pulsecast.node.tensors import devices
+from pulsecast.node.tensors.write import scattering
 from tests.fleet import LOOPBACK, sent
 from tests.integrations.tiny import model_of
 

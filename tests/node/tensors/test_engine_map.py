@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pulsecast.integrations._in_place import InPlace
-from pulsecast.integrations._trial import UnfitError
+from pulsecast.integrations.engines.worker.in_place import InPlace
+from pulsecast.integrations.engines.worker.trial import UnfitError
 from pulsecast.node import BlockingPublisher, NodeError, read_status
-from pulsecast.node.tensors.engine_map import EngineMap
 from pulsecast.node.tensors.regions import Region, simplest
+from pulsecast.node.tensors.write.engine_map import EngineMap
 from tests.fleet import LOOPBACK
 
 SHAPES = dict.fromkeys(["q.w", "k.w", "o.w", "flipped.w", "embed.w", "elsewhere.w"], (300, 512))

@@ -8,7 +8,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from pulsecast.codec import version_hash
 from pulsecast.node import NodeError
-from pulsecast.node.tensors.saving import SavedModule
+from pulsecast.node.tensors.read.saving import SavedModule
 from tests.fleet import published
 from tests.integrations.tiny import SIZES
 

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pulsecast.node.tensors.boxes import Box, tile
+from pulsecast.node.tensors.distributed.boxes import Box, tile
 
 
 @st.composite

@@ -11,7 +11,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from pulsecast.codec import CheckpointError, hash_checkpoint, version_hash
 from pulsecast.node import BlockingPublisher, NodeError, ShardedPublisher, Slice, contribute
-from pulsecast.node.tensors.reading import TensorReader
+from pulsecast.node.tensors.read.reading import TensorReader
 from tests.fleet import LOOPBACK, error_line, run
 from tests.integrations.tiny import model_of
 from tests.node.publish.sharded.ranks import on_ranks

@@ -1,0 +1,195 @@
+"""`wait`, `versions`, `export` and `rollback`: commands on the versions that a node keeps."""
+
+import contextlib
+import functools
+import json
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from pulsecast.cli import options
+from pulsecast.cli.options import PATH
+from pulsecast.cli.render.tables import table
+
+if TYPE_CHECKING:
+    from pulsecast.node.store.weights import VersionFolder
+
+
+@click.command()
+@options.state_dir
+@click.option("--step", type=int, metavar="N", help="Wait for this step or a later one.")
+@click.option("--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Fail after this.")
+def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
+    """Wait until STATE/current holds weights, check them, and print their folder.
+
+    The node keeps that folder for an hour, so that an engine has time to start on it.
+
+    \b
+    Example:
+      pulsecast wait --dir state --timeout 600
+    """
+    from pulsecast.codec import CodecError, hash_checkpoint
+    from pulsecast.codec.parallel import usable_cores
+    from pulsecast.node import read_status
+    from pulsecast.node.runtime.state import is_running, read_facts, require_folders
+    from pulsecast.node.store import leases
+    from pulsecast.node.store.content import has_signed_files
+    from pulsecast.node.store.weights import current_folder, locked
+
+    @functools.cache  # a repair makes another folder
+    def is_sound(found: "VersionFolder") -> bool:
+        with contextlib.suppress(CodecError, OSError), locked(found.path):
+            hashed = hash_checkpoint(found.path, threads=usable_cores())
+            return hashed.startswith(found.hash) and has_signed_files(state_dir, found)
+        return False
+
+    def objection(found: "VersionFolder | None") -> str | None:
+        if found is None:
+            return "it has no version on disk"
+        if step is not None and found.step < step:
+            return f"it has step {found.step}"
+        status = read_status(state_dir)  # which may not have caught up with the folder yet
+        if step is not None and status.abandoned and (status.hash or "").startswith(found.hash):
+            return f"it has step {found.step}, which the run has abandoned"
+        if status.damaged or not is_sound(found):
+            return f"its copy of step {found.step} is damaged"
+        return None
+
+    started = time.monotonic()
+    while reason := objection(found := current_folder(state_dir)):
+        if is_running(state_dir) and read_facts(state_dir):
+            require_folders(state_dir)
+        if timeout is not None and time.monotonic() - started >= timeout:
+            status = read_status(state_dir)
+            cause = status.last_error if status.running else "the node is not running"
+            reasons = "; ".join(filter(None, (reason, cause)))
+            raise click.ClickException(f"timed out after {timeout:g} s: {reasons}")
+        time.sleep(0.05)
+    assert found
+    try:
+        leases.take(found.path)
+    except OSError as error:
+        click.echo(f"warning: this folder may be pruned soon: {error}", err=True)
+    click.echo(found.path.absolute())
+
+
+@click.command()
+@options.state_dir
+@options.as_json
+def versions(state_dir: Path, as_json: bool) -> None:
+    """List the version folders that a node keeps, oldest first; --keep sets how many.
+
+    \b
+    Example:
+      pulsecast versions --dir state
+    """
+    kept = _kept(state_dir)
+    if as_json:
+        rows = [
+            {"step": v.step, "hash": v.hash, "folder": str(v.path), "current": v is kept[-1]}
+            for v in kept
+        ]
+        click.echo(json.dumps(rows, indent=2))
+        return
+    cells = [("*" * (v is kept[-1]), str(v.step), v.hash, str(v.path)) for v in kept]
+    click.echo(table([("", "step", "hash", "folder"), *cells]))
+
+
+@click.command()
+@options.state_dir
+@click.option("--step", type=int, metavar="N", help="The version to copy.  [default: the current]")
+@click.option("-o", "--output", type=PATH, required=True, help="The folder to make.")
+def export(state_dir: Path, step: int | None, output: Path) -> None:
+    """Copy a kept version out, and check the copy against its signed hash.
+
+    \b
+    Example:
+      pulsecast export --dir state --step 40 -o eval/step_40
+    """
+    from pulsecast.codec.patch.on_disk import copy_checkpoint
+    from pulsecast.node.store.weights import locked
+
+    folder = _chosen(state_dir, step)
+    with locked(folder.path):
+        version_hash = copy_checkpoint(folder.path, output, folder.hash)
+    click.echo(f"{output}: step {folder.step}, {version_hash}")
+
+
+@click.command()
+@click.argument("checkpoint", type=PATH, required=False)
+@options.state_dir
+@click.option("--step", type=int, metavar="N", help="A kept version, or the label for CHECKPOINT.")
+@click.option("--hold", is_flag=True, help="Publish nothing newer until --release.")
+@click.option("--release", is_flag=True, help="End a hold, and go on with the trainer's latest.")
+@click.option("--new-layout", is_flag=True, help="Even if CHECKPOINT lacks tensors of the last.")
+def rollback(
+    checkpoint: Path | None,
+    state_dir: Path,
+    step: int | None,
+    hold: bool,
+    release: bool,
+    new_layout: bool,
+) -> None:
+    """Have the running publisher publish an older checkpoint again, as an ordinary patch.
+
+    With neither CHECKPOINT nor --step, it goes back to the step before, if that is kept.
+
+    \b
+    Examples:
+      pulsecast rollback --dir state runs/grpo/checkpoint-500
+      pulsecast rollback --dir state --hold
+      pulsecast rollback --dir state --release
+    """
+    from pulsecast.node.publish import requests
+    from pulsecast.node.publish.watcher import step_in
+    from pulsecast.node.runtime.state import is_running, require_folders, require_publisher
+
+    require_publisher(state_dir)
+    if not is_running(state_dir):
+        raise click.ClickException(f"no publisher is running on {state_dir}; start it first")
+    if release and (checkpoint or hold or step is not None):
+        raise click.UsageError("--release takes no CHECKPOINT, --step or --hold.")
+    if release:
+        click.echo(requests.ask(state_dir, requests.Request("release")))
+        return
+    request = requests.Request("hold" if hold else "publish", new_layout=new_layout)
+    if checkpoint is None and step is None:
+        require_folders(state_dir)
+    elif checkpoint is None:
+        folder = _chosen(state_dir, step)
+        request.path, request.step, request.hash = str(folder.path.absolute()), step, folder.hash
+    else:
+        path = checkpoint.absolute()
+        step = step_in((path.parent if path.is_file() else path).name) if step is None else step
+        if step is None and path.exists():
+            raise click.ClickException(
+                f"{checkpoint} has no step in its name; give one with --step"
+            )
+        request.path, request.step = str(path), step
+    click.echo(requests.ask(state_dir, request))
+
+
+def _kept(state_dir: Path) -> "list[VersionFolder]":
+    """Oldest first, and the current one last."""
+    from pulsecast.node.runtime.state import require_folders
+    from pulsecast.node.store.weights import current_folder, version_folders
+
+    require_folders(state_dir)
+    current = current_folder(state_dir)
+    if current is None:
+        return []
+    return [*(v for v in version_folders(state_dir) if v.order < current.order), current]
+
+
+def _chosen(state_dir: Path, step: int | None) -> "VersionFolder":
+    kept = _kept(state_dir)
+    matching = [version for version in kept if step in (None, version.step)]
+    if not matching:
+        steps = ", ".join(str(version.step) for version in kept) or "none"
+        raise click.ClickException(
+            f"that version is not kept; steps here: {steps}. See --keep; "
+            "`pulsecast fetch` can get an older checkpoint from a mirror"
+        )
+    return matching[-1]

@@ -1,0 +1,1 @@
+"""A small training run with three workers on this machine."""

@@ -1,0 +1,1 @@
+"""Inference servers that a node keeps on its newest version."""

@@ -1,0 +1,272 @@
+"""What vLLM and SGLang have in common, as servers that are driven by their HTTP routes.
+
+A load that fails may leave some layers new and others old. Such an engine stays paused, whatever
+happens to the node, until a load has succeeded. So does one that has restarted.
+"""
+
+import contextlib
+import errno
+import json
+import re
+import secrets
+import socket
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from abc import ABC, abstractmethod
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+from pulsecast.codec.files.durable import replace_link
+from pulsecast.codec.files.listing import MAX_BLOB_BYTES
+from pulsecast.codec.files.reading import read_whole
+from pulsecast.codec.model.table import digest
+from pulsecast.integrations.engines import vetting
+from pulsecast.integrations.engines.interface import KEY_VARIABLE, EngineError, SilentError
+from pulsecast.node import NodeError, Update
+from pulsecast.node.tensors import configs
+
+PROBE_S = 4.0  # an engine answers between two forward passes
+QUICK_S = 10.0  # for routes that load nothing, on a server that may be busy
+SLOW_S = 1800.0  # for rollouts to drain, or a large model to load
+MAX_ANSWER_BYTES = 16 << 20  # the metrics of many replicas take a few
+LOADING = "loading"  # the label of an engine whose weights may be of no version
+HALF_LOADED = "its base model is half loaded; restart it, or publish a whole model"
+ASK_S = 2.5  # for a server's owner to answer; it looks once a second
+_NODES_LABEL = re.compile(rf"-?\d+-[0-9a-f]{{16}}|{LOADING}")
+QUESTION = re.compile(r"asking-[0-9a-f]{8}-(.*)")  # a newcomer's label, around the one it found
+_TAKEN = "is driven by another node; a server takes one, so stop one of them and restart the other"
+
+
+class RefusedError(EngineError):
+    """The server has answered, with an error."""
+
+
+class NoSuchRouteError(RefusedError):
+    pass
+
+
+def label(update: Update) -> str:
+    return f"{update.step}-{update.hash[:16]}"
+
+
+def config_in(folder: object) -> dict[str, Any]:
+    """Nothing if the server was started on a model's id, or on a folder that is gone."""
+    with contextlib.suppress(OSError):
+        return configs.parse(read_whole(Path(str(folder), "config.json"), MAX_BLOB_BYTES))
+    return {}
+
+
+class Server(ABC):
+    """An inference server. Making one raises `NodeError` if a node here drives it already."""
+
+    pauses = reads_folders = True
+    _ROUTES_HINT = "check the URL"
+    _ADAPTER_ROUTE: str
+    _ADAPTER_HINT: str
+
+    def __init__(
+        self, kind: str, url: str, api_key: str | None, adapter_name: str, state_dir: Path
+    ) -> None:
+        parts = urllib.parse.urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+            raise NodeError(f"bad address for {kind}: expected a URL such as http://127.0.0.1:8000")
+        self._url = parts.geturl().rstrip("/").removesuffix("/v1")
+        self.name, self._adapter_name = f"{kind} at {self._url}", adapter_name
+        self._headers = {"Content-Type": "application/json"}
+        self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self._claim = _claim(self._url, self.name)
+        self._state_dir = state_dir.expanduser().absolute()
+        self._adapters = self._state_dir / "adapters" / digest(self._url.encode()).hex()[:8]
+        # Both servers may read an adapter's path again at any time, so its shared name gets a link.
+        self._adapter_link = self._adapters.with_suffix(".current")
+        self._is_owner: bool | None = None  # None until it has asked
+        self._covered: str | None = None  # the label that its question has replaced
+        self._config: dict[str, Any] | None = None  # that it started with; None until it is asked
+        self._labels: set[str] = set()  # that this node may have left it with
+        self._is_held = False  # it is paused until a load succeeds, since its weights are unknown
+        self._is_torn = False  # its weights may be of two versions
+        self._is_paused = self._has_served = False
+
+    def objection(self, update: Update, loaded: Update | None) -> str | None:
+        found = self._look()
+        if self._is_owner is None:
+            self._ask_for_an_owner(found)
+        if self._config is None:
+            self._is_torn |= found == LOADING
+            if self._is_torn or not _NODES_LABEL.fullmatch(found):  # its weights are no version
+                self._hold()
+            self._config = self._describe()
+        reason = self._objection(update, loaded, self._config)
+        if reason:
+            self._let_go_if_untouched()
+        return reason
+
+    def still_serves(self, update: Update) -> bool:
+        return self._look() == label(update) and not self._is_held
+
+    def _objection(
+        self, update: Update, loaded: Update | None, config: dict[str, Any]
+    ) -> str | None:
+        if not vetting.is_adapter(update._local):
+            return vetting.objection(update._local, loaded._local if loaded else None, config)
+        try:
+            self._call(self._ADAPTER_ROUTE, {})
+        except NoSuchRouteError:
+            return f"it is an adapter; {self._ADAPTER_HINT}, or publish with merge_adapter=True"
+        except RefusedError:  # as it should be, with no adapter named
+            pass
+        return None
+
+    def _look(self) -> str:
+        """Its label. If it has restarted, or someone else has loaded it, it is paused at once."""
+        if self._is_owner is False:
+            raise EngineError(f"it {_TAKEN}")
+        try:
+            found = self._label()
+        except SilentError:
+            self._config = None  # it may come back as another model
+            raise
+        if question := QUESTION.fullmatch(found):
+            found = question[1]
+            if self._is_owner:
+                self._answer(found)
+        self._is_torn &= found in (LOADING, *self._labels)  # or else it has restarted
+        if self._labels and found not in self._labels:
+            if _NODES_LABEL.fullmatch(found):  # by one whose question it was too busy to answer
+                raise EngineError(f"it {_TAKEN}")
+            self._hold()
+            self._labels, self._config = set(), None
+        return found
+
+    def _ask_for_an_owner(self, found: str) -> None:
+        """A node on another machine shares nothing with this one but the server's label.
+
+        So a newcomer pauses the server and changes the label. An owner changes it back, and
+        resumes the server. Of two newcomers, the one that asked last stays.
+        """
+        question = f"asking-{secrets.token_hex(4)}-{found}"
+        self._is_torn |= found == LOADING
+        self._hold()
+        self._covered, deadline = found, time.monotonic() + ASK_S
+        self._relabel(question)
+        while (is_unanswered := self._label() == question) and time.monotonic() < deadline:
+            time.sleep(ASK_S / 10)
+        if is_unanswered:
+            self._wait_for_the_engine()  # which an owner may be loading
+        self._is_owner, self._covered = is_unanswered and self._label() == question, None
+        if not self._is_owner:
+            self._is_held = self._is_torn = self._is_paused = False  # the owner resumes it
+            raise EngineError(f"it {_TAKEN}")
+        self._relabel(found)
+
+    def _answer(self, found: str) -> None:
+        self._relabel(found)
+        self._is_paused = True
+        if not (self._is_held or self._is_torn) and found in (self._labels or [found]):
+            self._let_go()
+
+    def _hold(self) -> None:
+        self._is_held = True
+        self._pause()
+
+    def _relabel(self, text: str) -> None:
+        self._call("/update_weight_version", {"new_version": text, "abort_all_requests": False})
+
+    def _link_adapter(self, folder: Path) -> str | None:
+        """Returns the path that the server has for the adapter's shared name, if any."""
+        self._adapter_link.parent.mkdir(exist_ok=True)
+        replace_link(self._adapter_link, folder)
+        return self._path_of_adapter()
+
+    def _path_of_adapter(self) -> str | None:
+        models = self._call("/v1/models").get("data", ())
+        return next((m["root"] for m in models if m["id"] == self._adapter_name), None)
+
+    def _let_go_if_untouched(self) -> None:
+        """One that was paused only for its first version is left as it was found."""
+        if (covered := self._covered) is not None:
+            self._relabel(covered)
+        if self._is_held and not (self._has_served or self._is_torn):
+            self._let_go()
+
+    def _labelled(self, update: Update) -> None:
+        """The load has succeeded."""
+        self._labels, self._is_held, self._has_served = {label(update)}, False, True
+
+    @abstractmethod
+    def _label(self) -> str:
+        """Raises `EngineError` unless the engine behind the routes answers, and is awake."""
+
+    @abstractmethod
+    def _describe(self) -> dict[str, Any]:
+        """The config that it started with, as far as that can be had."""
+
+    @abstractmethod
+    def _wait_for_the_engine(self) -> None:
+        """Return once the engine behind the routes has done what it was asked before."""
+
+    @abstractmethod
+    def _pause(self) -> None: ...
+
+    @abstractmethod
+    def _let_go(self) -> None:
+        """Undo `_hold`."""
+
+    def _call_if_there(self, route: str, body: object = None) -> Any:
+        with contextlib.suppress(NoSuchRouteError):
+            return self._call(route, body, SLOW_S)
+        return {}
+
+    def _call(self, route: str, body: object = None, timeout_s: float = QUICK_S) -> Any:
+        """POST `body`, or GET if there is none. Some failures come with status 200."""
+        text = self._ask(route, body, timeout_s)
+        answer = json.loads(text) if text.startswith(b"{") else {}
+        if answer.get("success") is False:
+            raise RefusedError(f"{route} failed: {answer.get('message', 'success is false')}")
+        return answer
+
+    def _ask(self, route: str, body: object = None, timeout_s: float = QUICK_S) -> bytes:
+        data = None if body is None else json.dumps(body).encode()
+        try:
+            request = urllib.request.Request(self._url + route, data, self._headers)
+            with self._opener.open(request, timeout=timeout_s) as response:
+                return bytes(response.read(MAX_ANSWER_BYTES))
+        except urllib.error.HTTPError as error:
+            if error.code == 404:
+                raise NoSuchRouteError(f"{route} answered 404; {self._ROUTES_HINT}") from None
+            if error.code in (401, 403):
+                cause = f"put the engine's key (SGLang's admin key) in {KEY_VARIABLE}"
+                raise EngineError(f"{route} answered {error.code}; {cause}") from None
+            raise RefusedError(f"{route} answered {error.code}: {error.read(300)!r}") from None
+        except (OSError, HTTPException) as error:
+            raise SilentError(f"no answer: {getattr(error, 'reason', error)}") from None
+
+
+def _claim(url: str, name: str) -> socket.socket:
+    """An abstract socket named after the server, which one process on a machine can hold."""
+    parts = urllib.parse.urlsplit(url)
+    try:
+        host, port = parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+    except ValueError:
+        raise NodeError(f"bad address for {name}: its port is no number up to 65535") from None
+    with contextlib.suppress(OSError, UnicodeError):  # a name may not resolve until it is up
+        family, kind, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        host = str(address[0])
+        with socket.socket(family, kind) as probe:
+            probe.bind(address)
+        host = "here"  # under whichever of this machine's addresses
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(b"\0pulsecast/engine/" + digest(f"{host}:{port}{parts.path}".encode()))
+    except OSError as error:
+        claim.close()
+        if error.errno != errno.EADDRINUSE:
+            raise
+        raise NodeError(
+            f"{name} is driven by another node, or is named twice; a server takes one"
+        ) from None
+    return claim

@@ -1,0 +1,282 @@
+"""vLLM, driven by its HTTP routes."""
+
+import contextlib
+import logging
+import re
+import shutil
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from pulsecast.codec.files.checkpoint import CheckpointWriter
+from pulsecast.codec.files.durable import replace_file
+from pulsecast.integrations import PLUG_IN
+from pulsecast.integrations._feed import feeding
+from pulsecast.integrations.engines import vetting
+from pulsecast.integrations.engines.interface import AsleepError, EngineError
+from pulsecast.integrations.engines.servers import (
+    HALF_LOADED,
+    LOADING,
+    PROBE_S,
+    QUESTION,
+    SLOW_S,
+    NoSuchRouteError,
+    RefusedError,
+    Server,
+    config_in,
+    label,
+)
+from pulsecast.node import Update
+from pulsecast.node.tensors import configs
+
+POLL_S = 0.02  # while workers prepare; each question costs them about a millisecond
+KEPT_ADAPTERS = 4  # for requests that began on them; vLLM may read their folders again
+_AWAKE = re.compile(rb'^vllm:engine_sleep_state\{.*sleep_state="awake".*\} (\d)', re.M)
+
+log = logging.getLogger("pulsecast")
+
+
+class _UnfitError(EngineError):
+    """Its workers have found that no route gives it this version's weights."""
+
+
+class Vllm(Server):
+    """A vLLM server in development mode, which has the routes to pause, load and label."""
+
+    _ROUTES_HINT = "start vLLM with VLLM_SERVER_DEV_MODE=1"
+    _ADAPTER_ROUTE = "/v1/load_lora_adapter"
+    _ADAPTER_HINT = "start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+
+    def __init__(
+        self, url: str, pause_mode: str, api_key: str | None, adapter_name: str, state_dir: Path
+    ) -> None:
+        super().__init__("vLLM", url, api_key, adapter_name, state_dir)
+        self._pause_mode = pause_mode
+        self._pause_mark = self._adapters.with_suffix(".paused")  # for the next node on the folder
+        self._has_plug_in = self._has_extension = self._is_on_cpu = False
+        self._unfit: tuple[str, str] | None = None  # a version's hash, and why it cannot be loaded
+        self._resuming = threading.Lock()  # so that `release` cannot resume as a load begins
+        self._is_released = self._has_slept = False
+
+    def prepare(self, update: Update) -> None:
+        """Workers that have our plug-in attach to the node, and get the changes ready."""
+        if vetting.is_adapter(update._local):
+            self._add_adapter(update)
+            return
+        given = {"state_dir": str(self._state_dir), "hash": update.hash, "name": self.name}
+        deadline = time.monotonic() + SLOW_S
+        while not self.reads_folders:
+            answers = self._ask_plug_in("prepare", SLOW_S, **given)
+            if cause := next(filter(None, (each.get("unattached") for each in answers)), None):
+                log.warning("%s loads whole versions, since it cannot attach: %s", self.name, cause)
+                self.reads_folders = True
+            elif all(each.get("is_ready") for each in answers):
+                return
+            elif time.monotonic() > deadline:
+                raise EngineError(f"its workers have not prepared step {update.step}")
+            self._look()
+            time.sleep(POLL_S)
+
+    def load(self, update: Update) -> bool:
+        found, is_verified = self._look(), False
+        self._is_torn |= found == LOADING  # an earlier node may have left it so
+        is_adapter = vetting.is_adapter(update._local)
+        if self._is_torn and is_adapter:
+            raise EngineError(HALF_LOADED)
+        try:
+            self._pause()
+            with self._resuming:
+                if self._is_released:
+                    raise EngineError("the node is stopping")
+                self._is_torn = not is_adapter
+            self._labels |= {found, LOADING, label(update)}
+            if is_adapter:
+                self._share_adapter(self._adapters / label(update))
+            else:
+                self._relabel(LOADING)
+                is_verified = self._load_weights(update, found)
+            self._call("/reset_prefix_cache?reset_running_requests=true", {}, SLOW_S)
+            self._relabel(label(update))
+            self._is_torn = self._has_slept = False
+            self._labelled(update)
+        finally:
+            self._resume_if_whole()
+        return is_verified
+
+    def still_serves(self, update: Update) -> bool:
+        if not super().still_serves(update) or self._is_paused:
+            return False
+        if vetting.is_adapter(update._local):  # its base model is the user's to look after
+            return True
+        # After a deep sleep its weights are gone, and its label is not.
+        answers = self._ask_plug_in("describe", PROBE_S) if self._has_plug_in else ()
+        if any(each["is_touched"] for each in answers) if answers else self._has_slept:
+            self._is_torn = True
+            self._hold()
+        return not self._is_held
+
+    def release(self) -> None:
+        self._is_released = True
+        self._let_go_if_untouched()
+        self._resume_if_whole()
+        if self._is_paused:
+            log.warning("%s has no version, so it stays paused until a node loads it", self.name)
+
+    def _objection(
+        self, update: Update, loaded: Update | None, config: dict[str, Any]
+    ) -> str | None:
+        if self._unfit and self._unfit[0] == update.hash:
+            return self._unfit[1]
+        is_unaided = not (self._has_plug_in or self._has_extension)
+        if self._is_on_cpu and is_unaided and not vetting.is_adapter(update._local):
+            has_experts = any(".experts." in name for name in update._local.layout.tensors)
+            if has_experts or any(map(configs.is_tied, (config, vetting.config_of(update._local)))):
+                return (
+                    "on CPUs, vLLM's own reload gets a tied head and experts wrong; install "
+                    "pulsecast in its environment, and restart it"
+                )
+        return super()._objection(update, loaded, config)
+
+    def _label(self) -> str:
+        """The first route, unlike /health, asks the engine's core."""
+        is_still = self._call("/is_sleeping", timeout_s=PROBE_S).get("is_sleeping")
+        found = str(self._call("/weight_info", timeout_s=PROBE_S).get("weight_version"))
+        if is_still and self._is_asleep(found):
+            self._has_slept, self._is_paused = True, False  # whoever wakes it resumes it
+            raise AsleepError("it is asleep, or was paused by another program")
+        is_unfit = self._is_held or (self._is_torn and found in self._labels)
+        if is_unfit and self._is_owner and not is_still:
+            self._pause()  # someone has resumed it, or has woken it
+        return found
+
+    def _is_asleep(self, found: str) -> bool:
+        """vLLM calls a server that is only paused sleeping too. Its metrics tell the two apart."""
+        with contextlib.suppress(NoSuchRouteError):
+            if states := _AWAKE.findall(self._ask("/metrics", timeout_s=PROBE_S)):
+                return b"0" in states
+        is_ours = self._is_paused or found == LOADING or QUESTION.fullmatch(found)
+        return not (is_ours or self._pause_mark.exists())
+
+    def _wait_for_the_engine(self) -> None:
+        self._call("/is_sleeping", timeout_s=SLOW_S)
+
+    def _describe(self) -> dict[str, Any]:
+        """A method that workers lack must not be called: their answers would fall out of step."""
+        info, self._unfit = self._call_if_there("/server_info?config_format=json"), None
+        settings, plug_in = (
+            info.get("vllm_config", {}),
+            info.get("vllm_env", {}).get("VLLM_PULSECAST"),
+        )
+        if plug_in not in (None, PLUG_IN):
+            raise EngineError(
+                "it has another release of pulsecast; install this one, and restart it"
+            )
+        parallel = settings.get("parallel_config", {})
+        self._has_plug_in = plug_in is not None
+        self._has_extension = "pulsecast" in parallel.get("worker_extension_cls", "")
+        self._is_on_cpu = settings.get("device_config", {}).get("device") == "cpu"
+        # vLLM gives only the first replica's answers, so it could not be seen that all are ready.
+        self.reads_folders = not self._has_plug_in or parallel.get("data_parallel_size", 1) > 1
+        if not self._has_plug_in:
+            return config_in(settings.get("model_config", {}).get("model"))
+        if self.reads_folders:
+            log.warning("%s loads whole versions, since it is data parallel", self.name)
+        return dict(self._ask_plug_in("describe", with_config="1")[-1]["config"])  # the head's
+
+    def _pause(self) -> None:
+        """Waiting would let requests that an earlier pause has frozen run on unknown weights."""
+        is_frozen = self._pause_mode == "wait" and (self._is_torn or self._is_paused)
+        with contextlib.suppress(OSError):
+            self._pause_mark.parent.mkdir(exist_ok=True)
+            self._pause_mark.touch()
+        self._is_paused = True
+        self._call(f"/pause?mode={'keep' if is_frozen else self._pause_mode}", {}, SLOW_S)
+
+    def _let_go(self) -> None:
+        self._is_held = False
+        self._resume_if_whole()
+
+    def _ask_workers(self, method: str, timeout_s: float = SLOW_S, **arguments: str) -> list[Any]:
+        body = {"method": method, "kwargs": arguments}
+        answers: list[Any] = self._call("/collective_rpc", body, timeout_s).get("results", [None])
+        if not answers:
+            raise EngineError(f"no worker has answered {method}")
+        failures = [each for each in answers if isinstance(each, dict) and each.get("error")]
+        for failure in sorted(failures, key=lambda each: not each.get("is_unfit")):
+            raise (_UnfitError if failure.get("is_unfit") else EngineError)(failure["error"])
+        return answers
+
+    def _ask_plug_in(self, method: str, timeout_s: float = SLOW_S, **arguments: str) -> list[Any]:
+        answers = self._ask_workers(f"pulsecast_{method}", timeout_s, **arguments)
+        if not all(answer and isinstance(answer, dict) for answer in answers):
+            raise EngineError(f"a worker has given an empty answer to pulsecast_{method}")
+        return answers
+
+    def _load_weights(self, update: Update, found: str) -> bool:
+        """`found` is the label that it had."""
+        try:
+            if not self.reads_folders:
+                answers = self._ask_plug_in("apply", hash=update.hash, found=found)
+                return all(answer["is_verified"] for answer in answers)
+            # vLLM keeps the layers that a failed load had begun, and may finish them with its data.
+            for _ in range(1 + (found == LOADING)):
+                self._reload(update)
+        except _UnfitError as error:  # which trying again would not change
+            self._unfit = update.hash, str(error)
+            raise
+        return False
+
+    def _reload(self, update: Update) -> None:
+        method = "pulsecast_reload" if self._has_plug_in else "pulsecast_load"
+        if update.folder is None:
+            with feeding(update) as address:
+                self._ask_workers(method, SLOW_S, address=address)
+        elif self._has_plug_in or self._has_extension:
+            self._ask_workers(method, SLOW_S, address=str(update.folder), is_folder="1")
+        else:
+            self._ask_workers("reload_weights", SLOW_S, weights_path=str(update.folder))
+
+    def _add_adapter(self, update: Update) -> None:
+        """Under a name of this version's own, which needs no pause and shows that it loads."""
+        local, folder = update._local, self._adapters / label(update)
+        files = CheckpointWriter(folder, local.listing)
+        for block in local.layout.blocks:
+            files.write(block, local.fetch(block))
+        folder.touch()
+        self._load_adapter(f"{self._adapter_name}-{folder.name}", folder)
+        folders = sorted(self._adapters.iterdir(), key=lambda path: path.stat().st_mtime_ns)
+        for old in folders[:-KEPT_ADAPTERS]:
+            self._unload_adapter(f"{self._adapter_name}-{old.name}")
+            shutil.rmtree(old)
+
+    def _share_adapter(self, folder: Path) -> None:
+        """The name stays, or requests would get 404. Workers that forget it read the link again.
+
+        With `load_inplace`, vLLM 0.32 would read the adapter again for every token.
+        """
+        number_file = self._adapters.with_suffix(".id")
+        if self._link_adapter(folder) == str(self._adapter_link) and number_file.exists():
+            body = {"method": "remove_lora", "args": [int(number_file.read_bytes())]}
+            self._call("/collective_rpc", body, SLOW_S)
+        else:
+            number_file.unlink(missing_ok=True)
+            self._load_adapter(self._adapter_name, self._adapter_link)
+            newest = max(self._ask_workers("list_loras")[0])  # vLLM numbers them in order
+            replace_file(number_file, str(newest).encode())
+
+    def _load_adapter(self, name: str, folder: Path) -> None:
+        self._unload_adapter(name)
+        self._call(self._ADAPTER_ROUTE, {"lora_name": name, "lora_path": str(folder)}, SLOW_S)
+
+    def _unload_adapter(self, name: str) -> None:
+        with contextlib.suppress(RefusedError):  # there may be none; loading fails if one is left
+            self._call("/v1/unload_lora_adapter", {"lora_name": name}, SLOW_S)
+
+    def _resume_if_whole(self) -> None:
+        with self._resuming:
+            if self._is_paused and not (self._is_torn or self._is_held):
+                self._call("/resume", {})
+                self._is_paused = False
+                with contextlib.suppress(OSError):
+                    self._pause_mark.unlink()

@@ -1,0 +1,1 @@
+"""Publishing from training frameworks. Users import these by the names one level up."""

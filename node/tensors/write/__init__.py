@@ -1,0 +1,1 @@
+"""Writing a version into an engine's tensors, and checking them."""

@@ -1,0 +1,1 @@
+"""Trading pieces, blocks and blobs with neighbours and with a mirror."""

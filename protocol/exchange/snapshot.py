@@ -1,0 +1,135 @@
+"""One snapshot being fetched.
+
+It starts from an *anchor* version and never restarts because the head has moved: a source sends
+each block at whatever version it has by then, the patches from the anchor on are collected
+meanwhile, and every block is rolled forward at the end.
+"""
+
+from pulsecast.protocol import masks
+from pulsecast.protocol.actions import StoreBlock
+from pulsecast.protocol.context import ALL, Context, Neighbour
+from pulsecast.protocol.events import SnapshotOpened
+from pulsecast.protocol.exchange.download import Download
+from pulsecast.protocol.exchange.scheduler import Scheduler
+from pulsecast.protocol.wire.messages import Block, HaveBlocks
+from pulsecast.protocol.wire.records import Order, Version
+
+MAX_UNCHECKED = 16  # blocks in memory; past this, asking pauses
+
+
+class Snapshot:
+    """Which blocks of an anchor are here, on their way or being checked."""
+
+    def __init__(self, context: Context, scheduler: Scheduler, anchor: Version) -> None:
+        self.context = context
+        self.anchor = anchor
+        self.download: Download | None = None  # once the store has opened it
+        self.latest = anchor.order  # the latest version that a block is of
+        self.senders: dict[int, Neighbour] = {}  # of blocks that are not checked yet
+        self._scheduler = scheduler
+        self._early: list[Block] = []  # these came before the patches that can check them
+        self._path: dict[bytes, Version] = {anchor.id: anchor}
+        self._stored: tuple[Version, ...] = ()
+        self._seen: dict[Neighbour, tuple[bool, bytes | None, int]] = {}
+
+    @property
+    def paused(self) -> bool:
+        return len(self.senders) >= MAX_UNCHECKED
+
+    @property
+    def needs_planning(self) -> bool:
+        return self.download is not None and (self.download.complete or self.download.on_hold)
+
+    def opened(self, event: SnapshotOpened, latest: Version) -> None:
+        count = len(event.hashes)
+        self.download = Download(self.anchor, count, self.context.now, event.have, event.hashes)
+        self.latest = latest.order
+        self.context.broadcast(HaveBlocks(self.anchor.id, masks.to_bytes(event.have)))
+
+    def greet(self, neighbour: Neighbour) -> None:
+        have = self.download.have if self.download else 0
+        self.context.send(neighbour, HaveBlocks(self.anchor.id, masks.to_bytes(have)))
+
+    def follow(self, path: list[Version], stored: tuple[Version, ...], wanted: Order) -> None:
+        """Take note of the versions after the anchor, and of those whose patches are whole."""
+        if self.context.settings.skips_steps and self.anchor.order <= wanted:
+            path = [version for version in path if version.order <= wanted]
+        self._path = {version.id: version for version in (self.anchor, *path)}
+        self._stored = stored
+        early, self._early = self._early, []
+        for block in early:
+            self._check(block)
+
+    def update_offer(self, neighbour: Neighbour, afresh: bool = False) -> None:
+        download = self.download
+        if download is None:
+            return
+        is_kept = self.context.settings.skips_steps and self.anchor.id in neighbour.kept
+        whole = is_kept or self._is_usable(neighbour.applied)
+        seen = (whole, neighbour.applied, neighbour.blocks)
+        # Unless something has changed, leave out the blocks that it has said it lacks.
+        if afresh or neighbour not in download.offers or self._seen.get(neighbour) != seen:
+            self._seen[neighbour] = seen
+            partial = neighbour.blocks if self._is_usable(neighbour.anchor) else 0
+            self._scheduler.offer(download, neighbour, ALL if whole else partial)
+
+    def left(self, neighbour: Neighbour) -> None:
+        self._seen.pop(neighbour, None)
+
+    def ask_more_of(self, neighbour: Neighbour) -> None:
+        """Its offer has changed."""
+        if self.download in self._scheduler.downloads:
+            self.update_offer(neighbour)
+            self._scheduler.fill(neighbour)
+
+    def on_block(self, neighbour: Neighbour, message: Block) -> None:
+        download, index = self.download, message.index
+        if download is None or message.anchor != self.anchor.id or index >= download.count:
+            return
+        if download.have >> index & 1 or index in self.senders:
+            return
+        if self.paused and neighbour not in download.requests.get(index, ()):
+            return
+        if not self._is_usable(message.at):
+            self._scheduler.refused(download, index, neighbour)
+            return
+        self._scheduler.arrived(download, index, neighbour)
+        self.senders[index] = neighbour
+        download.timed_bytes += len(message.frame)
+        download.on_hold = self.paused
+        self._check(message)
+
+    def checked(self, index: int, sound: bool) -> Neighbour | None:
+        """Returns who vouched for the block."""
+        if self.download is None or index not in self.senders:
+            return None
+        if sound:
+            self.download.have |= 1 << index
+            news = HaveBlocks(self.anchor.id, masks.to_bytes(1 << index))
+            for neighbour in self.context.neighbours.values():
+                if neighbour.anchor and not neighbour.blocks >> index & 1:
+                    self.context.send(neighbour, news)
+            if (
+                self.download.complete and self.context.settings.is_selective
+            ):  # it may not commit soon
+                self.context.broadcast(
+                    HaveBlocks(self.anchor.id, masks.to_bytes(self.download.have))
+                )
+        else:
+            self.download.taken &= ~(1 << index)
+        return self.senders.pop(index)
+
+    def _is_usable(self, name: bytes | None) -> bool:
+        version = self._path.get(name or b"")
+        return version is not None and version.manifest.layout == self.anchor.manifest.layout
+
+    def _check(self, block: Block) -> None:
+        version = self._path.get(block.at)
+        if version is None:  # the publisher has left that branch
+            self.checked(block.index, False)
+        elif version.id == self.anchor.id or version in self._stored:
+            chain = tuple(v for v in self._stored if v.order <= version.order)
+            self.latest = max(self.latest, version.order)
+            self.context.actions.append(StoreBlock(self.anchor, chain, block.index, block.frame))
+        else:
+            self._early.append(block)

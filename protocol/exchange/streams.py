@@ -1,0 +1,160 @@
+"""Following a patch that is still being encoded: its segments, and the frames that they locate.
+
+Until its manifest comes, a stream stands in the rest of the core as a *provisional* version, whose
+id is the stream's name and whose pieces grow. It is never in the history, so it cannot be applied.
+"""
+
+from bisect import bisect_right
+from collections import deque
+from dataclasses import dataclass, field
+
+import msgspec
+
+from pulsecast.protocol import masks
+from pulsecast.protocol.actions import DecodeAhead, Forget, FramePlace
+from pulsecast.protocol.context import Context, Neighbour
+from pulsecast.protocol.exchange.patches import Patches
+from pulsecast.protocol.history import NO_ORDER, History
+from pulsecast.protocol.wire.messages import NextSegment, Piece
+from pulsecast.protocol.wire.records import PIECE_HASH_BYTES, Manifest, Version
+from pulsecast.protocol.wire.segments import Segment, StreamHeader
+
+EXPIRY_S = 120.0  # without a segment; the manifest, should it come after all, still finds peers
+MAX_EARLY_PIECES = 64  # that overtook their segment or manifest, on another connection
+REMEMBERED_NAMES = 8  # of finished streams, for messages that were on their way
+
+
+@dataclass(eq=False)
+class _Stream:
+    """One stream, as far as its segments have come."""
+
+    header: StreamHeader
+    version: Version  # provisional, until the manifest has come
+    heard_at: float = 0.0
+    segments: int = 0
+    blocks: int = 0
+    frames: list[FramePlace] = field(default_factory=list)
+    frames_seen: int = 0
+    pieces_seen: int = 0  # a mask
+    decoded: set[int] = field(default_factory=set)
+
+    @property
+    def is_provisional(self) -> bool:
+        return self.version.is_provisional
+
+
+class Streams:
+    """The part of the core that knows the latest stream."""
+
+    def __init__(self, context: Context, history: History, patches: Patches) -> None:
+        self.context = context
+        self.early: deque[tuple[Neighbour, Piece]] = deque(maxlen=MAX_EARLY_PIECES)
+        self.real_names: dict[bytes, bytes] = {}  # of streams whose manifests have come
+        self._history, self._patches = history, patches
+        self._stream: _Stream | None = None
+        self._rank = (0, 0, 0)
+
+    @property
+    def provisional(self) -> Version | None:
+        return self._stream.version if self._stream and self._stream.is_provisional else None
+
+    def add(self, signed: bytes, sender: Neighbour | None) -> Version | None:
+        """Take a segment, and pass it on. If it was the next, returns the version as it now is."""
+        context, head = self.context, self._history.head
+        segment = Segment.verify(signed, context.publisher)
+        header = segment.header
+        is_news = header.rank > self._rank and header.rank[:2] > (head.order if head else NO_ORDER)
+        if segment.number == 0 and is_news:
+            self.drop()
+            self._stream, self._rank = _Stream(header, _provisional(header)), header.rank
+        stream = self._stream
+        is_next = stream and stream.header == header and stream.segments == segment.number
+        if not (stream and is_next and stream.is_provisional):
+            return None
+        stream.version = _extended(stream.version, segment.piece_hashes)
+        stream.segments, stream.heard_at, offset = stream.segments + 1, context.now, segment.offset
+        for block, size in enumerate(segment.frame_sizes, stream.blocks):
+            stream.frames += [FramePlace(block, offset, size)] if size else []
+            offset += size
+        stream.blocks += len(segment.frame_sizes)
+        self._patches.extend(stream.version.id, stream.version)
+        for neighbour in context.neighbours.values():
+            has_it = neighbour is sender or neighbour.is_origin
+            has_it |= sender is not None and (neighbour.is_fed_at_home or neighbour.is_abroad)
+            if not has_it:
+                context.send(neighbour, NextSegment(signed))
+        return stream.version
+
+    def finish(self, version: Version) -> None:
+        """A manifest has come. What is known under its stream's name goes on under its own."""
+        name, stream = version.manifest.stream, self._stream
+        if name:
+            self.real_names[name] = version.id
+            if len(self.real_names) > REMEMBERED_NAMES:
+                del self.real_names[next(iter(self.real_names))]
+            for neighbour in self.context.neighbours.values():
+                if mask := neighbour.pieces.pop(name, 0):
+                    neighbour.note_pieces(version.id, mask)
+        if stream and name and stream.version.id == name:
+            stream.version = version
+            self._patches.extend(name, version)
+        elif stream and stream.version.order <= version.order:
+            self.drop()
+
+    def drop(self) -> None:
+        if version := self.provisional:
+            self._patches.downloads.pop(version.id, None)
+            if not self.context.is_publisher:  # whose encoder may still want the bytes
+                self.context.actions.append(Forget([version.id], []))
+        self._stream = None
+
+    def expire(self) -> bool:
+        """Returns whether a stream was dropped. Only the publisher knows that it gave one up."""
+        context, stream = self.context, self._stream
+        is_waiting = stream is not None and stream.is_provisional and not context.is_publisher
+        if is_waiting and stream and context.now - stream.heard_at > EXPIRY_S:
+            self.drop()
+            return True
+        return False
+
+    def decode_ahead(self) -> None:
+        """Have the store decode each frame that has become whole, if it has their base."""
+        stream, applied = self._stream, self._history.applied
+        if not (stream and applied and applied.id == stream.header.previous):
+            return
+        download = self._patches.downloads.get(stream.version.id)
+        if download is None or (download.complete and not stream.is_provisional):
+            return  # then `Apply` does what is left
+        size, frames, have = stream.header.piece_bytes, stream.frames, download.have
+        candidates = set(frames[stream.frames_seen :])
+        for piece in masks.members(have & ~stream.pieces_seen):
+            low, high = (
+                bisect_right(frames, at, key=lambda frame: frame.offset)
+                for at in (piece * size, (piece + 1) * size - 1)
+            )
+            candidates.update(frames[max(low - 1, 0) : high])
+        stream.frames_seen, stream.pieces_seen, whole = len(frames), have, []
+        for frame in sorted(candidates):
+            first, last = frame.offset // size, (frame.offset + frame.size_bytes - 1) // size
+            is_selective = last < download.count and not ~have >> first & (2 << last - first) - 1
+            if is_selective and frame.block not in stream.decoded:
+                stream.decoded.add(frame.block)
+                whole.append(frame)
+        if whole:
+            self.context.actions.append(DecodeAhead(stream.version, whole))
+
+
+def _provisional(header: StreamHeader) -> Version:
+    manifest = Manifest(
+        *(header.epoch, header.sequence, 0, bytes(32), 0, bytes(32), 0, 0, ()),
+        previous=header.previous,
+        piece_bytes=header.piece_bytes,
+    )
+    return Version(header.name, (header.epoch, header.sequence), manifest, b"", b"")
+
+
+def _extended(version: Version, piece_hashes: bytes) -> Version:
+    hashes = version.manifest.piece_hashes + piece_hashes
+    size = len(hashes) // PIECE_HASH_BYTES * version.manifest.piece_bytes
+    manifest = msgspec.structs.replace(version.manifest, piece_hashes=hashes, patch_bytes=size)
+    return Version(version.id, version.order, manifest, b"", b"")

@@ -1,0 +1,1 @@
+"""What workers tell the publisher: the version that each serves, and how long it took."""

@@ -1,0 +1,1 @@
+"""Signing versions, hearing of them, and deciding how to get to the newest."""

@@ -1,0 +1,1 @@
+"""What goes between nodes and into mirrors: messages, signed records, keys and invites."""

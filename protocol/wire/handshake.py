@@ -1,0 +1,83 @@
+"""Who may be a neighbour.
+
+Noise has already proved both peer ids. The dialler then proves that it knows the secret, and only
+after that does the listener say anything. A proof names both ids and its own direction, so it is
+useless on any other connection.
+"""
+
+import hmac
+from dataclasses import dataclass, field
+
+from blake3 import blake3
+
+from pulsecast.protocol.errors import InviteError, PeerError, RefusedError
+from pulsecast.protocol.wire.identity import PeerId, public_key_of
+from pulsecast.protocol.wire.messages import Hello, Message, Refusal
+
+WIRE_VERSION = 2
+MAX_HELLO_BYTES = 8192
+_EXPLANATIONS = {
+    "older": "it runs an older release; upgrade pulsecast there, and restart it",
+    "newer": "it runs a newer release; upgrade pulsecast on this machine, and restart it",
+    "secret": "the invite's secret is wrong or was rotated; get a new one with `pulsecast invite`",
+    "private": "the swarm is private; join with an invite, not a bare address",
+    "swarm": "it follows another publisher; check the invite or --publisher",
+    "unready": "it does not know its publisher yet",
+    "duplicate": "a node with this identity is already running, so this state folder is a copy; "
+    "delete its `key` file, and start it again",
+    "full": "it has no room for more neighbours",
+}
+LASTING_REASONS = ("version", "secret", "private", "swarm", "duplicate")  # no retry will help
+
+
+@dataclass
+class Credentials:
+    """What a node proves its membership with, and checks that of others against."""
+
+    me: PeerId
+    publisher: PeerId | None  # None until a public swarm's first peer has named it
+    secret: bytes | None = field(repr=False)  # None in a public swarm
+
+    def hello(self, peer: PeerId, addresses: tuple[str, ...], dialling: bool) -> Hello:
+        return Hello(WIRE_VERSION, self.publisher, self._proof(self.me, peer, dialling), addresses)
+
+    def admit(self, peer: PeerId, message: Message, dialling: bool) -> Hello:
+        """Check the other side's first message. `dialling` says that we dialled it."""
+        if isinstance(message, Refusal):
+            raise refused(message.reason, message.wire_version)
+        if not isinstance(message, Hello):
+            raise PeerError("did not begin with a greeting")
+        expected = self._proof(peer, self.me, not dialling)
+        if expected is not None and message.proof is None:
+            raise refused("secret" if dialling else "private")
+        if expected is not None and not hmac.compare_digest(expected, message.proof or b""):
+            raise refused("secret" if message.publisher == self.publisher else "swarm")
+        if expected is None and message.proof is not None:
+            raise refused("secret")
+        if message.wire_version != WIRE_VERSION:  # only now, so that no outsider can cause an alarm
+            raise refused("version", message.wire_version)
+        if self.publisher is None:
+            if not dialling or message.publisher is None:
+                raise refused("unready")
+            try:
+                public_key_of(message.publisher)
+            except InviteError:
+                raise refused("swarm") from None
+            self.publisher = message.publisher
+        if message.publisher not in (self.publisher, None):
+            raise refused("swarm")
+        return message
+
+    def _proof(self, prover: PeerId, verifier: PeerId, dialling: bool) -> bytes | None:
+        if self.secret is None:
+            return None
+        key = blake3(self.secret, derive_key_context="pulsecast membership 1").digest()
+        role = "dial" if dialling else "answer"
+        return blake3(f"{role} {prover} {verifier} {self.publisher}".encode(), key=key).digest()
+
+
+def refused(reason: str, wire_version: int = WIRE_VERSION) -> RefusedError:
+    """`wire_version` is the other side's."""
+    which = "older" if wire_version < WIRE_VERSION else "newer"
+    text = _EXPLANATIONS.get(which if reason == "version" else reason)
+    return RefusedError(reason, text or "it gave a reason that is unknown here")
