@@ -19,7 +19,7 @@ from benchmarks.hosts import LOOPBACK
 from benchmarks.measuring import anonymous_bytes, machine, show
 from benchmarks.weights import models
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
-from pulsecast.node.store.weights import current_folder
+from pulsecast.node.store.folders import current_folder
 
 
 def start_node(

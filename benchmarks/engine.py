@@ -22,7 +22,7 @@ from benchmarks.vllm_server import PLAIN, VllmServer
 from pulsecast.integrations.engines.driver import Driver
 from pulsecast.integrations.engines.servers import QUICK_S
 from pulsecast.integrations.engines.vllm_server import Vllm
-from pulsecast.node import BlockingPublisher, BlockingSubscriber
+from pulsecast.node import BlockingPublisher, HostNode
 
 VERSIONS, FIRST_TIMED = 12, 3
 PROMPT = [*range(100, 164)]
@@ -73,9 +73,9 @@ def main(recorded: Path, plain: bool) -> None:
             server.reload(folders[number % 2])
             dense_s.append(time.monotonic() - started)
         publisher = stack.enter_context(BlockingPublisher(root / "origin", **memory))
-        node = stack.enter_context(BlockingSubscriber(publisher.invite, root / "node", **memory))
+        node = stack.enter_context(HostNode(publisher.invite, root / "node", **memory))
         engine = TimedVllm(server.url, "keep", None, "", root / "node")
-        driver = stack.enter_context(Driver(node, root / "node", [engine]))
+        driver = stack.enter_context(Driver(node, [engine]))
         for number in range(VERSIONS):
             started, version = time.monotonic(), publisher.publish(folders[number % 2])
             driver.arrived(node.wait())

@@ -3,13 +3,14 @@
 The share of the work that holds the GIL is sampled by py-spy, from the `bench` extra.
 """
 
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import click
@@ -21,10 +22,11 @@ from benchmarks.measuring import Contestant, machine, race, show
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.table import digest
 from pulsecast.codec.parallel import ordered_map
+from pulsecast.codec.patch.change_log import ChangeLog, Mark
 from pulsecast.codec.patch.differ import encode_in_place
 from pulsecast.codec.patch.host_copy import HostCopy, View
 from pulsecast.node.publish.sources import SourceReader, TensorSource
-from pulsecast.node.tensors.write.binding import Binding
+from pulsecast.node.tensors.write.binding import PlainPlacement
 
 SAMPLED_S = 5
 
@@ -61,16 +63,21 @@ class Stages:
             yield f"encode, {name}", Contestant(encode, self._hand_over)
             yield f"decode, {name}", Contestant(decode, self._rewind)
         self._rewind()
-        layout = self._host.layout
-        forth = {block: [c] for block, c in zip(layout.blocks, decode(), strict=True) if c}
-        back = {block: [changes.reverse()] for block, (changes,) in forth.items()}
-        binding = Binding(self._trace.module, Listing.for_layout(layout, {}), None, None)
+        layout, log = self._host.layout, ChangeLog(self._host.layout)
+        forth = {index: changes for index, changes in enumerate(decode()) if changes}
+        back = {index: changes.reverse() for index, changes in forth.items()}
+        listing, names = Listing.for_layout(layout, {}), itertools.count()
+        placement = PlainPlacement(self._trace.module, listing, None, None)
         held = dict(zip(layout.blocks, self._host.blocks, strict=True))
 
-        def write(changes: Any) -> None:
-            assert not binding.write(changes, lambda block: nullcontext(held[block]), threads)
+        def write(step: dict[int, Any]) -> None:
+            for index, changes in step.items():
+                log.add(index, [changes], b"")
+            mark = Mark(log, b"%d" % next(names))
+            version: Any = SimpleNamespace(mark=mark, fetch=lambda block, **_: held[block])
+            assert not placement.write(version, threads)
 
-        write(dict.fromkeys(layout.blocks))
+        write({})
         yield "into the model", Contestant(lambda: write(forth), lambda: write(back))
 
     def _capture(self, host: HostCopy | None, threads: int) -> View:

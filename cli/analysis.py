@@ -17,7 +17,7 @@ from pulsecast.cli import pulse
 from pulsecast.codec import CheckpointError, IncompleteCheckpointError
 from pulsecast.codec.files.trainers import open_model
 from pulsecast.codec.model.dtypes import DTYPES
-from pulsecast.codec.model.layout import Segment
+from pulsecast.codec.model.layout import Span
 from pulsecast.codec.model.table import Weights
 from pulsecast.codec.patch.differ import Side, write_patch
 from pulsecast.node.publish.watcher import checkpoint_folders, step_of
@@ -143,23 +143,21 @@ def _gaps(steps: list[int]) -> list[int]:
     return sorted({later - steps[0] for later in steps[1 : MAX_GAP + 1]})
 
 
-def _segments(old: Weights, new: Weights) -> Iterator[tuple[Segment, NDArray[Any], NDArray[Any]]]:
-    """Each segment's new bit patterns, and which of them differ from the old ones."""
+def _spans(old: Weights, new: Weights) -> Iterator[tuple[Span, NDArray[Any], NDArray[Any]]]:
+    """Each span's new bit patterns, and which of them differ from the old ones."""
     for block in new.layout.blocks:
         kind = f"u{max(DTYPES[block.dtype].bits // 8, 1)}"
         after, offset = new.read(block).view(kind), 0
         comparable = block in old.layout.block_index
         differs = old.read(block).view(kind) != after if comparable else np.ones(len(after), bool)
-        for segment in block.segments:
-            end = offset + segment.size_bytes // after.itemsize
-            yield segment, after[offset:end], differs[offset:end]
+        for span in block.spans:
+            end = offset + span.size_bytes // after.itemsize
+            yield span, after[offset:end], differs[offset:end]
             offset = end
 
 
 def _share_changed(old: Weights, new: Weights) -> float:
-    counts = [
-        (int(np.count_nonzero(differs)), len(differs)) for _, _, differs in _segments(old, new)
-    ]
+    counts = [(int(np.count_nonzero(differs)), len(differs)) for _, _, differs in _spans(old, new)]
     return sum(changed for changed, _ in counts) / max(sum(size for _, size in counts), 1)
 
 
@@ -174,13 +172,13 @@ def _measure(
     old, new = _open(old_folder, cast), _open(new_folder, cast)
     before = changed.total(), seen.total()
     packer, pulse_bytes = zstandard.ZstdCompressor(pulse.ZSTD_LEVEL).compressobj(), 0
-    for segment, values, differs in _segments(old, new):
-        positions, layer = np.flatnonzero(differs), _LAYER.match(segment.name)
-        name = layer[1] if layer else segment.name
+    for span, values, differs in _spans(old, new):
+        positions, layer = np.flatnonzero(differs), _LAYER.match(span.name)
+        name = layer[1] if layer else span.name
         changed[name] += len(positions)
         seen[name] += len(values)
-        columns = pulse.columns_of(new.layout.tensors[segment.name].shape)
-        gaps = pulse.coordinates(positions + segment.start // values.itemsize % columns, columns)
+        columns = pulse.columns_of(new.layout.tensors[span.name].shape)
+        gaps = pulse.coordinates(positions + span.start // values.itemsize % columns, columns)
         pulse_bytes += sum(len(packer.compress(a.tobytes())) for a in (*gaps, values[positions]))
     sizes: list[int] = []
     write_patch(Side(old), Side(new), lambda part: sizes.append(len(part)), threads)

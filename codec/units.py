@@ -1,12 +1,10 @@
 """Sizes as people read them."""
 
+import humanize
+
 
 def human_bytes(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:.3g} TB"
+    return humanize.metric(round(size), "B") if size >= 1000 else f"{size:.0f} B"
 
 
 def human_rate(bits_per_s: float) -> str:

@@ -1,28 +1,19 @@
-"""Runs inside vLLM, to take weights from the `pulsecast node` on its machine. It needs only torch.
+"""The plug-in that runs inside vLLM, to take weights from the `pulsecast node` on its machine.
 
-vLLM finds `register` by an entry point, and its weights then change in place. Where pulsecast is
-only on its path, `WorkerExtension` takes whole versions from a node with a memory store:
-
-vllm serve MODEL --worker-extension-cls pulsecast.integrations.vllm.WorkerExtension
+vLLM finds `register` by an entry point. Nothing here is for users to call.
 """
 
 import functools
-import json
 import logging
-import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from pulsecast.integrations import PLUG_IN
 from pulsecast.integrations.engines.worker.trial import UnfitError
-from pulsecast.integrations.engines.worker.vllm_model import VllmModel
+from pulsecast.integrations.engines.worker.vllm_model import VllmModel, workers
 
-__all__ = ["WorkerExtension"]
-
-workers: list[Any] = []  # of this process; a weight transfer engine is not told its own
+__all__: list[str] = []
 
 log = logging.getLogger("pulsecast")
 
@@ -106,29 +97,14 @@ def apply(worker: Any, hash: str, found: str) -> dict[str, Any]:
 
 
 @_answering
-def reload(worker: Any, address: str, is_folder: str = "") -> dict[str, Any]:
-    """A whole version, from its folder or from the node's feed."""
-    engine = VllmModel.of(worker)
-    tensors = functools.partial(_stored if is_folder else _received, address)
-    if is_folder and engine.reads_folders:
-        engine.load_whole(tensors, lambda: engine.load_folder(address))
+def reload(worker: Any, folder: str) -> dict[str, Any]:
+    """A whole version, for a worker that cannot attach."""
+    engine, tensors = VllmModel.of(worker), functools.partial(_stored, folder)
+    if engine.reads_folders:
+        engine.load_whole(tensors, lambda: engine.load_folder(folder))
     else:
         engine.load_whole(tensors, lambda: engine.load(tensors()))
     return {"is_verified": False}
-
-
-class WorkerExtension:
-    """vLLM mixes this into each of its workers."""
-
-    def pulsecast_load(self, address: str, is_folder: str = "") -> dict[str, Any]:
-        if hasattr(self, "model_runner"):
-            return reload(self, address=address, is_folder=is_folder)
-        # The worker of another platform, whose model is out of reach.
-        source = (
-            {"weights_path": address} if is_folder else {"weights_iterator": _received(address)}
-        )
-        self.reload_weights(**source)  # type: ignore[attr-defined]
-        return {"is_verified": False}
 
 
 def _stored(folder: str) -> Iterator[tuple[str, Any]]:
@@ -137,15 +113,3 @@ def _stored(folder: str) -> Iterator[tuple[str, Any]]:
     for path in sorted(Path(folder).glob("*.safetensors")):
         with safe_open(path, "pt") as file:
             yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
-
-
-def _received(address: str) -> Iterator[tuple[str, Any]]:
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(address)
-        with connection.makefile("rb") as stream:
-            while (line := stream.readline()) != b"\n":
-                name, dtype, shape, size = json.loads(line)
-                tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
-                if size and stream.readinto(tensor.view(-1).view(torch.uint8).numpy()) != size:
-                    raise EOFError(f"the pulsecast node stopped in the middle of {name}")
-                yield name, tensor

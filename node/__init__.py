@@ -10,10 +10,11 @@ from pulsecast.node.publish.publisher import BlockingPublisher, Publisher
 from pulsecast.node.publish.sharded.publisher import ShardedPublisher
 from pulsecast.node.runtime.status import Status, read_status
 from pulsecast.node.subscribe.attaching.reader import Attachment, attach
-from pulsecast.node.subscribe.subscriber import BlockingSubscriber, Subscriber
+from pulsecast.node.subscribe.subscriber import BlockingSubscriber, HostNode, Subscriber
 from pulsecast.node.subscribe.update import Update
 from pulsecast.node.tensors.distributed.shards import Slice
 from pulsecast.node.tensors.read.saving import contribute
+from pulsecast.node.tensors.write.placement import Placement
 from pulsecast.node.tensors.write.verifying import WrongWeightsError
 
 __all__ = [
@@ -23,8 +24,10 @@ __all__ = [
     "Budget",
     "ClosedError",
     "Handover",
+    "HostNode",
     "JoinError",
     "NodeError",
+    "Placement",
     "Publication",
     "PublishedVersion",
     "Publisher",

@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias, TypedDict
 
 from pulsecast.codec.parallel import usable_cores
 from pulsecast.node.errors import NodeError
+from pulsecast.node.tuning import Tuning
 
 Strings: TypeAlias = str | Sequence[str]
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -33,6 +34,7 @@ class Keywords(TypedDict, total=False):
     download_limit: float | None
     mirror: PathLike | None
     dir_mode: int | None
+    tuning: Tuning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +58,7 @@ class Options:
     pin: int | None = None  # this and `every` are for workers only
     every: int | None = None
     pin_hash: str | None = None  # for `fetch`
+    tuning: Tuning = field(default_factory=Tuning, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("keep", "keep_patches", "threads", "upload_limit", "download_limit", "every"):

@@ -11,7 +11,7 @@ NEARER_BY_S = 0.01
 
 
 @dataclass(slots=True)
-class Entry:
+class KnownPeer:
     """One known member, and how dialling it has gone."""
 
     contact: Contact
@@ -49,11 +49,13 @@ class AddressBook:
         self, context: Context, bootstrap: Iterable[Contact], remembered: Iterable[Contact]
     ) -> None:
         self.context = context
-        self.entries = {c.peer: Entry(c, was_neighbour=True) for c in remembered}
+        self.entries = {c.peer: KnownPeer(c, was_neighbour=True) for c in remembered}
         for contact in bootstrap:
-            known = self.entries.get(contact.peer, Entry(contact)).contact.addresses
+            known = self.entries.get(contact.peer, KnownPeer(contact)).contact.addresses
             addresses = tuple(dict.fromkeys(contact.addresses + known))[:MAX_ADDRESSES]
-            self.entries[contact.peer] = Entry(Contact(contact.peer, addresses), is_bootstrap=True)
+            self.entries[contact.peer] = KnownPeer(
+                Contact(contact.peer, addresses), is_bootstrap=True
+            )
         self.entries.pop(context.me, None)
         self._banned_until: dict[PeerId, float] = {}
 
@@ -78,7 +80,7 @@ class AddressBook:
         if len(self._banned_until) > 4096:
             del self._banned_until[next(iter(self._banned_until))]
 
-    def strangers(self) -> list[Entry]:
+    def strangers(self) -> list[KnownPeer]:
         """Those that could be dialled, and are not neighbours."""
         neighbours, banned = self.context.neighbours, self._banned_until
         return [
@@ -89,7 +91,7 @@ class AddressBook:
             and not (peer in banned and self.is_banned(peer))
         ]
 
-    def learn(self, contact: Contact) -> Entry | None:
+    def learn(self, contact: Contact) -> KnownPeer | None:
         context = self.context
         if contact.peer in self.entries or contact.peer == context.me or not contact.addresses:
             return self.entries.get(contact.peer)
@@ -103,5 +105,5 @@ class AddressBook:
             spare.sort(key=lambda p: (not self.entries[p].failures, self.entries[p].was_neighbour))
             for peer in spare[: len(self.entries) // 4]:
                 del self.entries[peer]
-        self.entries[contact.peer] = Entry(contact)
+        self.entries[contact.peer] = KnownPeer(contact)
         return self.entries[contact.peer]

@@ -172,7 +172,7 @@ class Core:
             messages.Cancel: self.uploads.on_cancel,
             messages.HaveBlocks: self.blocks.on_have,
             messages.WantBlock: self.blocks.on_want,
-            messages.Block: self.blocks.on_block,
+            messages.BlockFrame: self.blocks.on_block,
             messages.WantBlob: lambda n, m: self.uploads.add(n, ServeBlob(n.id, m)),
             messages.BlobPart: self.blobs.on_part,
             messages.Reports: lenient(self.reports.on_reports, 1),

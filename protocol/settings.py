@@ -17,9 +17,7 @@ class Settings:
     every: int | None = None  # apply only steps that are multiples of this
 
     site: str = ""  # its name; without one, a site is found from round trips
-    long_link_s: float = (
-        0.02  # a round trip over which slow start costs more than a few pieces take
-    )
+    long_link_s: float = 0.02  # a round trip over which slow start outlasts a few pieces
     site_rtt_s: float = 0.01  # zones of a cloud region are 1 to 2 ms apart, and regions over 10
 
     # Links that a node dials; it accepts about as many again. Random ones keep the swarm

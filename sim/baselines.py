@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pulsecast.protocol.wire.records import piece_bytes_for
-from pulsecast.sim.network import Network, Place
+from pulsecast.sim.network import Location, Network
 
 MAX_COMPARED = 1024  # workers, for each parent; all of 10,000 would take minutes
 FAN_OUTS = (1, 2, 3, 4, 8)
 
 
-def own_bound_s(origin: Place, worker: Place, size: float, by_s: dict[str, float]) -> float:
+def own_bound_s(origin: Location, worker: Location, size: float, by_s: dict[str, float]) -> float:
     """The shortest one-way delay, by way of any regions, plus the narrowest link."""
     rates, delay_s = [origin.up.rate, worker.down.rate], worker.extra_rtt_s / 2
     if worker.site is origin.site is not None:
@@ -29,10 +29,10 @@ def own_bound_s(origin: Place, worker: Place, size: float, by_s: dict[str, float
 
 
 def shortest_delays_s(
-    network: Network, origin: Place, workers: Sequence[Place]
+    network: Network, origin: Location, workers: Sequence[Location]
 ) -> dict[str, float]:
     """One way, to each region. A detour through another region can be quicker."""
-    hubs = {worker.region: Place(worker.region, worker.up, worker.down) for worker in workers}
+    hubs = {worker.region: Location(worker.region, worker.up, worker.down) for worker in workers}
     delays = {region: network.rtt_s(origin, hub) / 2 for region, hub in hubs.items()}
     for _ in hubs:
         for region, hub in hubs.items():
@@ -42,7 +42,11 @@ def shortest_delays_s(
 
 
 def bound_s(
-    network: Network, origin: Place, workers: Sequence[Place], helpers: Sequence[Place], size: float
+    network: Network,
+    origin: Location,
+    workers: Sequence[Location],
+    helpers: Sequence[Location],
+    size: float,
 ) -> float:
     """No schedule gets `size` bytes to all `workers` sooner, even with `helpers` uploading."""
     delays = shortest_delays_s(network, origin, helpers)
@@ -50,11 +54,13 @@ def bound_s(
     return max(capacity, *(own_bound_s(origin, w, size, delays) for w in workers))
 
 
-def star_s(network: Network, origin: Place, workers: Sequence[Place], size: float) -> list[float]:
+def star_s(
+    network: Network, origin: Location, workers: Sequence[Location], size: float
+) -> list[float]:
     """Each worker's time when all download from the origin, which shares its uplink fairly."""
     sharing = Counter(id(worker.site) for worker in workers)
 
-    def cap(worker: Place) -> float:
+    def cap(worker: Location) -> float:
         site = worker.site.into.rate / sharing[id(worker.site)] if worker.site else worker.down.rate
         return min(worker.down.rate, site)
 
@@ -74,7 +80,7 @@ class Tree(NamedTuple):
     origin_copies: int
 
 
-def tree_s(network: Network, origin: Place, workers: Sequence[Place], size: float) -> Tree:
+def tree_s(network: Network, origin: Location, workers: Sequence[Location], size: float) -> Tree:
     """Each worker's time in a pipelined relay tree, with whichever fan-out is best."""
     trees = [
         Tree(_tree_s(network, origin, workers, size, n), min(n, len(workers))) for n in FAN_OUTS
@@ -83,7 +89,7 @@ def tree_s(network: Network, origin: Place, workers: Sequence[Place], size: floa
 
 
 def _tree_s(
-    network: Network, origin: Place, workers: Sequence[Place], size: float, fan_out: int
+    network: Network, origin: Location, workers: Sequence[Location], size: float, fan_out: int
 ) -> list[float]:
     """The fastest uplinks are nearest the root, and each worker joins the nearest open parent."""
     piece = min(piece_bytes_for(int(size)), size)

@@ -7,7 +7,7 @@ from typing import Protocol
 from pulsecast.protocol import events
 from pulsecast.protocol.wire import parts
 from pulsecast.protocol.wire.messages import Message, Priority
-from pulsecast.sim.network import Bulk, Flow, Network, Place
+from pulsecast.sim.network import Bulk, Flow, Location, Network
 from pulsecast.sim.run_log import RunLog
 
 
@@ -15,7 +15,7 @@ class Party(Protocol):
     """What an end needs of a host."""
 
     id: str
-    place: Place
+    place: Location
     network: Network
     run_log: RunLog
     ends: dict[str, "End"]

@@ -5,14 +5,14 @@ from functools import partial
 
 import msgspec
 
-from pulsecast.sim.host import Host
-from pulsecast.sim.scenario import Fault
+from pulsecast.sim.host import SimHost
+from pulsecast.sim.scenario import FaultSpec
 from pulsecast.sim.world import World
 
 LEAD_S = 1e-6  # a fault at 0 s comes just before the first version
 
 
-def schedule(world: World, fault: Fault) -> None:
+def schedule(world: World, fault: FaultSpec) -> None:
     scenario = world.scenario
     times = [max(scenario.settle_s + fault.at_s - LEAD_S, LEAD_S)]
     if fault.kind == "churn":
@@ -23,22 +23,22 @@ def schedule(world: World, fault: Fault) -> None:
         world.clock.at(at, partial(_KINDS[fault.kind], world), fault)
 
 
-def _some(world: World, fault: Fault) -> list[Host]:
+def _some(world: World, fault: FaultSpec) -> list[SimHost]:
     """In a forced topology a faulty worker may be another's only way in; it recovers in time."""
     workers = [host for host in world.workers if host.honest]
     count = min(max(round(fault.share * len(workers)), fault.share > 0), len(workers))
     return world.rng.sample(workers, count)
 
 
-def _churn(world: World, fault: Fault) -> None:
+def _churn(world: World, fault: FaultSpec) -> None:
     for host in _some(world, fault):
         host.stop()
         world.add_worker(world.group_of[host.number], host.place.region).start()
 
 
-def _deaths(world: World, fault: Fault) -> None:
+def _deaths(world: World, fault: FaultSpec) -> None:
     """That share of each site, or else of each region, loses power, and so says no goodbye."""
-    places: dict[object, list[Host]] = {}
+    places: dict[object, list[SimHost]] = {}
     for host in world.workers:
         places.setdefault(host.place.site or host.place.region, []).append(host)
     for hosts in places.values():
@@ -48,7 +48,7 @@ def _deaths(world: World, fault: Fault) -> None:
                 end.close()
 
 
-def _impostors(world: World, fault: Fault) -> None:
+def _impostors(world: World, fault: FaultSpec) -> None:
     """They list gateways that do not exist, and claim every piece for their site."""
     for host in _some(world, fault):
         host.honest, host.is_impostor = False, True
@@ -57,7 +57,7 @@ def _impostors(world: World, fault: Fault) -> None:
             host.send(peer, host.core.links.told)
 
 
-def _joiners(world: World, fault: Fault) -> None:
+def _joiners(world: World, fault: FaultSpec) -> None:
     if fault.new_site:
         group = msgspec.structs.replace(world.scenario.workers[0], count=fault.count)
         for _ in range(fault.count):
@@ -68,7 +68,7 @@ def _joiners(world: World, fault: Fault) -> None:
         world.add_worker(world.group_of[like.number], like.place.region).start()
 
 
-def _partition(world: World, fault: Fault) -> None:
+def _partition(world: World, fault: FaultSpec) -> None:
     inside = [host for host in world.hosts if host.place.region in fault.regions]
     for host in inside if fault.regions else _some(world, fault):
         host.place.deaf_until = world.clock.now + fault.for_s
@@ -76,15 +76,15 @@ def _partition(world: World, fault: Fault) -> None:
             host.place.mute_until = host.place.deaf_until
 
 
-def _stragglers(world: World, fault: Fault) -> None:
+def _stragglers(world: World, fault: FaultSpec) -> None:
     for host in _some(world, fault):
         host.slowdown *= fault.slowdown
         host.place.up.rate /= fault.slowdown
         host.place.down.rate /= fault.slowdown
 
 
-def _misbehave(world: World, fault: Fault) -> None:
-    def recover(host: Host) -> None:
+def _misbehave(world: World, fault: FaultSpec) -> None:
+    def recover(host: SimHost) -> None:
         host.lying = False
         if host.core:
             host.start(host.stop())
@@ -95,12 +95,12 @@ def _misbehave(world: World, fault: Fault) -> None:
         world.clock.at(world.clock.now + fault.for_s, recover, host)
 
 
-def _restart_publisher(world: World, fault: Fault) -> None:
+def _restart_publisher(world: World, fault: FaultSpec) -> None:
     if world.origin.core:
         world.clock.at(world.clock.now + fault.for_s, world.origin.start, world.origin.stop())
 
 
-_KINDS: dict[str, Callable[[World, Fault], None]] = {
+_KINDS: dict[str, Callable[[World, FaultSpec], None]] = {
     "churn": _churn,
     "deaths": _deaths,
     "impostors": _impostors,

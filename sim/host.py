@@ -22,7 +22,7 @@ from pulsecast.protocol.wire.parts import WIDE_CONNECTIONS
 from pulsecast.sim.clock import Clock
 from pulsecast.sim.connections import End
 from pulsecast.sim.costs import Costs
-from pulsecast.sim.network import PACKET_OVERHEAD_BYTES, Network, Place
+from pulsecast.sim.network import PACKET_OVERHEAD_BYTES, Location, Network
 from pulsecast.sim.run_log import RunLog
 from pulsecast.sim.scenario import RATED_CORES, Scenario
 from pulsecast.sim.stores import SimulatedStore
@@ -43,18 +43,18 @@ class Environment(Protocol):
     run_log: RunLog
     rng: Random
     key: Key
-    by_id: dict[str, "Host"]
+    by_id: dict[str, "SimHost"]
     snapshot_bytes: int
     costs: Costs
 
     def alarm(self, action: object) -> None: ...
 
 
-class Host:
+class SimHost:
     """One simulated machine, which stands where `Service` does in a real node."""
 
     def __init__(
-        self, world: Environment, number: int, name: str, place: Place, store: SimulatedStore
+        self, world: Environment, number: int, name: str, place: Location, store: SimulatedStore
     ) -> None:
         self.world, self.clock, self.run_log = world, world.clock, world.run_log
         self.number, self.id, self.place, self.store = number, name, place, store
@@ -183,7 +183,7 @@ class Host:
 
         self.clock.at(self.clock.now, fail, self.core)
 
-    def _connect(self, peer: "Host") -> None:
+    def _connect(self, peer: "SimHost") -> None:
         peer._hang_up(self.id)
         pair = End(self, peer, True), End(peer, self, False)
         self.run_log.control_bytes += 2 * HANDSHAKE_BYTES
@@ -241,8 +241,8 @@ class Host:
         request = action.request
         missing = Missing(request.anchor, request.index, True), 0
         answer, size = self.store.serve_block(request) or missing
-        if self.lying and isinstance(answer, messages.Block):
-            answer = messages.Block(answer.anchor, answer.index, answer.at, answer.frame[:-1])
+        if self.lying and isinstance(answer, messages.BlockFrame):
+            answer = messages.BlockFrame(answer.anchor, answer.index, answer.at, answer.frame[:-1])
         if self.number == 0:
             self.run_log.origin_snapshot_bytes += size
         self._answer(action.peer, answer, size, True)

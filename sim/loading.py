@@ -27,9 +27,9 @@ _TABLES: dict[str, type[msgspec.Struct]] = {
     "": Scenario,
     "origin": schema.Origin,
     "workers": schema.Workers,
-    "network": schema.Network,
+    "network": schema.NetworkSpec,
     "machine": schema.Machine,
-    "faults": schema.Fault,
+    "faults": schema.FaultSpec,
 }
 _CHOICES = {
     "codec": get_args(schema.Codec),

@@ -36,7 +36,7 @@ class Queue:
 
 
 @dataclass(slots=True, eq=False)
-class Site:
+class SimSite:
     """A cluster's one link to the world, and the bytes that have crossed it."""
 
     name: str
@@ -49,14 +49,14 @@ class Site:
 
 
 @dataclass(slots=True, eq=False)
-class Place:
+class Location:
     """Where a node is, and its links to the world."""
 
     region: str
     up: Queue
     down: Queue
     extra_rtt_s: float = 0.0
-    site: Site | None = None
+    site: SimSite | None = None
     turns: "deque[Flow]" = field(default_factory=deque)
     transmitting: bool = False
     deaf_until: float = 0.0  # a partition: nothing from outside it arrives,
@@ -67,7 +67,7 @@ class Network:
     """The delays and partitions between the hosts of one run."""
 
     def __init__(
-        self, clock: Clock, rng: Random, spec: scenario.Network, machine: scenario.Machine
+        self, clock: Clock, rng: Random, spec: scenario.NetworkSpec, machine: scenario.Machine
     ) -> None:
         self.clock, self.rng, self.spec = clock, rng, spec
         self.window_bytes = spec.window_mb * 1e6
@@ -75,14 +75,14 @@ class Network:
         self.receive_rate = machine.receive_mb_s * 1e6
         self.has_history = True  # connections made now will have carried earlier versions
 
-    def rtt_s(self, one: Place, other: Place) -> float:
+    def rtt_s(self, one: Location, other: Location) -> float:
         local = one.region == other.region
         between_ms = self.spec.local_rtt_ms if local else regions.rtt_ms(one.region, other.region)
         if one.site is not other.site:
             between_ms += sum(1000 * site.rtt_s for site in (one.site, other.site) if site)
         return between_ms / 1000 + one.extra_rtt_s + other.extra_rtt_s
 
-    def open_at(self, source: Place, target: Place) -> float:
+    def open_at(self, source: Location, target: Location) -> float:
         """When a packet could next pass this way."""
         now = self.clock.now
         if (max(source.mute_until, source.deaf_until) > now) == (
@@ -91,7 +91,7 @@ class Network:
             return now
         return max(source.mute_until, target.deaf_until, now)
 
-    def take_turn(self, place: Place) -> None:
+    def take_turn(self, place: Location) -> None:
         while place.turns:
             flow = place.turns.popleft()
             flow.has_turn = False
@@ -116,8 +116,8 @@ class Flow:
     def __init__(
         self,
         network: Network,
-        source: Place,
-        target: Place,
+        source: Location,
+        target: Location,
         deliver: Callback,
         drained: Callback,
         progress: Callback,

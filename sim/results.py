@@ -18,7 +18,7 @@ GPU_USE = 0.9
 
 
 @dataclass(frozen=True)
-class Method:
+class SyncMethod:
     """Delivery by one method. GPUs are taken to wait for the last worker after each step."""
 
     p50_s: float
@@ -82,7 +82,7 @@ class Result:
     staleness_versions: float  # how far behind the trainer a worker is, on average
     gpu_use: float  # as the PULSE paper defines it, from delivery alone
     joiners: Joiners | None
-    methods: dict[str, Method]
+    methods: dict[str, SyncMethod]
     first_version: list[Arrival] = field(repr=False)
     stages: list[Stage] = field(default_factory=list)  # of the last worker; they add up to usable
     bottleneck: str = ""  # the stage that takes longest by itself
@@ -140,10 +140,10 @@ def _summary(world: World) -> Result:
     origin_bytes = mean(spread.origin_bytes for spread in propagations)
     bound_s = max(_checked_bound_s(world, spread) for spread in propagations)
 
-    def method(times: Sequence[float], sent: float) -> Method:
+    def method(times: Sequence[float], sent: float) -> SyncMethod:
         p50_s, p99_s, last_s = (percentile(times, share) for share in (0.5, 0.99, 1))
         needed = scenario.origin.up_mbit * last_s / (scenario.step_s * (1 / GPU_USE - 1))
-        return Method(
+        return SyncMethod(
             p50_s, p99_s, last_s, sent, scenario.step_s / (scenario.step_s + last_s), needed
         )
 

@@ -64,7 +64,7 @@ class Workers(_Table):
     named_sites: bool = False  # they are started with `--site`, one name for each region
 
 
-class Network(_Table):
+class NetworkSpec(_Table):
     """How TCP behaves between all hosts."""
 
     slow_start_after_idle: bool = True  # Linux's default
@@ -89,7 +89,7 @@ class Machine(_Table):
     shard_tensor_ms: NotNegative = 0.6  # that each rank of a sharded trainer spends on each tensor
 
 
-class Fault(_Table):
+class FaultSpec(_Table):
     """Something that goes wrong during a run."""
 
     kind: FaultKind
@@ -126,9 +126,9 @@ class Scenario(_Table, kw_only=True):
     edges: list[tuple[int, int]] = []  # 0 is the origin, and workers count from 1
     origin: Origin = msgspec.field(default_factory=Origin)
     workers: Annotated[list[Workers], Meta(min_length=1)]
-    network: Network = msgspec.field(default_factory=Network)
+    network: NetworkSpec = msgspec.field(default_factory=NetworkSpec)
     machine: Machine = msgspec.field(default_factory=Machine)
-    faults: list[Fault] = []
+    faults: list[FaultSpec] = []
 
     @property
     def worker_count(self) -> int:

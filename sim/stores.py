@@ -15,7 +15,7 @@ from pulsecast.codec.model.arrays import ArrayWeights
 from pulsecast.codec.model.layout import BLOCK_BYTES
 from pulsecast.codec.model.table import BlockTable, digest
 from pulsecast.node.options import Options
-from pulsecast.node.publish.encoder import Encoder, Stream
+from pulsecast.node.publish.encoder import Encoder, PatchStream
 from pulsecast.node.publish.segmenter import SEGMENTS_PER_PATCH
 from pulsecast.node.runtime.state import StateFolder
 from pulsecast.node.store.content import ContentStore, LostError
@@ -24,7 +24,7 @@ from pulsecast.protocol.actions import FramePlace
 from pulsecast.protocol.events import SnapshotOpened
 from pulsecast.protocol.wire import records
 from pulsecast.protocol.wire.identity import Key
-from pulsecast.protocol.wire.messages import Block, WantBlock
+from pulsecast.protocol.wire.messages import BlockFrame, WantBlock
 from pulsecast.protocol.wire.records import Manifest, Order, Version
 from pulsecast.protocol.wire.segments import Segment, StreamHeader
 from pulsecast.sim.scenario import Scenario
@@ -43,7 +43,7 @@ class SimulatedStore(Protocol):
     def store_block(
         self, anchor: Version, chain: Sequence[Version], index: int, frame: memoryview
     ) -> bool: ...
-    def serve_block(self, request: WantBlock) -> tuple[Block, int] | None:
+    def serve_block(self, request: WantBlock) -> tuple[BlockFrame, int] | None:
         """The answer, and its size on the wire."""
 
     def apply(self, anchor: Version | None, chain: Sequence[Version]) -> bytes:
@@ -97,13 +97,13 @@ class TokenStore:
             self._blocks[index] = at
         return frame == at.id
 
-    def serve_block(self, request: WantBlock) -> tuple[Block, int] | None:
+    def serve_block(self, request: WantBlock) -> tuple[BlockFrame, int] | None:
         is_exact = self._applied is not None and self._applied.id == request.anchor
         at = self._applied if is_exact else self._blocks.get(request.index, self._applied)
         size = round(SNAPSHOT_SHARE * self._scenario.model_bytes / self._count)
         if at is None:
             return None
-        return Block(request.anchor, request.index, at.id, memoryview(at.id)), size
+        return BlockFrame(request.anchor, request.index, at.id, memoryview(at.id)), size
 
     def decode_ahead(self, version: Version, places: Sequence[FramePlace]) -> None:
         """Tokens need no decoding, and the host counts the time."""
@@ -177,7 +177,7 @@ class RealStore:
         self.decode_ahead = self.store.decode_ahead
         self._scenario = scenario
 
-    def serve_block(self, request: WantBlock) -> tuple[Block, int] | None:
+    def serve_block(self, request: WantBlock) -> tuple[BlockFrame, int] | None:
         block = self.store.serve_block(request, compress=True)
         return None if block is None else (block, len(block.frame))
 
@@ -199,9 +199,11 @@ class RealStore:
         listing = Listing.for_layout(weights.layout, {"config.json": b"%d" % (step // 2)})
         state = StateFolder(None, "worker")
         state.key = key
-        encoder = Encoder(self.store, state, 1, None)
+        encoder = Encoder(self.store, state, Options(name="sim", threads=1), None)
         collected, is_fast = [] if segments is None else segments, self._scenario.codec == "fast"
-        stream = Stream(order, heartbeat, lambda news: collected.extend(news[:1] if news else ()))
+        stream = PatchStream(
+            order, heartbeat, lambda news: collected.extend(news[:1] if news else ())
+        )
         how = is_fast, None if segments is None else stream
         encoded = encoder.encode(local, weights, listing, False, *how)
         return encoder.sign(encoded, listing, step, order, heartbeat)
@@ -214,7 +216,7 @@ class RealStore:
             staging = self.store.weights.stage(local.listing)
             for index, block in enumerate(local.layout.blocks):
                 staging.write(index, local.read(block), local.table.hashes[index])
-            self.store.adopt(version, local.table, local.listing, staging)
+            self.store.expose(self.store.commit(version, local.table, local.listing, staging))
 
 
 def _piece(order: Order, index: int) -> bytes:

@@ -12,8 +12,8 @@ from pulsecast.protocol.wire.messages import Contact
 from pulsecast.protocol.wire.records import Version
 from pulsecast.sim.clock import Clock
 from pulsecast.sim.costs import Costs
-from pulsecast.sim.host import Host
-from pulsecast.sim.network import Network, Place, Queue, Site
+from pulsecast.sim.host import SimHost
+from pulsecast.sim.network import Location, Network, Queue, SimSite
 from pulsecast.sim.run_log import CheckFailedError, Propagation, RunLog
 from pulsecast.sim.scenario import Scenario, Workers
 from pulsecast.sim.stores import SNAPSHOT_SHARE, RealStore, SimulatedStore, TokenStore
@@ -38,26 +38,26 @@ class World:
             self.settings = Settings(scenario.keep_patches, explore=False, max_links=links)
         self.costs = Costs(scenario)
         self.snapshot_bytes = round(SNAPSHOT_SHARE * scenario.model_bytes)
-        self.hosts: list[Host] = []
-        self.by_id: dict[str, Host] = {}
+        self.hosts: list[SimHost] = []
+        self.by_id: dict[str, SimHost] = {}
         self.group_of: dict[int, Workers] = {}
         self.published = 0
         self.calm_at = 0.0  # when the last fault has ended
-        self.sites: dict[str, Site] = {}
+        self.sites: dict[str, SimSite] = {}
         self._populate()
 
     @property
-    def origin(self) -> Host:
+    def origin(self) -> SimHost:
         return self.hosts[0]
 
     @property
-    def workers(self) -> list[Host]:
+    def workers(self) -> list[SimHost]:
         """Those that are running."""
         return [host for host in self.hosts[1:] if host.core]
 
-    def add_worker(self, group: Workers, region: str) -> Host:
+    def add_worker(self, group: Workers, region: str) -> SimHost:
         links = Queue(group.up_mbit * MBIT), Queue(group.down_mbit * MBIT)
-        place = Place(region, *links, group.extra_rtt_ms / 1000, self._site(group, region))
+        place = Location(region, *links, group.extra_rtt_ms / 1000, self._site(group, region))
         host = self._add(f"w{len(self.hosts)}", place)
         self._name_site(host, group)
         host.cores = group.cores
@@ -96,26 +96,26 @@ class World:
             return f"{region} (new)"
         return f"{region} ({number})" if len(sharing) > 1 else region
 
-    def _site(self, group: Workers, region: str) -> Site | None:
+    def _site(self, group: Workers, region: str) -> SimSite | None:
         if not group.site_mbit:
             return None
         name, rate = self._site_name(group, region), group.site_mbit * MBIT
-        fresh = Site(name, Queue(rate), Queue(rate), group.site_rtt_ms / 1000)
+        fresh = SimSite(name, Queue(rate), Queue(rate), group.site_rtt_ms / 1000)
         return self.sites.setdefault(name, fresh)
 
-    def _name_site(self, host: Host, group: Workers) -> None:
+    def _name_site(self, host: SimHost, group: Workers) -> None:
         if group.named_sites:
             host.settings = replace(self.settings, site=self._site_name(group, host.place.region))
 
-    def _behind(self) -> list[Host]:
+    def _behind(self) -> list[SimHost]:
         newest, exposed = self._newest.order, self.run_log.exposed
         return [h for h in self.workers if h.honest and exposed.get(h.number) != newest]
 
-    def _add(self, name: str, place: Place) -> Host:
+    def _add(self, name: str, place: Location) -> SimHost:
         store: SimulatedStore = (RealStore if self.scenario.real_bytes else TokenStore)(
             self.scenario
         )
-        self.by_id[name] = host = Host(self, len(self.hosts), name, place, store)
+        self.by_id[name] = host = SimHost(self, len(self.hosts), name, place, store)
         self.hosts.append(host)
         return host
 
@@ -123,7 +123,9 @@ class World:
         """Every worker starts with the base model, and joins during the first third of settling."""
         scenario, spec = self.scenario, self.scenario.origin
         links = Queue(spec.up_mbit * MBIT), Queue(spec.down_mbit * MBIT)
-        origin = self._add(self.key.peer_id, Place(spec.region, *links, spec.extra_rtt_ms / 1000))
+        origin = self._add(
+            self.key.peer_id, Location(spec.region, *links, spec.extra_rtt_ms / 1000)
+        )
         if spec.in_site and (home := scenario.origin_group):
             origin.place.site = self._site(home, spec.region)
             self._name_site(origin, home)
@@ -211,5 +213,5 @@ class World:
         self._newest = version
 
 
-def _contact(host: Host) -> Contact:
+def _contact(host: SimHost) -> Contact:
     return Contact(host.id, (host.id,))

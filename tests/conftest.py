@@ -35,10 +35,13 @@ def fleet(tmp_path):
 
 
 @pytest.fixture
-def pair(tmp_path):
+def pair(tmp_path, request):
+    """A publisher and a worker. `with_options` gives each of them keywords."""
+    ours, theirs = getattr(request, "param", ({}, {}))
+    state_dir = tmp_path / "worker" if theirs.get("store") == "disk" else None
     with (
-        BlockingPublisher(tmp_path / "publisher", listen=LOOPBACK) as publisher,
-        BlockingSubscriber(publisher.invite, listen=LOOPBACK) as subscriber,
+        BlockingPublisher(tmp_path / "publisher", listen=LOOPBACK, **ours) as publisher,
+        BlockingSubscriber(publisher.invite, state_dir, listen=LOOPBACK, **theirs) as subscriber,
     ):
         yield publisher, subscriber
 

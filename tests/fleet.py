@@ -1,5 +1,6 @@
 """Real `pulsecast` processes on loopback, and waiting on what they do."""
 
+import asyncio
 import json
 import signal
 import socket
@@ -7,10 +8,12 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from benchmarks import hosts
 from pulsecast.node import BlockingPublisher, read_status
-from pulsecast.node.store.weights import current_folder
-from pulsecast.node.subscribe.attaching.wire import address_of
+from pulsecast.node.runtime.sockets import address_of
+from pulsecast.node.store.folders import current_folder
 from tests.models import Trainee, files_of, save
 
 LOOPBACK = hosts.LOOPBACK
@@ -23,6 +26,36 @@ def until(condition, timeout_s=60, explain=lambda: ""):
         assert time.monotonic() < deadline, f"still not so after {timeout_s} s\n{explain()}"
         time.sleep(0.01)
     return result
+
+
+def pass_time(seconds, *nodes):
+    """Virtual time: put these nodes' clocks forward by steps, and let each do what falls due."""
+
+    async def step(service):
+        loop = asyncio.get_running_loop()
+        loop.time = lambda before=loop.time: before() + 0.25
+        await asyncio.sleep(0.001)  # which comes after every timer that is now late
+        await asyncio.to_thread(lambda: None)
+        await service.storage.in_turn(lambda: None)
+
+    for _ in range(round(seconds / 0.25)):
+        for node in nodes:
+            node._running().call(step).result()
+
+
+def with_options(*pairs):
+    """For the `pair` fixture: the publisher's keywords and the worker's."""
+    return pytest.mark.parametrize("pair", pairs, indirect=True, ids=_shown)
+
+
+def _shown(pair):
+    return "-".join(str(value) for each in pair for key, value in each.items() if key != "tuning")
+
+
+def exported(state_dir, step):
+    """The `current` folder, once it is that step. A publisher writes it after sending it."""
+    until(lambda: (current := current_folder(state_dir)) and current.step == step)
+    return state_dir / "current"
 
 
 def sent(pair, source, step=None, **how):

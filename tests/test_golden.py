@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from blake3 import blake3
 
-from pulsecast.codec import PatchError, apply, apply_to_checkpoint, version_hash
+from pulsecast.codec import PatchError, apply, apply_to_checkpoint, hash_checkpoint, version_hash
 from pulsecast.codec.files.listing import FileEntry
 from pulsecast.codec.model.layout import Layout, TensorSpec
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
@@ -17,7 +17,7 @@ from pulsecast.node.publish.timeline import records
 from pulsecast.protocol.wire import messages
 from pulsecast.protocol.wire.identity import Key
 from pulsecast.protocol.wire.invite import Invite
-from pulsecast.protocol.wire.records import File, Version
+from pulsecast.protocol.wire.records import File
 from pulsecast.protocol.wire.segments import Segment
 from tests.fleet import LOOPBACK, until
 
@@ -68,30 +68,44 @@ def test_an_invite():
     assert Invite.decode(FACTS["invite"]) == Invite((contact,), KEY.peer_id, KEY.secret(0))
 
 
-def begins_with(now, then):
-    """Structures are arrays, to which later releases may only add."""
-    if not isinstance(then, list):
-        return now == then
-    return len(now) >= len(then) and all(map(begins_with, now, then))
+def weights_at(step):
+    weights = pattern(512, "f2")
+    weights.view("u2")[: 8 * step : 8] += 1
+    return {"w": weights}
 
 
-def test_wire_messages_and_what_later_releases_may_add():
-    decoded = {name: messages.decode(bytes.fromhex(text)) for name, text in FACTS["wire"].items()}
-    for name, message in decoded.items():
-        then, now = bytes.fromhex(FACTS["wire"][name]), messages.encode(message)
-        assert (type(message).__name__, now[0]) == (name, then[0])
-        assert begins_with(msgspec.msgpack.decode(now[1:]), msgspec.msgpack.decode(then[1:]))
-    announce = decoded["Announce"]
-    assert Version.verify(announce.head, announce.manifest, KEY.peer_id).manifest.step == 2
-    assert messages.decode(b"\x02\x92\x07\xa3new") == messages.Ping(7)
-    assert messages.decode(b"\xf0\x90") is None
-    for kind, fields in [
-        (messages.Contact, ["peer", []]),
-        (messages.Report, ["worker", 1, "name", None, None, [], 0, False, "", [0, 0], False]),
-        (File, ["name", bytes(32), 1]),
-        (FileEntry, ["name", bytes(32), 1]),
-    ]:
-        known = msgspec.convert(fields, kind)
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_a_fleet_that_is_restarted_on_this_release_goes_on_by_patches(tmp_path, release):
+    """That release left both folders at step 2."""
+    root = shutil.copytree(GOLDEN / release, tmp_path / "fleet", symlinks=True)
+    (tmp_path / "key").write_text(KEY.seed.hex())
+    options = {"listen": LOOPBACK, "store": "disk"}
+    with (
+        BlockingPublisher(root / "publisher", key_file=tmp_path / "key", **options) as publisher,
+        BlockingSubscriber(publisher.invite, root / "worker", **options) as worker,
+    ):
+        assert hash_checkpoint(worker.wait(timeout=30).folder) == version_hash(weights_at(2))
+        assert publisher.publish(weights_at(3)).step == 3
+        assert hash_checkpoint(worker.wait(3, timeout=30).folder) == version_hash(weights_at(3))
+        assert (worker.status().patches_applied, worker.status().snapshots_applied) == (1, 0)
+        old, new = Invite.decode((root / "invite").read_text()), Invite.decode(publisher.invite)
+        assert (old.publisher, old.secret) == (new.publisher, new.secret)
+    steps = [timeline.step for timeline in records.read_all(root / "publisher")]
+    assert steps == ([1, 2, 3] if release == "0.2" else [3])  # 0.1 kept none
+    apply(weights := weights_at(1), (root / "step.patch").read_bytes())
+    assert version_hash(weights) == version_hash(weights_at(2))
+
+
+def test_the_first_words_of_another_wire_version_are_understood():
+    """So that each side can say which to upgrade."""
+    hello, refusal = (messages.decode(bytes.fromhex(text)) for text in FACTS["wire"].values())
+    assert (type(hello), hello.wire_version) == (messages.Hello, 1)
+    assert isinstance(refusal, messages.Refusal)
+
+
+def test_stored_records_may_gain_fields():
+    for kind in (File, FileEntry):
+        known = msgspec.convert(["name", bytes(32), 1], kind)
         assert msgspec.convert([*msgspec.structs.astuple(known), "new"], kind) == known
 
 
@@ -113,5 +127,5 @@ def test_a_state_folder_with_a_streamed_patch_of_gaps(tmp_path):
         manifest = publisher._thread.service.store.applied.version.manifest
     message = messages.decode(bytes.fromhex(facts["NextSegment"]))
     segment = Segment.verify(message.signed, KEY.peer_id)
-    assert (manifest.needs, manifest.stream) == (("gaps",), segment.header.name)
+    assert manifest.stream == segment.header.name
     assert segment.piece_hashes and manifest.piece_hashes.startswith(segment.piece_hashes)

@@ -71,5 +71,5 @@ def fetch(
     click.echo(f"{output}: step {update.step}, {update.hash}")
     if (mirror := status.mirror) and mirror.error:
         click.echo(f"warning: the mirror {mirror.url} {mirror.error}", err=True)
-    if owed := update._local.version.manifest.owed:
+    if owed := update.owed_weights:
         click.echo(f"warning: under its budget, it lags the trainer by {owed:,} weights", err=True)

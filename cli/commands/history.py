@@ -14,7 +14,7 @@ from pulsecast.cli.options import PATH
 from pulsecast.cli.render.tables import table
 
 if TYPE_CHECKING:
-    from pulsecast.node.store.weights import VersionFolder
+    from pulsecast.node.store.folders import VersionFolder
 
 
 @click.command()
@@ -36,7 +36,7 @@ def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
     from pulsecast.node.runtime.state import is_running, read_facts, require_folders
     from pulsecast.node.store import leases
     from pulsecast.node.store.content import has_signed_files
-    from pulsecast.node.store.weights import current_folder, locked
+    from pulsecast.node.store.folders import current_folder, locked
 
     @functools.cache  # a repair makes another folder
     def is_sound(found: "VersionFolder") -> bool:
@@ -109,7 +109,7 @@ def export(state_dir: Path, step: int | None, output: Path) -> None:
       pulsecast export --dir state --step 40 -o eval/step_40
     """
     from pulsecast.codec.patch.on_disk import copy_checkpoint
-    from pulsecast.node.store.weights import locked
+    from pulsecast.node.store.folders import locked
 
     folder = _chosen(state_dir, step)
     with locked(folder.path):
@@ -142,7 +142,7 @@ def rollback(
       pulsecast rollback --dir state --hold
       pulsecast rollback --dir state --release
     """
-    from pulsecast.node.publish import requests
+    from pulsecast.node.publish import commands
     from pulsecast.node.publish.watcher import step_in
     from pulsecast.node.runtime.state import is_running, require_folders, require_publisher
 
@@ -152,14 +152,14 @@ def rollback(
     if release and (checkpoint or hold or step is not None):
         raise click.UsageError("--release takes no CHECKPOINT, --step or --hold.")
     if release:
-        click.echo(requests.ask(state_dir, requests.Request("release")))
+        click.echo(commands.ask(state_dir, commands.Command("release")))
         return
-    request = requests.Request("hold" if hold else "publish", new_layout=new_layout)
+    command = commands.Command("hold" if hold else "publish", new_layout=new_layout)
     if checkpoint is None and step is None:
         require_folders(state_dir)
     elif checkpoint is None:
         folder = _chosen(state_dir, step)
-        request.path, request.step, request.hash = str(folder.path.absolute()), step, folder.hash
+        command.path, command.step, command.hash = str(folder.path.absolute()), step, folder.hash
     else:
         path = checkpoint.absolute()
         step = step_in((path.parent if path.is_file() else path).name) if step is None else step
@@ -167,14 +167,14 @@ def rollback(
             raise click.ClickException(
                 f"{checkpoint} has no step in its name; give one with --step"
             )
-        request.path, request.step = str(path), step
-    click.echo(requests.ask(state_dir, request))
+        command.path, command.step = str(path), step
+    click.echo(commands.ask(state_dir, command))
 
 
 def _kept(state_dir: Path) -> "list[VersionFolder]":
     """Oldest first, and the current one last."""
     from pulsecast.node.runtime.state import require_folders
-    from pulsecast.node.store.weights import current_folder, version_folders
+    from pulsecast.node.store.folders import current_folder, version_folders
 
     require_folders(state_dir)
     current = current_folder(state_dir)

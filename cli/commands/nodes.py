@@ -162,15 +162,13 @@ def node(
         from pulsecast.cli.render.progress import follow
         from pulsecast.codec.collector import spare_what_is_loaded
         from pulsecast.integrations.engines.driver import Driver
-        from pulsecast.node import BlockingSubscriber
+        from pulsecast.node import HostNode
 
         engines, http = _engines(given, state_dir), given.pop("http")
-        subscriber = BlockingSubscriber(bootstrap, state_dir, **_chosen(given))
-        subscriber._keeps_changes = False  # until a process attaches
         with (
-            subscriber,
+            HostNode(bootstrap, state_dir, **_chosen(given)) as subscriber,
             serving(http, subscriber.status),
-            Driver(subscriber, state_dir, engines) as driver,
+            Driver(subscriber, engines) as driver,
         ):
             last_calls.append(driver.release)
             spare_what_is_loaded()
@@ -179,7 +177,7 @@ def node(
 
 def _engines(given: dict[str, Any], state_dir: Path) -> "list[Engine]":
     """Takes the engines' options out of `given`."""
-    from pulsecast.integrations.engines.interface import KEY_VARIABLE, Command
+    from pulsecast.integrations.engines.interface import KEY_VARIABLE, ShellCommand
     from pulsecast.integrations.engines.sglang_server import Sglang
     from pulsecast.integrations.engines.vllm_server import Vllm
 
@@ -189,7 +187,7 @@ def _engines(given: dict[str, Any], state_dir: Path) -> "list[Engine]":
     engines: list[Engine] = [Vllm(url, *how, state_dir) for url in given.pop("vllm")]
     engines += [Sglang(url, *how, state_dir) for url in given.pop("sglang")]
     command = given.pop("on_update")
-    return [*engines, Command(command)] if command else engines
+    return [*engines, ShellCommand(command)] if command else engines
 
 
 def _chosen(given: dict[str, Any]) -> dict[str, Any]:

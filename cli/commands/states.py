@@ -64,13 +64,13 @@ def rotate(state_dir: Path) -> None:
       pulsecast rotate --dir state
     """
     from pulsecast.node.options import Options
-    from pulsecast.node.publish import requests
+    from pulsecast.node.publish import commands
     from pulsecast.node.runtime.endpoint import open_publisher_endpoint
     from pulsecast.node.runtime.state import is_running, require_publisher
 
     require_publisher(state_dir)
     if is_running(state_dir):
-        click.echo(requests.ask(state_dir, requests.Request("rotate")))
+        click.echo(commands.ask(state_dir, commands.Command("rotate")))
         return
     with contextlib.closing(open_publisher_endpoint(state_dir, Options())) as endpoint:
         endpoint.rotate()

@@ -15,7 +15,7 @@ from pulsecast.codec import hash_checkpoint, version_hash
 from pulsecast.codec.patch.frames import warm_up
 from pulsecast.codec.units import human_bytes
 from pulsecast.node import BlockingPublisher
-from pulsecast.node.store.weights import current_folder
+from pulsecast.node.store.folders import current_folder
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 NAMES = ("worker-1", "worker-2", "worker-3")

@@ -1,11 +1,19 @@
 """Plain text tables, which read the same on a terminal, in a pipe and in a log."""
 
+import io
+import sys
 from collections.abc import Sequence
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    from pulsecast.codec.text import printable  # which `--help` should not have to import
+    from rich.console import Console  # which `--help` should not have to import
+    from rich.table import Table
+    from rich.text import Text
 
-    rows = [[*map(printable, row)] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    from pulsecast.codec.text import printable
+
+    grid, out = Table.grid(padding=(0, 2)), io.StringIO()
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    Console(file=out, width=sys.maxsize, color_system=None).print(grid)
+    return "\n".join(map(str.rstrip, out.getvalue().splitlines()))

@@ -51,9 +51,9 @@ class _Shards:
         self.close()
 
     def _runs(self, block: Block) -> Iterator[tuple[str, int, slice]]:
-        """File, offset and part of the block, with segments that are neighbours on disk joined."""
+        """File, offset and part of the block, with spans that are neighbours on disk joined."""
         file, offset, start, end = "", 0, 0, 0
-        for name, at, size in block.segments:
+        for name, at, size in block.spans:
             place = self.listing.places[name]
             if place.file != file or place.offset + at != offset + end - start:
                 if file:

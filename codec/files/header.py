@@ -32,13 +32,13 @@ class Header(NamedTuple):
     metadata: dict[str, str]
 
 
-class _Entry(msgspec.Struct):
+class _HeaderEntry(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
 
 
-_decode_entry = msgspec.json.Decoder(_Entry).decode
+_decode_entry = msgspec.json.Decoder(_HeaderEntry).decode
 
 
 def size_of(path: Path, start: bytes, file_bytes: int) -> int:

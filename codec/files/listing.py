@@ -29,7 +29,7 @@ class FileEntry(msgspec.Struct, array_like=True, frozen=True):
     blob_bytes: int
 
 
-class Place(NamedTuple):
+class TensorPlace(NamedTuple):
     """Where a tensor lies in a checkpoint's files."""
 
     file: str
@@ -68,8 +68,8 @@ class Listing:
         return headers
 
     @cached_property
-    def places(self) -> dict[str, Place]:
-        places: dict[str, Place] = {}
+    def places(self) -> dict[str, TensorPlace]:
+        places: dict[str, TensorPlace] = {}
         for file, found in self.headers.items():
             for spec, offset in found.tensors:
                 name = _prefix(file) + spec.name
@@ -78,7 +78,7 @@ class Listing:
                         f"tensor {name!r} is in both {places[name].file} and {file}; "
                         "remove the file that does not belong"
                     )
-                places[name] = Place(file, offset)
+                places[name] = TensorPlace(file, offset)
         return places
 
     @cached_property

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from pulsecast.codec.errors import DamagedBlockError
 from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.codec.model.dtypes import DTYPES
-from pulsecast.codec.model.layout import Block, Segment, TensorSpec
+from pulsecast.codec.model.layout import Block, Span, TensorSpec
 from pulsecast.codec.model.table import Weights, parts_of
 
 STRIDE_BYTES = 1 << 20  # writers that work in parallel take parts of at least this size
@@ -74,7 +74,7 @@ def _windows(spec: TensorSpec) -> Iterator[Block]:
     size = min(WINDOW_BYTES, spec.size_bytes)
     last = spec.size_bytes - size
     for start in (*range(0, last, STRIDE_BYTES), last):
-        yield Block(spec.dtype, size, (Segment(spec.name, start, size),))
+        yield Block(spec.dtype, size, (Span(spec.name, start, size),))
 
 
 def _is_zero(checkpoint: Checkpoint, window: Block) -> bool:
@@ -83,7 +83,7 @@ def _is_zero(checkpoint: Checkpoint, window: Block) -> bool:
 
 def _had_weights(last: Weights, before: TensorSpec, spec: TensorSpec, window: Block) -> bool:
     """The last version may have been cast, so places are scaled."""
-    _, start, size = window.segments[0]
+    _, start, size = window.spans[0]
     first, end = (
         at * DTYPES[before.dtype].bits // DTYPES[spec.dtype].bits for at in (start, start + size)
     )

@@ -12,7 +12,7 @@ from pulsecast.codec.kernels.scan import Array, list_changes, rank_of
 ESCAPE = 255  # as a gap: go on by that many; as a step: the new value is given in full
 AHEAD = 48  # changes; about as many reads as a core can have on their way
 RUN_WORDS = 4  # of 64 lanes each; with more, memory idles while their changes are listed
-_GUIDE_BYTES = 512  # of a block, for each entry of a table of where its segments begin
+_GUIDE_BYTES = 512  # of a block, for each entry of a table of where its spans begin
 
 
 @kernel
@@ -118,19 +118,19 @@ def scatter(lanes: Array, positions: Array, values: Array, expected: Array) -> b
 def scatter_among(
     addresses: Array, sizes: Array, positions: Array, values: Array, expected: Array
 ) -> bool:
-    """`scatter` into a block whose segments lie apart, each with an address and a size."""
+    """`scatter` into a block whose spans lie apart, each with an address and a size."""
     ends = np.cumsum(sizes)
     origins = addresses - (ends - sizes)
     firsts = np.empty(ends[-1] // _GUIDE_BYTES + 1, np.int64)
-    for segment in range(len(sizes) - 1, -1, -1):
-        start = ends[segment] - sizes[segment]
-        firsts[start // _GUIDE_BYTES : ends[segment] // _GUIDE_BYTES + 1] = segment
+    for span in range(len(sizes) - 1, -1, -1):
+        start = ends[span] - sizes[span]
+        firsts[start // _GUIDE_BYTES : ends[span] // _GUIDE_BYTES + 1] = span
     strayed = 0
     for index in range(len(positions)):
         offset = signed(positions[index]) * values.itemsize
-        segment = firsts[unsigned(offset) // unsigned(_GUIDE_BYTES)]
-        while ends[unsigned(segment)] <= offset:
-            segment += 1
-        found = exchange(origins[unsigned(segment)] + offset, values[index])
+        span = firsts[unsigned(offset) // unsigned(_GUIDE_BYTES)]
+        while ends[unsigned(span)] <= offset:
+            span += 1
+        found = exchange(origins[unsigned(span)] + offset, values[index])
         strayed |= signed(found ^ expected[index])
     return not strayed

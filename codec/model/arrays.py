@@ -164,10 +164,10 @@ class ArrayWeights:
         self.layout = Layout.of(tuple(specs))
 
     def read(self, block: Block) -> Bytes:
-        if len(block.segments) == 1:
-            name, start, size = block.segments[0]
+        if len(block.spans) == 1:
+            name, start, size = block.spans[0]
             return self.tensors[name].data[start : start + size]
-        tensors = [self.tensors[segment.name] for segment in block.segments]  # whole, all of them
+        tensors = [self.tensors[span.name] for span in block.spans]  # whole, all of them
         if any(tensor.is_torch or not tensor.is_direct for tensor in tensors):
             return np.concatenate([tensor.data for tensor in tensors])
         return np.concatenate([tensor.array for tensor in tensors], axis=None).view(_BYTE)

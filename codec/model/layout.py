@@ -36,7 +36,7 @@ class TensorSpec(NamedTuple):
         return math.prod(self.shape) * DTYPES[self.dtype].bits // 8
 
 
-class Segment(NamedTuple):
+class Span(NamedTuple):
     """A byte range of one tensor."""
 
     name: str
@@ -45,11 +45,11 @@ class Segment(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Segments laid end to end. Equal blocks of two layouts hold the same weights' places."""
+    """Spans laid end to end. Equal blocks of two layouts hold the same weights' places."""
 
     dtype: str
     size_bytes: int
-    segments: tuple[Segment, ...]
+    spans: tuple[Span, ...]
 
 
 class Layout:
@@ -94,15 +94,15 @@ class Layout:
     def blocks(self) -> list[Block]:
         """Large tensors' blocks in name order, then the groups of small ones, dtype by dtype."""
         blocks = []
-        small: dict[str, list[Segment]] = {}
+        small: dict[str, list[Span]] = {}
         for name, size in self.sizes.items():
             dtype = self.tensors[name].dtype
             if size >= SMALL_TENSOR_BYTES:
                 for start in range(0, size, BLOCK_BYTES):
                     length = min(BLOCK_BYTES, size - start)
-                    blocks.append(Block(dtype, length, (Segment(name, start, length),)))
+                    blocks.append(Block(dtype, length, (Span(name, start, length),)))
             elif size:
-                small.setdefault(dtype, []).append(Segment(name, 0, size))
+                small.setdefault(dtype, []).append(Span(name, 0, size))
         for dtype in sorted(small):
             blocks.extend(_group(dtype, small[dtype]))
         return blocks
@@ -111,11 +111,16 @@ class Layout:
     def block_index(self) -> dict[Block, int]:
         return {block: index for index, block in enumerate(self.blocks)}
 
-    def sources_in(self, base: "Layout") -> list[int | None]:
-        """For each block, the index of the same block in `base`, if it has one."""
-        if base.hash == self.hash:
-            return list(range(len(self.blocks)))
-        return [base.block_index.get(block) for block in self.blocks]
+    @cached_property
+    def places(self) -> dict[str, tuple[int, int]]:
+        """For each tensor that is not empty, the block that it starts in, and at which byte."""
+        places: dict[str, tuple[int, int]] = {}
+        for index, block in enumerate(self.blocks):
+            offset = 0
+            for span in block.spans:
+                places.setdefault(span.name, (index, offset))
+                offset += span.size_bytes
+        return places
 
 
 def checked_size_bytes(tensor: TensorSpec) -> int:
@@ -130,22 +135,22 @@ def checked_size_bytes(tensor: TensorSpec) -> int:
     return size
 
 
-def _group(dtype: str, segments: list[Segment]) -> Iterator[Block]:
+def _group(dtype: str, spans: list[Span]) -> Iterator[Block]:
     """Pack small tensors into blocks.
 
     A group ends after a tensor picked by its own name and size, so that adding or removing a
     tensor moves no boundary outside its group.
     """
-    group: list[Segment] = []
+    group: list[Span] = []
     size = 0
-    for segment in segments:
-        if size + segment.size_bytes > BLOCK_BYTES:
+    for span in spans:
+        if size + span.size_bytes > BLOCK_BYTES:
             yield Block(dtype, size, tuple(group))
             group, size = [], 0
-        group.append(segment)
-        size += segment.size_bytes
-        draw = zlib.crc32(segment.name.encode()) * 0x9E3779B1 & 0xFFFFFFFF
-        if draw * MEAN_GROUP_BYTES < segment.size_bytes << 32:
+        group.append(span)
+        size += span.size_bytes
+        draw = zlib.crc32(span.name.encode()) * 0x9E3779B1 & 0xFFFFFFFF
+        if draw * MEAN_GROUP_BYTES < span.size_bytes << 32:
             yield Block(dtype, size, tuple(group))
             group, size = [], 0
     if group:

@@ -70,7 +70,7 @@ def parts_of(weights: Weights, name: str, first: int, end: int) -> Iterator[Byte
     """A range of one tensor's bytes, a block at a time."""
     for block in weights.layout.blocks:
         offset = 0
-        for other, start, size in block.segments:
+        for other, start, size in block.spans:
             if other == name and start < end and first < start + size:
                 data = weights.read(block)[offset : offset + size]
                 yield data[max(first - start, 0) : end - start]

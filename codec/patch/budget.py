@@ -52,7 +52,7 @@ class Budget:
         return next(matches, 1.0)
 
 
-class Trimmed:
+class BudgetedWeights:
     """The old weights, with only as many of the new ones as `allow` has let through.
 
     Integer tensors, and blocks that the old version lacks, are never held back.
@@ -117,8 +117,8 @@ class Trimmed:
         positions = np.flatnonzero(before != after)
         spec = TensorSpec("", block.dtype, (-1,))
         was, now = (to_numpy(spec, a[positions].view(np.uint8)) for a in (before, after))
-        factors = np.array([self._budget.factor(s.name) or -1.0 for s in block.segments], "f4")
-        ends = np.cumsum([segment.size_bytes for segment in block.segments]) // dtype.lane_bytes
+        factors = np.array([self._budget.factor(s.name) or -1.0 for s in block.spans], "f4")
+        ends = np.cumsum([span.size_bytes for span in block.spans]) // dtype.lane_bytes
         factors = factors[np.searchsorted(ends, positions, side="right")]
         with np.errstate(all="ignore"):
             sizes = np.abs((now.astype("f4") - was.astype("f4")) * factors)

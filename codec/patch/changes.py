@@ -39,8 +39,8 @@ class Changes(NamedTuple):
         return sparse.scatter(block.view(self.values.dtype), *self)
 
     def write_among(self, block: Block, addresses: Sequence[int]) -> bool:
-        """The same where the segments are at these addresses, which the caller keeps alive."""
-        sizes = np.array([segment.size_bytes for segment in block.segments], np.int64)
+        """The same where the spans are at these addresses, which the caller keeps alive."""
+        sizes = np.array([span.size_bytes for span in block.spans], np.int64)
         return sparse.scatter_among(np.array(addresses, np.int64), sizes, *self)
 
 

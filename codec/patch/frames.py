@@ -11,7 +11,7 @@ import numpy as np
 
 from pulsecast.codec.errors import PatchError, UnknownMethodError, WrongBaseError
 from pulsecast.codec.model.dtypes import DTYPES, DType
-from pulsecast.codec.model.layout import Block, Segment
+from pulsecast.codec.model.layout import Block, Span
 from pulsecast.codec.model.table import HASH_BYTES, Bytes, digest
 from pulsecast.codec.patch import dense
 
@@ -138,7 +138,7 @@ def decode(
         if changes:
             changes.reverse().write_to(data)
         blame = WrongBaseError if method.needs_base else PatchError
-        raise blame(f"a frame for {block.segments[0].name!r} does not give the block it names")
+        raise blame(f"a frame for {block.spans[0].name!r} does not give the block it names")
     return Decoded(data, changes)
 
 
@@ -152,7 +152,7 @@ def warm_up(dtypes: Iterable[str], decodes: bool = True) -> None:
 
     old, new, kinds = np.zeros(8, np.uint8), np.ones(8, np.uint8), [DTYPES[n] for n in dtypes]
     for dtype in kinds:
-        block, target = Block(dtype.name, 8, (Segment("", 0, 8),)), old.copy()
+        block, target = Block(dtype.name, 8, (Span("", 0, 8),)), old.copy()
         found = changes.between(old, new, dtype)
         assert found
         sums.warm_up([dtype.lane_bytes])

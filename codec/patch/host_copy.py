@@ -1,17 +1,12 @@
 """One copy of a model in host memory, changed in place, and views that stay as they were.
 
-A *view* is the host copy as of some moment. Whenever a block changes, every view that is still
-in use notes how to undo that, so an old version costs only its differences. What a trainer hands
-over is a view too: it notes how the trainer's tensors differ from the host copy.
+A *view* is a mark in the host copy's log that can undo what has changed since, so an old version
+costs only its differences. A *draft* is a view with changes of its own, as a trainer hands over.
 """
 
 import contextlib
 import mmap
-import threading
-import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,13 +16,13 @@ from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Block, Layout
 from pulsecast.codec.model.table import Bytes, Weights
 from pulsecast.codec.patch import frames
+from pulsecast.codec.patch.change_log import ChangeLog, Mark, Record
 
 if TYPE_CHECKING:
     from pulsecast.codec.patch.changes import Changes
 
 ALIGNMENT_BYTES = 64  # a cache line
 CHUNK_BYTES = 64 << 20  # of address space at a time; pages cost nothing until they are written
-LOCKS = 1024  # blocks share them; with 200 threads at work, few would meet
 RECORD_BYTES = 500  # what Python takes to hold one list of changes, however short
 
 
@@ -48,45 +43,20 @@ class Arena:
         return taken
 
 
-class HostCopy:
+class HostCopy(ChangeLog):
     """A model's blocks in memory. Any thread may use it, but only one may change a given block."""
 
     def __init__(self, layout: Layout, blocks: Sequence[Bytes] | None = None) -> None:
         """It takes over `blocks`. Without them, each holds nothing until it is replaced."""
+        super().__init__(layout)
         arena = Arena()
-        self.layout = layout
         self.blocks = blocks or [arena.take(block.size_bytes) for block in layout.blocks]
-        self.hashes: list[bytes | None] = [None] * len(self.blocks)  # of each, where known
-        self._locks = [threading.Lock() for _ in range(min(len(self.blocks), LOCKS))]
-        self._views: tuple[weakref.ref[View], ...] = ()
-        self._views_lock = threading.Lock()
-
-    @cached_property
-    def places(self) -> dict[str, tuple[int, int]]:
-        """For each tensor that is not empty, the block that it starts in, and where in that."""
-        places: dict[str, tuple[int, int]] = {}
-        for index, block in enumerate(self.layout.blocks):
-            offset = 0
-            for segment in block.segments:
-                places.setdefault(segment.name, (index, offset))
-                offset += segment.size_bytes
-        return places
-
-    def lock(self, index: int) -> threading.Lock:
-        """What is held while that block changes. Never take two at once."""
-        return self._locks[index % LOCKS]
-
-    def view(self) -> "View":
-        """The weights as they are now, for as long as the result is kept."""
-        view = View(self)
-        with self._views_lock:
-            self._views = (*(ref for ref in self._views if ref()), weakref.ref(view))
-        return view
 
     def replace(self, index: int, data: Bytes, name: bytes | None) -> None:
         """Overwrite a block with `data`, whose hash is `name`."""
         with self.lock(index):
-            self._replace(index, data, name)
+            self._note(index, None)
+            self.blocks[index][:], self.hashes[index] = data, name
 
     def apply_frame(self, index: int, frame: bytes) -> "Changes | None":
         """Returns the changes if the frame is sparse. If it raises, the block is as it was."""
@@ -94,18 +64,18 @@ class HostCopy:
             data, changes = frames.decode(
                 frame, self.layout.blocks[index], self.blocks[index], True
             )
+            self._note(index, changes)
             if changes is None:
-                self._replace(index, data, frames.result_hash(frame))
-            else:
-                self._changed(index, changes, frames.result_hash(frame))
+                self.blocks[index][:] = data
+            self.hashes[index] = frames.result_hash(frame)
             return changes
 
     def take(self, index: int, weights: Weights) -> None:
         """`move_to` for a block that may hold nothing yet."""
-        if not (isinstance(weights, View) and weights.host is self):
-            self.replace(index, weights.read(self.layout.blocks[index]), None)
-        elif index in weights._undo:
+        if isinstance(weights, View) and weights.host is self:
             self.move_to(index, weights)
+        else:
+            self.replace(index, weights.read(self.layout.blocks[index]), None)
 
     def move_to(self, index: int, weights: Weights) -> "Changes | bool":
         """Make a block what it is in `weights`, which have this layout.
@@ -114,76 +84,34 @@ class HostCopy:
         """
         from pulsecast.codec.patch import changes
 
-        block, found, data = self.layout.blocks[index], None, None
         view = weights if isinstance(weights, View) and weights.host is self else None
-        undo = view._undo.get(index) if view else None
-        if view and undo is None:
+        if view and not view.differs(index):
             return False
-        if isinstance(undo, _Steps) and undo.is_comparison:
-            found = undo.changes[0].reverse()
-        else:
+        block, data = self.layout.blocks[index], None
+        if (found := view.own_changes(index) if view else None) is None:
             data = weights.read(block)
             found = changes.between(self.blocks[index], data, DTYPES[block.dtype])
         with self.lock(index):
             if found is None:
                 assert data is not None
-                self._replace(index, data, None, view)
+                self._note(index, None, view)
+                self.blocks[index][:], self.hashes[index] = data, None
             elif len(found.positions):
                 found.write_to(self.blocks[index])
-                self._changed(index, found, None, view)
+                self._note(index, found, view)
+                self.hashes[index] = None
             if view:
-                del view._undo[index]
+                view.reset(index)
         return True if found is None else len(found.positions) > 0 and found
 
-    def _changed(
-        self, index: int, changes: "Changes", name: bytes | None, besides: "View | None" = None
-    ) -> None:
-        self.hashes[index] = name
-        for view in self._live(besides):
-            undo = view._undo.get(index)
-            if undo is None:
-                view._undo[index] = undo = _Steps([])
-            if isinstance(undo, _Steps):
-                undo.add(changes)
-                if undo.size_bytes > len(self.blocks[index]):  # so no view costs over one model
-                    view._undo[index] = view._rebuild(index)
 
-    def _replace(
-        self, index: int, data: Bytes, name: bytes | None, besides: "View | None" = None
-    ) -> None:
-        shared = None
-        for view in self._live(besides):
-            undo = view._undo.get(index)
-            if undo is None:
-                view._undo[index] = shared = view._rebuild(index) if shared is None else shared
-            elif isinstance(undo, _Steps):
-                view._undo[index] = view._rebuild(index)
-        self.blocks[index][:], self.hashes[index] = data, name
-
-    def _live(self, besides: "View | None") -> list["View"]:
-        return [view for ref in self._views if (view := ref()) and view is not besides]
-
-
-@dataclass(slots=True)
-class _Steps:
-    """The changes that lead from a view's block to the host copy's, in order."""
-
-    changes: "list[Changes]"
-    size_bytes: int = 0
-    is_comparison: bool = False  # there is only the one, and its positions ascend
-
-    def add(self, changes: "Changes") -> None:
-        self.changes.append(changes)
-        self.size_bytes += changes.size_bytes + RECORD_BYTES
-        self.is_comparison = False
-
-
-class View:
+class View(Mark):
     """Weights that stay the same while their host copy changes. Any thread may read them."""
 
     def __init__(self, host: HostCopy) -> None:
         self.host, self.layout = host, host.layout
-        self._undo: dict[int, _Steps | Bytes] = {}  # for blocks that differ; or the whole block
+        self._whole: dict[int, Bytes] = {}  # blocks that differ too much to be worked out
+        super().__init__(host)
 
     def read(self, block: Block) -> Bytes:
         """A copy of the block, which is the caller's to change."""
@@ -196,40 +124,87 @@ class View:
         """The block, if possible without a copy. Read no other block meanwhile."""
         index = self.layout.block_index[block]
         with self.host.lock(index):
-            yield self._rebuild(index) if index in self._undo else self.host.blocks[index]
+            yield self._rebuild(index) if self.differs(index) else self.host.blocks[index]
+
+    def differs(self, index: int) -> bool:
+        """Whether this block may differ from the host copy's."""
+        return index in self._records or index in self._whole
+
+    def own_changes(self, index: int) -> "Changes | None":
+        """What leads from the host copy's block to this one, if that is at hand."""
+        return None
+
+    def reset(self, index: int) -> None:
+        """Make a block the same as the host copy's. Hold its lock."""
+        self._records.pop(index, None)
+        self._whole.pop(index, None)
+
+    def note(self, index: int, changes: "Changes | None") -> None:
+        """Listed changes have been written by now. Any other is about to be."""
+        if index in self._whole:
+            return
+        record = self._records.setdefault(index, Record())
+        if changes:
+            record.steps.append(changes)
+            record.size_bytes += changes.size_bytes + RECORD_BYTES
+        if not changes or record.size_bytes > len(self.host.blocks[index]):
+            data = self._rebuild(index)  # so that no view costs over one model
+            self.reset(index)
+            self._whole[index] = data
+
+    def _rebuild(self, index: int) -> Bytes:
+        data = self._whole.get(index, self.host.blocks[index]).copy()
+        for changes in reversed(self._records[index].steps) if index in self._records else ():
+            changes.reverse().write_to(data)
+        return data
+
+
+class Draft(View):
+    """The next version, as it differs from the host copy."""
+
+    def __init__(self, host: HostCopy) -> None:
+        self._ahead: dict[int, Changes] = {}
+        super().__init__(host)
 
     def set(self, index: int, data: Bytes) -> None:
-        """Make a block of this view equal to `data`, keeping only its differences."""
+        """Make a block equal to `data`, keeping only its differences."""
         from pulsecast.codec.patch import changes
 
         dtype = DTYPES[self.layout.blocks[index].dtype]
         with self.host.lock(index):
-            found = changes.between(data, self.host.blocks[index], dtype)
-            if found is None:
-                self._undo[index] = data.copy()
+            self.reset(index)
+            if (found := changes.between(self.host.blocks[index], data, dtype)) is None:
+                self._whole[index] = data.copy()
             elif len(found.positions):
-                self._undo[index] = _Steps([found], found.size_bytes, is_comparison=True)
-            else:
-                self._undo.pop(index, None)
+                self._ahead[index] = found
 
     def change(self, index: int, positions: NDArray[np.uint32], values: NDArray[Any]) -> None:
-        """Give some lanes of a block of this view other values. Positions must ascend."""
+        """Give some lanes of a block other values. Positions must ascend."""
         from pulsecast.codec.patch.changes import Changes
 
         with self.host.lock(index):
-            if index in self._undo:
-                self._undo[index] = data = self._rebuild(index)
+            if self.differs(index):
+                data = self._rebuild(index)
                 data.view(values.dtype)[positions] = values
+                self.reset(index)
+                self._whole[index] = data
             else:
                 old_values = self.host.blocks[index].view(values.dtype).take(positions)
-                found = Changes(positions, old_values, values)
-                self._undo[index] = _Steps([found], found.size_bytes, is_comparison=True)
+                self._ahead[index] = Changes(positions, values, old_values)
+
+    def differs(self, index: int) -> bool:
+        return index in self._ahead or super().differs(index)
+
+    def own_changes(self, index: int) -> "Changes | None":
+        with self.host.lock(index):
+            return None if super().differs(index) else self._ahead.get(index)
+
+    def reset(self, index: int) -> None:
+        super().reset(index)
+        self._ahead.pop(index, None)
 
     def _rebuild(self, index: int) -> Bytes:
-        undo = self._undo.get(index)
-        if isinstance(undo, np.ndarray):
-            return undo.copy()
-        data = self.host.blocks[index].copy()
-        for changes in reversed(undo.changes if undo else ()):
-            changes.reverse().write_to(data)
+        data = super()._rebuild(index)
+        if changes := self._ahead.get(index):
+            changes.write_to(data)
         return data

@@ -13,7 +13,7 @@ from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Block, Layout, TensorSpec
 from pulsecast.codec.model.table import BlockTable, Bytes
 from pulsecast.codec.parallel import for_each
-from pulsecast.codec.patch.applier import decode_blocks, layout_after
+from pulsecast.codec.patch.chain import layout_after, patched_blocks
 from pulsecast.codec.patch.container import Patch
 from pulsecast.codec.patch.differ import Side, write_patch
 
@@ -46,11 +46,8 @@ def apply(weights: Mapping[str, Any], patch: bytes, threads: int = 1) -> None:
     base = ArrayWeights(weights, ties=opened.index.base_ties)
     layout = layout_after(base, opened)
     _check_aliases(base)
-    staged = [
-        (block, decoded.changes or decoded.data)
-        for block, decoded, changed in decode_blocks(base, opened, threads)
-        if changed
-    ]
+    blocks = patched_blocks(base, opened, threads, with_unchanged=False)
+    staged = [(block, decoded.changes or decoded.data) for block, decoded in blocks]
     _Commit(weights, base, layout, opened.index.ties, staged).run(threads)
 
 
@@ -90,7 +87,7 @@ class _Commit:
         else:
             for name, spec in layout.tensors.items():
                 self._place(spec, base, shared.get(name))
-        names = {segment.name for block, _ in staged for segment in block.segments}
+        names = {span.name for block, _ in staged for span in block.spans}
         self.touched = [self.targets[name] for name in layout.tensors if name in names]
         for tensor in self.touched:
             tensor.check_writable()
@@ -142,15 +139,15 @@ class _Commit:
         edits: list[Any] = []
         for block, result in self.staged:
             offset = 0
-            for segment in block.segments:
-                if segment.name == name and isinstance(result, np.ndarray):
-                    edits += [segment.start, result[offset : offset + segment.size_bytes]]
-                elif segment.name == name and not isinstance(result, np.ndarray):
+            for span in block.spans:
+                if span.name == name and isinstance(result, np.ndarray):
+                    edits += [span.start, result[offset : offset + span.size_bytes]]
+                elif span.name == name and not isinstance(result, np.ndarray):
                     at = result.positions.astype(np.int64) * result.values.itemsize - offset
-                    inside = np.flatnonzero((at >= 0) & (at < segment.size_bytes))
+                    inside = np.flatnonzero((at >= 0) & (at < span.size_bytes))
                     inside = inside[np.argsort(at[inside])]
-                    edits += [at[inside] + segment.start, result.values[inside]]
-                offset += segment.size_bytes
+                    edits += [at[inside] + span.start, result.values[inside]]
+                offset += span.size_bytes
         return edits
 
     def _place_alias(self, alias: str, owner: str, base: ArrayWeights) -> None:
@@ -167,14 +164,14 @@ class _Commit:
                 self.copies.append((held, target))
 
     def _write(self, block: Block, result: "Changes | Bytes") -> None:
-        tensors = [self.targets[segment.name] for segment in block.segments]
+        tensors = [self.targets[span.name] for span in block.spans]
         if isinstance(result, np.ndarray):
             offset = 0
-            for tensor, (_, start, size) in zip(tensors, block.segments, strict=True):
+            for tensor, (_, start, size) in zip(tensors, block.spans, strict=True):
                 tensor.data[start : start + size] = result[offset : offset + size]
                 offset += size
         elif len(tensors) == 1:
-            result.write_to(tensors[0].data[block.segments[0].start :][: block.size_bytes])
+            result.write_to(tensors[0].data[block.spans[0].start :][: block.size_bytes])
         else:
             addresses = [t.address if t.is_direct else t.data.ctypes.data for t in tensors]
             result.write_among(block, addresses)

@@ -17,7 +17,7 @@ from pulsecast.codec.files.listing import WEIGHTS_SUFFIX, Listing, describes_sha
 from pulsecast.codec.model.layout import Block, Layout
 from pulsecast.codec.model.table import BlockTable, Bytes
 from pulsecast.codec.patch import frames
-from pulsecast.codec.patch.applier import decode_blocks, layout_after
+from pulsecast.codec.patch.chain import layout_after, patched_blocks
 from pulsecast.codec.patch.container import FORMAT_VERSION, MAGIC, Patch
 from pulsecast.codec.patch.differ import Side, write_patch
 
@@ -107,7 +107,7 @@ def apply_to_checkpoint(
             raise CheckpointError(f"the result has several files; give a folder, not {target}")
         with CheckpointWriter(scratch, listing) as writer:
             done_bytes = 0
-            for block, decoded, _ in decode_blocks(base, opened, threads):
+            for block, decoded in patched_blocks(base, opened, threads, with_unchanged=True):
                 writer.write(block, decoded.data)
                 done_bytes += block.size_bytes
                 if on_progress:

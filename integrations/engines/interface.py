@@ -46,7 +46,7 @@ class Engine(Protocol):
         """The node is stopping. Undo what is safe to undo of an unfinished `load`."""
 
 
-class Command:
+class ShellCommand:
     """A shell command that is run for each version."""
 
     name, pauses, reads_folders = "--on-update", False, True

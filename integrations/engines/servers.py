@@ -40,11 +40,11 @@ QUESTION = re.compile(r"asking-[0-9a-f]{8}-(.*)")  # a newcomer's label, around 
 _TAKEN = "is driven by another node; a server takes one, so stop one of them and restart the other"
 
 
-class RefusedError(EngineError):
+class ServerRefusedError(EngineError):
     """The server has answered, with an error."""
 
 
-class NoSuchRouteError(RefusedError):
+class NoSuchRouteError(ServerRefusedError):
     pass
 
 
@@ -111,13 +111,13 @@ class Server(ABC):
     def _objection(
         self, update: Update, loaded: Update | None, config: dict[str, Any]
     ) -> str | None:
-        if not vetting.is_adapter(update._local):
-            return vetting.objection(update._local, loaded._local if loaded else None, config)
+        if not vetting.is_adapter(update):
+            return vetting.objection(update, loaded, config)
         try:
             self._call(self._ADAPTER_ROUTE, {})
         except NoSuchRouteError:
             return f"it is an adapter; {self._ADAPTER_HINT}, or publish with merge_adapter=True"
-        except RefusedError:  # as it should be, with no adapter named
+        except ServerRefusedError:  # as it should be, with no adapter named
             pass
         return None
 
@@ -226,7 +226,7 @@ class Server(ABC):
         text = self._ask(route, body, timeout_s)
         answer = json.loads(text) if text.startswith(b"{") else {}
         if answer.get("success") is False:
-            raise RefusedError(f"{route} failed: {answer.get('message', 'success is false')}")
+            raise ServerRefusedError(f"{route} failed: {answer.get('message', 'success is false')}")
         return answer
 
     def _ask(self, route: str, body: object = None, timeout_s: float = QUICK_S) -> bytes:
@@ -241,7 +241,9 @@ class Server(ABC):
             if error.code in (401, 403):
                 cause = f"put the engine's key (SGLang's admin key) in {KEY_VARIABLE}"
                 raise EngineError(f"{route} answered {error.code}; {cause}") from None
-            raise RefusedError(f"{route} answered {error.code}: {error.read(300)!r}") from None
+            raise ServerRefusedError(
+                f"{route} answered {error.code}: {error.read(300)!r}"
+            ) from None
         except (OSError, HTTPException) as error:
             raise SilentError(f"no answer: {getattr(error, 'reason', error)}") from None
 

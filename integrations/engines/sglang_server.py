@@ -13,9 +13,8 @@ from pulsecast.integrations.engines.servers import (
     LOADING,
     PROBE_S,
     SLOW_S,
-    NoSuchRouteError,
-    RefusedError,
     Server,
+    ServerRefusedError,
     config_in,
     label,
 )
@@ -41,7 +40,7 @@ class Sglang(Server):
     def load(self, update: Update) -> bool:
         found = self._look()  # so that one which is down is not taken for one whose load failed
         self._labels |= {found, LOADING, label(update)}
-        if vetting.is_adapter(update._local):
+        if vetting.is_adapter(update):
             if self._is_torn:
                 raise EngineError(HALF_LOADED)
             if self._is_held:  # it has restarted, and so has its base model and no adapter
@@ -70,7 +69,7 @@ class Sglang(Server):
             self._let_go_if_untouched()
 
     def _label(self) -> str:
-        return str(self._model_info().get("weight_version"))
+        return str(self._call("/model_info", timeout_s=PROBE_S).get("weight_version"))
 
     def _describe(self) -> dict[str, Any]:
         if self._call_if_there("/server_info").get("enable_memory_saver"):
@@ -79,16 +78,10 @@ class Sglang(Server):
                 "it can give up its weights, and no route shows when it has; start it without "
                 "--enable-memory-saver"
             )
-        return config_in(self._model_info().get("model_path"))
+        return config_in(self._call("/model_info", timeout_s=PROBE_S).get("model_path"))
 
     def _wait_for_the_engine(self) -> None:
         self._call_if_there("/server_info")
-
-    def _model_info(self) -> Any:
-        try:
-            return self._call("/model_info", timeout_s=PROBE_S)
-        except NoSuchRouteError:  # older releases have only the route that newer ones warn about
-            return self._call("/get_model_info", timeout_s=PROBE_S)
 
     def _pause(self) -> None:
         """Retracted requests wait, and go on afterwards with a recomputed cache."""
@@ -124,7 +117,11 @@ class Sglang(Server):
             self._relabel(label(update))
             self._call(self._ADAPTER_ROUTE, named | {"lora_path": link}, SLOW_S)
         except EngineError as error:
-            if isinstance(error, RefusedError) and was_loaded and self._path_of_adapter() == link:
+            if (
+                isinstance(error, ServerRefusedError)
+                and was_loaded
+                and self._path_of_adapter() == link
+            ):
                 return
             with contextlib.suppress(EngineError):
                 self._relabel(LOADING)

@@ -9,10 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from pulsecast.codec.files.checkpoint import CheckpointWriter
 from pulsecast.codec.files.durable import replace_file
 from pulsecast.integrations import PLUG_IN
-from pulsecast.integrations._feed import feeding
 from pulsecast.integrations.engines import vetting
 from pulsecast.integrations.engines.interface import AsleepError, EngineError
 from pulsecast.integrations.engines.servers import (
@@ -22,8 +20,8 @@ from pulsecast.integrations.engines.servers import (
     QUESTION,
     SLOW_S,
     NoSuchRouteError,
-    RefusedError,
     Server,
+    ServerRefusedError,
     config_in,
     label,
 )
@@ -54,14 +52,14 @@ class Vllm(Server):
         super().__init__("vLLM", url, api_key, adapter_name, state_dir)
         self._pause_mode = pause_mode
         self._pause_mark = self._adapters.with_suffix(".paused")  # for the next node on the folder
-        self._has_plug_in = self._has_extension = self._is_on_cpu = False
+        self._has_plug_in = self._is_on_cpu = self._has_replicas = False
         self._unfit: tuple[str, str] | None = None  # a version's hash, and why it cannot be loaded
         self._resuming = threading.Lock()  # so that `release` cannot resume as a load begins
         self._is_released = self._has_slept = False
 
     def prepare(self, update: Update) -> None:
         """Workers that have our plug-in attach to the node, and get the changes ready."""
-        if vetting.is_adapter(update._local):
+        if vetting.is_adapter(update):
             self._add_adapter(update)
             return
         given = {"state_dir": str(self._state_dir), "hash": update.hash, "name": self.name}
@@ -71,6 +69,8 @@ class Vllm(Server):
             if cause := next(filter(None, (each.get("unattached") for each in answers)), None):
                 log.warning("%s loads whole versions, since it cannot attach: %s", self.name, cause)
                 self.reads_folders = True
+                if update.folder is None:
+                    raise EngineError(f"its workers cannot attach to this node: {cause}")
             elif all(each.get("is_ready") for each in answers):
                 return
             elif time.monotonic() > deadline:
@@ -81,7 +81,7 @@ class Vllm(Server):
     def load(self, update: Update) -> bool:
         found, is_verified = self._look(), False
         self._is_torn |= found == LOADING  # an earlier node may have left it so
-        is_adapter = vetting.is_adapter(update._local)
+        is_adapter = vetting.is_adapter(update)
         if self._is_torn and is_adapter:
             raise EngineError(HALF_LOADED)
         try:
@@ -107,7 +107,7 @@ class Vllm(Server):
     def still_serves(self, update: Update) -> bool:
         if not super().still_serves(update) or self._is_paused:
             return False
-        if vetting.is_adapter(update._local):  # its base model is the user's to look after
+        if vetting.is_adapter(update):  # its base model is the user's to look after
             return True
         # After a deep sleep its weights are gone, and its label is not.
         answers = self._ask_plug_in("describe", PROBE_S) if self._has_plug_in else ()
@@ -128,10 +128,15 @@ class Vllm(Server):
     ) -> str | None:
         if self._unfit and self._unfit[0] == update.hash:
             return self._unfit[1]
-        is_unaided = not (self._has_plug_in or self._has_extension)
-        if self._is_on_cpu and is_unaided and not vetting.is_adapter(update._local):
-            has_experts = any(".experts." in name for name in update._local.layout.tensors)
-            if has_experts or any(map(configs.is_tied, (config, vetting.config_of(update._local)))):
+        if self.reads_folders and update.folder is None and not vetting.is_adapter(update):
+            return (
+                "vLLM cannot attach to this node, and a memory store has no folder to load; "
+                "install pulsecast in its environment and run both as one user in one network "
+                "namespace, or give the node --store disk"
+            )
+        if self._is_on_cpu and not self._has_plug_in and not vetting.is_adapter(update):
+            has_experts = any(".experts." in name for name in update.specs)
+            if has_experts or any(map(configs.is_tied, (config, vetting.config_of(update)))):
                 return (
                     "on CPUs, vLLM's own reload gets a tied head and experts wrong; install "
                     "pulsecast in its environment, and restart it"
@@ -174,14 +179,11 @@ class Vllm(Server):
             )
         parallel = settings.get("parallel_config", {})
         self._has_plug_in = plug_in is not None
-        self._has_extension = "pulsecast" in parallel.get("worker_extension_cls", "")
         self._is_on_cpu = settings.get("device_config", {}).get("device") == "cpu"
-        # vLLM gives only the first replica's answers, so it could not be seen that all are ready.
-        self.reads_folders = not self._has_plug_in or parallel.get("data_parallel_size", 1) > 1
+        self.reads_folders = not self._has_plug_in
+        self._has_replicas = parallel.get("data_parallel_size", 1) > 1
         if not self._has_plug_in:
             return config_in(settings.get("model_config", {}).get("model"))
-        if self.reads_folders:
-            log.warning("%s loads whole versions, since it is data parallel", self.name)
         return dict(self._ask_plug_in("describe", with_config="1")[-1]["config"])  # the head's
 
     def _pause(self) -> None:
@@ -218,7 +220,8 @@ class Vllm(Server):
         try:
             if not self.reads_folders:
                 answers = self._ask_plug_in("apply", hash=update.hash, found=found)
-                return all(answer["is_verified"] for answer in answers)
+                # vLLM gives only the first replica's answers. The others raise if they fail.
+                return not self._has_replicas and all(each["is_verified"] for each in answers)
             # vLLM keeps the layers that a failed load had begun, and may finish them with its data.
             for _ in range(1 + (found == LOADING)):
                 self._reload(update)
@@ -228,21 +231,14 @@ class Vllm(Server):
         return False
 
     def _reload(self, update: Update) -> None:
-        method = "pulsecast_reload" if self._has_plug_in else "pulsecast_load"
-        if update.folder is None:
-            with feeding(update) as address:
-                self._ask_workers(method, SLOW_S, address=address)
-        elif self._has_plug_in or self._has_extension:
-            self._ask_workers(method, SLOW_S, address=str(update.folder), is_folder="1")
+        if self._has_plug_in:
+            self._ask_plug_in("reload", folder=str(update.folder))
         else:
-            self._ask_workers("reload_weights", SLOW_S, weights_path=str(update.folder))
+            self._ask_workers("reload_weights", weights_path=str(update.folder))
 
     def _add_adapter(self, update: Update) -> None:
         """Under a name of this version's own, which needs no pause and shows that it loads."""
-        local, folder = update._local, self._adapters / label(update)
-        files = CheckpointWriter(folder, local.listing)
-        for block in local.layout.blocks:
-            files.write(block, local.fetch(block))
+        update.save(folder := self._adapters / label(update))
         folder.touch()
         self._load_adapter(f"{self._adapter_name}-{folder.name}", folder)
         folders = sorted(self._adapters.iterdir(), key=lambda path: path.stat().st_mtime_ns)
@@ -270,7 +266,9 @@ class Vllm(Server):
         self._call(self._ADAPTER_ROUTE, {"lora_name": name, "lora_path": str(folder)}, SLOW_S)
 
     def _unload_adapter(self, name: str) -> None:
-        with contextlib.suppress(RefusedError):  # there may be none; loading fails if one is left
+        with contextlib.suppress(
+            ServerRefusedError
+        ):  # there may be none; loading fails if one is left
             self._call("/v1/unload_lora_adapter", {"lora_name": name}, SLOW_S)
 
     def _resume_if_whole(self) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 
 from pulsecast.node import BlockingPublisher, ShardedPublisher, contribute
 from pulsecast.node.options import PathLike
-from pulsecast.node.publish.sharded.publisher import TIMEOUT_S, WHOLE_ONLY
 from pulsecast.node.tensors import modules
 
 
@@ -22,9 +21,9 @@ class ModelPublisher:
         """`args` are transformers' `TrainingArguments`, and `options` are `Publisher`'s."""
         self.publisher: BlockingPublisher | ShardedPublisher | None = None
         self._merges = bool(options.get("merge_adapter"))
-        needs_whole = any(options.get(name) is not None for name in WHOLE_ONLY)
+        needs_whole = any(options.get(name) is not None for name in ShardedPublisher.UNSUPPORTED)
         if any(map(modules.is_sharded, model.parameters())) and not needs_whole:
-            timeout_s = getattr(args, "ddp_timeout", TIMEOUT_S)  # one rank may be saving
+            timeout_s = args.ddp_timeout  # one rank may be saving
             self.publisher = ShardedPublisher(state_dir, timeout=timeout_s, **options).open()
         elif is_first:
             self.publisher = BlockingPublisher(state_dir, **options).open()
@@ -33,7 +32,7 @@ class ModelPublisher:
     def node(self) -> BlockingPublisher | None:
         """What the first rank can ask for its status, invite and workers, without the others."""
         publisher = self.publisher
-        return publisher._node if isinstance(publisher, ShardedPublisher) else publisher
+        return publisher.node if isinstance(publisher, ShardedPublisher) else publisher
 
     def publish(
         self, model: Any, step: int, workers: int | Collection[str] | None, timeout_s: float | None

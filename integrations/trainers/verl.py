@@ -12,7 +12,6 @@ from transformers.utils import cached_file
 from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegistry
 from verl.utils.device import get_device_name, get_torch_device
 
-from pulsecast.codec.model.arrays import to_torch
 from pulsecast.node import BlockingSubscriber, NodeError, ShardedPublisher
 from pulsecast.node.tensors.read.saving import saved_files
 
@@ -122,8 +121,8 @@ class PulsecastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
             raise NodeError(f"the actor could not publish step {global_steps}; see its error")
         update = await asyncio.to_thread(self._subscriber.wait, None, self._timeout_s, hash=wanted)
         device = get_device_name() if get_torch_device().is_available() else "cpu"
-        for spec, data in update._local.tensors(update._local.layout.tensors):
-            yield spec.name, to_torch(spec, data).to(device)  # as its buckets expect
+        for name, tensor in update.tensors(as_torch=True):
+            yield name, tensor.to(device)  # as its buckets expect
         update.mark_served()
 
 

@@ -13,7 +13,7 @@ from pulsecast.node.mirror import buckets, places
 from pulsecast.node.options import PathLike
 from pulsecast.protocol.errors import PeerError, TooNewError
 from pulsecast.protocol.wire import catalogue
-from pulsecast.protocol.wire.catalogue import Index, Pointer
+from pulsecast.protocol.wire.catalogue import MirrorIndex, Pointer
 from pulsecast.protocol.wire.identity import PeerId
 from pulsecast.protocol.wire.records import verify_head
 
@@ -51,11 +51,11 @@ def read_pointer(place: places.Place, publisher: PeerId) -> Pointer | None:
     return pointer
 
 
-def read_index(place: places.Place, pointer: Pointer) -> Index | None:
+def read_index(place: places.Place, pointer: Pointer) -> MirrorIndex | None:
     """None if it is missing or damaged."""
     data = place.read(catalogue.index_path(pointer.index), catalogue.MAX_INDEX_BYTES)
     with contextlib.suppress(PeerError):
-        return Index.decode(data or b"", pointer.index)
+        return MirrorIndex.decode(data or b"", pointer.index)
     return None
 
 

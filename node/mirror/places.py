@@ -9,7 +9,6 @@ import os
 import re
 import secrets
 import shutil
-import time
 import urllib.parse
 import urllib.request
 from abc import ABC, abstractmethod
@@ -29,18 +28,27 @@ SILENCE_S = 20.0  # from a server, before a request is given up
 RETRIES = 2  # of one request; whoever made it tries again later, too
 THREAD_NAME = "pulsecast-mirror"
 CONNECTIONS = 16  # that are kept: those for files, and for manifests beside them
-_ONLY_REDIRECTS = urllib3.Retry(None, connect=0, read=0, other=0, status=0, redirect=10)
+_RETRY = urllib3.Retry(
+    total=None,
+    connect=RETRIES,
+    read=RETRIES,
+    other=RETRIES,
+    status=RETRIES,
+    redirect=10,
+    status_forcelist=[429, *range(500, 600)],
+    backoff_factor=0.1,
+    raise_on_status=False,
+    respect_retry_after_header=False,  # which could be hours
+)
 
 
-def _without_queries(record: logging.LogRecord) -> bool:
-    """urllib3 logs each URL at its lowest levels, and a mirror's query may be a token."""
-    if record.threadName == THREAD_NAME:
-        record.msg, record.args = re.sub(r"\?[^\s\"']+", "?...", record.getMessage()), ()
-    return True
+def _is_not_ours(record: logging.LogRecord) -> bool:
+    """urllib3 logs each URL and each retry. A query may be a token, and we report failures."""
+    return record.threadName != THREAD_NAME
 
 
 for _name in ("connectionpool", "poolmanager", "util.retry"):
-    logging.getLogger(f"urllib3.{_name}").addFilter(_without_queries)
+    logging.getLogger(f"urllib3.{_name}").addFilter(_is_not_ours)
 
 
 class MirrorError(Exception):
@@ -185,28 +193,18 @@ class WebServer(Place):
         # Cloudflare, and so R2, may refuse the User-Agent of a Python library.
         headers = {"User-Agent": f"pulsecast/{RELEASE}"}
         headers |= {} if "/" in path else {"Cache-Control": "no-cache"}  # only the head changes
-        how: dict[str, Any] = {
-            "headers": headers,
-            "retries": _ONLY_REDIRECTS,
-            "preload_content": False,
-        }
-        for tries in range(RETRIES + 1):
-            time.sleep(0.1 * 2**tries / 2 if tries else 0)
-            try:
-                response = self._pool.request("GET", f"{self._base}/{path}{self._query}", **how)
-            except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
-                failure = f"cannot be reached: {_cause(error)}"
-                continue
-            if response.status < 300:
-                return response
-            response.close()
-            response.release_conn()
-            if response.status in (404, 410):
-                raise FileNotFoundError
-            failure = f"answered {response.status}"
-            if response.status < 500 and response.status != 429:
-                break
-        raise MirrorError(failure)
+        url = f"{self._base}/{path}{self._query}"
+        try:
+            response = self._pool.request(
+                "GET", url, headers=headers, retries=_RETRY, preload_content=False
+            )
+        except (OSError, ValueError, urllib3.exceptions.HTTPError) as error:
+            raise MirrorError(f"cannot be reached: {_cause(error)}") from None
+        if (status := response.status) < 300:
+            return response
+        response.close()
+        response.release_conn()
+        raise FileNotFoundError if status in (404, 410) else MirrorError(f"answered {status}")
 
 
 def _cause(error: BaseException) -> str:

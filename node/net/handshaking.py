@@ -19,6 +19,7 @@ from pulsecast.node.net.addresses import Address, publicity, to_punch, usable_fr
 from pulsecast.node.net.instances import Instance
 from pulsecast.node.net.lane import PREAMBLE, TICKET_BYTES, Certificate, Lane
 from pulsecast.node.net.link import HandshakeChannel, Link, LinkContext
+from pulsecast.node.options import Options
 from pulsecast.protocol.errors import PeerError, RefusedError
 from pulsecast.protocol.wire.handshake import WIRE_VERSION, Credentials, refused
 from pulsecast.protocol.wire.identity import PeerId
@@ -30,9 +31,6 @@ if TYPE_CHECKING:
 
 LANE_S = 4.0  # a few round trips anywhere; after that the lane counts as blocked
 MAX_CONNECTIONS = 4  # with 2 MiB in flight on each, 300 Mbit/s at a round trip of 200 ms
-# One TCP connection stalls at Linux's 4 MiB buffer; half of it is what a window can use.
-FULL_PIPE_BYTES = 1 << 20
-LONG_PATH_S = 0.02  # on shorter paths, one connection's window carries 800 Mbit/s
 
 log = logging.getLogger("pulsecast")
 
@@ -62,14 +60,13 @@ class Handshaker:
         self,
         credentials: Credentials,
         addresses: tuple[str, ...],
-        name: str,
-        bulk_lane: bool,
+        options: Options,
         context: LinkContext,
         is_copy: Callable[[PeerId, Instance], bool],
     ) -> None:
         self._is_copy, self._token = is_copy, secrets.token_bytes(8)
-        self._credentials, self._addresses, self._name = credentials, addresses, name
-        self._bulk_lane, self._context = bulk_lane, context
+        self._credentials, self._addresses, self._name = credentials, addresses, options.name
+        self._bulk_lane, self._tuning, self._context = options.bulk_lane, options.tuning, context
         self._tickets: dict[bytes, _Ticket] = {}
         self._outlets: list[Lane] = []  # those dialled or punched, so we know how their ports look
 
@@ -208,14 +205,16 @@ class Handshaker:
             while (count := len(link.carriers)) < WIDE_CONNECTIONS:
                 await asyncio.sleep(0.5 * (not (count and link.is_wide)))
                 in_flight = max(link.sent.rate, link.received.rate) * rtt_s
-                is_full = count < MAX_CONNECTIONS and in_flight > FULL_PIPE_BYTES * count
+                is_full = (
+                    count < MAX_CONNECTIONS and in_flight > self._tuning.full_pipe_bytes * count
+                )
                 if count and (is_full or link.is_wide):
                     if (extra := await open_lane()) is None:
                         return
                     link.attach(HandshakeChannel(extra))
 
         lane = await open_lane()
-        if lane and rtt_s > LONG_PATH_S:
+        if lane and rtt_s > self._tuning.long_path_s:
             link.spawn(widen())
         return lane
 

@@ -16,7 +16,7 @@ from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.wire import messages, parts
 from pulsecast.protocol.wire.handshake import MAX_HELLO_BYTES
 from pulsecast.protocol.wire.identity import PeerId
-from pulsecast.protocol.wire.messages import Announce, Message, Part, Piece, Priority
+from pulsecast.protocol.wire.messages import Announce, Message, Piece, PiecePart, Priority
 from pulsecast.protocol.wire.parts import WIDE_CONNECTIONS
 
 MAX_OUTBOX_BYTES = 64 << 20  # past this, the peer is not reading
@@ -181,7 +181,7 @@ class Link:
 
     def _deliver(self, data: memoryview) -> None:
         message = messages.decode(data)
-        if isinstance(message, Part):
+        if isinstance(message, PiecePart):
             if (whole := self._joiner.add(message)) is None:
                 return
             if not isinstance(message := messages.decode(whole), Piece):

@@ -33,7 +33,6 @@ if TYPE_CHECKING:
     from pulsecast.node.net.p2p.host import Circuit, Host, Stream
 
 HANDSHAKE_S = 15.0  # it takes ten round trips, and the other side may be busy
-OPENING_S = 5.0  # for a socket to say what it is, so that idle ones cannot pile up
 MAX_ARRIVALS = 128  # sockets that have not said what they are; the oldest makes way
 CROSSING_S = 5.0  # two links made this close together were dialled from both ends at once
 
@@ -61,13 +60,11 @@ class Transport:
         self.links: dict[PeerId, Link] = {}
         self.upload = RateLimiter(options.upload_limit)
         self.download = RateLimiter(options.download_limit)
-        self._key, self._listeners = key, listeners
+        self._key, self._listeners, self._tuning = key, listeners, options.tuning
         self._emit, self._on_dial_failed, self._on_error = emit, on_dial_failed, on_error
         self._credentials, self._on_alarm, self._instances = credentials, on_alarm, Instances()
         context = LinkContext(emit, self._closed, self.upload, self.download)
-        self._handshaker = Handshaker(
-            credentials, addresses, options.name, options.bulk_lane, context, self._is_copy
-        )
+        self._handshaker = Handshaker(credentials, addresses, options, context, self._is_copy)
         self._tasks: set[asyncio.Task[None]] = set()
         self._arrivals: dict[asyncio.Task[None], None] = {}
         self._host: Host | None = None
@@ -145,7 +142,7 @@ class Transport:
         """Hand a new socket to libp2p or to the bulk lane, as its first byte says."""
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         with connection, contextlib.suppress(OSError):
-            async with asyncio.timeout(OPENING_S):
+            async with asyncio.timeout(self._tuning.opening_s):
                 tune(connection)
                 loop.add_reader(connection, readable.set)
                 try:

@@ -2,13 +2,11 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
+from pulsecast.node.options import Options
 from pulsecast.protocol.fleet.reports import FleetReports
 
 Codec: TypeAlias = Literal["auto", "small", "fast"]
 
-# In bytes a second. It is half as much again as 200 Mbit/s, so that no burst there passes for it.
-FAST_LINK_RATE = 37.5e6
-SMALL_RATE_PER_THREAD = 6e6  # of patch bytes, as measured at 1% changed
 FAST_SIZE = 1.5  # times the small method's bytes
 PROBE_EVERY = 32  # versions
 
@@ -20,17 +18,16 @@ class Choice(NamedTuple):
     is_streamed: bool = False
 
 
-def choose(
-    codec: Codec, fleet: FleetReports, threads: int, upload_limit: float | None, sequence: int
-) -> Choice:
+def choose(codec: Codec, fleet: FleetReports, options: Options, sequence: int) -> Choice:
     """The fast method wins where even its larger patch leaves sooner than the small one is made.
 
     A link that keeps up with the encoder shows nothing of its speed. So now and then, and while a
     worker's speed is unknown, a small patch is sent only once it is whole.
     """
     rates: list[float] = [report.link_rate for report in fleet.live(fleet.context.now)]
-    slowest = min(*rates, upload_limit or rates[0]) if rates else 0
-    pays = slowest > max(FAST_LINK_RATE, FAST_SIZE * SMALL_RATE_PER_THREAD * threads)
+    slowest = min(*rates, options.upload_limit or rates[0]) if rates else 0
+    coding_rate = FAST_SIZE * options.tuning.small_rate_per_thread * options.threads
+    pays = slowest > max(options.tuning.fast_link_rate, coding_rate)
     is_fast = codec == "fast" or (codec == "auto" and pays)
     is_unknown = not all(rates)
     is_probe = codec == "auto" and not is_fast and (is_unknown or sequence % PROBE_EVERY == 0)

@@ -10,14 +10,15 @@ from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.table import BlockTable, Weights, digest
 from pulsecast.codec.parallel import ordered_map
 from pulsecast.codec.patch import differ
-from pulsecast.codec.patch.budget import Budget, Trimmed
+from pulsecast.codec.patch.budget import Budget, BudgetedWeights
 from pulsecast.codec.patch.container import PatchWriter
 from pulsecast.codec.patch.differ import Coded, Side
 from pulsecast.codec.patch.host_copy import HostCopy, View
+from pulsecast.node.options import Options
 from pulsecast.node.publish.segmenter import Announce, Segmenter
 from pulsecast.node.runtime.state import StateFolder
 from pulsecast.node.store.local import LocalVersion, RemoteWeights
-from pulsecast.node.store.staging import MemoryStaging, Staging
+from pulsecast.node.store.staging import Staging
 from pulsecast.node.store.store import Store
 from pulsecast.protocol.wire import records
 from pulsecast.protocol.wire.records import File, Manifest, Order, Version
@@ -26,12 +27,11 @@ from pulsecast.protocol.wire.segments import StreamHeader
 BUDGET_AIM = 0.97  # so that the first try usually fits
 BUDGET_SLACK = 0.85  # a patch smaller than this is tried once more, with more in it
 USUAL_PATCH_SHARE = 0.005  # of the model, until a patch has been made: 1% of it at a byte a change
-UNWRITTEN_VERSIONS = 2  # kept in memory for a slow disk; one further behind decodes their patches
 
 log = logging.getLogger("pulsecast")
 
 
-class Stream(NamedTuple):
+class PatchStream(NamedTuple):
     """What is needed to send a patch while it is being made."""
 
     order: Order
@@ -39,14 +39,14 @@ class Stream(NamedTuple):
     announce: Announce
 
 
-class Encoded(NamedTuple):
+class EncodedVersion(NamedTuple):
     """A version that is ready to be signed."""
 
     base: LocalVersion | None
     table: BlockTable
     weights: Weights
     host: HostCopy | None = None  # that now holds it
-    staging: Staging | None = None  # that it can be committed from
+    staging: Staging | None = None  # its folder, if it has no patch
     scratch: bytes = bytes(32)  # the name that its patch is stored under, so far
     patch_bytes: int = 0
     is_fast: bool = False
@@ -58,10 +58,10 @@ class Encoder:
     """Makes a publisher's patches, and keeps its host copy. Its methods block, one at a time."""
 
     def __init__(
-        self, store: Store, state: StateFolder, threads: int, budget: Budget | None
+        self, store: Store, state: StateFolder, options: Options, budget: Budget | None
     ) -> None:
-        self.in_memory: LocalVersion | None = None  # the last signed, if host copies hold it
-        self._store, self._state, self._threads, self._budget = store, state, threads, budget
+        self._store, self._state, self._budget = store, state, budget
+        self._threads, self._tuning = options.threads, options.tuning
         self._bytes_per_change = 1.0
         self._unchecked_patterns = [*budget.exempt, *budget.weights] if budget else []
 
@@ -72,8 +72,8 @@ class Encoder:
         listing: Listing,
         in_full: bool = False,
         is_fast: bool = False,
-        stream: Stream | None = None,
-    ) -> Encoded:
+        stream: PatchStream | None = None,
+    ) -> EncodedVersion:
         """Follow it with `sign` or `abandon`. `base` stays what it was, whatever happens."""
         for pattern in self._unchecked_patterns:
             if not fnmatch.filter(weights.layout.tensors, pattern):
@@ -83,12 +83,18 @@ class Encoder:
             return self._whole(weights, listing)
         if self._budget is None or in_full:
             return self._diff(base, weights, is_fast, stream)
-        return self._fit(base, Trimmed(base, weights, self._budget, self._threads), self._budget)
+        return self._fit(
+            base, BudgetedWeights(base, weights, self._budget, self._threads), self._budget
+        )
 
     def sign(
-        self, encoded: Encoded, listing: Listing, step: int, order: Order, heartbeat: int
+        self, encoded: EncodedVersion, listing: Listing, step: int, order: Order, heartbeat: int
     ) -> Version:
-        """When this returns, a restart would find all that is needed to serve the version."""
+        """When this returns, a restart would find all that is needed to serve the version.
+
+        It is then the applied version too, unless it was read from files and has a patch. The node
+        then applies that patch to its own folder, as it does after a restart.
+        """
         store, table, state = self._store, encoded.table, self._state
         content, version = store.content, None
         try:
@@ -112,39 +118,31 @@ class Encoder:
                 if encoded.scratch != version.patch_name:
                     content.patches.rename(encoded.scratch, version.patch_name)
                 content.patches.sync(version.patch_name)
-            if encoded.staging:
-                store.adopt(version, table, listing, encoded.staging)
-            else:
-                content.sync(version)
+            content.sync(version)
+            stored = encoded.staging and store.commit(version, table, listing, encoded.staging)
         except BaseException:
             self.abandon(encoded)
             if version and not encoded.staging:  # a commit that failed late may have gone through
                 content.forget([version.id], [])
             raise
-        weights = encoded.host.view() if encoded.host else encoded.weights
-        local = LocalVersion(version, table, listing, weights, None)
-        is_remote = isinstance(weights, RemoteWeights)
-        self.in_memory = local if encoded.host or is_remote else None
-        if is_remote and not encoded.staging:
-            store.expose(local)
-        elif not encoded.staging:
-            unwritten = [*dict(store.unwritten).items(), (version.id, weights)]
-            store.unwritten = dict(unwritten[-UNWRITTEN_VERSIONS:])
+        if encoded.host or isinstance(encoded.weights, RemoteWeights):
+            weights = View(encoded.host) if encoded.host else encoded.weights
+            store.expose_own(version, table, listing, weights)
+        elif stored:
+            store.expose(stored)
         return version
 
-    def abandon(self, encoded: Encoded) -> None:
+    def abandon(self, encoded: EncodedVersion) -> None:
         if encoded.segmenter:
             encoded.segmenter.abandon()
         self._store.content.patches.delete(encoded.scratch)
         if encoded.staging:
-            self._store.weights.discard(encoded.staging)
+            encoded.staging.discard()
 
-    def _whole(self, weights: Weights, listing: Listing) -> Encoded:
+    def _whole(self, weights: Weights, listing: Listing) -> EncodedVersion:
         """A version with no patch, which has to be stored before it is announced."""
         store, blocks, host = self._store, weights.layout.blocks, self._host_for(weights)
-        if not (host or store.is_on_disk):  # then its holders are its store
-            return Encoded(None, BlockTable.of(weights, self._threads), weights)
-        staging = MemoryStaging(host) if host and not store.is_on_disk else None
+        staging = store.weights.stage(listing) if store.is_on_disk else None
 
         def keep(index: int) -> bytes:
             store.check_running()
@@ -154,26 +152,26 @@ class Encoder:
             name = digest(data)
             if host:
                 host.hashes[index] = name
-            if target is not staging:
-                target.write(index, data, name)
+            if staging:
+                staging.write(index, data, name)
             return name
 
-        target = staging or store.weights.stage(listing)
         try:
             hashes = list(ordered_map(keep, range(len(blocks)), self._threads))
         except BaseException:
-            store.weights.discard(target)
+            if staging:
+                staging.discard()
             raise
-        return Encoded(None, BlockTable(weights.layout, hashes), weights, host, target)
+        return EncodedVersion(None, BlockTable(weights.layout, hashes), weights, host, staging)
 
     def _diff(
-        self, base: LocalVersion, weights: Weights, is_fast: bool, stream: Stream | None
-    ) -> Encoded:
+        self, base: LocalVersion, weights: Weights, is_fast: bool, stream: PatchStream | None
+    ) -> EncodedVersion:
         store, size = self._store, 0
         is_alike = base.layout.hash == weights.layout.hash
         segmenter = self._segmenter(base, is_fast, stream) if stream and is_alike else None
         scratch = segmenter.header.name if segmenter else secrets.token_bytes(32)
-        encoded = Encoded(base, base.table, weights, scratch=scratch, segmenter=segmenter)
+        encoded = EncodedVersion(base, base.table, weights, scratch=scratch, segmenter=segmenter)
 
         def write(data: bytes) -> None:
             nonlocal size
@@ -192,10 +190,7 @@ class Encoder:
             raise
         finally:
             coded.close()  # type: ignore[attr-defined]
-        staging = MemoryStaging(host) if host and not store.is_on_disk else None
-        return encoded._replace(
-            table=table, host=host, staging=staging, patch_bytes=size, is_fast=is_fast
-        )
+        return encoded._replace(table=table, host=host, patch_bytes=size, is_fast=is_fast)
 
     def _code(
         self, base: LocalVersion, weights: Weights, is_fast: bool
@@ -221,17 +216,17 @@ class Encoder:
             return weights.host
         if isinstance(weights, RemoteWeights):
             return None
-        is_from_memory = isinstance(weights, Trimmed) and isinstance(weights.new, View)
+        is_from_memory = isinstance(weights, BudgetedWeights) and isinstance(weights.new, View)
         return HostCopy(weights.layout) if is_from_memory or not self._store.is_on_disk else None
 
-    def _segmenter(self, base: LocalVersion, is_fast: bool, stream: Stream) -> Segmenter:
+    def _segmenter(self, base: LocalVersion, is_fast: bool, stream: PatchStream) -> Segmenter:
         last = base.version.manifest
         expected = last.patch_bytes or round(USUAL_PATCH_SHARE * last.model_bytes)
-        size = _piece_bytes(expected, is_fast)
+        size = self._piece_bytes(expected, is_fast)
         header = StreamHeader(*stream.order, stream.attempt, base.version.id, size)
         return Segmenter(header, expected, self._state.key, stream.announce)
 
-    def _fit(self, base: LocalVersion, trimmed: Trimmed, budget: Budget) -> Encoded:
+    def _fit(self, base: LocalVersion, trimmed: BudgetedWeights, budget: Budget) -> EncodedVersion:
         """Guess the count from the last patch's cost per change, and measure what it gives."""
         most, limit = min(trimmed.most_by_share, trimmed.changes), budget.size_bytes
         may_grow, shrink = True, BUDGET_AIM
@@ -257,14 +252,19 @@ class Encoder:
                 return encoded
             self.abandon(encoded)
 
-    def _patch_fields(self, encoded: Encoded) -> dict[str, Any]:
+    def _piece_bytes(self, patch_bytes: int, is_fast: bool) -> int:
+        """On fast links a piece costs more to handle than to send, so small ones do not pay."""
+        usual = max(records.piece_bytes_for(patch_bytes), records.GOOD_PIECE_BYTES * is_fast)
+        return self._tuning.piece_bytes or usual
+
+    def _patch_fields(self, encoded: EncodedVersion) -> dict[str, Any]:
         if encoded.base is None:
             return {}
         segmenter, patches = encoded.segmenter, self._store.content.patches
         if segmenter and (hashes := segmenter.finish()):
             size, stream = segmenter.header.piece_bytes, segmenter.header.name
         else:
-            size, stream = _piece_bytes(encoded.patch_bytes, encoded.is_fast), None
+            size, stream = self._piece_bytes(encoded.patch_bytes, encoded.is_fast), None
             pieces = (
                 patches.read(encoded.scratch, at, size)
                 for at in range(0, encoded.patch_bytes, size)
@@ -279,11 +279,6 @@ class Encoder:
             "owed": encoded.owed,
             "stream": stream,
         }
-
-
-def _piece_bytes(patch_bytes: int, is_fast: bool) -> int:
-    """On fast links a piece costs more to handle than to send, so small ones do not pay."""
-    return max(records.piece_bytes_for(patch_bytes), records.GOOD_PIECE_BYTES * is_fast)
 
 
 def _keeping(coded: Iterable[Coded], host: HostCopy, weights: Weights) -> Iterator[Coded]:

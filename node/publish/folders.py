@@ -15,12 +15,12 @@ from pulsecast.codec.files.listing import Listing, describes_shards
 from pulsecast.codec.model.table import BlockTable, Weights
 from pulsecast.node import tasks
 from pulsecast.node.errors import ClosedError, NodeError
-from pulsecast.node.publish import requests, watcher
+from pulsecast.node.publish import commands, watcher
 from pulsecast.node.publish.pipeline import Job, Pipeline
 from pulsecast.node.publish.producer import PublishedVersion
 from pulsecast.node.publish.sources import SourceReader
 from pulsecast.node.runtime.service import Service
-from pulsecast.node.store.weights import version_folders
+from pulsecast.node.store.folders import version_folders
 from pulsecast.protocol.wire.records import Manifest
 
 log = logging.getLogger("pulsecast")
@@ -80,13 +80,13 @@ class FolderPublisher:
                 if type(error) is not CheckpointError:  # or it is refused until it changes
                     folder.retry(found)
 
-    async def roll_back(self, request: requests.Request) -> PublishedVersion:
-        if not request.path:
-            request = await self._step_before(request)
-        job, facts = await asyncio.to_thread(self._job_to_roll_back, request), self._state.facts
-        log.info("rolling back to %s", request.path)
+    async def roll_back(self, command: commands.Command) -> PublishedVersion:
+        if not command.path:
+            command = await self._step_before(command)
+        job, facts = await asyncio.to_thread(self._job_to_roll_back, command), self._state.facts
+        log.info("rolling back to %s", command.path)
         was_held, facts.withdrawn = facts.is_held, facts.watched or facts.withdrawn
-        await self._hold(was_held or request.kind == "hold")
+        await self._hold(was_held or command.kind == "hold")
         job.in_full = True
         try:
             return await asyncio.shield(self._pipeline.interpose(job))
@@ -107,21 +107,21 @@ class FolderPublisher:
         await asyncio.to_thread(self._state.save_facts)
         self._service.reporter.save()
 
-    def _job_to_roll_back(self, request: requests.Request) -> Job:
-        path = Path(request.path)
-        if request.hash and not BlockTable.of(Checkpoint(path)).version.hex().startswith(
-            request.hash
+    def _job_to_roll_back(self, command: commands.Command) -> Job:
+        path = Path(command.path)
+        if command.hash and not BlockTable.of(Checkpoint(path)).version.hex().startswith(
+            command.hash
         ):
             raise NodeError(f"{path} is damaged; roll back to the trainer's checkpoint")
-        job = job_for(path, request.step, self._sources, None)  # an early one may well have zeros
+        job = job_for(path, command.step, self._sources, None)  # an early one may well have zeros
         applied = self._service.store.applied
-        if applied and not request.hash:
+        if applied and not command.hash:
             job.listing = _with_side_files(job.listing, applied.listing)
-        job.new_layout = self._new_layout or request.new_layout or bool(request.hash)
+        job.new_layout = self._new_layout or command.new_layout or bool(command.hash)
         self._pipeline.vet(job)
         return job
 
-    async def _step_before(self, request: requests.Request) -> requests.Request:
+    async def _step_before(self, command: commands.Command) -> commands.Command:
         """Not simply the version before, which may be of this step, or what was just rolled back.
 
         Nor the folder before: not every version gets one.
@@ -141,7 +141,7 @@ class FolderPublisher:
         for folder in folders:
             if version and folder.order == version.order:
                 given = {"path": str(folder.path), "step": folder.step, "hash": folder.hash}
-                return msgspec.structs.replace(request, **given)
+                return msgspec.structs.replace(command, **given)
         missing = (
             f"the step before, {version.manifest.step}, is not" if version else "no earlier step is"
         )

@@ -18,7 +18,6 @@ from pulsecast.node.publish import vetting
 from pulsecast.node.publish.producer import Producer, PublishedVersion
 
 FIRST_STEP_S = 5.0  # the time between versions, until it has been seen
-STEP_RANGE_S = (0.2, 600.0)  # so that a burst or a long pause does not set the pace
 
 log = logging.getLogger("pulsecast")
 
@@ -78,7 +77,10 @@ class Pipeline:
     """
 
     def __init__(
-        self, producer: Producer, on_published: Callable[[PublishedVersion, Job, float], None]
+        self,
+        producer: Producer,
+        on_published: Callable[[PublishedVersion, Job, float], None],
+        step_range_s: tuple[float, float],
     ) -> None:
         """`on_published` is also told when the encoding began."""
         self.is_held = False  # what is handed over then waits
@@ -89,7 +91,7 @@ class Pipeline:
         self._failure: Exception | None = None
         self._turn = asyncio.Lock()
         self._submitted_at: float | None = None
-        self._step_s = FIRST_STEP_S
+        self._step_s, self._step_range_s = FIRST_STEP_S, step_range_s
         self._is_closed = False
 
     def submit(self, job: Job) -> Publication:
@@ -104,7 +106,7 @@ class Pipeline:
             self._waiting, self.last_step = job, job.step
             now, before = time.monotonic(), self._submitted_at
             if before is not None:
-                self._step_s = min(max(now - before, STEP_RANGE_S[0]), STEP_RANGE_S[1])
+                self._step_s = min(max(now - before, self._step_range_s[0]), self._step_range_s[1])
             self._submitted_at = now
         return publication
 
@@ -140,11 +142,7 @@ class Pipeline:
             if self.is_held and self._waiting:
                 log.warning("the trainer's last version is not published, since a rollback is held")
             if self.is_held or not self._waiting:
-                try:
-                    return await self._producer.save_last()
-                except NodeError as error:
-                    self._failure = self._failure or error
-                    return None
+                return
 
     async def drain(self, only: Job | None = None) -> None:
         async with self._turn:

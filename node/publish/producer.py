@@ -1,14 +1,13 @@
 """Making and signing versions on a publisher's node.
 
-A version's patch and manifest are stored before it is announced. Its folder is written afterwards,
-from the weights that it was made of. Each patch is against what was really published.
+A version's patch and manifest are stored before it is announced. Its folder is written afterwards.
+Each patch is against what was really published.
 """
 
 import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from pulsecast.codec.errors import CodecError, IncompleteCheckpointError
 from pulsecast.codec.files.listing import Listing
@@ -20,10 +19,9 @@ from pulsecast.node import journal, tasks
 from pulsecast.node.errors import NodeError
 from pulsecast.node.publish import vetting
 from pulsecast.node.publish.choice import Codec, choose
-from pulsecast.node.publish.encoder import Encoded, Encoder, Stream
+from pulsecast.node.publish.encoder import EncodedVersion, Encoder, PatchStream
 from pulsecast.node.runtime.service import Service
 from pulsecast.node.store.local import LocalVersion
-from pulsecast.node.store.weights import current_folder
 from pulsecast.protocol import events
 from pulsecast.protocol.context import Neighbour
 from pulsecast.protocol.core import Core
@@ -33,8 +31,6 @@ from pulsecast.protocol.wire.records import Manifest, Version
 FIND_SWARM_S = 10.0  # for workers to redial a publisher that has lost its weights
 ASK_SWARM_S = 3.0  # for known peers to say whether there is a later version than ours
 RECOVERY_STALL_S = 8.0  # with nothing arriving, after which the swarm cannot help
-LINGER_S = 10.0  # without progress
-SAVE_AT = 0.75  # of the patches that are kept, which leaves the rest as time to write a folder
 TELL_S = 5.0  # for the workers to hear that the run has gone back
 
 log = logging.getLogger("pulsecast")
@@ -58,24 +54,20 @@ class Producer:
 
     def __init__(self, service: Service, budget: Budget | None, codec: Codec) -> None:
         self._service, self._store, self._codec = service, service.store, codec
-        self._encoder = Encoder(
-            self._store, service.endpoint.state, service.options.threads, budget
-        )
+        self._encoder = Encoder(self._store, service.endpoint.state, service.options, budget)
         self._turn = asyncio.Lock()
         self._has_looked = False
-        self._unsaved: list[int] = []  # the sizes of the patches since the last folder
-        service.on_outranked = self._outranked
 
     @property
     def host_copy(self) -> HostCopy | None:
         """What the next version is best compared with. Any thread may ask."""
-        local = self._encoder.in_memory or self._store.applied
+        local = self._store.applied
         return local.weights.host if local and isinstance(local.weights, View) else None
 
     @property
     def last_listing(self) -> Listing | None:
         """Of the last version, if that is at hand. Any thread may ask."""
-        local, newest = self._encoder.in_memory or self._store.applied, self._core.history.newest
+        local, newest = self._store.applied, self._core.history.newest
         return local.listing if local and local.version is newest else None
 
     @property
@@ -130,7 +122,7 @@ class Producer:
             is_apart = self._store.is_on_disk and base is not None and base.folder is None
             run = service.storage.apart if is_apart else service.storage.in_turn
 
-            def encode() -> Encoded | None:
+            def encode() -> EncodedVersion | None:
                 if not new_layout and (before := base or self._store.applied):
                     vetting.check_against_last(before.listing, listing)
                 encoded = self._encoder.encode(base, weights, listing, in_full, is_fast, stream)
@@ -161,58 +153,16 @@ class Producer:
                 raise NodeError(f"cannot store step {step}: {error.strerror or error}") from None
             applied = self._store.applied
             service.emit(events.Published(version, bool(applied and applied.version is version)))
-            self._save_now_and_then(version.manifest)
             self._offer_for_repair(weights)  # the new patch may vouch for more of its blocks
             service.reporter.save()
             service.storage.warm_up(block.dtype for block in weights.layout.blocks)
             _log(version.manifest)
             return describe(version)
 
-    async def save(self) -> None:
-        """Write the last version's folder, if only a sharded trainer's ranks hold it."""
-        try:
-            await self._service.storage.in_turn(self._store.write_folder)
-        except (OSError, CodecError) as error:
-            self._service.reporter.error(f"cannot write the last version's folder: {error}")
-
-    async def save_last(self) -> None:
-        """Before closing. Raises `NodeError` unless `current` is then the last version."""
-        core, service = self._core, self._service
-        follower, own = core.follower, core.history.own
-        if not (own and self._store.is_on_disk):
-            return
-        await service.until(lambda: not follower.working)
-        service.emit(events.Retry())  # after a full disk, the next try could be far off
-        await service.until(lambda: not follower.working)
-        await self.save()
-        folder = await asyncio.to_thread(current_folder, Path(service.endpoint.state.path or ""))
-        if folder is None or folder.order < own.order:
-            raise NodeError(
-                f"step {own.manifest.step} is published, but `current` is not that step yet "
-                f"({service.reporter.last_error}); it will be after the next start"
-            )
-
-    def _save_now_and_then(self, manifest: Manifest) -> None:
-        """A restart rolls the last folder forward, so write another before its patches are gone."""
-        applied = self._store.applied
-        if applied and applied.folder is None and self._store.is_on_disk:
-            self._unsaved.append(manifest.patch_bytes)
-            count, size = len(self._unsaved), sum(self._unsaved)
-            if (
-                max(count / self._service.options.keep_patches, size / max(manifest.model_bytes, 1))
-                >= SAVE_AT
-            ):
-                self._unsaved = []
-                tasks.spawn(self.save())
-
-    def _plan(self) -> tuple[bool, Stream | None]:
+    def _plan(self) -> tuple[bool, PatchStream | None]:
         """Whether to use the fast method, and how to send pieces early if that is to be done."""
-        service, options, order = self._service, self._service.options, self._signer.next_order()
-        limits = options.threads, options.upload_limit
-        choice, loop = (
-            choose(self._codec, self._core.reports, *limits, order[1]),
-            asyncio.get_running_loop(),
-        )
+        service, order, loop = self._service, self._signer.next_order(), asyncio.get_running_loop()
+        choice = choose(self._codec, self._core.reports, service.options, order[1])
 
         def announce(news: tuple[bytes, bytes, dict[int, bytes]] | None) -> None:
             if news:
@@ -222,7 +172,7 @@ class Producer:
         def from_thread(news: tuple[bytes, bytes, dict[int, bytes]] | None) -> None:
             loop.call_soon_threadsafe(announce, news)
 
-        stream = Stream(order, self._signer.next_heartbeat(), from_thread)
+        stream = PatchStream(order, self._signer.next_heartbeat(), from_thread)
         return choice.is_fast, stream if choice.is_streamed else None
 
     async def linger(self) -> None:
@@ -241,7 +191,7 @@ class Producer:
         most = transport.upload.total + 2 * count * (newest.manifest.model_bytes if newest else 0)
         while sent + (16 << 10) < transport.upload.total <= most:
             sent = transport.upload.total
-            if await self._service.until(delivered, LINGER_S):
+            if await self._service.until(delivered, self._service.options.tuning.linger_s):
                 return
 
     def _offer_for_repair(self, weights: Weights) -> None:
@@ -252,9 +202,6 @@ class Producer:
 
     async def _catch_up(self) -> tuple[Version | None, LocalVersion | None]:
         """The last version, and the weights to patch against if there are any."""
-        own, newest = self._encoder.in_memory, self._core.history.newest
-        if own and own.version is newest and self._store.is_on_disk:
-            return newest, own
         if not await self._reach_newest():
             if not self._core.follower.damaged:
                 raise NodeError(
@@ -297,7 +244,7 @@ class Producer:
         reached = newest is None or newest is self._core.history.applied
         return (reached or bool(newest and newest.id in follower.unusable)) and not follower.working
 
-    def _outranked(self) -> None:
+    def outranked(self) -> None:
         """Publish our version again, in an epoch later than the one that an earlier run left."""
         if self._store.applied and not self._turn.locked():
             tasks.spawn(self._reassert(self._store.applied))
@@ -324,7 +271,7 @@ def _has(neighbour: Neighbour, version: Version) -> bool:
     return neighbour.applied == version.id or bool(is_content)
 
 
-def _repeats(base: LocalVersion, encoded: Encoded, listing: Listing, step: int) -> bool:
+def _repeats(base: LocalVersion, encoded: EncodedVersion, listing: Listing, step: int) -> bool:
     before = base.table.version, base.listing.entries, base.version.manifest.step
     return before == (encoded.table.version, listing.entries, step)
 

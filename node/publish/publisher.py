@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -18,23 +17,21 @@ from pulsecast.node.errors import NodeError
 from pulsecast.node.mirror.opening import open_place
 from pulsecast.node.mirror.places import WritablePlace
 from pulsecast.node.options import Keywords, Options, PathLike, Strings
-from pulsecast.node.publish import fleet, requests
+from pulsecast.node.publish import fleet
 from pulsecast.node.publish.choice import Codec
-from pulsecast.node.publish.folders import FolderPublisher, job_for
+from pulsecast.node.publish.folders import job_for
 from pulsecast.node.publish.handover import Handover, off_the_loop
 from pulsecast.node.publish.mirroring.keeping import KEEP, SNAPSHOT_EVERY, Keeping
 from pulsecast.node.publish.mirroring.writer import MirrorWriter
-from pulsecast.node.publish.pipeline import Job, Pipeline, Publication
-from pulsecast.node.publish.producer import Producer, PublishedVersion
+from pulsecast.node.publish.pipeline import Job, Publication
+from pulsecast.node.publish.producer import PublishedVersion
+from pulsecast.node.publish.role import PublisherRole
 from pulsecast.node.publish.sources import SourceReader, TensorSource, Transform
-from pulsecast.node.publish.timeline.recorder import Recorder
 from pulsecast.node.publish.watcher import Watcher
 from pulsecast.node.runtime.endpoint import open_publisher_endpoint
 from pulsecast.node.runtime.handle import NodeHandle
 from pulsecast.node.runtime.service import Service
 from pulsecast.node.runtime.thread import NodeThread
-
-log = logging.getLogger("pulsecast")
 
 
 class _PublisherBase(NodeHandle):
@@ -84,8 +81,8 @@ class _PublisherBase(NodeHandle):
 
         def start() -> TensorSource:
             self._running()
-            self._pipeline.raise_failure()
-            return TensorSource(self._sources, self._producer.host_copy, self._options.threads)
+            self._role.pipeline.raise_failure()
+            return TensorSource(self._sources, self._role.producer.host_copy, self._options.threads)
 
         def submit(source: TensorSource) -> Publication:
             return self._accept(Job(*source.finish(), step, began_at=began_at), new_layout)
@@ -93,41 +90,21 @@ class _PublisherBase(NodeHandle):
         return Handover(start, submit)
 
     def _start(self) -> NodeThread:
-        def prepare(service: Service) -> None:
-            self._producer = Producer(service, self._budget, self._codec)
-            self._pipeline = pipeline = Pipeline(self._producer, self._published)
-            self._folders = FolderPublisher(service, pipeline, self._sources, self._new_layout)
-            service.ended.add_done_callback(lambda _: pipeline.close())
-            folder = service.endpoint.state.path
-            self._timeline = Recorder(service, folder)
-            self._mirror = (
-                MirrorWriter(service, self._place, self._keeping) if self._place else None
-            )
-            service.reporter.mirror = self._mirror
-            service.background += [part.run for part in (self._timeline, self._mirror) if part]
-            if folder:
-                service.background.append(
-                    partial(requests.serve, folder, partial(self._carry_out, service))
-                )
+        def make_mirror(service: Service) -> MirrorWriter | None:
+            return MirrorWriter(service, self._place, self._keeping) if self._place else None
 
-        return NodeThread(self._open_endpoint(), self._options, prepare)
+        def make_role(service: Service) -> PublisherRole:
+            how = self._sources, self._budget, self._codec, self._new_layout
+            self._role = PublisherRole(service, *how, make_mirror)
+            return self._role
 
-    def _published(self, version: PublishedVersion, job: Job, started_at: float) -> None:
-        self._timeline.published(version, job.began_at, job.made_at, started_at)
-        if self._mirror:
-            self._mirror.published()
-
-    async def _wind_down(self, _: Service) -> None:
-        await self._pipeline.finish()
-        await self._timeline.finish()
-        if self._mirror:
-            await self._mirror.finish()
+        return NodeThread(self._open_endpoint(), self._options, make_role)
 
     def _hand_over(self, source: Any, step: int | None, new_layout: bool) -> Publication:
         if isinstance(source, str | os.PathLike):
             self._running()
-            self._pipeline.raise_failure()
-            last = None if new_layout or self._new_layout else self._producer.last_stored
+            self._role.pipeline.raise_failure()
+            last = None if new_layout or self._new_layout else self._role.producer.last_stored
             job = job_for(Path(source), checked_step(step), self._sources, last)
             return self._accept(job, new_layout)
         with self.begin(step, new_layout=new_layout) as handover:
@@ -143,44 +120,25 @@ class _PublisherBase(NodeHandle):
 
     def _vet(self, job: Job, new_layout: bool) -> bool:
         """Raises if it is no whole model. Returns whether it takes the run back."""
-        job.new_layout, pipeline = new_layout or self._new_layout, self._pipeline
+        job.new_layout, pipeline = new_layout or self._new_layout, self._role.pipeline
         pipeline.vet(job)
         if job.step is None or pipeline.is_held:
             return False
         is_behind_last = pipeline.last_step is not None and job.step <= pipeline.last_step
-        return is_behind_last or self._producer.may_go_back_to(job.step)
+        return is_behind_last or self._role.producer.may_go_back_to(job.step)
 
     def _tell_workers(self, publication: Publication) -> None:
         """Or a worker that now waits for this step would take the version that it replaces."""
         with contextlib.suppress(NodeError, CodecError):  # the publication has that to tell
             version = publication.result()
-            self._running().call(lambda _: self._producer.tell_workers(version)).result()
+            self._running().call(lambda _: self._role.producer.tell_workers(version)).result()
 
     def _submit(self, job: Job) -> Publication:
         thread = self._running()
         thread.check_running()
-        publication = self._pipeline.submit(job)
-        thread.soon(lambda _: tasks.spawn(self._pipeline.drain()))
+        publication = self._role.pipeline.submit(job)
+        thread.soon(lambda _: tasks.spawn(self._role.pipeline.drain()))
         return publication
-
-    async def _carry_out(self, service: Service, request: requests.Request) -> str:
-        if request.kind == "rotate":
-            await asyncio.to_thread(service.endpoint.rotate)
-            service.transport.hang_up()
-            log.info("the secret was rotated; workers need the new invite")
-            return service.endpoint.invite
-        if request.kind == "release":
-            await self._folders.release()
-            return "released; any version that the trainer has made since the rollback goes out"
-        version = await self._folders.roll_back(request)
-        lines = [f"published step {version.step}: {version.hash}"]
-        lines += ["it is held until `pulsecast rollback --release`"] * self._pipeline.is_held
-        fleet = service.reporter.status().fleet
-        if later := [w.name for w in fleet if w.held and (w.step or 0) > version.step]:
-            lines.append(
-                f"with --pin or --every, these may stay on later steps: {', '.join(later[:20])}"
-            )
-        return "\n".join(lines)
 
     def _wait_for(
         self,
@@ -196,16 +154,19 @@ class _PublisherBase(NodeHandle):
         return self._running().call(wait)
 
     def _watch(self, run_dir: PathLike) -> Future[None]:
-        folder = Watcher(Path(run_dir))
-        return self._running().call(lambda _: self._folders.watch(folder))
+        folder = Watcher(Path(run_dir), self._options.tuning)
+        return self._running().call(lambda _: self._role.folders.watch(folder))
 
     def _finish(self, linger: bool) -> None:
         """Publish what is waiting, and see it to the neighbours, unless leaving in a hurry."""
         try:
             if linger and self._thread and not self._thread.is_inherited:
+                failure = None
                 with contextlib.suppress(NodeError):
-                    self._thread.call(self._wind_down).result()
-                self._pipeline.raise_failure()
+                    failure = self._thread.call(lambda _: self._role.finish()).result()
+                self._role.pipeline.raise_failure()
+                if failure:
+                    raise failure
         finally:
             self._stop()
 

@@ -15,12 +15,10 @@ from pulsecast.codec.files.listing import WEIGHTS_SUFFIX, describes_shards
 from pulsecast.codec.files.writing import Stamps, stamps_of, weights_among, written_at_ns
 from pulsecast.codec.model.table import Weights
 from pulsecast.node.errors import NodeError
+from pulsecast.node.tuning import Tuning
 
 POLL_S = 0.05
-SETTLE_S = 0.5  # a trainer writes its files one by one, with no sign that it is done
-DOUBT_S = 10.0  # the quiet after which a checkpoint that may lack something is taken as it is
 HOLES_S = 60.0  # the same for a file with holes, which a copy of a whole one can have too
-RETRY_S = 2.0
 SWEEP_S = 1.0
 RECENT = 4  # folders looked at on every poll; the rest, on each sweep
 FINISHED = "STABLE"  # the file that prime-rl writes last
@@ -61,7 +59,7 @@ class _Folder:
 class Watcher:
     """The checkpoints in a trainer's output folder. It blocks; use it from one thread at a time."""
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, tuning: Tuning) -> None:
         check_run_dir(run_dir)
         if not run_dir.exists():
             log.warning("%s does not exist yet; waiting for it", run_dir)
@@ -69,7 +67,7 @@ class Watcher:
             log.warning(
                 "%s is itself a checkpoint; only step_N folders in it are published", run_dir
             )
-        self._run_dir = run_dir
+        self._run_dir, self._tuning = run_dir, tuning
         now = time.monotonic()
         self._seen = {p: _Folder(stamps_of(p), now, True) for p in checkpoint_folders(run_dir)}
         self._misnamed: set[Path] = set()
@@ -119,7 +117,7 @@ class Watcher:
     def retry(self, found: Found) -> None:
         """Offer it again in a while, unless a later one comes first."""
         if seen := self._seen.get(found.folder):
-            seen.done, seen.look_at = False, time.monotonic() + RETRY_S
+            seen.done, seen.look_at = False, time.monotonic() + self._tuning.reopen_s
             seen.lacks, seen.has_warned = "it could not be published", True
 
     def _overtake(self, path: Path, seen: _Folder, best: Found) -> None:
@@ -138,17 +136,17 @@ class Watcher:
     def _open(self, path: Path, seen: _Folder) -> Found | None:
         now = time.monotonic()
         quiet_s, is_marked = now - seen.since, is_marked_finished(seen.stamps)
-        if (quiet_s < SETTLE_S and not is_marked) or now < seen.look_at:
+        if (quiet_s < self._tuning.settle_s and not is_marked) or now < seen.look_at:
             return None
         try:
             checkpoint = trainers.open_model(path)
             self._check_whole(path, seen, checkpoint, quiet_s)
         except (IncompleteCheckpointError, OSError) as error:
-            is_overdue = quiet_s >= DOUBT_S and not seen.has_warned
+            is_overdue = quiet_s >= self._tuning.doubt_s and not seen.has_warned
             if is_overdue or not seen.lacks:
                 level = logging.WARNING if is_overdue else logging.INFO
                 log.log(level, "waiting for %s: %s", path.name, error)
-            seen.lacks, seen.look_at = str(error), now + min(quiet_s / 4, RETRY_S)
+            seen.lacks, seen.look_at = str(error), now + min(quiet_s / 4, self._tuning.reopen_s)
             seen.has_warned |= is_overdue
             return None
         except CheckpointError as error:
@@ -178,13 +176,13 @@ class Watcher:
             if writing.has_holes(model.path / name):
                 raise IncompleteCheckpointError(f"parts of {name} have not been written")
         if not is_marked_finished(seen.stamps):
-            check_filled(model, self._last_weights, is_patient=quiet_s < DOUBT_S)
+            check_filled(model, self._last_weights, is_patient=quiet_s < self._tuning.doubt_s)
         doubts = sorted((last_files or set()) - listing.contents.keys())
         doubts += sorted(self._last_tensors - listing.layout.tensors.keys())[:1]
         doubts += ["config.json"] * (last_files is None and not has_config)
         doubts += ["its index"] * trainers.lacks_index(listing)
         is_new_and_marked = last_files is None and is_marked_finished(seen.stamps)
-        if doubts and quiet_s < DOUBT_S and not is_new_and_marked:
+        if doubts and quiet_s < self._tuning.doubt_s and not is_new_and_marked:
             raise IncompleteCheckpointError(f"it lacks {doubts[0]}")
         if doubts and last_files is not None:
             log.warning("%s still lacks %s; taking it as it is", path.name, doubts[0])

@@ -7,7 +7,7 @@ import msgspec
 
 from pulsecast.codec.errors import MALFORMED
 from pulsecast.node.runtime.state import StateFolder
-from pulsecast.node.store.weights import current_folder
+from pulsecast.node.store.folders import current_folder
 from pulsecast.protocol.wire.identity import PeerId
 from pulsecast.protocol.wire.records import Order, Version
 

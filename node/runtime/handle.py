@@ -1,7 +1,6 @@
 """What `Publisher` and `Subscriber` have in common: a node that is opened, asked and closed."""
 
 import asyncio
-from collections.abc import Callable
 
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.runtime.service import Service
@@ -34,10 +33,6 @@ class NodeHandle:
             return service.reporter.status()
 
         return self._running().call(ask).result()
-
-    def _report_error(self, text: str, is_over: Callable[[], object]) -> None:
-        if thread := self._thread:
-            thread.soon(lambda service: service.reporter.error(text, is_over))
 
     def _start(self) -> NodeThread:
         raise NotImplementedError

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
-from typing import Protocol
 
 import msgspec
 from cachetools import TTLCache
@@ -16,6 +15,7 @@ from pulsecast.node import journal
 from pulsecast.node.net.transport import Transport
 from pulsecast.node.runtime.disk import DiskQueue
 from pulsecast.node.runtime.endpoint import Endpoint
+from pulsecast.node.runtime.role import Mirror
 from pulsecast.node.runtime.site_view import SiteView
 from pulsecast.node.runtime.status import (
     EngineStatus,
@@ -33,7 +33,6 @@ from pulsecast.protocol.actions import Apply
 from pulsecast.protocol.context import NEVER
 from pulsecast.protocol.core import Core
 from pulsecast.protocol.history import NO_ORDER
-from pulsecast.protocol.wire.catalogue import Entry
 from pulsecast.protocol.wire.messages import Contact
 from pulsecast.protocol.wire.records import Version, versions_between
 
@@ -45,23 +44,23 @@ MAX_ERRORS = 16  # that are remembered until they are over
 log = logging.getLogger("pulsecast")
 
 
-class Mirror(Protocol):
-    """What a mirror's reader and its writer both know."""
-
-    shown: str
-    entries: list[Entry]
-    error: str | None
-
-
 class StatusReporter:
     """A node's counters and errors, and the files that show them. Use it on the node's loop."""
 
-    def __init__(self, name: str, endpoint: Endpoint, store: Store, transport: Transport) -> None:
-        self.core: Core | None = None  # once the publisher is known
+    def __init__(
+        self,
+        name: str,
+        endpoint: Endpoint,
+        store: Store,
+        transport: Transport,
+        core: Callable[[], Core | None],
+        mirror: Callable[[], Mirror | None],
+    ) -> None:
+        """The last two give nothing until the publisher is known."""
+        self._core, self._mirror = core, mirror
         self.serving: Version | None = None
         self.is_verified = False
         self.engines: list[EngineStatus] = []
-        self.mirror: Mirror | None = None
         self.is_running = True
         self._name, self._endpoint, self._store, self._transport = name, endpoint, store, transport
         self._errors = dict[str, Callable[[], object]]()
@@ -73,6 +72,14 @@ class StatusReporter:
         self._latest: Status | None = None
         self._contacts: list[Contact] = []
         self._sites = SiteView(name, transport.links)
+
+    @property
+    def core(self) -> Core | None:
+        return self._core()
+
+    @property
+    def mirror(self) -> Mirror | None:
+        return self._mirror()
 
     @property
     def last_error(self) -> str | None:

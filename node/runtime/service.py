@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pulsecast.node import tasks
@@ -17,10 +18,11 @@ from pulsecast.node.mirror.reader import MirrorReader
 from pulsecast.node.net.link import Link
 from pulsecast.node.net.transport import Transport
 from pulsecast.node.options import KEEP_PATCHES, Options
-from pulsecast.node.runtime import floor
+from pulsecast.node.runtime import floor, sockets
 from pulsecast.node.runtime.endpoint import Endpoint
 from pulsecast.node.runtime.joining import Joining
 from pulsecast.node.runtime.reporter import StatusReporter
+from pulsecast.node.runtime.role import Role, Task
 from pulsecast.node.runtime.status import EngineStatus
 from pulsecast.node.runtime.storage import LOOK_S, StorageDriver
 from pulsecast.node.store.local import LocalVersion
@@ -57,16 +59,20 @@ class Service:
     Make it, and use it, on the loop that it is to run on.
     """
 
-    def __init__(self, endpoint: Endpoint, options: Options, join_timeout_s: float | None) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        options: Options,
+        join_timeout_s: float | None,
+        make_role: Callable[["Service"], Role],
+    ) -> None:
         self.endpoint, self.options = endpoint, options
         self.settings = _settings(options, endpoint.state.facts.role == "worker")
         self.core: Core | None = None  # once the publisher is known
-        self.on_applied: list[Callable[[LocalVersion], None]] = []
-        self.on_damaged: Callable[[], None] = lambda: None  # the applied version, until its repair
-        self.on_outranked: Callable[[], None] = lambda: None
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[None] = self._loop.create_future()
-        self.store = Store(endpoint.state.path if options.store == "disk" else None, options)
+        folder = endpoint.state.path if options.store == "disk" else None
+        self.store = Store(folder, options, self._met_damage, lambda: self.role.wants_changes)
         self.transport = Transport(
             endpoint.state.key,
             endpoint.credentials,
@@ -78,29 +84,29 @@ class Service:
             lambda text: self.reporter.error(text),
             lambda text: self.reporter.alarm(text),
         )
-        self.reporter = StatusReporter(options.name, endpoint, self.store, self.transport)
         self.mirror: MirrorReader | None = None  # made with the core, which may ask it at once
+        parts = (
+            self.store,
+            self.transport,
+            lambda: self.core,
+            lambda: self.mirror or self.role.mirror,
+        )
+        self.reporter = StatusReporter(options.name, endpoint, *parts)
         self.joining = Joining(endpoint, self.transport, self.reporter, join_timeout_s)
         self.storage = StorageDriver(
             self.store,
             options.threads,
             self.emit,
+            lambda: self.role,
             self._applied,
+            self._damaged,
             self.reporter.error,
             self.transport.download.is_open,
         )
-        self.storage.on_damaged = self._damaged
         self._events: deque[events.Event] = deque()
         self._busy = self._is_informed = False
         self._timer: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
-        self.background: list[Callable[[], Coroutine[Any, Any, None]]] = [
-            self.reporter.run,
-            self.joining.run,
-            self.storage.look_after,
-        ]
-        self.background += [self._guard_state] if endpoint.state.path else []
-        self.background += [self._read_mirror] if self.settings.has_mirror else []
         self._tasks: list[asyncio.Task[None]] = []
         self._perform: dict[type, Callable[[Any], None]] = {
             actions.Dial: lambda action: self.transport.dial(action.contact),
@@ -124,8 +130,10 @@ class Service:
             actions.Apply: self.storage.apply,
             actions.Forget: self.storage.forget,
             actions.Alarm: lambda action: self.reporter.alarm(action.text),
-            actions.Outranked: lambda _: self.on_outranked(),
+            actions.Outranked: lambda _: self.role.outranked(),
         }
+        self._listener: sockets.Listener | None = None
+        self.role: Role = make_role(self)
 
     async def start(self) -> None:
         self._loop.set_exception_handler(self._crashed)
@@ -135,13 +143,20 @@ class Service:
         await self.transport.start()
         if publisher and saved:  # before any peer can be heard
             self._make_core(publisher, saved)
-        self._tasks = [tasks.spawn(work()) for work in self.background]
+        work: list[Task] = [self.reporter.run, self.joining.run, self.storage.look_after]
+        work += [self._read_mirror] if self.settings.has_mirror else []
+        if path := self.endpoint.state.path:
+            self._listener = sockets.Listener(path, self.role.answer)
+            work.append(self._guard_state)
+        self._tasks += [tasks.spawn(each()) for each in (*work, *self.role.tasks())]
         self.emit(events.Tick())
 
     async def stop(self) -> None:
         self.end()
         for task in self._tasks:
             task.cancel()
+        if self._listener:
+            self._listener.close()
         self.reporter.save()
         await self.transport.stop()
         await self.storage.stop()
@@ -268,10 +283,9 @@ class Service:
         signing = (state.key, time.time()) if me == publisher else None
         known = me, publisher, bootstrap, self.settings
         self.core = Core(*known, random.Random(), self._loop.time(), saved, signing)
-        self.reporter.core = self.core
         if self.settings.has_mirror and self.options.mirror is not None:
             place, download = open_place(self.options.mirror), self.transport.download
-            self.reporter.mirror = self.mirror = MirrorReader(
+            self.mirror = MirrorReader(
                 self.core, place, self.emit, download.book, download.is_open, self.reporter.error
             )
         if signing is None:
@@ -294,16 +308,26 @@ class Service:
         self.reporter.applied(local, action)
         self._announce(local)
 
+    def _met_damage(self, version: Version) -> None:
+        """On any thread."""
+
+        def repair() -> None:
+            if (local := self.store.applied) and local.version is version and not self.ended.done():
+                self.storage.rotted(local)
+
+        with contextlib.suppress(RuntimeError):  # the loop has ended
+            self._loop.call_soon_threadsafe(repair)
+
     def _damaged(self) -> None:
         if self.core and self.core.follower.damaged:
-            self.on_damaged()
+            self.role.damaged()
             self.reporter.save(with_peers=False)
 
     def _announce(self, local: LocalVersion) -> None:
         self.storage.warm_up(block.dtype for block in local.layout.blocks)
         is_step_back = self.core and local.version.order < self.core.history.floor
-        for listener in () if is_step_back else self.on_applied:
-            listener(local)
+        if not is_step_back:
+            self.role.applied(local)
         self._changed.set()
 
     def _drop(self, action: actions.Drop) -> None:
@@ -343,8 +367,9 @@ class Service:
 def _settings(options: Options, is_worker: bool) -> Settings:
     is_spare = options.store == "memory" and options.keep_patches == KEEP_PATCHES
     share = MEMORY_PATCH_SHARE if is_spare else 1.0
-    return Settings(
-        options.keep_patches,
+    return dataclasses.replace(
+        options.tuning.protocol,
+        keep_patches=options.keep_patches,
         patch_share=share,
         site=options.site_name,
         has_mirror=is_worker and options.mirror is not None,

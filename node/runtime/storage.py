@@ -20,6 +20,7 @@ from pulsecast.node import tasks
 from pulsecast.node.errors import ClosedError
 from pulsecast.node.net.link import Link
 from pulsecast.node.runtime.disk import DiskQueue
+from pulsecast.node.runtime.role import Role
 from pulsecast.node.store.content import BadVersionError, LostError
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.store.store import Store
@@ -50,14 +51,14 @@ class StorageDriver:
         store: Store,
         threads: int,
         emit: Callable[[events.Event], None],
+        role: Callable[[], Role],
         on_applied: Callable[[LocalVersion, actions.Apply], None],
-        on_error: Callable[[str], None],
+        on_damaged: Callable[[], None],
+        on_error: Callable[..., None],
         has_room: asyncio.Event,
     ) -> None:
         self.store = store
-        self.before_announcing: Callable[[LocalVersion], None] = lambda _: None  # not on the loop
-        self.on_damaged: Callable[[], None] = lambda: None
-        self.prepares_folders = False  # only a worker's next folder is waited for
+        self._role, self._on_damaged = role, on_damaged
         self._emit, self._on_applied, self._on_error = emit, on_applied, on_error
         self._content = DiskQueue("pulsecast-content", store.is_on_disk, has_room)
         self._recent = TTLCache[tuple[bytes, int], bytes](
@@ -90,15 +91,15 @@ class StorageDriver:
         await asyncio.to_thread(self.store.close)
 
     async def look_after(self) -> None:
-        """Repair the applied version if someone deletes or edits it, and tell of the shelf."""
+        """Repair the applied version if someone deletes or edits it, and tell of those kept."""
 
         def find_spoilt() -> LocalVersion | None:
             local = self.store.applied
-            return local if local and not self.store.is_in_place(local) else None
+            return local if local and not self.store.is_sound(local) else None
 
         told: list[Order] = []
         while True:
-            if (orders := await self.in_turn(self.store.shelf.orders)) != told:
+            if (orders := await self.in_turn(self.store.kept.orders)) != told:
                 self._emit(events.Kept(told := orders))
             await asyncio.sleep(LOOK_S)
             if (local := await self.in_turn(find_spoilt)) and local is self.store.applied:
@@ -184,7 +185,7 @@ class StorageDriver:
 
         def job() -> None:
             local = self.store.apply(action.anchor, action.chain)
-            self.before_announcing(local)
+            self._role().committed(local)
             self._loop.call_soon_threadsafe(finish, local)
 
         target = action.chain[-1] if action.chain else action.anchor
@@ -198,7 +199,7 @@ class StorageDriver:
             self._tidy_timer.cancel()
             self._tidy_timer = None
             tasks.supervise(self._run(self._serial, self.store.tidy))
-            if is_idle and self.prepares_folders:
+            if is_idle and self._role().prepares_folders:
                 tasks.supervise(self._run(self._serial, self.store.prepare_next))
 
     def serve_piece(self, action: actions.ServePiece, link: Link) -> None:
@@ -250,7 +251,7 @@ class StorageDriver:
             f"the stored copy of step {local.version.manifest.step} is damaged; repairing it"
         )
         self._emit(events.Damaged())
-        self.on_damaged()
+        self._on_damaged()
 
     def _submit(
         self,
@@ -292,7 +293,7 @@ class StorageDriver:
                 done.result()
             except OSError as error:
                 if name:
-                    self._cannot_write(error)
+                    self.cannot_write(error)
                     self._emit(events.Lost(name))
 
         self._content.submit(job, then, size_bytes)
@@ -303,20 +304,22 @@ class StorageDriver:
             return events.Failed(error.version.id, Fault.PATCH)
         if isinstance(error, DamagedBlockError):
             self._on_error(f"{error}; repairing it")
-            self._loop.call_soon(self.on_damaged)  # once the core has said which version it is
+            self._loop.call_soon(self._on_damaged)  # once the core has said which version it is
             return events.Failed(version.id, Fault.DAMAGE)
         if isinstance(error, LostError):
             self._emit(events.Lost(error.name))
         elif isinstance(error, OSError):
-            self._cannot_write(error)
+            self.cannot_write(error)
         else:
             raise error
         return events.Failed(version.id, Fault.STORE)
 
-    def _cannot_write(self, error: OSError) -> None:
+    def cannot_write(self, error: OSError, is_over: Callable[[], object] | None = None) -> None:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            self._on_error("the disk is full; keeping the current version, and trying again")
+            self._on_error(
+                "the disk is full; keeping the current version, and trying again", is_over
+            )
             if not self.store.stopping.is_set():
                 tasks.supervise(self._run(self._serial, self.store.make_room))
         else:
-            self._on_error(f"cannot write to the store: {error}; trying again")
+            self._on_error(f"cannot write to the store: {error}; trying again", is_over)

@@ -11,6 +11,7 @@ from typing import TypeVar
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.options import Options
 from pulsecast.node.runtime.endpoint import Endpoint
+from pulsecast.node.runtime.role import Role
 from pulsecast.node.runtime.service import Service
 
 Result = TypeVar("Result")
@@ -25,10 +26,10 @@ class NodeThread:
         self,
         endpoint: Endpoint,
         options: Options,
-        prepare: Callable[[Service], None],
+        make_role: Callable[[Service], Role],
         join_timeout_s: float | None = None,
     ) -> None:
-        """`prepare` runs on the service's loop, before any peer is heard from."""
+        """`make_role` runs on the service's loop, before any peer is heard from."""
         self.endpoint = endpoint
         self.started: Future[None] = Future()
         self.stopped: Future[None] = Future()
@@ -36,7 +37,7 @@ class NodeThread:
             future.set_running_or_notify_cancel()
         self._stopping, self._process = False, os.getpid()
         self._loop: asyncio.AbstractEventLoop | None = None
-        main = self._main(options, prepare, join_timeout_s)
+        main = self._main(options, make_role, join_timeout_s)
         threading.Thread(target=self._run, args=[main], name="pulsecast", daemon=True).start()
 
     @property
@@ -87,12 +88,11 @@ class NodeThread:
         self.stopped.set_result(None)
 
     async def _main(
-        self, options: Options, prepare: Callable[[Service], None], join_timeout_s: float | None
+        self, options: Options, make_role: Callable[[Service], Role], join_timeout_s: float | None
     ) -> None:
-        self.service = service = Service(self.endpoint, options, join_timeout_s)
+        self.service = service = Service(self.endpoint, options, join_timeout_s, make_role)
         self._loop = asyncio.get_running_loop()
         try:
-            prepare(service)
             await service.start()
             self.started.set_result(None)
             if not self._stopping:

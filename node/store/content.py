@@ -11,7 +11,7 @@ from pulsecast.codec.files.listing import WEIGHTS_SUFFIX, Listing
 from pulsecast.codec.model.table import BlockTable, digest
 from pulsecast.codec.patch.container import Patch
 from pulsecast.node.store.byte_stores import ByteStore, DiskByteStore, MemoryByteStore
-from pulsecast.node.store.weights import VersionFolder
+from pulsecast.node.store.folders import VersionFolder
 from pulsecast.protocol.core import Saved
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.wire.identity import PeerId

@@ -4,10 +4,9 @@ import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -15,23 +14,9 @@ from pulsecast.codec.errors import CheckpointError, DamagedBlockError
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Block, Layout, TensorSpec
 from pulsecast.codec.model.table import BlockTable, Bytes, Weights, digest
+from pulsecast.codec.patch.change_log import Mark
 from pulsecast.codec.patch.differ import Coded
 from pulsecast.protocol.wire.records import Version
-
-if TYPE_CHECKING:
-    from pulsecast.codec.patch.changes import Changes
-
-
-class Difference(NamedTuple):
-    """The blocks in which a version differs from `base`; None stands for the whole block."""
-
-    base: bytes
-    blocks: "dict[Block, list[Changes] | None]"
-
-    @property
-    def size_bytes(self) -> int:
-        steps = (step for changes in self.blocks.values() for step in changes or ())
-        return sum(step.size_bytes for step in steps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +31,8 @@ class LocalVersion:
     listing: Listing
     weights: Weights
     folder: Path | None
-    difference: Difference | None = field(default=None, repr=False)
-    on_damage: "list[Callable[[], None]]" = field(default_factory=list, repr=False)
+    mark: Mark  # by which a model that holds it finds its way to a later version
+    on_damage: Callable[[Version], None] = lambda _: None
 
     @property
     def layout(self) -> Layout:
@@ -66,12 +51,12 @@ class LocalVersion:
         """The block, checked against its hash."""
         return read_checked(self.weights, block, self.table.hashes[self.layout.block_index[block]])
 
-    def fetch(self, block: Block) -> Bytes:
-        """`read`, without hashing again what has been in memory since it was checked."""
+    def fetch(self, block: Block, always_checked: bool = False) -> Bytes:
+        """`read` for a reader: damage is repaired. What is in memory is not hashed unless asked."""
         try:
-            return self.read(block) if self.folder else self.weights.read(block)
+            return self.read(block) if self.folder or always_checked else self.weights.read(block)
         except DamagedBlockError:
-            self._report_damage()
+            self.on_damage(self.version)
             raise
 
     def check_folder(self, between_blocks: Callable[[], None] = lambda: None) -> None:
@@ -84,15 +69,11 @@ class LocalVersion:
             with suppress(OSError), (self.folder / name).open("rb") as file:
                 is_same = file.read(len(contents)) == contents and file.seek(0, 2) == size
             if not is_same:
-                self._report_damage()
+                self.on_damage(self.version)
                 raise DamagedBlockError(f"the stored file {name!r} is damaged")
         for block in self.layout.blocks:
             between_blocks()
             self.fetch(block)
-
-    def _report_damage(self) -> None:
-        for report in self.on_damage:
-            report()
 
     def borrow(self, block: Block) -> AbstractContextManager[Bytes]:
         """`fetch`, without a copy where there need be none. Read no other block meanwhile."""
@@ -103,11 +84,11 @@ class LocalVersion:
         """A copy of each of these tensors' bytes, reading each block once."""
         wanted, partial = set(names), dict[str, Bytes]()
         for block in self.layout.blocks:
-            if wanted.isdisjoint(segment.name for segment in block.segments):
+            if wanted.isdisjoint(span.name for span in block.spans):
                 continue
             offset, finished = 0, []
             with self.borrow(block) as data:
-                for name, start, size in block.segments:
+                for name, start, size in block.spans:
                     if name in wanted:
                         if not start:
                             partial[name] = np.empty(self.layout.sizes[name], np.uint8)
@@ -136,7 +117,7 @@ class RemoteWeights(ABC):
 def read_checked(weights: Weights, block: Block, expected: bytes) -> Bytes:
     data = read_or_none(weights, block)
     if data is None or digest(data) != expected:
-        raise DamagedBlockError(f"the stored block of {block.segments[0].name!r} is damaged")
+        raise DamagedBlockError(f"the stored block of {block.spans[0].name!r} is damaged")
     return data
 
 

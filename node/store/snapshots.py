@@ -14,7 +14,7 @@ from pulsecast.protocol.wire import messages
 from pulsecast.protocol.wire.records import Version
 
 
-class OpenSnapshot:
+class PartialSnapshot:
     """The blocks of a snapshot that have arrived so far. Any thread may use it."""
 
     def __init__(self, anchor: Version, table: BlockTable, staging: Staging) -> None:
@@ -67,9 +67,9 @@ class OpenSnapshot:
 def serve_block(
     request: messages.WantBlock,
     local: LocalVersion | None,
-    snapshot: OpenSnapshot | None,
+    snapshot: PartialSnapshot | None,
     compress: bool,
-) -> messages.Block | None:
+) -> messages.BlockFrame | None:
     """The block that was asked for, or the same block at a later version, checked as it is read."""
     index = request.index
     if local and request.hash in local.index_by_hash:
@@ -92,4 +92,4 @@ def serve_block(
     else:
         return None
     frame = frames.encode_whole(block, data, name, compress)
-    return messages.Block(request.anchor, index, at, memoryview(frame))
+    return messages.BlockFrame(request.anchor, index, at, memoryview(frame))

@@ -1,28 +1,29 @@
 """Turning patches and blocks into committed versions, and serving blocks back."""
 
 import contextlib
+import dataclasses
 import logging
-import shutil
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pulsecast.codec.errors import CodecError, DamagedBlockError, UnknownMethodError
 from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.codec.files.listing import Listing
-from pulsecast.codec.files.writing import Stamps, stamps_of
-from pulsecast.codec.model.table import BlockTable, Weights, digest
+from pulsecast.codec.model.table import BlockTable, Weights
 from pulsecast.codec.parallel import for_each
 from pulsecast.codec.patch import frames
-from pulsecast.codec.patch.chain import Chain
+from pulsecast.codec.patch.chain import BadFrameError, Chain
+from pulsecast.codec.patch.change_log import ChangeLog, Mark
 from pulsecast.node.errors import ClosedError
 from pulsecast.node.options import Options
 from pulsecast.node.store.content import BadVersionError, ContentStore, LostError
-from pulsecast.node.store.local import Difference, LocalVersion, read_or_none
-from pulsecast.node.store.shelf import Shelf, reopened
-from pulsecast.node.store.snapshots import OpenSnapshot, serve_block
-from pulsecast.node.store.staging import BadFrameError, DiskStaging, Staging
-from pulsecast.node.store.weights import DiskWeightStore, MemoryWeightStore, WeightStore
+from pulsecast.node.store.folders import Folders
+from pulsecast.node.store.kept import KeptVersions, reopened
+from pulsecast.node.store.local import LocalVersion, RemoteWeights
+from pulsecast.node.store.snapshots import PartialSnapshot, serve_block
+from pulsecast.node.store.staging import Staging
+from pulsecast.node.store.weights import Committed, WeightStore
 from pulsecast.protocol import events
 from pulsecast.protocol.actions import FramePlace
 from pulsecast.protocol.core import Saved
@@ -41,65 +42,55 @@ class Store:
     run one at a time.
     """
 
-    def __init__(self, folder: Path | None, options: Options) -> None:
+    def __init__(
+        self,
+        folder: Path | None,
+        options: Options,
+        on_damage: Callable[[Version], None] = lambda _: None,
+        wants_changes: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Any thread may call these two: when a reader meets damage, and as a block changes."""
         self.is_on_disk = folder is not None
         self.content = ContentStore(folder)
-        self.weights: WeightStore = (
-            DiskWeightStore(folder, options.keep) if folder else MemoryWeightStore()
-        )
-        self.shelf = Shelf(folder, self.content)
+        self.weights = Folders(folder, options.keep) if folder else WeightStore()
+        self.kept = KeptVersions(folder, self.content, options.tuning.lent_s)
         self.applied: LocalVersion | None = None
+        self.in_folder: LocalVersion | None = None  # the version that `current` is
         self.commits = 0  # counts the versions that have become `applied`, repairs too
         self.trainers_copy: Weights | None = None  # on a publisher: a last source of blocks
-        self.unwritten: dict[bytes, Weights] = {}  # on a publisher: its own versions, by id
-        self.keep_differences = False
         self.stopping = threading.Event()
         self._threads = options.threads
+        self._on_damage, self._wants_changes = on_damage, wants_changes
         self._seed = Checkpoint(options.seed) if options.seed else None
-        self._snapshot: OpenSnapshot | None = None
+        self._snapshot: PartialSnapshot | None = None
         self._next: Staging | None = None  # what has been decoded ahead, on the applied version
-        self._stamps: Stamps | None = None  # of the applied folder, when it was last checked
         self._floor = NO_ORDER  # of `current`, known even if its manifest is damaged
 
     def load(self, publisher: PeerId) -> Saved:
         """What earlier runs left. With `saved.applied` set and `applied` not, it needs repair."""
         saved = self.content.load(publisher)
-        if isinstance(self.weights, DiskWeightStore):
-            known = {version.id: version for version in saved.versions}
-            saved.anchor = next(filter(known.get, self.weights.unfinished_anchors()), None)
-            if saved.anchor is None and self.weights.current:
-                self.weights.tidy()
-            if current := self.weights.current:
-                self._floor = current.order
-                for version in saved.versions:
-                    is_named = version.manifest.result.hex().startswith(current.hash)
-                    if version.order == current.order and is_named:
-                        saved.applied = version.id
-                        self._reopen(version, current.path)
+        self._floor, folder = self.weights.recover(saved) or (NO_ORDER, None)
+        version = next((each for each in saved.versions if each.id == saved.applied), None)
+        if version and folder and (old := reopened(self.content, version, folder)):
+            kept = Committed(old.weights, self.weights.log_for(old.layout), folder)
+            self.applied = self.in_folder = self._local(version, old.table, old.listing, kept)
+            self.content.spare_blobs = old.blobs
         return saved
-
-    def is_sound(self, local: LocalVersion) -> bool:
-        """Whether the version's folder is still, byte for byte, what was signed."""
-        try:
-            self._stamps = stamps_of(local.folder) if local.folder else None
-            local.check_folder(self.check_running)
-        except (OSError, DamagedBlockError):
-            return False
-        return True
 
     def open_snapshot(self, anchor: Version, chain: Sequence[Version]) -> events.SnapshotOpened:
         table = self.content.table(anchor)
         listing = self.content.listing(anchor, table)
-        versions = list(zip((anchor, *chain), self._chain(table, chain).tables, strict=True))
+        versions = list(
+            zip((anchor, *chain), (table, *self._chain(table, chain).tables), strict=True)
+        )
         earlier, self._snapshot, self._next = self._snapshot, None, None
         if earlier:
             earlier.close()
-        donors = self.weights.donors(listing)
-        donors += [earlier.staging] if earlier and not self.is_on_disk else []
+        donors = self.weights.donors(listing, earlier.staging if earlier else None)
         local = self.applied and self.applied.weights
         donors += filter(None, (local, self._seed, self.trainers_copy))
         staging = self.weights.stage_snapshot(listing, anchor, earlier.staging if earlier else None)
-        snapshot = OpenSnapshot(anchor, table, staging)
+        snapshot = PartialSnapshot(anchor, table, staging)
         self.content.sync(anchor)
 
         def reuse(index: int) -> None:
@@ -139,10 +130,13 @@ class Store:
 
     def serve_block(
         self, request: messages.WantBlock, compress: bool, exactly: Version | None = None
-    ) -> messages.Block | None:
+    ) -> messages.BlockFrame | None:
         """Raises `DamagedBlockError` if the applied version has rotted."""
-        applied = self.applied
-        if exactly and (kept := self.shelf.borrow(exactly, applied)) and kept is not applied:
+        applied, exported = self.applied, self.in_folder
+        is_remote = applied and isinstance(applied.weights, RemoteWeights)
+        if applied and is_remote and exported and exported.version is applied.version:
+            applied = exported  # which spares the trainer's ranks
+        if exactly and (kept := self.kept.borrow(exactly, applied)) and kept is not applied:
             with contextlib.suppress(DamagedBlockError):
                 return serve_block(request, kept, None, compress)
         return serve_block(request, applied, self._snapshot, compress)
@@ -180,144 +174,148 @@ class Store:
         if target.order < self._floor:
             raise BadVersionError(target, "it is older than the version that is already here")
         chain = self._chain(base, versions)
-        listing = self.content.listing(target, chain.table)
+        table = chain.tables[-1] if versions else base
+        listing = self.content.listing(target, table)
         if snapshot:
             fits = snapshot.staging.fits(listing)
             staging = snapshot.staging if fits else self.weights.stage(listing)
         else:
             staging = self._stage_next(local, listing)
-            if local and isinstance(staging, DiskStaging):
-                staging.share_with(local, chain.table)
+            if local:
+                staging.share_with(local, table)
         starts = dict(zip(base.layout.blocks, hashes, strict=True))
-        own = self.unwritten.get(target.id)
 
         def roll(index: int) -> None:
             self.check_running()
-            block, wanted = staging.layout.blocks[index], chain.table.hashes[index]
+            block, wanted = staging.layout.blocks[index], table.hashes[index]
             if staging.hashes[index] == wanted:
-                return
-            if own and (data := read_or_none(own, block)) is not None and digest(data) == wanted:
-                staging.write(index, data, wanted)
                 return
             origin: Weights = staging
             start = staging.hashes[index]
-            if start is None or (links := chain.remaining(block, start)) is None:
+            if start is None or (path := chain.remaining(block, start)) is None:
                 origin, start = source, starts.get(block)
-                links = chain.remaining(block, start)
-            if links is None:
+                path = chain.remaining(block, start)
+            if path is None:
                 raise DamagedBlockError("a stored block is of a version that was abandoned")
             try:
-                staging.roll(index, origin, start, [link.frame() for link in links])
+                staging.roll(index, origin, start, [each.frame() for each in path])
             except BadFrameError as error:
-                version = versions[links[error.position].position]
+                version = versions[path[error.position].position]
                 self.content.patch(version)  # which raises if only our copy of it is at fault
                 raise BadVersionError(version, error) from None
 
         try:
             for_each(roll, range(len(staging.hashes)), self._threads)
-            for table in chain.tables[1:]:
-                self.content.put_blob(table.version, table.encoded)
-            is_patched = self.keep_differences and not snapshot
-            difference = _difference(base, chain.table, staging) if is_patched else None
-            return self.adopt(target, chain.table, listing, staging, difference)
+            for each in chain.tables:
+                self.content.put_blob(each.version, each.encoded)
+            return self.expose(self.commit(target, table, listing, staging))
         except BaseException:
             if staging is not source:
-                self.weights.discard(staging)
+                staging.discard()
                 self._next = None
             raise
 
-    def adopt(
-        self,
-        version: Version,
-        table: BlockTable,
-        listing: Listing,
-        staging: Staging,
-        difference: Difference | None = None,
+    def commit(
+        self, version: Version, table: BlockTable, listing: Listing, staging: Staging
     ) -> LocalVersion:
-        """Commit `staging`, all of whose blocks are those of `table`."""
+        """Make `staging`, all of whose blocks are those of `table`, last."""
         self.content.sync(version)
-        weights, folder = self.weights.commit(staging, version)
-        return self.expose(LocalVersion(version, table, listing, weights, folder, difference))
+        local = self._local(version, table, listing, self.weights.commit(staging, version))
+        self.in_folder = local if local.folder else None
+        return local
 
     def expose(self, local: LocalVersion) -> LocalVersion:
         """Make this the applied version, wherever its weights are."""
         self.applied, self._floor, self.commits = local, local.version.order, self.commits + 1
         self._snapshot = self._next = self._seed = None
-        self._stamps = stamps_of(local.folder) if local.folder else None
-        self.unwritten.pop(local.version.id, None)
         self.content.spare_blobs = local.blobs
         return local
 
-    def write_folder(self) -> None:
-        """Put an applied version that is held elsewhere on disk too, for a restart."""
-        local, weights = self.applied, self.weights
-        if not (local and isinstance(weights, DiskWeightStore)) or (
-            weights.current and weights.current.order >= local.version.order
-        ):
+    def expose_own(
+        self, version: Version, table: BlockTable, listing: Listing, weights: Weights
+    ) -> None:
+        """On a publisher, whose host copy or whose trainer's ranks hold what it has just signed."""
+        self.expose(
+            self._local(version, table, listing, Committed(weights, ChangeLog(table.layout)))
+        )
+
+    def export(self, is_due: bool) -> None:
+        """Write `current` of an applied version that is elsewhere: if that is due, or is spoilt."""
+        local, last = self.applied, self.in_folder
+        if not (self.is_on_disk and local) or local.folder:
             return
-        staging = weights.stage(local.listing)
+        if last and (last.version is local.version or not is_due) and self.is_sound(last):
+            return
+        staging = self.weights.stage(local.listing)
 
         def copy(index: int) -> None:
             self.check_running()
-            staging.roll(index, local.weights, local.table.hashes[index], [])
+            data = local.fetch(local.layout.blocks[index], always_checked=True)
+            staging.write(index, data, local.table.hashes[index])
 
         try:
             for_each(copy, range(len(local.table.hashes)), self._threads)
-            weights.commit(staging, local.version)
+            self.commit(local.version, local.table, local.listing, staging)
         finally:
             self.tidy()
 
-    def is_in_place(self, local: LocalVersion) -> bool:
-        """Whether a version's folder is as it was left. What describes it is restored."""
-        if local.folder is None or not isinstance(self.weights, DiskWeightStore):
-            return True
+    def is_sound(self, local: LocalVersion) -> bool:
+        """Whether its folder, if it has one, is as it was signed. What describes it is restored."""
+
+        def check() -> bool:
+            with contextlib.suppress(OSError, DamagedBlockError):
+                dataclasses.replace(local, on_damage=lambda _: None).check_folder(
+                    self.check_running
+                )
+                return True
+            return False
+
         with contextlib.suppress(OSError):
             if not self.content.manifests.read(local.version.id, size=1):
                 self.content.sync(local.version)
             for name, blob in self.content.spare_blobs.items():
                 if blob and not self.content.blobs.read(name, size=1):
                     self.content.put_blob(name, blob)
-        current = self.weights.current
-        is_current = current is not None and current.path == local.folder
-        if not (is_current and all((local.folder / n).exists() for n in local.listing.contents)):
-            return False
-        return stamps_of(local.folder) == self._stamps or self.is_sound(local)
+        if (folder := local.folder) is None:
+            return True
+        is_whole = all((folder / name).exists() for name in local.listing.contents)
+        return is_whole and self.weights.is_unchanged(check)
 
     def tidy(self) -> None:
         with contextlib.suppress(OSError):
             self.weights.tidy(self._snapshot.staging if self._snapshot else None, self._next)
 
     def prepare_next(self) -> None:
-        """Get the next version's files ready while nothing waits for them, if there is room."""
-        local = self.applied
-        if local and local.folder and not (self._next or self._snapshot):
+        """Get the next version's room ready while nothing waits for it."""
+        if (local := self.applied) and not (self._next or self._snapshot):
             try:
-                staging = self._stage_next(local, local.listing)
-                assert isinstance(staging, DiskStaging)
-                if shutil.disk_usage(local.folder).free > 2 * local.layout.size_bytes:
-                    staging.files.reserve()
+                self.weights.reserve(self._stage_next(local, local.listing))
             except OSError:
                 self._drop_next()
 
     def close(self) -> None:
         """Leave no folder behind that was only kept at hand."""
         self._drop_next()
-        if isinstance(self.weights, DiskWeightStore) and self.applied:
+        if self.applied:
             with contextlib.suppress(OSError):
-                self.weights.prune_unused()
+                self.weights.prune()
 
     def make_room(self) -> None:
         """The disk is full, and a new version matters more than the old ones."""
-        if isinstance(self.weights, DiskWeightStore):
-            with contextlib.suppress(OSError):
-                self.weights.prune(keep=1)
+        with contextlib.suppress(OSError):
+            self.weights.prune(is_urgent=True)
 
-    def _reopen(self, version: Version, folder: Path) -> None:
-        if local := reopened(self.content, version, folder):
-            self.applied, self.content.spare_blobs = local, local.blobs
+    def _local(
+        self, version: Version, table: BlockTable, listing: Listing, kept: Committed
+    ) -> LocalVersion:
+        kept.log.settle(table.hashes)
+        mark = Mark(kept.log, table.version, self._wants_changes)
+        return LocalVersion(
+            version, table, listing, kept.weights, kept.folder, mark, self._on_damage
+        )
 
     def _chain(self, base: BlockTable, versions: Sequence[Version]) -> Chain:
-        chain = Chain(base)
+        chain = Chain.on(base)
         for version in versions:
             try:
                 chain.extend(self.content.patch(version))
@@ -325,12 +323,12 @@ class Store:
                 raise BadVersionError(version, error) from None
         return chain
 
-    def _table_after(self, snapshot: OpenSnapshot, chain: Sequence[Version]) -> BlockTable:
+    def _table_after(self, snapshot: PartialSnapshot, chain: Sequence[Version]) -> BlockTable:
         """Each table is worked out once, from the one before it, and then kept as a blob."""
         with contextlib.suppress(LostError):
             return self.content.table(chain[-1])
         base = self._table_after(snapshot, chain[:-1]) if len(chain) > 1 else snapshot.table
-        table = self._chain(base, chain[-1:]).table
+        table = self._chain(base, chain[-1:]).tables[-1]
         self.content.put_blob(table.version, table.encoded)
         return table
 
@@ -338,23 +336,13 @@ class Store:
         if self._next and not self._next.fits(listing):
             self._drop_next()
         self._next = self._next or self.weights.stage(listing, local.weights if local else None)
-        self._next.keeps_routes = self.keep_differences
         return self._next
 
     def _drop_next(self) -> None:
         if self._next:
-            self.weights.discard(self._next)
+            self._next.discard()
         self._next = None
 
     def check_running(self) -> None:
         if self.stopping.is_set():
             raise ClosedError
-
-
-def _difference(base: BlockTable, table: BlockTable, staging: Staging) -> Difference | None:
-    if base.layout.hash != table.layout.hash:
-        return None
-    hashes = enumerate(zip(base.hashes, table.hashes, strict=True))
-    blocks = table.layout.blocks
-    changed = {blocks[i]: staging.changes_since(i, old) for i, (old, new) in hashes if old != new}
-    return Difference(base.version, changed)

@@ -15,9 +15,9 @@ from pulsecast.node.runtime.joining import STILL_TRYING
 from pulsecast.node.runtime.service import Service
 from pulsecast.node.runtime.state import is_running
 from pulsecast.node.runtime.status import Progress, Status
-from pulsecast.node.store.weights import locked
+from pulsecast.node.store.folders import locked
 from pulsecast.node.subscribe.pinning import PATIENCE_S
-from pulsecast.node.subscribe.subscriber import BlockingSubscriber
+from pulsecast.node.subscribe.subscriber import BlockingSubscriber, Purpose
 from pulsecast.node.subscribe.update import Update
 from pulsecast.protocol.wire.records import Version
 
@@ -59,17 +59,16 @@ def fetch(
     state = work_folder(output, wanted)
     if is_running(state):
         raise NodeError(f"another fetch is writing {output}")
-    # It is held in any case, so that no trainer waits for it.
+    # It is selective in any case, so that no trainer waits for it.
     options |= (
         {"every": 1}
         if wanted is None
         else {"pin" if isinstance(wanted, int) else "pin_hash": wanted}
     )
-    subscriber = BlockingSubscriber(invite, state, store="disk", **options)
-    subscriber._keeps_changes = subscriber._prepares_folders = False
+    subscriber = _Fetcher(invite, state, store="disk", **options)
     try:
         with contextlib.ExitStack() as lock, subscriber:
-            update = _wait(subscriber, timeout_s, on_progress)
+            update = subscriber.wait_for_goal(timeout_s, on_progress)
             assert update.folder
             status = subscriber.status()
             lock.enter_context(locked(update.folder))  # or a later version could replace it
@@ -82,35 +81,38 @@ def fetch(
     return update, status
 
 
-def _wait(
-    subscriber: BlockingSubscriber, timeout_s: float, on_progress: Callable[[Progress | None], None]
-) -> Update:
-    is_newest, is_by_step = subscriber._options.every, subscriber._options.pin is not None
-    goal, last, moved_at, settled_at = None, None, time.monotonic(), 0.0
-    while True:
-        with contextlib.suppress(TimeoutError):
-            subscriber.wait(timeout=LOOK_S)
-        update, seen = subscriber.latest, subscriber._running().call(_look).result()
-        status, work = subscriber.status(), seen.work
-        # The newest is fixed with the first version, since a fast trainer could outrun it for ever.
-        if seen.target is not goal and not (is_newest and goal and update):
-            goal, settled_at = seen.target, time.monotonic() + PATIENCE_S
-        is_settled = not is_by_step or seen.is_certain or time.monotonic() > settled_at
-        if goal and is_settled and is_by_step and seen.is_abandoned:
-            raise NodeError(
-                f"step {goal.manifest.step} was abandoned when the run went back, and has not "
-                "been made again; to fetch it all the same, give "
-                f"--hash {goal.manifest.result.hex()[:16]}"
-            )
-        if goal and is_settled and update and update._local.version.order >= goal.order:
-            return update
-        if problem := subscriber._pin_watch.problem:
-            raise NodeError(problem)
-        on_progress(status.download)
-        if work != last:
-            last, moved_at = work, time.monotonic()
-        elif timeout_s and time.monotonic() - moved_at > timeout_s:
-            raise _StalledError(f"nothing has arrived for {timeout_s:g} s: {_cause(status)}")
+class _Fetcher(BlockingSubscriber):
+    _purpose: Purpose = "fetch"
+
+    def wait_for_goal(
+        self, timeout_s: float, on_progress: Callable[[Progress | None], None]
+    ) -> Update:
+        is_newest, is_by_step = self._options.every, self._options.pin is not None
+        goal, last, moved_at, settled_at = None, None, time.monotonic(), 0.0
+        while True:
+            with contextlib.suppress(TimeoutError):
+                self.wait(timeout=LOOK_S)
+            update, seen = self.latest, self._running().call(_look).result()
+            status, work = self.status(), seen.work
+            # The first version fixes the newest, since a fast trainer could outrun it for ever.
+            if seen.target is not goal and not (is_newest and goal and update):
+                goal, settled_at = seen.target, time.monotonic() + PATIENCE_S
+            is_settled = not is_by_step or seen.is_certain or time.monotonic() > settled_at
+            if goal and is_settled and is_by_step and seen.is_abandoned:
+                raise NodeError(
+                    f"step {goal.manifest.step} was abandoned when the run went back, and has not "
+                    "been made again; to fetch it all the same, give "
+                    f"--hash {goal.manifest.result.hex()[:16]}"
+                )
+            if goal and is_settled and update and update.order >= goal.order:
+                return update
+            if problem := self._role.pin_watch.problem:
+                raise NodeError(problem)
+            on_progress(status.download)
+            if work != last:
+                last, moved_at = work, time.monotonic()
+            elif timeout_s and time.monotonic() - moved_at > timeout_s:
+                raise _StalledError(f"nothing has arrived for {timeout_s:g} s: {_cause(status)}")
 
 
 async def _look(service: Service) -> _Seen:

@@ -1,47 +1,67 @@
-"""Handing out the newest version, each one once, and never an older one after it."""
+"""A reader of a node: it hands out the newest version, each one once, and never an older one."""
 
 import threading
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
 
-from pulsecast.node.subscribe.cursor import Cursor
-from pulsecast.node.subscribe.update import Update, versions_in_models
-from pulsecast.node.tensors.write.verifying import Verifier
+from pulsecast.codec.patch.change_log import Mark
+from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.subscribe.reading import ReaderState
+from pulsecast.node.subscribe.update import Update
+from pulsecast.protocol.events import Spent
 from pulsecast.protocol.history import NO_ORDER
 from pulsecast.protocol.wire.records import Order
 
+RECENT = 4  # versions that a reader which is behind can still take by their changes
 
-class Inbox:
-    """What a subscriber and an attached process have in common. Any thread may use it."""
 
-    def __init__(self) -> None:
-        self._latest: Update | None = None
-        self._taken: Order | None = None
-        self._taken_hash: bytes | None = None
-        self._served_hash: bytes | None = None
-        self._furthest = NO_ORDER
-        self._taking = threading.Lock()
-        self._verifier, self._cursor = Verifier(), Cursor()
+class Inbox(ReaderState):
+    """What a subscriber and an attached process both read through. Any thread may use it."""
+
+    def __init__(
+        self, threads: int, tell_node: Callable[[Order | None, bool, Spent], None]
+    ) -> None:
+        super().__init__()
+        self.latest: Update | None = None
+        self.taken: Order | None = None
+        self.furthest = NO_ORDER
+        self._threads, self._tell, self._taking = threads, tell_node, threading.Lock()
+        self._recent = deque[tuple[Order, Mark]](maxlen=RECENT)
 
     @property
-    def latest(self) -> Update | None:
-        """The newest version that is here, whether or not it has been handed out."""
-        return self._latest
+    def news(self) -> Update | None:
+        latest = self.latest
+        return latest if latest and latest.order != self.taken else None
 
-    def _in_use(self) -> set[bytes]:
-        """The hashes of versions from which something may yet want to go on by changes."""
-        own = self._taken_hash, self._served_hash, self._verifier.version, self._cursor.whole
-        return set(filter(None, (*own, *versions_in_models())))
+    def wrap(self, local: LocalVersion, folder: Path | None) -> Update:
+        return Update(local, folder, self, self._threads)
 
-    def _news(self) -> Update | None:
-        latest = self._latest
-        return latest if latest and latest._local.version.order != self._taken else None
+    def arrived(self, local: LocalVersion, folder: Path | None) -> None:
+        with self._taking:
+            self.marks[local.table.version] = local.mark
+            self._recent.append((local.version.order, local.mark))
+            if local.version.order >= self.furthest:
+                self.latest = self.wrap(local, folder)
 
-    def _take(self, found: Update, is_exact: bool = False) -> Update | None:
+    def withdraw(self) -> None:
+        """Nothing is handed out until a version arrives again, though it be the same."""
+        self.latest = self.taken = None
+
+    def poll(self) -> Update | None:
+        news = self.news
+        return news and self.take(news)
+
+    def take(self, found: Update, is_exact: bool = False) -> Update | None:
         """Hand out `found`, or unless it `is_exact` a newer one. None rather than go backwards."""
         with self._taking:
-            update = found if is_exact else self._latest or found
-            order = update._local.version.order
-            if order < self._furthest:
+            update = found if is_exact else self.latest or found
+            if update.order < self.furthest:
                 return None
-            self._taken = self._furthest = order
-            self._taken_hash = update._local.table.version
+            while self._recent and self._recent[0][0] < self.furthest:
+                self._recent.popleft()
+            self.taken = self.furthest = update.order
             return update
+
+    def _tell_node(self, local: LocalVersion | None, is_verified: bool, spent: Spent) -> None:
+        self._tell(local.version.order if local else None, is_verified, spent)

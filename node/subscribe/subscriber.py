@@ -1,58 +1,65 @@
 """The worker's side: `Subscriber` for asyncio, and `BlockingSubscriber` for everything else."""
 
 import asyncio
-import contextlib
-from collections import deque
-from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from functools import partial
-from typing import Self, Unpack
+from typing import Literal, Self, Unpack
 
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.mirror.opening import open_place
 from pulsecast.node.options import Keywords, Options, PathLike, Strings
-from pulsecast.node.runtime import floor
 from pulsecast.node.runtime.endpoint import open_worker_endpoint
 from pulsecast.node.runtime.handle import NodeHandle
+from pulsecast.node.runtime.role import Task
 from pulsecast.node.runtime.service import Service
-from pulsecast.node.runtime.status import EngineStatus
+from pulsecast.node.runtime.sockets import Channel
 from pulsecast.node.runtime.thread import NodeThread
-from pulsecast.node.store.local import Difference, LocalVersion
+from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.subscribe.attaching.host import AttachServer
 from pulsecast.node.subscribe.inbox import Inbox
+from pulsecast.node.subscribe.outlet import Outlet, ReaderReport
 from pulsecast.node.subscribe.pinning import PinWatch
 from pulsecast.node.subscribe.update import Update, send_ahead
 from pulsecast.node.subscribe.wanted import Wanted
-from pulsecast.protocol.events import NOTHING_SPENT, Spent
-from pulsecast.protocol.history import NO_ORDER
-from pulsecast.protocol.wire.records import Order, Version
+from pulsecast.protocol.events import Spent
+from pulsecast.protocol.wire.records import Order
 
-MAX_TRAIL = 32  # versions whose changes are kept, for a model that skips some
-TRAIL_SHARE = 1 / 8  # of the model; scattering more than that is little quicker than copying it
-REMEMBERED_VERSIONS = 256  # so that a wait for one of them fails, and does not hang
-MISSED_S = 10.0  # a run that has resumed may be about to publish the same weights again
+Purpose = Literal["models", "host", "fetch"]
 
 
-def _get_ready(service: Service, local: LocalVersion) -> None:
-    if local.folder is None:
-        floor.write(service.endpoint.state, local.version)
-    send_ahead(local)
+class WorkerRole(Outlet):
+    """An outlet with both ways to it: an inbox in this process, and the socket for others."""
+
+    def __init__(self, service: Service, inbox: Inbox, purpose: Purpose) -> None:
+        super().__init__(service, serves_folder=purpose == "host")
+        self.wants_changes, self.prepares_folders = purpose == "models", purpose != "fetch"
+        self.pin_watch = PinWatch(service)
+        self._inbox, self._server = inbox, AttachServer(self)
+
+    def tasks(self) -> list[Task]:
+        return [self.pin_watch.run]
+
+    def committed(self, local: LocalVersion) -> None:
+        super().committed(local)
+        send_ahead(local)
+
+    def applied(self, local: LocalVersion) -> None:
+        self._inbox.arrived(local, local.folder)
+        self._server.arrived(local)
+        super().applied(local)
+
+    def damaged(self) -> None:
+        self._inbox.withdraw()
+        super().damaged()
+
+    def answer(self, channel: Channel) -> None:
+        self._server.answer(channel)
 
 
-def _cause(service: Service) -> str:
-    """Of a wait that has come to nothing."""
-    status = service.reporter.status()
-    if status.last_error:
-        return status.last_error
-    cause = f"it has {status.peers} peers and step {status.step}"
-    if status.abandoned:
-        return f"{cause}, which the run has abandoned"
-    return cause if service.is_informed else f"{cause}, and is still trying to reach the swarm"
+class _SubscriberBase(NodeHandle):
+    """A node with a reader in its own process. Any thread may wait."""
 
-
-class _SubscriberBase(NodeHandle, Inbox):
-    """What both subscribers do. `_arrived` runs on the node's loop; any thread may wait."""
-
-    _keeps_changes = _prepares_folders = True
+    _purpose: Purpose = "models"
 
     def __init__(
         self,
@@ -75,110 +82,52 @@ class _SubscriberBase(NodeHandle, Inbox):
             open_worker_endpoint, state_dir, self._options, invite, publisher
         )
         self._join_timeout_s = join_timeout
-        Inbox.__init__(self)
-        self._used_elsewhere: Callable[[], set[bytes]] = set
-        self._on_withdrawn: Callable[[], None] = lambda: None
-        self._trail: list[Difference] = []
-        self._seen: deque[tuple[Order, str]] = deque(maxlen=REMEMBERED_VERSIONS)
+        self._inbox = Inbox(self._options.threads, self._served)
+
+    @property
+    def latest(self) -> Update | None:
+        """The newest version that is here, whether or not it has been handed out."""
+        return self._inbox.latest
 
     def poll(self) -> Update | None:
         """The newest version, if it has not been handed out yet. It never blocks."""
         self._running().check_running()
-        news = self._news()
-        return news and self._take(news)
+        return self._inbox.poll()
+
+    def report_engine(
+        self,
+        name: str,
+        state: Literal["starting", "loading", "serving", "asleep", "failed"],
+        serving: Update | None = None,
+        *,
+        verified: bool = False,
+        error: str | None = None,
+        pause_s: float = 0.0,
+    ) -> None:
+        """Show one of several engines in `status`. The node serves what the slowest does."""
+        order = serving.order if serving else None
+        self._tell(name, ReaderReport(name, order, verified, Spent(pause_s), state, error))
 
     def _start(self) -> NodeThread:
-        def prepare(service: Service) -> None:
-            service.store.keep_differences = self._keeps_changes
-            service.storage.before_announcing = partial(_get_ready, service)
-            service.storage.prepares_folders = self._prepares_folders
-            service.on_applied.append(self._arrived)
-            service.on_damaged = self._withdraw
-            self._pin_watch = PinWatch(service)
-            service.background.append(self._pin_watch.run)
+        def make_role(service: Service) -> WorkerRole:
+            self._role = WorkerRole(service, self._inbox, self._purpose)
+            return self._role
 
-        self._latest = self._taken = None  # a node that is opened again starts from its store
-        self._furthest = NO_ORDER
-        return NodeThread(self._open_endpoint(), self._options, prepare, self._join_timeout_s)
+        self._inbox = Inbox(self._options.threads, self._served)  # it starts from its store
+        return NodeThread(self._open_endpoint(), self._options, make_role, self._join_timeout_s)
 
-    def _arrived(self, local: LocalVersion) -> None:
-        """Differences are kept from the oldest version in use, for a model that skips some."""
-        trail = [*self._trail, local.difference][-MAX_TRAIL:] if local.difference else []
-        in_use = self._in_use() | self._used_elsewhere()
-        room_bytes = TRAIL_SHARE * local.layout.size_bytes
-        while len(trail) > 1 and (
-            trail[0].base not in in_use or sum(each.size_bytes for each in trail) > room_bytes
-        ):
-            del trail[0]
-        self._trail = trail
-        local.on_damage.append(partial(self._damaged, local.version))
-        self._latest = Update(local, trail, self, self._options.threads)
-        self._seen.append((local.version.order, self._latest.hash))
+    def _served(self, serving: Order | None, is_verified: bool, spent: Spent) -> None:
+        self._tell(None, ReaderReport(None, serving, is_verified, spent))
 
-    def _withdraw(self) -> None:
-        """Nothing is handed out until the repaired copy is."""
-        self._latest = self._taken = None
-        self._on_withdrawn()
-
-    def _damaged(self, version: Version) -> None:
-        def repair(service: Service) -> None:
-            if (local := service.store.applied) and local.version is version:
-                service.storage.rotted(local)
-
+    def _tell(self, reader: object, report: ReaderReport) -> None:
         if thread := self._thread:
-            thread.soon(repair)
-
-    def _served(
-        self, local: LocalVersion | None, is_verified: bool = False, spent: Spent = NOTHING_SPENT
-    ) -> None:
-        self._report(local.version if local else None, is_verified, (), spent)
-
-    def _report(
-        self,
-        version: Version | None,
-        is_verified: bool,
-        engines: Sequence[EngineStatus],
-        spent: Spent,
-    ) -> None:
-        self._served_hash = version.manifest.result if version else None
-        if thread := self._thread:
-            thread.soon(lambda service: service.serve(version, is_verified, engines, spent))
-
-    def _keep_changes(self, used_elsewhere: Callable[[], set[bytes]]) -> None:
-        """From now on, and also from the versions that other processes are using."""
-        self._used_elsewhere = used_elsewhere
-        self._running().service.store.keep_differences = True
+            thread.soon(lambda _: self._role.hear(reader, report))
 
     def _wait(self, wanted: Wanted, timeout_s: float | None) -> Future[Update]:
-        def ready(service: Service) -> Update | None:
-            latest = self._latest
-            if wanted.is_any_news:
-                return self._news()
-            if (
-                latest
-                and service.core
-                and (wanted.hash or service.is_informed)
-                and wanted.accepts(latest._local.version, service.core.history)
-            ):
-                return latest
-            return None
-
-        def is_missed(service: Service) -> bool:
-            return service.core is not None and wanted.is_missed(service.core.history, self._seen)
-
-        async def wait(service: Service) -> Update:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout_s):
-                    while not ready(service):
-                        await service.until(lambda: ready(service) or is_missed(service))
-                        if not await service.until(lambda: not is_missed(service), MISSED_S):
-                            raise NodeError(
-                                f"there is {wanted}, because a later one has replaced it; to take "
-                                "later versions too, wait for a step"
-                            )
-            if (update := ready(service)) is None:
-                raise TimeoutError(f"{wanted} within {timeout_s} s: {_cause(service)}")
-            return update
+        async def wait(_: Service) -> Update:
+            inbox = self._inbox
+            local = await self._role.find(wanted, timeout_s, lambda: inbox.news)
+            return inbox.latest or inbox.wrap(local, local.folder)
 
         return self._running().call(wait)
 
@@ -223,7 +172,7 @@ class Subscriber(_SubscriberBase):
         wanted = Wanted(step, max_lag, hash)
         while True:
             found = await asyncio.wrap_future(self._wait(wanted, timeout))
-            if update := self._take(found, not wanted.is_any_news):
+            if update := self._inbox.take(found, not wanted.is_any_news):
                 return update
 
 
@@ -263,5 +212,16 @@ class BlockingSubscriber(_SubscriberBase):
         """As `Subscriber.wait`."""
         wanted = Wanted(step, max_lag, hash)
         while True:
-            if update := self._take(self._wait(wanted, timeout).result(), not wanted.is_any_news):
+            if update := self._inbox.take(
+                self._wait(wanted, timeout).result(), not wanted.is_any_news
+            ):
                 return update
+
+
+class HostNode(BlockingSubscriber):
+    """What `pulsecast node` runs: a subscriber for engines, and for the processes that attach.
+
+    While it has neither, it counts as serving its `current` folder.
+    """
+
+    _purpose: Purpose = "host"

@@ -6,41 +6,38 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pulsecast.codec.errors import CheckpointError
-from pulsecast.codec.model.arrays import to_numpy
+from pulsecast.codec.files.checkpoint import CheckpointWriter
+from pulsecast.codec.model.arrays import to_numpy, to_torch
 from pulsecast.codec.model.dtypes import DTYPES
-from pulsecast.node.store.local import Difference, LocalVersion
-from pulsecast.node.subscribe.cursor import Cursor
-from pulsecast.node.tensors import adapters, modules
-from pulsecast.node.tensors.write import fitting
-from pulsecast.node.tensors.write.binding import Binding
+from pulsecast.codec.model.layout import TensorSpec
+from pulsecast.node.options import PathLike
+from pulsecast.node.store.folders import locked
+from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.subscribe.reading import ReaderState
+from pulsecast.node.tensors import adapters, modules, ties
+from pulsecast.node.tensors.write import fitting, verifying
+from pulsecast.node.tensors.write.binding import PlainPlacement
 from pulsecast.node.tensors.write.matching import Match, Only, checked_patterns
-from pulsecast.node.tensors.write.scattering import Delta, split
-from pulsecast.node.tensors.write.verifying import Verifier, WrongWeightsError
-from pulsecast.protocol.events import NOTHING_SPENT, Spent
+from pulsecast.node.tensors.write.placement import Placement
+from pulsecast.protocol.events import Spent
+from pulsecast.protocol.wire.records import Order
+
+if TYPE_CHECKING:
+    from pulsecast.node.tensors.write.engine_map import LearnedPlacement, Loader
 
 log = logging.getLogger("pulsecast")
-_bindings: "weakref.WeakKeyDictionary[Any, Binding]" = weakref.WeakKeyDictionary()
-_bindings_lock = threading.Lock()
-
-
-class Source(Protocol):
-    """What handed an update out. Any thread may call it."""
-
-    _verifier: Verifier
-    _cursor: Cursor
-    _served_hash: bytes | None
-
-    def _served(
-        self, local: LocalVersion | None, is_verified: bool = False, spent: Spent = NOTHING_SPENT
-    ) -> None: ...
+_placements: "weakref.WeakKeyDictionary[Any, PlainPlacement]" = weakref.WeakKeyDictionary()
+_placements_lock = threading.Lock()
 
 
 class Update:
@@ -50,24 +47,43 @@ class Update:
     """
 
     def __init__(
-        self,
-        local: LocalVersion,
-        trail: Sequence[Difference],
-        source: Source,
-        threads: int = 1,
+        self, local: LocalVersion, folder: Path | None, reader: ReaderState, threads: int
     ) -> None:
         manifest = local.version.manifest
         self.step: int = manifest.step
         self.hash: str = manifest.result.hex()
         self.epoch: int = manifest.epoch
         self.sequence: int = manifest.sequence
-        self.folder: Path | None = local.folder
-        self._local, self._trail, self._source = local, trail, source
-        self._threads, self._pause_s = threads, 0.0
+        self.order: Order = local.version.order
+        self.owed_weights: int = manifest.owed
+        self.folder = folder
+        self._local, self._reader, self._threads, self._pause_s = local, reader, threads, 0.0
         self._in_mappings: dict[tuple[int, int], Only] = {}  # by each one's identity and length
 
     def __repr__(self) -> str:
         return f"Update(step={self.step}, hash={self.hash[:12]!r})"
+
+    @cached_property
+    def specs(self) -> Mapping[str, TensorSpec]:
+        """The model's tensors, each with its `dtype` and `shape`; not those of side files."""
+        listing = self._local.listing
+        if not listing.side_tensors:
+            return MappingProxyType(listing.layout.tensors)
+        return {
+            n: spec for n, spec in listing.layout.tensors.items() if n not in listing.side_tensors
+        }
+
+    @property
+    def files(self) -> Mapping[str, bytes]:
+        """The files of its folder. Of a safetensors file there is only the header."""
+        return MappingProxyType(self._local.listing.contents)
+
+    @cached_property
+    def is_head_tied(self) -> bool | None:
+        """Whether its output head equals its embeddings; None unless it has both."""
+        local = self._local
+        pair = ties.head_and_embeddings(local.layout)
+        return pair and ties.are_equal(local, local.table, *pair)
 
     def apply_to(self, model: Any, only: str | Iterable[str] | None = None) -> None:
         """Make a torch module, or a mapping of tensors, this version, in place.
@@ -82,33 +98,26 @@ class Update:
         patterns = checked_patterns(only, local.layout)
         fitting.check(model, local.listing)
         active = adapters.active_names(modules.innermost(model)) if is_module else None
-        with _bindings_lock:
-            binding = _bindings.get(model) if is_module else None
-        if binding is None or not binding.is_current(local.layout, patterns, active):
-            binding = Binding(model, local.listing, patterns, active)
-        binding.check_ties(local.tensors)
+        placement = _placement_of(model) if is_module else None
+        if placement is None or not placement.suits(local.layout, patterns, active):
+            placement = PlainPlacement(model, local.listing, patterns, active)
+        placement.check_ties(local)
         if is_module:
-            with _bindings_lock:
-                _bindings[model] = binding
+            with _placements_lock:
+                _placements[model] = placement
         torch = sys.modules.get("torch")
         try:
             with torch.inference_mode() if torch else contextlib.nullcontext():
-                if strayed := binding.write(
-                    self._since(binding.holds), local.borrow, self._threads
-                ):
-                    log.warning(
-                        "something else has written to the model, in or beside %r; step %d has "
-                        "been written over that",
-                        *(min(strayed), self.step),
-                    )
-                binding.finish(local.table.version)
+                strayed = placement.write(local, self._threads)
         except BaseException:
-            self._source._served(None)
+            self.mark_failed()
             raise
+        if strayed:
+            text = "something else has written to the model's %r; step %d has replaced that"
+            log.warning(text, min(strayed), self.step)
         if not is_module:
             self._in_mappings[id(model), len(model)] = patterns
-        self._pause_s = time.monotonic() - started_at
-        self.mark_served()
+        self.mark_served(pause_s=time.monotonic() - started_at)
 
     def verify(self, model: Any, only: str | Iterable[str] | None = None) -> None:
         """Raise `WrongWeightsError`, naming the tensors, unless the model is exactly this version.
@@ -118,14 +127,12 @@ class Update:
         counts as served and verified. One that this was applied to and fails counts as neither,
         and the next `apply_to` loads it in full.
         """
-        local, binding, is_ours, applied = self._local, None, False, None
-        started_at = time.monotonic()
+        local, reader, started_at = self._local, self._reader, time.monotonic()
+        placement, is_ours, applied, known = None, False, None, reader.verified
         if modules.is_module(model):
-            model = modules.unwrap(model)
-            with _bindings_lock:
-                binding = _bindings.get(model)
-            if binding:
-                is_ours, applied = binding.holds == local.table.version, binding.only
+            if placement := _placement_of(model := modules.unwrap(model)):
+                mark, applied = placement.expected.mark, placement.only
+                is_ours = mark is not None and mark.version == local.table.version
         elif isinstance(model, Mapping) and (id(model), len(model)) in self._in_mappings:
             is_ours, applied = True, self._in_mappings[id(model), len(model)]
         patterns, optional = checked_patterns(only, local.layout), local.listing.side_tensors
@@ -133,19 +140,20 @@ class Update:
             fitting.check(model, local.listing)
             purpose: Any = "read" if patterns else "read all that is there"
             match = Match(model, local.layout, optional, patterns or applied, purpose)
-            given = local.table, self._since, local.tensors, self._threads
-            if wrong := self._source._verifier.differing(match, *given):
-                raise WrongWeightsError.of(self.step, wrong)
+            known = placement.expected if placement and is_ours else known
+            wrong, reader.verified = verifying.differing(match, local, known, self._threads)
+            if wrong:
+                raise verifying.WrongWeightsError.of(self.step, wrong)
         except CheckpointError:
             if is_ours:
-                self._source._served(None)
-                if binding:
-                    binding.holds = None
-            elif self._source._served_hash == local.table.version:
-                self._source._served(local, spent=Spent(self._pause_s))  # and no longer verified
+                self.mark_failed()
+                if placement:
+                    placement.forget()
+            elif reader.served == local.table.version:
+                reader.serve(local, spent=Spent(self._pause_s))  # and no longer verified
             raise
         if patterns in (None, applied):
-            self._source._served(local, True, Spent(self._pause_s, time.monotonic() - started_at))
+            reader.serve(local, True, Spent(self._pause_s, time.monotonic() - started_at))
 
     def changes(
         self, since: str | None = None
@@ -155,63 +163,100 @@ class Update:
         By default that is the last one that was marked as served. If there is none, if it is too
         old, or if another has been read since, every weight is listed.
         """
-        local, previous = self._local, self._source._cursor.begin(self._local)
-        for block, changes in self._since(bytes.fromhex(since) if since else previous).items():
-            dtype = DTYPES[block.dtype]
-            width, data = max(dtype.bits // 8, 1), local.fetch(block)
-            positions = np.arange(block.size_bytes // width)
-            if changes is not None:
-                lanes = np.concatenate([step.positions for step in changes])
+        local, previous = self._local, self._reader.begin(self._local)
+        previous = self._reader.marks.get(bytes.fromhex(since)) if since else previous
+        for index, steps in local.mark.since(previous).items():
+            block = local.layout.blocks[index]
+            dtype, data, first = DTYPES[block.dtype], local.fetch(block), 0
+            width = max(dtype.bits // 8, 1)
+            if steps is None:
+                positions = np.arange(block.size_bytes // width)
+            else:
+                lanes = np.concatenate([step.positions for step in steps], dtype=np.int64)
                 positions = np.unique(lanes // (width // dtype.lane_bytes))
-            for segment, inside, indices in split(block, positions, width):
-                values = data.view(f"u{width}")[positions[inside]].view(np.uint8)
-                yield (
-                    segment.name,
-                    indices,
-                    to_numpy(local.layout.tensors[segment.name]._replace(shape=(-1,)), values),
-                )
+            for name, start, size in block.spans:
+                own = positions[slice(*np.searchsorted(positions, (first, first + size // width)))]
+                if len(own):
+                    spec = local.layout.tensors[name]._replace(shape=(-1,))
+                    values = data.view(f"u{width}")[own].view(np.uint8)
+                    yield name, own + (start // width - first), to_numpy(spec, values)
+                first += size // width
 
     def weights(self) -> dict[str, NDArray[Any]]:
         """A copy of every tensor, as numpy arrays."""
         return dict(self.tensors())
 
-    def tensors(self) -> Iterator[tuple[str, NDArray[Any]]]:
-        """`weights`, one tensor at a time."""
-        self._source._cursor.begin(self._local)
-        for spec, data in self._local.tensors(self._local.layout.tensors):
-            yield spec.name, to_numpy(spec, data)
+    def tensors(
+        self, names: Iterable[str] | None = None, *, as_torch: bool = False
+    ) -> Iterator[tuple[str, Any]]:
+        """A copy of each of these tensors, or of all, one at a time."""
+        local, convert = self._local, to_torch if as_torch else to_numpy
+        self._reader.begin(local)
+        for spec, data in local.tensors(local.layout.tensors if names is None else names):
+            yield spec.name, convert(spec, data)
 
-    def mark_served(self) -> None:
-        """Tell the publisher that this worker now serves this version. `apply_to` calls it."""
-        self._source._cursor.served(self._local)
-        self._source._served(self._local, spent=Spent(self._pause_s))
+    def save(self, folder: PathLike) -> None:
+        """Write it as a checkpoint folder, whichever store the node has."""
+        with CheckpointWriter(Path(folder), self._local.listing) as files:
+            for block in self._local.layout.blocks:
+                files.write(block, self._local.fetch(block))
 
-    def _since(self, version_hash: bytes | None) -> Delta:
-        if version_hash == self._local.table.version:
-            return {}
-        delta: Delta = {}
-        for difference in reversed(self._trail):
-            for block, changes in difference.blocks.items():
-                later = delta.get(block, [])
-                delta[block] = None if changes is None or later is None else changes + later
-            if difference.base == version_hash:
-                return delta
-        return dict.fromkeys(self._local.layout.blocks)
+    def check_folder(self) -> None:
+        """Read all of `folder`. If it is damaged this raises, and the node repairs it."""
+        self._local.check_folder()
 
+    def keeping_folder(self) -> contextlib.AbstractContextManager[None]:
+        """Within this, the node does not delete `folder`."""
+        return locked(self.folder) if self.folder else contextlib.nullcontext()
 
-def versions_in_models() -> list[bytes | None]:
-    """The version hash of each module in this process that an update has been applied to."""
-    with _bindings_lock:
-        return [binding.holds for binding in _bindings.values()]
+    def learn_placement(self, model: Any, load: "Loader") -> "LearnedPlacement":
+        """Load it by an engine's own loader, and learn where each tensor lands."""
+        from pulsecast.node.tensors.write.engine_map import LearnedPlacement
+
+        return LearnedPlacement(model, load, self._local)
+
+    def prepare(self, placement: Placement) -> None:
+        """Put its changes on the model's devices, on any thread, while the model computes."""
+        if placement.layout.hash == self._local.layout.hash:
+            placement.prepare(self._local)
+
+    def write(self, placement: Placement) -> set[str] | None:
+        """Bring a model to this version. Returns the tensors that something else had written to.
+
+        It does nothing, and returns None, if the tensors' shapes or addresses have changed.
+        """
+        if placement.layout.hash != self._local.layout.hash or not placement.is_current:
+            return None
+        return placement.write(self._local)
+
+    def mark_served(
+        self, *, verified: bool = False, pause_s: float | None = None, verification_s: float = 0.0
+    ) -> None:
+        """Tell the publisher that this worker now serves this version. `apply_to` calls it.
+
+        `pause_s` and `verification_s` go into the timeline.
+        """
+        self._pause_s = self._pause_s if pause_s is None else pause_s
+        self._reader.loaded(self._local)
+        self._reader.serve(self._local, verified, Spent(self._pause_s, verification_s))
+
+    def mark_failed(self) -> None:
+        """Tell the publisher that this worker serves no version, as after a load that broke off."""
+        self._reader.serve(None)
 
 
 def send_ahead(local: LocalVersion) -> None:
     """Put a version's changes on the devices of models that will want them, before the pause."""
-    with _bindings_lock:
-        bindings = list(_bindings.values())
-    for binding in bindings:
-        if local.difference and binding.holds == local.difference.base:
+    with _placements_lock:
+        placements = list(_placements.values())
+    for placement in placements:
+        if placement.has_devices and local.mark.follows(placement.expected.mark):
             try:
-                binding.send_ahead(local.difference.blocks)
+                placement.prepare(local)
             except RuntimeError as error:  # such as a full device; `apply_to` will try again
                 log.debug("cannot send changes ahead: %s", error)
+
+
+def _placement_of(module: Any) -> PlainPlacement | None:
+    with _placements_lock:
+        return _placements.get(module)

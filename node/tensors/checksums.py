@@ -68,11 +68,6 @@ def of_tensors(tensors: Mapping[Key, Tensor], threads: int = 1) -> dict[Key, int
     return found
 
 
-def differing(tensors: Mapping[Key, Tensor], expected: Mapping[Key, int]) -> list[Key]:
-    found = of_tensors(tensors)
-    return [key for key in tensors if found[key] != expected[key]]
-
-
 def _on_host(tensor: Tensor) -> int:
     fresh = (
         tensor if tensor.is_direct else Tensor(tensor.spec.name, tensor.array)

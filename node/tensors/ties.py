@@ -32,5 +32,5 @@ def are_equal(weights: Weights, table: BlockTable, one: str, other: str) -> bool
         return all(
             map(np.array_equal, *(parts_of(weights, n, 0, size_bytes) for n in (one, other)))
         )
-    first, second = ([h for b, h in named if b.segments[0].name == n] for n in (one, other))
+    first, second = ([h for b, h in named if b.spans[0].name == n] for n in (one, other))
     return first == second

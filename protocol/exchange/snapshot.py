@@ -11,7 +11,7 @@ from pulsecast.protocol.context import ALL, Context, Neighbour
 from pulsecast.protocol.events import SnapshotOpened
 from pulsecast.protocol.exchange.download import Download
 from pulsecast.protocol.exchange.scheduler import Scheduler
-from pulsecast.protocol.wire.messages import Block, HaveBlocks
+from pulsecast.protocol.wire.messages import BlockFrame, HaveBlocks
 from pulsecast.protocol.wire.records import Order, Version
 
 MAX_UNCHECKED = 16  # blocks in memory; past this, asking pauses
@@ -27,7 +27,7 @@ class Snapshot:
         self.latest = anchor.order  # the latest version that a block is of
         self.senders: dict[int, Neighbour] = {}  # of blocks that are not checked yet
         self._scheduler = scheduler
-        self._early: list[Block] = []  # these came before the patches that can check them
+        self._early: list[BlockFrame] = []  # these came before the patches that can check them
         self._path: dict[bytes, Version] = {anchor.id: anchor}
         self._stored: tuple[Version, ...] = ()
         self._seen: dict[Neighbour, tuple[bool, bytes | None, int]] = {}
@@ -82,7 +82,7 @@ class Snapshot:
             self.update_offer(neighbour)
             self._scheduler.fill(neighbour)
 
-    def on_block(self, neighbour: Neighbour, message: Block) -> None:
+    def on_block(self, neighbour: Neighbour, message: BlockFrame) -> None:
         download, index = self.download, message.index
         if download is None or message.anchor != self.anchor.id or index >= download.count:
             return
@@ -123,7 +123,7 @@ class Snapshot:
         version = self._path.get(name or b"")
         return version is not None and version.manifest.layout == self.anchor.manifest.layout
 
-    def _check(self, block: Block) -> None:
+    def _check(self, block: BlockFrame) -> None:
         version = self._path.get(block.at)
         if version is None:  # the publisher has left that branch
             self.checked(block.index, False)

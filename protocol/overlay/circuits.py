@@ -8,7 +8,7 @@ it served them itself. So only a node that is getting nothing keeps one, until t
 from collections.abc import Callable, Container
 
 from pulsecast.protocol.actions import DialThrough
-from pulsecast.protocol.address_book import AddressBook, Entry
+from pulsecast.protocol.address_book import AddressBook, KnownPeer
 from pulsecast.protocol.context import Context, Neighbour
 from pulsecast.protocol.history import History
 from pulsecast.protocol.wire.identity import PeerId
@@ -65,7 +65,7 @@ class Circuits:
             entry.call_wait_s = entry.call_at = 0.0
         return was_called and neighbour.dialled
 
-    def tick(self, is_applying: bool, dialling: Container[PeerId]) -> Entry | None:
+    def tick(self, is_applying: bool, dialling: Container[PeerId]) -> KnownPeer | None:
         """Returns a member to try by any means, if the node is starved and it is time to."""
         context, history = self.context, self._history
         neighbours = context.neighbours.values()
@@ -88,7 +88,7 @@ class Circuits:
         origin = [entry for entry in entries if entry.contact.peer == context.publisher]
         return context.rng.choice(context.rng.choice([origin, entries]) or entries)
 
-    def call(self, entry: Entry, may_relay: bool) -> None:
+    def call(self, entry: KnownPeer, may_relay: bool) -> None:
         self._calling.add(entry.contact.peer)
         self.context.actions.append(DialThrough(entry.contact.peer, entry.shared, may_relay))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from heapq import nsmallest
 
 from pulsecast.protocol.actions import Dial, Drop
-from pulsecast.protocol.address_book import NEARER_BY_S, AddressBook, Entry
+from pulsecast.protocol.address_book import NEARER_BY_S, AddressBook, KnownPeer
 from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.history import History
 from pulsecast.protocol.overlay.circuits import Circuits
@@ -331,12 +331,12 @@ class Membership:
             entry.retry_at = self.context.now + MAX_BACKOFF_S
             entry.was_left = True
 
-    def _candidates(self) -> list[Entry]:
+    def _candidates(self) -> list[KnownPeer]:
         now, dialling = self.context.now, self._dialling
         strangers = self._address_book.strangers()
         return [e for e in strangers if e.retry_at <= now and e.contact.peer not in dialling]
 
-    def _dial(self, entry: Entry, is_random: bool, may_relay: bool = False) -> None:
+    def _dial(self, entry: KnownPeer, is_random: bool, may_relay: bool = False) -> None:
         self._dialling[entry.contact.peer], entry.was_left = is_random, False
         if may_relay:
             self._circuits.call(entry, may_relay)
@@ -348,7 +348,7 @@ class Membership:
         self._states[neighbour].ping = (self._pings, self.context.now)
         self.context.send(neighbour, Ping(self._pings))
 
-    def _alike(self, to: Neighbour, entries: list[Entry]) -> list[Entry]:
+    def _alike(self, to: Neighbour, entries: list[KnownPeer]) -> list[KnownPeer]:
         """Those that may share its site. Most members meet the publisher, so it introduces them."""
         name = to.site.name if to.site else ""
         met = [e for e in entries if e.was_neighbour and e.rtt_s < NEVER and e.site == name]

@@ -11,7 +11,7 @@ from pulsecast.protocol.exchange.uploads import Uploads
 from pulsecast.protocol.fleet.reports import FleetReports
 from pulsecast.protocol.history import History
 from pulsecast.protocol.versions.follower import Follower
-from pulsecast.protocol.wire.messages import Block, HaveBlocks, WantBlock
+from pulsecast.protocol.wire.messages import BlockFrame, HaveBlocks, WantBlock
 
 
 class Blocks:
@@ -53,7 +53,7 @@ class Blocks:
         action = ServeBlock(neighbour.id, message, anchor if message.is_exact else None)
         self._uploads.add(neighbour, action)
 
-    def on_block(self, neighbour: Neighbour, message: Block) -> None:
+    def on_block(self, neighbour: Neighbour, message: BlockFrame) -> None:
         if self._follower.snapshot:
             self._follower.snapshot.on_block(neighbour, message)
             self._scheduler.fill(neighbour, may_steal=True)

@@ -40,14 +40,14 @@ class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
         return f"versions/{self.order[0]}.{self.order[1]}-{self.id.hex()[:16]}"
 
 
-class Index(msgspec.Struct, frozen=True):
+class MirrorIndex(msgspec.Struct, frozen=True):
     """Oldest first. An entry without a snapshot has a patch that follows the entry before it."""
 
     entries: Annotated[list[Entry], msgspec.Meta(min_length=1, max_length=MAX_ENTRIES)]
     blobs: list[tuple[Hash, Order]]  # each with the last version that names it
 
     @classmethod
-    def decode(cls, data: bytes, name: bytes) -> "Index":
+    def decode(cls, data: bytes, name: bytes) -> "MirrorIndex":
         try:
             if blake3(data).digest() == name:
                 return msgspec.msgpack.decode(data, type=cls)

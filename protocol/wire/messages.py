@@ -174,7 +174,7 @@ class WantBlock(Message, frozen=True):
     is_exact: bool = False  # a later version is of no use, so keep the anchor at hand
 
 
-class Block(Message, frozen=True):
+class BlockFrame(Message, frozen=True):
     priority = Priority.BLOCK
     anchor: Hash
     index: Index
@@ -262,7 +262,7 @@ class PassOn(Message, frozen=True):
     to: Text
 
 
-class Part(Message, frozen=True):
+class PiecePart(Message, frozen=True):
     """One of `count` consecutive runs of an encoded `Piece`. It never reaches the core."""
 
     priority = Priority.PIECE
@@ -310,8 +310,8 @@ class Reports(Message, frozen=True):
 
 KINDS: tuple[type[Message], ...] = (
     *(Hello, Refusal, Ping, Pong, WantPeers, Peers, Announce, WantManifests, Holdings, Have),
-    *(HaveBlocks, Want, Piece, WantBlock, Block, Cancel, Missing, WantBlob, BlobPart),
-    *(Ready, Reports, NextSegment, Site, Claim, Coming, Part, Partners, Reach, PassOn),
+    *(HaveBlocks, Want, Piece, WantBlock, BlockFrame, Cancel, Missing, WantBlob, BlobPart),
+    *(Ready, Reports, NextSegment, Site, Claim, Coming, PiecePart, Partners, Reach, PassOn),
 )
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 _DECODERS: list[msgspec.msgpack.Decoder[Any]] = [msgspec.msgpack.Decoder(kind) for kind in KINDS]
@@ -327,7 +327,7 @@ def encode(message: Message) -> bytearray:
 
 def encode_in_parts(message: Message) -> tuple[memoryview, ...]:
     """The same bytes as `encode` gives, with a large block's frame left where it is."""
-    if not isinstance(message, Block) or len(message.frame) < 1 << 16:
+    if not isinstance(message, BlockFrame) or len(message.frame) < 1 << 16:
         return (memoryview(encode(message)),)
     start = encode(msgspec.structs.replace(message, frame=b""))[:-2]
     return memoryview(start + _BIN_32 + len(message.frame).to_bytes(4, "big")), message.frame

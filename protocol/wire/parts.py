@@ -7,7 +7,7 @@ take four. Spread out, it takes two, and no piece is left crawling in on the slo
 from msgspec.structs import replace
 
 from pulsecast.protocol.errors import PeerError
-from pulsecast.protocol.wire.messages import Part
+from pulsecast.protocol.wire.messages import PiecePart
 
 # All but one carry bulk, and 16 such links fill 200 Mbit/s two round trips into slow start.
 WIDE_CONNECTIONS = 7
@@ -25,11 +25,11 @@ def count(size_bytes: int, connections: int) -> int:
     return max(min(connections, size_bytes // LEAST_BYTES), 1)
 
 
-def split(number: int, message: bytearray, connections: int) -> list[Part]:
+def split(number: int, message: bytearray, connections: int) -> list[PiecePart]:
     """`number` tells this message from the others on its link."""
     size, parts, view = len(message), count(len(message), connections), memoryview(message)
     return [
-        Part(number, index, parts, view[size * index // parts : size * (index + 1) // parts])
+        PiecePart(number, index, parts, view[size * index // parts : size * (index + 1) // parts])
         for index in range(parts)
     ]
 
@@ -38,10 +38,10 @@ class PieceJoiner:
     """Puts one link's parts back together, in whatever order they come."""
 
     def __init__(self) -> None:
-        self._waiting: dict[int, dict[int, Part]] = {}
+        self._waiting: dict[int, dict[int, PiecePart]] = {}
         self._size_bytes = 0
 
-    def add(self, part: Part) -> bytes | None:
+    def add(self, part: PiecePart) -> bytes | None:
         """Returns the message that it completes."""
         found = self._waiting.setdefault(part.number, {})
         first = next(iter(found.values()), part)

@@ -76,7 +76,7 @@ def test_a_tensors_name_stays_text(tmp_path, caplog):
         publisher.publish(WEIGHTS | odd).result()
         with pytest.raises(CodecError) as refusal:
             publisher.publish(WEIGHTS)
-        publisher._report_error(ODD_NAME, lambda: False)
+        publisher._running().soon(lambda service: service.reporter.error(ODD_NAME, lambda: False))
         assert publisher.status().last_error.isprintable()
     assert str(refusal.value).isprintable()
     assert "999" in caplog.text and all(r.getMessage().isprintable() for r in caplog.records)

@@ -1,10 +1,10 @@
 """`fetch`, and a rollback that holds."""
 
 import signal
-import time
 
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
-from tests.fleet import LOOPBACK, Process, error_line, run, until
+from pulsecast.node.tuning import Tuning
+from tests.fleet import LOOPBACK, Process, error_line, exported, pass_time, run
 from tests.models import Trainee, bits, files_of
 
 
@@ -68,17 +68,31 @@ def test_a_held_rollback_outlasts_checkpoints_and_a_restart(fleet):
     assert "is held" in run(*rollback, "--hold", bare).stdout
     fleet.holds(worker, 1)  # with its config
     fleet.train(4)
-    time.sleep(1.5)
     publisher.stop()
     fleet.train(5)
     publisher.start().until(lambda: publisher.log.count("watching") == 2)
-    time.sleep(1.5)
     assert "ROLLBACK" in run("status", "--dir", publisher.state).stdout
     assert "is held" in run(*rollback, fleet.run_dir / "step_0002").stdout
     fleet.holds(worker, 2)
     assert run(*rollback, "--release").returncode == 0
     fleet.holds(worker, 5)
-    assert "published step 4" not in publisher.log
+
+
+def test_a_watched_folder_is_passed_over_while_a_rollback_is_held(fleet):
+    state, tuning = fleet.root / "publisher", Tuning(settle_s=0)
+    with BlockingPublisher(state, listen=LOOPBACK, tuning=tuning) as publisher:
+        publisher._watch(fleet.run_dir)
+        for step in (1, 2):
+            fleet.train(step)
+            exported(state, step)
+        assert run("rollback", "--dir", state, "--hold").returncode == 0
+        for step in (3, 4):
+            fleet.train(step)
+            pass_time(20, publisher)
+            assert publisher.status().newest_step == 1
+        assert run("rollback", "--dir", state, "--release").returncode == 0
+        assert files_of(exported(state, 4)) == files_of(fleet.run_dir / "step_0004")
+        assert publisher.status().sequence == 4
 
 
 def test_a_trainers_own_versions_wait_while_a_rollback_is_held(tmp_path):
@@ -89,13 +103,12 @@ def test_a_trainers_own_versions_wait_while_a_rollback_is_held(tmp_path):
         BlockingSubscriber(publisher.invite, listen=LOOPBACK) as worker,
     ):
         for weights in steps[:2]:
-            worker.wait(publisher.publish(weights).step, timeout=30)
-        until(lambda: publisher.status().step == 1)
+            exported(tmp_path, worker.wait(publisher.publish(weights).step, timeout=30).step)
         assert run("rollback", "--dir", tmp_path, "--hold").returncode == 0
         waiting = [publisher.publish(steps[step], step) for step in (2, 3)]
         update = worker.wait(timeout=30)
         assert bits(update.weights()) == bits(steps[0])
-        assert update._local.listing.contents["tokenizer.json"] == b"{}"
+        assert update.files["tokenizer.json"] == b"{}"
         assert run("rollback", "--dir", tmp_path, "--release").returncode == 0
         assert [publication.step for publication in waiting] == [3, 3]
         assert bits(worker.wait(timeout=30).weights()) == bits(steps[3])

@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from pulsecast.node import BlockingPublisher
-from pulsecast.node.store.weights import locked
+from pulsecast.node.store.folders import locked
 from pulsecast.protocol.wire.invite import Invite
 from tests.fleet import LOOPBACK, error_line, run
 from tests.models import files_of

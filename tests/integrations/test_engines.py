@@ -11,13 +11,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from pulsecast.codec import hash_checkpoint, version_hash
-from pulsecast.integrations.vllm import WorkerExtension
+from pulsecast.codec import hash_checkpoint
+from pulsecast.integrations import PLUG_IN
 from tests.fleet import LOOPBACK, error_line, free_port, run, until
 from tests.models import save
 
 
-class Engine(WorkerExtension):
+class Engine:
     is_asked_for_adapters = False
 
     def __init__(self):
@@ -31,10 +31,8 @@ class Engine(WorkerExtension):
         self.weights = self.cached = self.label = "base"
         self.paused, self.adapters, self.paths, self.numbered = False, {}, {}, []
 
-    def reload_weights(self, weights_path=None, weights_iterator=None):
-        self.weights = (
-            hash_checkpoint(weights_path) if weights_path else version_hash(dict(weights_iterator))
-        )
+    def reload_weights(self, weights_path):
+        self.weights = hash_checkpoint(weights_path)
 
     def answer(self, route, body):
         self.awake.wait(60)
@@ -120,12 +118,10 @@ def get(port, route):
         return error.code, ""
 
 
-@pytest.mark.parametrize(
-    ("flag", "store"), [("--vllm", "disk"), ("--vllm", "memory"), ("--sglang", "disk")]
-)
-def test_an_engine_that_fails_or_restarts_ends_on_the_newest_version(fleet, engine, flag, store):
+@pytest.mark.parametrize("flag", ["--vllm", "--sglang"])
+def test_an_engine_that_fails_or_restarts_ends_on_the_newest_version(fleet, engine, flag):
     port, publisher = free_port(), fleet.publisher()
-    options = [flag, engine.url, "--store", store, "--pause-mode", "abort", "--http", port]
+    options = [flag, engine.url, "--pause-mode", "abort", "--http", port]
     node = fleet.worker("node", publisher.invite, *options)
 
     def serves(folder):
@@ -151,7 +147,13 @@ def test_an_engine_that_fails_or_restarts_ends_on_the_newest_version(fleet, engi
     engine.restart()
     serves(second)
     assert "pulsecast_served_step 2.0" in get(port, "/metrics")[1]
-    assert bool(list(node.state.rglob("*.safetensors"))) == (store == "disk")
+
+
+def test_a_server_that_can_only_reload_is_left_alone_by_a_node_with_no_folder(fleet, engine):
+    node = fleet.worker("node", fleet.publisher().invite, "--vllm", engine.url, "--store", "memory")
+    fleet.train(1)
+    node.until(lambda: "or give the node --store disk" in (node.status.last_error or ""))
+    assert (engine.weights, node.status.served_step) == ("base", None)
 
 
 def save_adapter(fleet, step):
@@ -355,7 +357,8 @@ def test_an_empty_answer_of_the_workers_is_no_success(fleet, engine, results):
         ready = {"is_ready": True, "config": {}, "is_touched": False}
         return {"results": results if method == "pulsecast_apply" else [ready]}
 
-    engine.answers["/server_info?config_format=json"] = lambda: {"vllm_env": {"VLLM_PULSECAST": 2}}
+    info = {"vllm_env": {"VLLM_PULSECAST": PLUG_IN}}
+    engine.answers["/server_info?config_format=json"] = lambda: info
     engine.answers["/collective_rpc"] = answer
     node = fleet.worker("node", fleet.publisher().invite, "--vllm", engine.url)
     fleet.train(1)

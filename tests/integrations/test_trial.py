@@ -96,14 +96,15 @@ def test_a_rank_that_fails_leaves_no_other_waiting():
             barrier.wait()
             return found
 
-        def write_all(_):
+        def write():
             if rank:
                 raise OSError("the node has stopped")
+            return set()
 
         engine, tensors = engine_of(share=share)
-        known = types.SimpleNamespace(leave_to_the_loader=lambda *_: None, write_all=write_all)
+        known = types.SimpleNamespace(leave_to_the_loader=lambda *_: None, forget=lambda: None)
         with pytest.raises((OSError, RuntimeError), match="the node has stopped"):
-            _prove(known, Trial(engine), engine, tensors, None)
+            _prove(known, Trial(engine), engine, tensors, write)
 
     with ThreadPoolExecutor(2) as pool:
         assert len(list(pool.map(prove, range(2)))) == 2

@@ -187,7 +187,7 @@ def test_equal_bytes_of_two_dtypes_are_each_served_as_their_own(relaid):
     weights = ArrayWeights({"a": data, "b": data.view("f2").copy()})
     held = ArrayWeights({"b": data.view("f2")}) if relaid else weights
     store = Store(None, Options())
-    encoder = Encoder(store, StateFolder(None, "worker"), 1, None)
+    encoder = Encoder(store, StateFolder(None, "worker"), Options(), None)
     listing = Listing.for_layout(held.layout, {})
     version = encoder.sign(encoder.encode(None, held, listing), listing, 0, (1, 1), 0)
     for index, block in enumerate(weights.layout.blocks):

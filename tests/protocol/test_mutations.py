@@ -79,13 +79,13 @@ def fuzz(monkeypatch, seed, victim=None):
         for each in deliver_too:
             deliver(end, each)
 
-    def dial(self, action, real=host.Host._dial):
+    def dial(self, action, real=host.SimHost._dial):
         if action.contact.peer in self.world.by_id:  # or else it has been made up
             real(self, action)
 
     with monkeypatch.context() as patch:
         patch.setattr(host.End, "deliver", alter)
-        patch.setattr(host.Host, "_dial", dial)
+        patch.setattr(host.SimHost, "_dial", dial)
         ways = {"overlap": seed // len(victims) % 2 == 1, "codec": ("small", "fast")[seed % 2]}
         simulate(load_scenario("geo-1000", SCENARIO | ways | {"seed": seed}))
     return reached
@@ -108,7 +108,7 @@ def without_range_check(self, neighbour, message, real=Snapshot.on_block):
     ("owner", "name", "bug", "victim"),
     [
         (records.Manifest, "has_piece", lambda self, i, _: i < self.pieces, messages.Piece),
-        (Snapshot, "on_block", without_range_check, messages.Block),
+        (Snapshot, "on_block", without_range_check, messages.BlockFrame),
     ],
     ids=["pieces are not checked", "a block's index is not checked"],
 )

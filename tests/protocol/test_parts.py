@@ -7,7 +7,7 @@ import pytest
 from pulsecast.node.net.framing import Chunker, Outbox, Reassembler
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.wire import messages, parts
-from pulsecast.protocol.wire.messages import Part, Piece, Ping, Priority
+from pulsecast.protocol.wire.messages import Piece, PiecePart, Ping, Priority
 
 
 def piece(size, index=0):
@@ -27,9 +27,9 @@ def test_parts_of_several_pieces_are_joined_in_any_order():
 @pytest.mark.parametrize(("index", "count"), [(0, 2), (2, 2), (1, 3), (0, 0)])
 def test_parts_that_do_not_fit_are_the_senders_fault(index, count):
     joiner = parts.PieceJoiner()
-    joiner.add(Part(7, 0, 2, memoryview(b"a")))
+    joiner.add(PiecePart(7, 0, 2, memoryview(b"a")))
     with pytest.raises(PeerError, match="do not fit"):
-        joiner.add(Part(7, index, count, memoryview(b"b")))
+        joiner.add(PiecePart(7, index, count, memoryview(b"b")))
 
 
 @pytest.mark.parametrize("size", [0, 1 << 20])
@@ -37,16 +37,16 @@ def test_parts_that_are_never_completed_are_forgotten_oldest_first(size):
     joiner, data = parts.PieceJoiner(), memoryview(bytes(size))
     count = parts.MAX_WAITING_BYTES // (size + parts.UPKEEP_BYTES) + 1
     for number in range(count):
-        joiner.add(Part(number, 0, 2, data))
-    assert joiner.add(Part(count - 1, 1, 2, memoryview(b"end"))) == bytes(size) + b"end"
-    assert joiner.add(Part(0, 1, 2, memoryview(b"end"))) is None
+        joiner.add(PiecePart(number, 0, 2, data))
+    assert joiner.add(PiecePart(count - 1, 1, 2, memoryview(b"end"))) == bytes(size) + b"end"
+    assert joiner.add(PiecePart(0, 1, 2, memoryview(b"end"))) is None
 
 
 def test_a_waiting_part_does_not_keep_the_message_that_it_came_in():
-    joiner, message = parts.PieceJoiner(), messages.encode(Part(7, 0, 2, memoryview(b"a")))
+    joiner, message = parts.PieceJoiner(), messages.encode(PiecePart(7, 0, 2, memoryview(b"a")))
     joiner.add(messages.decode(message))
     message.clear()  # which raises while any view of it is alive
-    assert joiner.add(Part(7, 1, 2, memoryview(b"b"))) == b"ab"
+    assert joiner.add(PiecePart(7, 1, 2, memoryview(b"b"))) == b"ab"
 
 
 def test_each_connection_takes_one_part_and_the_clear_one_only_control():

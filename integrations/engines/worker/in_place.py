@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -20,9 +20,7 @@ from pulsecast.integrations.engines.worker.trial import (
     together,
 )
 from pulsecast.node import NodeError, Update, attach
-from pulsecast.node.tensors.write.engine_map import EngineMap, Step, as_torch
-from pulsecast.node.tensors.write.scattering import Reader
-from pulsecast.protocol.events import Spent
+from pulsecast.node.tensors.write.engine_map import LearnedPlacement
 
 WAIT_S = 600.0  # for a version to reach this host, when an engine spans several
 NARROWINGS = 2  # of a map whose outputs are wrong, before it is given up
@@ -30,11 +28,6 @@ NARROWINGS = 2  # of a map whose outputs are wrong, before it is given up
 _LEARNED = re.compile(r"(weight|bias)$")
 
 log = logging.getLogger("pulsecast")
-
-
-class _Prepared(NamedTuple):
-    update: Update
-    step: Step | None  # None if it has to be loaded in full
 
 
 class InPlace:
@@ -47,16 +40,15 @@ class InPlace:
         self.state_dir, self._engine = state_dir, engine
         self._config = engine.config
         self._host = attach(state_dir, name=name)
-        if self._host._presence is None:
+        if not self._host.is_connected:
             self._host.close()
             raise NodeError(f"this user runs no `pulsecast node --dir {state_dir}` on this machine")
         # More than one, so that a wait for a version that is no longer wanted holds nothing up.
         self._helper = ThreadPoolExecutor(4, "pulsecast-prepare")
         self._label: str | None = None
-        self._map: EngineMap | None = None
-        self._holds: bytes | None = None
+        self._map: LearnedPlacement | None = None
         self._is_torn = False
-        self._next: tuple[dict[str, Any], Future[_Prepared]] | None = None
+        self._next: tuple[dict[str, Any], Future[Update]] | None = None
 
     def prepare(self, **wanted: Any) -> bool:
         """Start on the version that `wait` would give for these. Returns whether it is ready."""
@@ -79,97 +71,101 @@ class InPlace:
             self.prepare(**wanted)
             assert self._next
             future, self._next = self._next[1], None
-            update, step = future.result()
-        was_torn, self._is_torn, self._holds = found == LOADING or self._is_torn, True, None
+            update = future.result()
+        was_torn, self._is_torn = found == LOADING or self._is_torn, True
         is_as_left = found in (None, self._label) and not (was_torn or engine.is_touched)
         try:
             with torch.no_grad():
                 with together(engine):
-                    is_written = is_as_left and step is not None and self._write(update, step)
+                    is_written = is_as_left and self._write(update)
                 if not all(engine.share(is_written)):
                     self._load_in_full(update, was_torn)
         except BaseException:
-            self._host._served(None)
+            update.mark_failed()
             raise
         engine.is_touched = False
         assert self._map
-        self._is_torn, self._holds = False, update._local.table.version
-        self._label, is_verified = label(update), not (self._map.whole or self._map.unfilled)
+        self._is_torn = False
+        self._label, is_verified = label(update), not (self._map.unplaced or self._map.unfilled)
         pause_s = max(time.monotonic() - started_at - self._verification_s, 0.0)
-        self._host._served(update._local, is_verified, Spent(pause_s, self._verification_s))
+        update.mark_served(
+            verified=is_verified, pause_s=pause_s, verification_s=self._verification_s
+        )
         return is_verified
 
     def close(self) -> None:
         self._host.close()
         self._helper.shutdown()
 
-    def _prepare(self, wanted: dict[str, Any]) -> _Prepared:
+    def _prepare(self, wanted: dict[str, Any]) -> Update:
         update = self._host.wait(timeout=WAIT_S, **wanted)
         if wanted.get("step") not in (None, update.step):  # or ranks could take different ones
             raise NodeError(f"step {update.step} has replaced step {wanted['step']} on this host")
-        if reason := vetting.objection(update._local, None, self._config):
+        if reason := vetting.objection(update, None, self._config):
             raise NodeError(f"step {update.step} cannot be loaded: {reason}")
-        known = self._map
-        if known and self._holds and known.layout.hash == update._local.layout.hash:
-            delta = update._since(self._holds)
+        if known := self._map:
             try:
-                return _Prepared(update, known.prepare(delta))
+                update.prepare(known)
             except torch.cuda.OutOfMemoryError:  # whole tensors need no room on the device
-                return _Prepared(update, known.prepare(dict.fromkeys(delta)))
-        return _Prepared(update, None)
+                known.forget()
+        return update
 
-    def _write(self, update: Update, step: Step) -> bool:
+    def _write(self, update: Update) -> bool:
         """Returns False if a full load is needed after all."""
-        known = self._map
-        assert known
-        is_right = known.is_current and known.write(step, update._local.tensors)
-        written_at = time.monotonic()
-        wrong = known.differing() if is_right else ["the old values"]
-        self._verification_s = time.monotonic() - written_at
-        if wrong:
-            log.warning(
-                "something else has written to the model (see %s); loading step %d in full",
-                ", ".join(wrong[:3]),
-                update.step,
-            )
-        return not wrong
+        if (known := self._map) is None or (strayed := update.write(known)) is None:
+            return False
+        self._verification_s = known.checking_s
+        if strayed:
+            text = "something else has written to the model (see %s); loading step %d in full"
+            log.warning(text, ", ".join(sorted(strayed)[:3]), update.step)
+        return not strayed
 
     def _load_in_full(self, update: Update, was_torn: bool) -> None:
         """Learn the map, and prove it."""
-        engine, local, self._map = self._engine, update._local, None
-        names = local.layout.tensors.keys() - local.listing.side_tensors
-        trial = Trial(engine)
+        engine, self._map = self._engine, None
+        tensors, trial = partial(update.tensors, update.specs, as_torch=True), Trial(engine)
         with together(engine):
             # vLLM keeps the layers that a failed load had begun, and may finish them with its data.
             if was_torn:
-                engine.load(as_torch(local.tensors, names))
-            known = EngineMap(engine.model, engine.load, local.layout, names, local.tensors)
+                engine.load(tensors())
+            known = update.learn_placement(engine.model, engine.load)
             if lacking := next(filter(_LEARNED.search, known.unfilled), None):
                 raise UnfitError(f"step {update.step} does not fill the engine's {lacking!r}")
-        _prove(known, trial, engine, partial(as_torch, local.tensors, names), local.tensors)
+        _prove(known, trial, engine, tensors, partial(update.write, known))
         self._map = known
-        if known.whole:
+        if known.unplaced:
             log.warning(
                 "%d of %d tensors, such as %r, cannot be changed in place; those are reloaded "
                 "whole at each version, and cannot be verified",
-                *(len(known.whole), len(names), min(known.whole)),
+                *(len(known.unplaced), len(update.specs), min(known.unplaced)),
             )
 
 
 def _prove(
-    known: EngineMap, trial: Trial, engine: LiveModel, tensors: Callable[[], Tensors], read: Reader
+    known: LearnedPlacement,
+    trial: Trial,
+    engine: LiveModel,
+    tensors: Callable[[], Tensors],
+    write: Callable[[], object],
 ) -> None:
     """Narrow the map until writing by it gives the outputs that the loader gave.
 
     The engine holds the version before and afterwards.
     """
+
+    def write_all() -> None:
+        with together(engine):
+            known.forget()
+            if write() is None:  # the loader has moved the parameters
+                known.leave_to_the_loader()
+                engine.load(tensors())
+
     known.leave_to_the_loader(trial.test_loader(tensors))
     for attempt in range(NARROWINGS):
         if attempt:
             trial.alter(tensors)
         try:
-            with together(engine):
-                known.write_all(read)
+            write_all()
         except Exception as error:  # of any kind, or the ranks would go different ways
             log.warning("the loader wants every tensor (%r); it gets them from now on", error)
             with together(engine):  # to finish whatever that has begun
@@ -180,6 +176,5 @@ def _prove(
         log.warning("%r does not follow changes that are made in place", min(wrong))
         known.leave_to_the_loader(wrong)
     known.leave_to_the_loader()
-    with together(engine):
-        known.write_all(read)
+    write_all()
     trial.require_version()

@@ -23,6 +23,8 @@ TRIAL_TOKENS = 16
 _REFUSED_DIRECTLY = re.compile(r"direct reload: post-load processing replaced")
 _IMPORTED_AT = time.time()  # in a worker that has the plug-in, before it reads its weights
 
+workers: list[Any] = []  # of this process; a weight transfer engine is not told its own
+
 
 class VllmModel:
     """A `LiveModel`. Call it from the worker's own thread."""

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from vllm.distributed.weight_transfer import base
 
 from pulsecast.integrations.engines.worker.in_place import InPlace
-from pulsecast.integrations.engines.worker.vllm_model import VllmModel
-from pulsecast.integrations.vllm import workers
+from pulsecast.integrations.engines.worker.vllm_model import VllmModel, workers
 
 
 @dataclass

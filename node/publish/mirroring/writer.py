@@ -26,13 +26,10 @@ from pulsecast.node.store.local import LocalVersion
 from pulsecast.protocol import events
 from pulsecast.protocol.history import NO_ORDER, History
 from pulsecast.protocol.wire import catalogue
-from pulsecast.protocol.wire.catalogue import Entry, Index, Pointer
+from pulsecast.protocol.wire.catalogue import Entry, MirrorIndex, Pointer
 from pulsecast.protocol.wire.records import Order, Version, verify_head
 
-HEARTBEAT_S = 5.0  # so that workers which have only the mirror know that the publisher lives
-CHECK_S = 60.0
 RETRY_S = (0.5, 15.0)
-STALL_S = 20.0  # with no file written, after which a publisher that is closing gives up
 LOOK_S = 0.05
 
 log = logging.getLogger("pulsecast")
@@ -64,7 +61,7 @@ class MirrorWriter:
         self._has_pruned = self._is_untidy = False
         self._head_at = self._retry_at = self._check_at = 0.0
         self._failures = 0
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._tuning = asyncio.get_running_loop(), service.options.tuning
 
     @property
     def _history(self) -> History:
@@ -98,7 +95,7 @@ class MirrorWriter:
                 self._service.emit(events.Tick())
             if written != self._uploader.written_bytes:
                 written, moved_at = self._uploader.written_bytes, self._loop.time()
-            if self._loop.time() > moved_at + STALL_S:
+            if self._loop.time() > moved_at + self._tuning.mirror_stall_s:
                 break
             await self._service.until(lambda: False, LOOK_S)
         if not self._has_caught_up():
@@ -108,6 +105,9 @@ class MirrorWriter:
     def _has_caught_up(self) -> bool:
         goal = self._history.goal
         return goal is None or (bool(self.entries) and self.entries[-1].order >= goal.order)
+
+    def _is_head_due(self) -> bool:
+        return self._loop.time() > self._head_at + self._tuning.mirror_heartbeat_s
 
     def _is_at_rest(self) -> bool:
         is_tidy = not self._is_untidy and (self._sweeping is None or self._sweeping.done())
@@ -177,7 +177,7 @@ class MirrorWriter:
         elif is_due and pointer:
             lost = await apart(auditing.lost_file, self._place, self.entries, pointer.index)
         if is_due:
-            self._check_at = self._loop.time() + CHECK_S
+            self._check_at = self._loop.time() + self._tuning.mirror_check_s
         if lost:
             self._start_again(lost)
 
@@ -221,7 +221,7 @@ class MirrorWriter:
                 return False
             chain.append(Entry.of(version, has_patch=True, has_snapshot=False))
             self._signed[version.id] = version.signed_head
-            if self._loop.time() > self._head_at + HEARTBEAT_S:  # on a slow link, show progress
+            if self._is_head_due():  # on a slow link, show progress
                 await self._write_head()
                 chain = self._pending or self._whole
         return True
@@ -271,11 +271,11 @@ class MirrorWriter:
         is_newest = history.newest is not None and history.newest.id == entries[-1].id
         signed = history.signed_head if is_newest else self._signed[entries[-1].id]
         if last and entries == self.entries:
-            if signed != last.signed_head and self._loop.time() > self._head_at + HEARTBEAT_S:
+            if signed != last.signed_head and self._is_head_due():
                 await self._point_to(Pointer(signed, last.index))
             return
         blobs = {name: order for name, order in self._blobs.items() if order >= entries[0].order}
-        index = msgspec.msgpack.encode(Index(entries, [*blobs.items()]))
+        index = msgspec.msgpack.encode(MirrorIndex(entries, [*blobs.items()]))
         name = digest(index)
         self._indexes = [last.index, name] if last else [name]
         await apart(self._place.write, catalogue.index_path(name), index)

@@ -12,10 +12,10 @@ import msgspec
 from pulsecast.codec.model.table import digest
 from pulsecast.node.publish.sharded.agreement import Agreement
 from pulsecast.node.publish.sharded.plan import Plan, require_agreement
-from pulsecast.node.tensors.distributed.boxes import Box
+from pulsecast.node.tensors.distributed.chunks import Chunk
 from pulsecast.node.tensors.distributed.ranks import Ranks
 
-Sums: TypeAlias = dict[tuple[str, Box], int]
+Sums: TypeAlias = dict[tuple[str, Chunk], int]
 Digests: TypeAlias = dict[int, bytes]  # by the place of a set of ranks in `Plan.copies`
 
 
@@ -36,11 +36,11 @@ def require_alike(
             continue
         with agreement.sharing("compare", list[int]) as said:
             said.mine = [sums[part] for part in parts] if ranks.rank in holders else []
-        for place, (name, box) in enumerate(parts):
+        for place, (name, chunk) in enumerate(parts):
             found = {
                 r: f"values that sum to {said.all[r][place] % (1 << 64):016x}" for r in holders
             }
-            what = f"tensor {name!r}" + f" at {list(box.offsets)}" * (box.sizes != box.whole)
+            what = f"tensor {name!r}" + f" at {list(chunk.offsets)}" * (chunk.sizes != chunk.whole)
             advice = (
                 ". Copies must be equal. Give parts of one tensor as `Slice`s or DTensors, and "
                 "different tensors each their name in the whole model"

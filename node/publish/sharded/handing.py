@@ -16,12 +16,12 @@ from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import TensorSpec
 from pulsecast.codec.model.table import Bytes
 from pulsecast.codec.parallel import ordered_map
-from pulsecast.codec.patch.host_copy import Arena, HostCopy
+from pulsecast.codec.patch.host_copy import Arena, Draft, HostCopy
 from pulsecast.node.publish.sharded.copies import Sums
 from pulsecast.node.publish.sharded.owner import OwnedBlocks
-from pulsecast.node.publish.sharded.plan import Piece, Plan
+from pulsecast.node.publish.sharded.plan import Overlap, Plan
 from pulsecast.node.tensors import checksums
-from pulsecast.node.tensors.distributed.boxes import Box
+from pulsecast.node.tensors.distributed.chunks import Chunk
 from pulsecast.node.tensors.distributed.ranks import LostRankError, Ranks
 from pulsecast.node.tensors.distributed.shards import Shards
 from pulsecast.node.tensors.read.reading import TensorReader
@@ -35,7 +35,7 @@ class _Parcel(msgspec.Struct, array_like=True):
     block: int
     values: memoryview
     positions: memoryview | None = None
-    piece: Piece | None = None
+    piece: Overlap | None = None
 
 
 class _Batch(msgspec.Struct, array_like=True):
@@ -43,7 +43,7 @@ class _Batch(msgspec.Struct, array_like=True):
     is_last: bool
 
 
-class Handing:
+class RankHandover:
     """One rank's memory under one plan: its own blocks, and the pieces that it has sent.
 
     Use it on the trainer's thread.
@@ -51,7 +51,7 @@ class Handing:
 
     def __init__(self, ranks: Ranks, plan: Plan, threads: int) -> None:
         self.plan, self._ranks, self._threads = plan, ranks, threads
-        self._arena, self._sent = Arena(), dict[Piece, Bytes]()
+        self._arena, self._sent = Arena(), dict[Overlap, Bytes]()
         sizes = zip(plan.layout.blocks, plan.owners, strict=True)
         blocks = [self._arena.take(b.size_bytes * (owner == ranks.rank)) for b, owner in sizes]
         self._host, self._is_empty = HostCopy(plan.layout, blocks), True
@@ -62,7 +62,7 @@ class Handing:
         The checksums of gathered tensors are added to `sums`. An error of this rank's own is raised
         only once the others no longer need it.
         """
-        self._version = OwnedBlocks(self._host.view(), self.plan.owners, self._ranks.rank)
+        self._version = OwnedBlocks(Draft(self._host), self.plan.owners, self._ranks.rank)
         self._follows_last, self._errors = follows_last, list[Exception]()
         # Gathering is a collective too, so it cannot take turns with exchanges. It needs none,
         # since every owner has a gathered tensor itself.
@@ -83,16 +83,16 @@ class Handing:
 
     def _gathered(
         self, name: str, array: Any, sums: Sums
-    ) -> Iterator[tuple[tuple[str, Box], Tensor]]:
+    ) -> Iterator[tuple[tuple[str, Chunk], Tensor]]:
         shape, planned = tuple(array.shape), self.plan.layout.tensors.get(name)
         if planned is None or planned.shape != shape:
             raise CheckpointError(f"tensor {name!r} has another shape once it is gathered")
-        whole = {(name, Box(shape, (0,) * len(shape), shape)): Tensor(name, array)}
+        whole = {(name, Chunk(shape, (0,) * len(shape), shape)): Tensor(name, array)}
         sums |= checksums.of_tensors(whole)
         yield from whole.items()
 
-    def _parcels(self, parts: Iterable[tuple[tuple[str, Box], Tensor]]) -> Iterator[_Parcel]:
-        def jobs(key: tuple[str, Box], tensor: Tensor) -> list[tuple[TensorReader, Piece]]:
+    def _parcels(self, parts: Iterable[tuple[tuple[str, Chunk], Tensor]]) -> Iterator[_Parcel]:
+        def jobs(key: tuple[str, Chunk], tensor: Tensor) -> list[tuple[TensorReader, Overlap]]:
             if not (pieces := self.plan.pieces.get(key)):
                 return []
             dtype = self.plan.layout.tensors[key[0]].dtype
@@ -108,12 +108,12 @@ class Handing:
         except Exception as error:
             self._errors.append(error)
 
-    def _is_own_block(self, piece: Piece) -> bool:
+    def _is_own_block(self, piece: Overlap) -> bool:
         block = self.plan.layout.blocks[piece.block]
         is_whole = piece.length * DTYPES[block.dtype].lane_bytes == block.size_bytes
         return is_whole and self.plan.owners[piece.block] == self._ranks.rank
 
-    def _read(self, reader: TensorReader, piece: Piece) -> _Parcel | None:
+    def _read(self, reader: TensorReader, piece: Overlap) -> _Parcel | None:
         from pulsecast.codec.patch import changes
 
         dtype = DTYPES[self.plan.layout.blocks[piece.block].dtype]
@@ -130,10 +130,10 @@ class Handing:
         if not len(found.positions):
             return None
         found.write_to(sent)
-        if len(piece.box.sizes) == 1:  # one run, as rows are
-            positions = found.positions + (piece.box.offsets[0] + piece.start + piece.shift)
+        if piece.region.strides == (1,):  # one run, as rows are
+            positions = found.positions + (piece.region.offset + piece.start + piece.shift)
         else:
-            places = piece.box.places_of(np.add(found.positions, piece.start, dtype=np.int64))
+            places = piece.region.places_of(np.add(found.positions, piece.start, dtype=np.int64))
             positions = (places + piece.shift).astype(np.uint32)
         return _Parcel(piece.block, found.values.data.cast("B"), positions.data.cast("B"))
 
@@ -163,6 +163,6 @@ class Handing:
             self._version.add(parcel.block, np.frombuffer(parcel.positions or b"", "u4"), values)
             return
         data = self._host.blocks[parcel.block] if self._is_empty else view.read(block)
-        piece.box.put(data.view(values.dtype), piece.shift, piece.start, values)
+        piece.region.put(data.view(values.dtype), piece.shift, piece.start, values)
         if not self._is_empty:
             view.set(parcel.block, data)

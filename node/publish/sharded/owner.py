@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pulsecast.codec.model.table import Bytes
 from pulsecast.codec.parallel import for_each, ordered_map
 from pulsecast.codec.patch.differ import Coded, encode_in_place
-from pulsecast.codec.patch.host_copy import View
+from pulsecast.codec.patch.host_copy import Draft
 
 ANSWER_BYTES = 1 << 20  # of frames; an answer waits for no more than are ready
 
@@ -61,7 +61,7 @@ class Stop(Request):
 class OwnedBlocks:
     """One version of one rank's blocks. Any thread may use it once it has been handed over."""
 
-    def __init__(self, view: View, owners: Sequence[int], rank: int) -> None:
+    def __init__(self, view: Draft, owners: Sequence[int], rank: int) -> None:
         self.view = view
         self.indices = [index for index, owner in enumerate(owners) if owner == rank]
         self._locks = {index: threading.Lock() for index in self.indices}
@@ -71,7 +71,7 @@ class OwnedBlocks:
     def add(self, index: int, positions: NDArray[np.uint32], values: NDArray[Any]) -> None:
         self._waiting[index].append((positions, values))
 
-    def settled(self, index: int) -> View:
+    def settled(self, index: int) -> Draft:
         """The view, once it has all of that block's changes."""
         with self._locks[index]:
             if found := self._waiting.pop(index, None):

@@ -10,31 +10,32 @@ from numpy.typing import NDArray
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import BLOCK_BYTES, Layout
-from pulsecast.node.tensors.distributed.boxes import Box, tile
+from pulsecast.node.tensors.distributed.chunks import Chunk, tile
 from pulsecast.node.tensors.distributed.ranks import Ranks
 from pulsecast.node.tensors.distributed.shards import Holding
 from pulsecast.node.tensors.read.casting import Cast
+from pulsecast.node.tensors.regions import Region
 
 NEARLY_MOST = 0.5  # of the most that any rank holds of a block; among those, the least busy owns it
 
 
-class Piece(NamedTuple):
-    """The range of one box that lies in one block. All is counted in lanes."""
+class Overlap(NamedTuple):
+    """The range of one region that lies in one block. All is counted in lanes."""
 
     block: int
-    box: Box
-    start: int  # in the box
+    region: Region
+    start: int  # in the region
     length: int
     shift: int  # from a place in the tensor to the same in the block
 
 
 class _Part(NamedTuple):
-    """A box of a tensor, and the ranks that each have all of it."""
+    """A chunk of a tensor, and the ranks that each have all of it."""
 
-    given: Box
-    in_lanes: Box
+    given: Chunk
+    region: Region
     holders: list[int]
-    bounds: list[int]  # the range of the box in each of the tensor's blocks
+    bounds: list[int]  # the range of the chunk in each of the tensor's blocks
 
 
 class Plan:
@@ -53,8 +54,12 @@ class Plan:
         is_quantised = Cast.has_quantised(holding.spec for holding in firsts)
         self.layout = Layout(h.spec._replace(dtype=h.dtypes[is_quantised]) for h in firsts)
         self.owners: list[int] = []
-        self.pieces: dict[tuple[str, Box], list[Piece]] = defaultdict(list)  # that this rank reads
-        self.copies: dict[tuple[int, ...], list[tuple[str, Box]]] = defaultdict(list)  # by holders
+        self.pieces: dict[tuple[str, Chunk], list[Overlap]] = defaultdict(
+            list
+        )  # that this rank reads
+        self.copies: dict[tuple[int, ...], list[tuple[str, Chunk]]] = defaultdict(
+            list
+        )  # by holders
         self._cut({n: self._parts(n, held_by) for n, held_by in by_name.items()})
 
     def _check(self, name: str, held_by: dict[int, Holding]) -> None:
@@ -72,23 +77,25 @@ class Plan:
 
     def _parts(self, name: str, held_by: dict[int, Holding]) -> list[_Part]:
         size, dtype = self.layout.sizes[name], DTYPES[self.layout.tensors[name].dtype]
-        holders: dict[Box, list[int]] = defaultdict(list)
+        holders: dict[Chunk, list[int]] = defaultdict(list)
         for rank, holding in held_by.items():
-            for box in holding.boxes:
-                holders[box] += [] if rank in holders[box][-1:] else [rank]
-        for box, those in holders.items():
+            for chunk in holding.chunks:
+                holders[chunk] += [] if rank in holders[chunk][-1:] else [rank]
+        for chunk, those in holders.items():
             if len(those) > 1 and size:
-                self.copies[tuple(those)].append((name, box))
+                self.copies[tuple(those)].append((name, chunk))
         if size and not (holders and tile([*holders])):
             raise CheckpointError(
                 f"the parts of tensor {name!r} on {self._ranks.name([*held_by])} overlap, or leave "
                 "some of it out; check their offsets, and that the group has every rank"
             )
         edges = np.array([*range(0, size, BLOCK_BYTES), size], np.int64) // dtype.lane_bytes
-        boxes = {box: box.in_lanes(max(dtype.bits // 8 // dtype.lane_bytes, 1)) for box in holders}
+        chunks = {
+            chunk: chunk.region(max(dtype.bits // 8 // dtype.lane_bytes, 1)) for chunk in holders
+        }
         return [
-            _Part(box, lanes, holders[box], lanes.count_below(edges).tolist())
-            for box, lanes in boxes.items()
+            _Part(chunk, lanes, holders[chunk], lanes.count_below(edges).tolist())
+            for chunk, lanes in chunks.items()
             if size
         ]
 
@@ -97,7 +104,7 @@ class Plan:
         for index, block in enumerate(self.layout.blocks):
             width, offset, found = DTYPES[block.dtype].lane_bytes, 0, []
             held = np.zeros_like(loads)
-            for name, start, size in block.segments:
+            for name, start, size in block.spans:
                 for part in parts[name]:
                     first, last = part.bounds[start // BLOCK_BYTES : start // BLOCK_BYTES + 2]
                     if last > first:
@@ -112,7 +119,7 @@ class Plan:
                 if self._ranks.rank == (
                     owner if owner in holders else holders[index % len(holders)]
                 ):
-                    self.pieces[name, part.given].append(Piece(index, part.in_lanes, *where))
+                    self.pieces[name, part.given].append(Overlap(index, part.region, *where))
 
 
 def require_agreement(
@@ -132,5 +139,5 @@ def require_agreement(
 
 def _is_alias(held_by: dict[int, Holding]) -> bool:
     """A rank with no part of a tensor cannot tell, and a tie that only some ranks have is none."""
-    names = {holding.same_as for holding in held_by.values() if holding.boxes}
+    names = {holding.same_as for holding in held_by.values() if holding.chunks}
     return len(names) == 1 and None not in names

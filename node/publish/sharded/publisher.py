@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Collection
 from concurrent.futures import InvalidStateError, ThreadPoolExecutor
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import msgspec
 
@@ -25,7 +25,7 @@ from pulsecast.node.publish.producer import PublishedVersion
 from pulsecast.node.publish.publisher import BlockingPublisher, checked_step
 from pulsecast.node.publish.sharded import copies
 from pulsecast.node.publish.sharded.agreement import Agreement
-from pulsecast.node.publish.sharded.handing import Handing
+from pulsecast.node.publish.sharded.handing import RankHandover
 from pulsecast.node.publish.sharded.owner import Owner, Settle, Stop
 from pulsecast.node.publish.sharded.plan import Plan, require_agreement
 from pulsecast.node.publish.sharded.remote import SIGNER, OwnedWeights, Owners
@@ -38,10 +38,6 @@ from pulsecast.node.tensors.read.stillness import standing_still
 
 TIMEOUT_S = 300.0  # half of NCCL's own, so that this error comes first
 MAX_BEAT_S = 5.0
-WHOLE_ONLY = {
-    "transform": "transform the shards first, and give each as a `Slice`",
-    "budget": "publish less often",
-}
 
 
 class _Offer(msgspec.Struct, array_like=True):
@@ -60,10 +56,16 @@ class ShardedPublisher:
     a call within `timeout` seconds, the others raise `NodeError`.
     """
 
+    # The keywords of `Publisher` that need whole tensors, each with a way round.
+    UNSUPPORTED: ClassVar = {
+        "transform": "transform the shards first, and give each as a `Slice`",
+        "budget": "publish less often",
+    }
+
     def __init__(
         self, state_dir: PathLike, group: Any = None, *, timeout: float = TIMEOUT_S, **options: Any
     ) -> None:
-        for name, way_round in WHOLE_ONLY.items():
+        for name, way_round in self.UNSUPPORTED.items():
             if options.get(name) is not None:
                 raise NodeError(
                     f"a {name} needs whole tensors; {way_round}, or use a `Publisher` on one rank "
@@ -86,7 +88,7 @@ class ShardedPublisher:
         self._owner, self._count = Owner(self._threads), 0
         self._owners = Owners(Ranks(self._group, self._timeout_s), self._owner, self._settled)
         self._agreement, self._is_signer = Agreement(self._ranks), self._ranks.rank == SIGNER
-        self._handing: Handing | None = None
+        self._handing: RankHandover | None = None
         self._planned_for, self._follows_last = b"", False
         self._last: Publication | None = None
         self._broken: Exception | None = None  # once the signer and the owners cannot talk
@@ -118,8 +120,10 @@ class ShardedPublisher:
                 self._stopping.set()
                 self._background.join()
 
-        if self._is_signer and self._node._pipeline.is_held:  # or a version would wait for ever
-            self._node._pipeline.close()
+        if (
+            self._is_signer and self._node._role.pipeline.is_held
+        ):  # or a version would wait for ever
+            self._node._role.pipeline.close()
         try:
             self._on_signer("close", finish, None)
         except BaseException as error:
@@ -143,6 +147,11 @@ class ShardedPublisher:
         """An invite that leads through the first rank's node. Reading it is no collective."""
         self._running()
         return str(self._invite)
+
+    @property
+    def node(self) -> BlockingPublisher:
+        """On the first rank: the node itself, whose `status` and `wait_for` need no other rank."""
+        return self._node
 
     @property
     def addresses(self) -> list[str]:
@@ -213,7 +222,7 @@ class ShardedPublisher:
             with agreement.sharing("plan", list[Holding]) as said:
                 said.mine = shards.holdings
             plan = Plan(self._ranks, said.all)
-            self._handing, self._planned_for = Handing(self._ranks, plan, self._threads), held
+            self._handing, self._planned_for = RankHandover(self._ranks, plan, self._threads), held
         self._count += 1  # whether or not it succeeds, since a number is released only once
         plan, number, publication = self._handing.plan, self._count, Publication()
         self._pending = publication
@@ -255,7 +264,7 @@ class ShardedPublisher:
         except (NodeError, CodecError) as error:
             outcome = str(error)
             with contextlib.suppress(NodeError, CodecError):  # every rank raises it instead
-                self._node._pipeline.raise_failure()
+                self._node._role.pipeline.raise_failure()
         try:
             self._owners.tell_all(Settle(number, outcome))
             self._owners.beat()

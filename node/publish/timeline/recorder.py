@@ -46,7 +46,7 @@ class _Open:
         return peer in self.rows and self.rows[peer].finished
 
 
-class Recorder:
+class TimelineRecorder:
     """Use it on the node's loop."""
 
     def __init__(self, service: Service, state_dir: Path | None) -> None:

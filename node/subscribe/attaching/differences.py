@@ -11,8 +11,7 @@ import numpy as np
 
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Layout
-from pulsecast.node.store.local import Difference
-from pulsecast.node.tensors.write.scattering import Delta
+from pulsecast.codec.patch.change_log import Delta
 
 _ALIGNMENT_BYTES = 8
 _POPULATE_READ = 22  # Linux's MADV_POPULATE_READ, which Python does not name
@@ -20,14 +19,14 @@ _POPULATE_READ = 22  # Linux's MADV_POPULATE_READ, which Python does not name
 _Index = list[tuple[int, list[int] | None]]  # each block, and the count of changes in each step
 
 
-def share(difference: Difference, layout: Layout) -> BinaryIO:
+def share(delta: Delta) -> BinaryIO:
     """A sealed file: an index after its length, and then each step's three arrays."""
     index: _Index = [
-        (layout.block_index[block], steps and [len(step.positions) for step in steps])  # type: ignore[misc]
-        for block, steps in difference.blocks.items()
+        (block, None if steps is None else [len(step.positions) for step in steps])
+        for block, steps in delta.items()
     ]
     encoded = msgspec.msgpack.encode(index)
-    arrays = (a for steps in difference.blocks.values() for step in steps or () for a in step)
+    arrays = (a for steps in delta.values() for step in steps or () for a in step)
     flags = os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC
     file = os.fdopen(os.memfd_create("pulsecast-changes", flags), "wb")
     for part in (len(encoded).to_bytes(8, "little"), encoded, *arrays):
@@ -37,7 +36,7 @@ def share(difference: Difference, layout: Layout) -> BinaryIO:
     return file
 
 
-def mapped(descriptor: int, base: bytes, layout: Layout) -> Difference:
+def mapped(descriptor: int, layout: Layout) -> Delta:
     from pulsecast.codec.patch.changes import Changes
 
     # Writable in name, since the kernels are compiled for such arrays. No page is ever copied.
@@ -57,5 +56,5 @@ def mapped(descriptor: int, base: bytes, layout: Layout) -> Difference:
         block = layout.blocks[index]
         widths = 4, *[DTYPES[block.dtype].lane_bytes] * 2
         steps = [Changes(*(take(n * w).view(f"u{w}") for w in widths)) for n in counts or ()]
-        blocks[block] = None if counts is None else steps
-    return Difference(base, blocks)
+        blocks[index] = None if counts is None else steps
+    return blocks

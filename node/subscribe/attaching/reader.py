@@ -20,14 +20,16 @@ from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Block, Layout
 from pulsecast.codec.model.table import BlockTable, Bytes, digest
 from pulsecast.codec.parallel import usable_cores
+from pulsecast.codec.patch.change_log import ChangeLog, Mark
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.options import PathLike
+from pulsecast.node.runtime.sockets import Channel, connect
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.subscribe.attaching import differences, wire
 from pulsecast.node.subscribe.inbox import Inbox
 from pulsecast.node.subscribe.update import Update, send_ahead
 from pulsecast.node.subscribe.wanted import Wanted
-from pulsecast.protocol.events import NOTHING_SPENT, Spent
+from pulsecast.protocol.events import Spent
 from pulsecast.protocol.wire.records import Manifest, Order, Version
 
 RETRY_S = 0.1  # how soon a node that starts is found; a try costs microseconds
@@ -46,18 +48,19 @@ def attach(state_dir: PathLike, *, name: str | None = None) -> "Attachment":
     return Attachment(Path(state_dir).expanduser().absolute(), name or f"process {os.getpid()}")
 
 
-class Attachment(Inbox):
+class Attachment:
     """What `attach` returns. Use it with `with`, or call `close`. Any thread may use it.
 
     Its updates read whole tensors from the node, and raise `NodeError` if that has stopped.
     """
 
     def __init__(self, state_dir: Path, name: str) -> None:
-        super().__init__()
+        self._inbox = Inbox(usable_cores(), self._served)
+        self._last: LocalVersion | None = None  # the latest, which the log has been brought to
         self._state_dir, self._state, self._process = state_dir, wire.State(name), os.getpid()
         self._changed, self._is_closed = threading.Condition(), False
-        self._presence: wire.Channel | None = None
-        self._waiting: set[wire.Channel] = set()
+        self._presence: Channel | None = None
+        self._waiting: set[Channel] = set()
         self._listing = b"", Listing({})
         self._failure: NodeError | None = None
         with contextlib.suppress(OSError):  # so that from now on the node waits for this process
@@ -75,9 +78,20 @@ class Attachment(Inbox):
             while True:
                 yield self.wait()
 
+    @property
+    def latest(self) -> Update | None:
+        """The newest version that is here, whether or not it has been handed out."""
+        return self._inbox.latest
+
+    @property
+    def is_connected(self) -> bool:
+        """Whether the node is running, as far as this process has noticed."""
+        return self._presence is not None
+
     def close(self) -> None:
         with self._changed:
-            self._is_closed, self._latest = True, None
+            self._is_closed, self._last = True, None
+            self._inbox.withdraw()
             for channel in filter(None, (self._presence, *self._waiting)):
                 channel.hang_up()
             self._changed.notify_all()
@@ -85,8 +99,7 @@ class Attachment(Inbox):
     def poll(self) -> Update | None:
         """The newest version, if it has not been handed out yet. It never blocks."""
         self._check_running()
-        news = self._news()
-        return news and self._take(news)
+        return self._inbox.poll()
 
     def wait(
         self,
@@ -105,37 +118,28 @@ class Attachment(Inbox):
 
         while True:
             if wanted.is_any_news:
-                found = self._until(self._news, left_s())
+                found = self._until(lambda: self._inbox.news, left_s())
             else:
                 found = self._until(lambda: self._presence, left_s()) and self._ask(
                     wanted, left_s()
                 )
-            if found and (update := self._take(found, not wanted.is_any_news)):
+            if found and (update := self._inbox.take(found, not wanted.is_any_news)):
                 return update
             if found and wanted.hash:
                 raise NodeError(f"there is {wanted}, because a later one has been handed out")
             if left_s() == 0:
-                state = "has nothing newer" if self._latest else "has no version yet"
+                state = "has nothing newer" if self.latest else "has no version yet"
                 cause = f"the node {state}" if self._presence else "no `pulsecast node` is running"
                 raise TimeoutError(f"{wanted} within {timeout} s: {cause} in {self._state_dir}")
             time.sleep(RETRY_S)
 
-    def _take(self, found: Update, is_exact: bool = False) -> Update | None:
-        update = super()._take(found, is_exact)
-        self._tell()
-        return update
-
-    def _served(
-        self, local: LocalVersion | None, is_verified: bool = False, spent: Spent = NOTHING_SPENT
-    ) -> None:
-        self._served_hash = local.table.version if local else None
-        serving = local.version.order if local else None
+    def _served(self, serving: Order | None, is_verified: bool, spent: Spent) -> None:
         self._tell(serving=serving, is_verified=is_verified, **spent._asdict())
 
     def _tell(self, **news: Any) -> None:
         """Never waits. If the node is so far behind, it is told afresh on a new connection."""
         with self._changed:
-            self._state = msgspec.structs.replace(self._state, using=[*self._in_use()], **news)
+            self._state = msgspec.structs.replace(self._state, **news)
             if presence := self._presence:
                 try:
                     presence.send(self._state, flags=socket.MSG_DONTWAIT)
@@ -156,20 +160,8 @@ class Attachment(Inbox):
         self._check_running()
         return found()
 
-    def _connect(self) -> wire.Channel:
-        channel = wire.Channel(socket.socket(socket.AF_UNIX))
-        try:
-            channel.socket.connect(wire.address_of(self._state_dir))
-            user = os.geteuid()  # root may also attach to the node of the folder's owner
-            is_ours = channel.peer_user in (user, user or self._state_dir.stat().st_uid)
-        except PermissionError:
-            is_ours = False
-        if not is_ours:
-            raise NodeError(f"the node in {self._state_dir} is another user's; run both as one")
-        return channel
-
     def _introduce(self) -> None:
-        presence = self._connect()
+        presence = connect(self._state_dir)
         with self._changed:
             self._check_running()
             self._presence = presence
@@ -187,8 +179,8 @@ class Attachment(Inbox):
             raise
 
     @contextlib.contextmanager
-    def _interruptible(self) -> Iterator[wire.Channel]:
-        channel = self._connect()
+    def _interruptible(self) -> Iterator[Channel]:
+        channel = connect(self._state_dir)
         with self._changed:
             self._check_running()
             self._waiting.add(channel)
@@ -207,9 +199,9 @@ class Attachment(Inbox):
                 while True:
                     with self._interruptible() as channel:
                         serial = _call(channel, wire.Wait(after=serial), None)[0].serial
-                        self._arrived(self._open(channel))
+                        self._arrived(*self._open(channel, is_aside=False))
                     del channel
-            except (OSError, ClosedError, _RefusedError) as error:
+            except (OSError, ClosedError, _NodeRefusedError) as error:
                 log.debug("no word from the node: %r", error)
                 time.sleep(RETRY_S)
                 with contextlib.suppress(OSError):
@@ -219,17 +211,17 @@ class Attachment(Inbox):
                     self._failure = NodeError(f"cannot follow the node: {error}")
                     self._changed.notify_all()
 
-    def _arrived(self, update: Update) -> None:
+    def _arrived(self, local: LocalVersion, folder: Path | None) -> None:
         from pulsecast.codec.patch.frames import warm_up
 
-        local = update._local
         send_ahead(local)
         with self._changed:
-            if local.version.order >= self._furthest and not self._is_closed:
-                self._latest = update
+            is_first = self._last is None
+            if not self._is_closed:
+                self._last = local
+                self._inbox.arrived(local, folder)
                 self._changed.notify_all()
-        self._tell()  # a node that has restarted may only now know the version that is served
-        if not local.difference:
+        if is_first:
             warm_up({block.dtype for block in local.layout.blocks}, decodes=False)
 
     def _ask(self, wanted: Wanted, timeout_s: float | None) -> Update | None:
@@ -238,33 +230,41 @@ class Attachment(Inbox):
         patience_s = None if timeout_s is None else timeout_s + GRACE_S
 
         def has_come(order: Order) -> bool:
-            return self._latest is not None and self._latest._local.version.order >= order
+            return (latest := self.latest) is not None and latest.order >= order
 
         try:
             with self._interruptible() as channel:
                 order = _call(channel, request, patience_s)[0].order
                 self._until(partial(has_come, order), GRACE_S)
-                latest = self._latest
-                is_here = latest is not None and latest._local.version.order == order
-                return latest if is_here else self._open(channel)
-        except _RefusedError as error:
+                if (latest := self.latest) and latest.order == order:
+                    return latest
+                return self._inbox.wrap(*self._open(channel, is_aside=True))
+        except _NodeRefusedError as error:
             raise error.rebuilt() from None
         except OSError:
             return None
 
-    def _open(self, channel: wire.Channel) -> Update:
-        name, listing = self._listing
-        offer, descriptors = _call(channel, wire.Open([*self._in_use()], name), ANSWER_S)
+    def _open(self, channel: Channel, is_aside: bool) -> tuple[LocalVersion, Path | None]:
+        """The chosen version. Unless it is taken out of turn, its changes go into the log."""
+        (name, listing), base = self._listing, None if is_aside else self._last
+        request = wire.Open(base.table.version.hex() if base else None, name)
+        offer, descriptors = _call(channel, request, ANSWER_S)
         try:
-            if len(descriptors) != 1 + len(offer.bases):
+            if len(descriptors) != 1 + offer.has_changes:
                 raise OSError("this process has too many open files")
             table = BlockTable.decode(offer.table)
             buffer = mmap.mmap(descriptors[0], 0, access=mmap.ACCESS_READ)
-            pairs = zip(descriptors[1:], offer.bases, strict=True)
-            trail = [differences.mapped(*pair, table.layout) for pair in pairs]
+            delta = differences.mapped(descriptors[1], table.layout) if offer.has_changes else None
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
+        if base and delta is not None:
+            for index, steps in delta.items():
+                base.mark.log.add(index, steps, table.hashes[index])
+            mark = Mark(base.mark.log, table.version)
+        else:
+            known = self._inbox.marks.get(table.version) if is_aside else None
+            mark = known or Mark(ChangeLog(table.layout), table.version)
         if offer.contents is not None:
             self._listing = offer.listing, (listing := Listing(offer.contents))
         manifest = msgspec.msgpack.decode(offer.manifest, type=Manifest)
@@ -272,24 +272,22 @@ class Attachment(Inbox):
         version = Version(
             digest(offer.manifest), order, manifest, offer.manifest, offer.signed_head
         )
-        weights = _NodesWeights(table.layout, channel, buffer, partial(self._lost, version))
-        local = LocalVersion(version, table, listing, weights, None, trail[-1] if trail else None)
-        update = Update(local, trail, self, usable_cores())
-        update.folder = self._state_dir / offer.folder if offer.folder else None
-        return update
+        weights = _NodesWeights(table.layout, channel, buffer, partial(self._lost, order))
+        local = LocalVersion(version, table, listing, weights, None, mark)
+        return local, self._state_dir / offer.folder if offer.folder else None
 
-    def _lost(self, version: Version, is_damaged: bool) -> None:
+    def _lost(self, order: Order, is_damaged: bool) -> None:
         """So that the version is handed out again, once the node is back or has repaired it."""
         with self._changed:
-            if self._taken == version.order:
-                self._taken = None
-            if self._latest and self._latest._local.version is version:
-                self._latest = None
+            if self._inbox.taken == order:
+                self._inbox.taken = None
+            if self.latest and self.latest.order == order:
+                self._inbox.latest = None
                 for channel in () if is_damaged else self._waiting:  # to start afresh
                     channel.hang_up()
 
 
-class _RefusedError(Exception):
+class _NodeRefusedError(Exception):
     """The node has answered with an error."""
 
     def rebuilt(self) -> Exception:
@@ -298,7 +296,7 @@ class _RefusedError(Exception):
         return kinds.get(kind, NodeError)(text)
 
 
-def _call(channel: wire.Channel, request: Any, timeout_s: float | None) -> tuple[Any, list[int]]:
+def _call(channel: Channel, request: Any, timeout_s: float | None) -> tuple[Any, list[int]]:
     try:
         channel.send(request)
         if not channel.is_readable(timeout_s):
@@ -307,8 +305,8 @@ def _call(channel: wire.Channel, request: Any, timeout_s: float | None) -> tuple
     except BaseException:  # or the answer would be taken for that of the next request
         channel.hang_up()
         raise
-    if isinstance(answer, wire.Failed):
-        raise _RefusedError(answer.text, answer.kind)
+    if isinstance(answer, wire.Failure):
+        raise _NodeRefusedError(answer.text, answer.kind)
     return answer, descriptors
 
 
@@ -318,7 +316,7 @@ class _NodesWeights:
     def __init__(
         self,
         layout: Layout,
-        channel: wire.Channel,
+        channel: Channel,
         buffer: mmap.mmap,
         on_lost: Callable[[bool], None],
     ) -> None:
@@ -333,10 +331,10 @@ class _NodesWeights:
     def borrow(self, block: Block) -> Iterator[Bytes]:
         with self._lock:
             try:
-                _call(self._channel, wire.Read(self.layout.block_index[block]), ANSWER_S)
-            except (OSError, _RefusedError) as error:
-                self._on_lost(isinstance(error, _RefusedError))
-                if isinstance(error, _RefusedError):
+                _call(self._channel, wire.ReadBlock(self.layout.block_index[block]), ANSWER_S)
+            except (OSError, _NodeRefusedError) as error:
+                self._on_lost(isinstance(error, _NodeRefusedError))
+                if isinstance(error, _NodeRefusedError):
                     raise error.rebuilt() from None
                 raise NodeError("the node has stopped; wait for the next update") from None
             yield self._buffer[: block.size_bytes]

@@ -12,7 +12,7 @@ from pulsecast.codec.model.arrays import Tensor
 from pulsecast.codec.model.dtypes import BY_ARRAY_NAME, DTYPES
 from pulsecast.codec.model.layout import TensorSpec
 from pulsecast.node.tensors import modules
-from pulsecast.node.tensors.distributed.boxes import Box
+from pulsecast.node.tensors.distributed.chunks import Chunk
 from pulsecast.node.tensors.read.casting import Cast
 from pulsecast.node.tensors.read.saving import SavedModule
 
@@ -30,7 +30,7 @@ class Holding(msgspec.Struct, array_like=True, frozen=True):
 
     spec: TensorSpec  # of the whole, as it was given
     dtypes: tuple[str, str]  # as it is published: in a plain model, and in a quantised one
-    boxes: tuple[Box, ...]  # that are not empty
+    chunks: tuple[Chunk, ...]  # that are not empty
     peers: tuple[int, ...] = ()  # the ranks that must hold it too, by their global numbers
     same_as: str | None = None  # an earlier name for the same memory
     is_gathered: bool = False  # every rank will have all of it, once its turn comes
@@ -39,7 +39,7 @@ class Holding(msgspec.Struct, array_like=True, frozen=True):
 class _Placing(NamedTuple):
     """Where this rank's part of a DTensor lies."""
 
-    box: Box
+    chunk: Chunk
     peers: tuple[int, ...]
 
 
@@ -48,7 +48,7 @@ class Shards:
 
     def __init__(self, source: SavedModule | Any, cast: Cast | None) -> None:
         self.holdings: list[Holding] = []
-        self.parts: dict[tuple[str, Box], Tensor] = {}
+        self.parts: dict[tuple[str, Chunk], Tensor] = {}
         self.sources: dict[Any, Any] = {}  # all that is read; a part goes by its key in `parts`
         self.gathered: Callable[[], Iterable[tuple[str, Any]]] = tuple
         self._cast, self._names = cast, dict[Hashable, str]()
@@ -71,8 +71,11 @@ class Shards:
             self._add(name, tensor, may_be_tied=False)  # those that count as ties are gone
         for name, meta in shapes.items():
             dtype, shape = BY_ARRAY_NAME[str(meta.dtype).removeprefix("torch.")], tuple(meta.shape)
-            spec, box = TensorSpec(name, dtype.name, shape), Box(shape, (0,) * len(shape), shape)
-            self.holdings.append(Holding(spec, self._dtypes(spec), (box,), is_gathered=True))
+            spec, chunk = (
+                TensorSpec(name, dtype.name, shape),
+                Chunk(shape, (0,) * len(shape), shape),
+            )
+            self.holdings.append(Holding(spec, self._dtypes(spec), (chunk,), is_gathered=True))
         if shapes:
             self.gathered, read = lambda: saved.converted(direct), set(map(id, direct.values()))
             self.sources = {n: t for n, t in saved.sources.items() if id(t) not in read}
@@ -83,22 +86,22 @@ class Shards:
             local = value.to_local()
             key = id(value.device_mesh), value.placements, value.shape, local.shape
             placing = self._placings.get(key) or _placing(name, value, local)
-            box, peers = self._placings[key] = placing
-            found = [(local if box.volume else local.new_empty(box.sizes), box)]
+            chunk, peers = self._placings[key] = placing
+            found = [(local if chunk.volume else local.new_empty(chunk.sizes), chunk)]
         else:
             found = [*_parts_of(name, value)]
-        parts = [(Tensor(name, array), box) for array, box in found]
-        specs = {_whole_spec(tensor, box) for tensor, box in parts}
+        parts = [(Tensor(name, array), chunk) for array, chunk in found]
+        specs = {_whole_spec(tensor, chunk) for tensor, chunk in parts}
         if len(specs) != 1:
             raise CheckpointError(f"the slices of tensor {name!r} differ in dtype or whole shape")
-        (spec,), parts = specs, [(tensor, box) for tensor, box in parts if box.volume]
-        self.parts |= {(name, box): tensor for tensor, box in parts}
-        first = self._names.setdefault(tuple((t.place, box) for t, box in parts) or name, name)
-        boxes, same_as = (
-            tuple(box for _, box in parts),
+        (spec,), parts = specs, [(tensor, chunk) for tensor, chunk in parts if chunk.volume]
+        self.parts |= {(name, chunk): tensor for tensor, chunk in parts}
+        first = self._names.setdefault(tuple((t.place, chunk) for t, chunk in parts) or name, name)
+        chunks, same_as = (
+            tuple(chunk for _, chunk in parts),
             first if may_be_tied and first != name else None,
         )
-        self.holdings.append(Holding(spec, self._dtypes(spec), boxes, peers, same_as))
+        self.holdings.append(Holding(spec, self._dtypes(spec), chunks, peers, same_as))
 
     def _dtypes(self, spec: TensorSpec) -> tuple[str, str]:
         if self._cast is None:
@@ -106,7 +109,7 @@ class Shards:
         return self._cast.spec(spec, False).dtype, self._cast.spec(spec, True).dtype
 
 
-def _parts_of(name: str, value: Any) -> Iterator[tuple[Any, Box]]:
+def _parts_of(name: str, value: Any) -> Iterator[tuple[Any, Chunk]]:
     if hasattr(value, "local_shards"):
         shards = [(each.tensor, each.metadata.shard_offsets) for each in value.local_shards()]
         empty = sys.modules["torch"].empty((0,) * len(value.size()), dtype=value.dtype)
@@ -118,26 +121,28 @@ def _parts_of(name: str, value: Any) -> Iterator[tuple[Any, Box]]:
         yield from (_placed(name, each) for each in value)
     else:
         shape = tuple(getattr(value, "shape", ()))
-        yield value, Box(shape, (0,) * len(shape), shape)
+        yield value, Chunk(shape, (0,) * len(shape), shape)
 
 
-def _placed(name: str, part: Slice) -> tuple[Any, Box]:
+def _placed(name: str, part: Slice) -> tuple[Any, Chunk]:
     sizes = tuple(getattr(part.tensor, "shape", ()))
-    box = Box(tuple(map(int, part.shape)), tuple(map(int, part.offsets)), sizes)
-    fits = len({*map(len, box)}) == 1 and all(0 <= o <= w - s for w, o, s in zip(*box, strict=True))
-    if box.volume and not fits:
+    chunk = Chunk(tuple(map(int, part.shape)), tuple(map(int, part.offsets)), sizes)
+    fits = len({*map(len, chunk)}) == 1 and all(
+        0 <= o <= w - s for w, o, s in zip(*chunk, strict=True)
+    )
+    if chunk.volume and not fits:
         raise CheckpointError(
-            f"a slice of tensor {name!r} with the shape {sizes}, at {box.offsets}, does not lie "
-            f"within {box.whole}"
+            f"a slice of tensor {name!r} with the shape {sizes}, at {chunk.offsets}, does not lie "
+            f"within {chunk.whole}"
         )
-    return part.tensor, box
+    return part.tensor, chunk
 
 
 def _placing(name: str, tensor: Any, local: Any) -> _Placing:
     mesh, placements = tensor.device_mesh, tensor.placements
     peers, at_mesh = tuple(mesh.mesh.flatten().tolist()), mesh.get_coordinate()
     if at_mesh is None:  # as for another pipeline stage's tensor
-        nothing = Box(tuple(tensor.shape), (0,) * tensor.ndim, (0,) * max(tensor.ndim, 1))
+        nothing = Chunk(tuple(tensor.shape), (0,) * tensor.ndim, (0,) * max(tensor.ndim, 1))
         return _Placing(nothing, peers)
     for axis, placement in enumerate(placements):
         # FSDP over tensor parallelism is strided only in name: each rank has one run of rows.
@@ -152,12 +157,12 @@ def _placing(name: str, tensor: Any, local: Any) -> _Placing:
                 f"tensor {name!r} is placed as {placement!r}; redistribute it to Shard or "
                 "Replicate first"
             )
-    (chunk,) = tensor.__create_chunk_list__()
-    return _Placing(_placed(name, Slice(local, chunk.offsets, tensor.shape))[1], peers)
+    (own,) = tensor.__create_chunk_list__()
+    return _Placing(_placed(name, Slice(local, own.offsets, tensor.shape))[1], peers)
 
 
-def _whole_spec(tensor: Tensor, box: Box) -> TensorSpec:
-    shape = box.whole
+def _whole_spec(tensor: Tensor, chunk: Chunk) -> TensorSpec:
+    shape = chunk.whole
     if DTYPES[tensor.spec.dtype].bits == 4:  # torch counts pairs where safetensors counts values
         shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
     return TensorSpec(tensor.spec.name, tensor.spec.dtype, shape)

@@ -15,7 +15,7 @@ from pulsecast.codec.model.arrays import Tensor, find_ties, to_numpy
 from pulsecast.codec.model.layout import BLOCK_BYTES, SMALL_TENSOR_BYTES, Block, Layout, TensorSpec
 from pulsecast.codec.model.table import Bytes
 from pulsecast.codec.parallel import for_each
-from pulsecast.codec.patch.host_copy import Arena, HostCopy, View
+from pulsecast.codec.patch.host_copy import Arena, Draft, HostCopy, View
 from pulsecast.node.tensors import modules
 from pulsecast.node.tensors.read.casting import Cast
 from pulsecast.node.tensors.read.reading import TensorReader
@@ -38,7 +38,7 @@ class Capture:
     """
 
     def __init__(self, host: HostCopy | None, threads: int) -> None:
-        self._view, self._threads, self._arena = host.view() if host else None, threads, Arena()
+        self._view, self._threads, self._arena = Draft(host) if host else None, threads, Arena()
         self._specs: dict[str, TensorSpec] = {}
         self._copied: dict[str, Bytes] = {}
         self._groups: dict[int, Bytes] = {}  # blocks of small tensors, compared once they are full
@@ -65,7 +65,7 @@ class Capture:
         if view and layout.hash == view.layout.hash:
             for_each(lambda group: view.set(*group), self._groups.items(), self._threads)
             return view
-        return HostCopy(layout, [self._whole(block) for block in layout.blocks]).view()
+        return View(HostCopy(layout, [self._whole(block) for block in layout.blocks]))
 
     def _jobs(self, tensor: Tensor, cast: Cast | None) -> list[Callable[[], None]]:
         spec = tensor.spec
@@ -90,7 +90,7 @@ class Capture:
             target = np.empty(size, np.uint8) if is_small else self._arena.take(size)
             self._copied[spec.name] = target
             return [partial(reader.copy, at, target[at : at + BLOCK_BYTES]) for at in starts]
-        first, offset = view.host.places[spec.name]
+        first, offset = view.layout.places[spec.name]
         if size < SMALL_TENSOR_BYTES:
             if first not in self._groups:
                 self._groups[first] = np.empty(view.layout.blocks[first].size_bytes, np.uint8)
@@ -106,13 +106,13 @@ class Capture:
     def _whole(self, block: Block) -> Bytes:
         """A block of a version whose layout is not the host copy's."""
         view, parts = self._view, []
-        for name, start, size in block.segments:
+        for name, start, size in block.spans:
             if (copied := self._copied.get(name)) is not None:
                 if len(copied) >= SMALL_TENSOR_BYTES:
                     return copied[start : start + size]
                 parts.append(self._copied.pop(name))
             elif view and self._specs[name].size_bytes < SMALL_TENSOR_BYTES:
-                index, offset = view.host.places[name]
+                index, offset = view.layout.places[name]
                 parts.append(self._groups[index][offset : offset + size])
             elif view:
                 parts.append(view.read(block))

@@ -14,7 +14,7 @@ from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.codec.files.listing import INDEX_SUFFIX, Listing
 from pulsecast.codec.model.arrays import to_numpy
 from pulsecast.codec.model.dtypes import DTYPES
-from pulsecast.codec.model.layout import Block, Layout, Segment, TensorSpec
+from pulsecast.codec.model.layout import Block, Layout, Span, TensorSpec
 from pulsecast.codec.model.table import Bytes
 from pulsecast.node.errors import NodeError
 
@@ -121,11 +121,11 @@ class CastCheckpoint:
 
     def read(self, block: Block) -> Bytes:
         parts = []
-        for name, start, size in block.segments:
+        for name, start, size in block.spans:
             dtype = self._source.layout.tensors[name].dtype
             wide, narrow = DTYPES[dtype].bits, DTYPES[block.dtype].bits
-            segment = Segment(name, start * wide // narrow, size * wide // narrow)
-            data = self._source.read(Block(dtype, segment.size_bytes, (segment,)))
+            span = Span(name, start * wide // narrow, size * wide // narrow)
+            data = self._source.read(Block(dtype, span.size_bytes, (span,)))
             if dtype != block.dtype:
                 result = np.empty(size, np.uint8)
                 cast_into(result, block.dtype, TensorSpec(name, dtype, (-1,)), data)

@@ -55,7 +55,7 @@ class _ForeignReads(TorchFunctionMode):  # type: ignore[misc]
         return result
 
 
-class Recorder(TorchDispatchMode):  # type: ignore[misc]
+class LoadRecorder(TorchDispatchMode):  # type: ignore[misc]
     """Run one full load of `given(...)` in `watching`, on one thread, and ask for `findings`."""
 
     def __init__(self) -> None:

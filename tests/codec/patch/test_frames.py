@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pulsecast.codec.model.dtypes import DTYPES
-from pulsecast.codec.model.layout import BLOCK_BYTES, Block, Segment
+from pulsecast.codec.model.layout import BLOCK_BYTES, Block, Span
 from pulsecast.codec.model.table import digest
 from pulsecast.codec.patch import dense, frames
 from pulsecast.codec.patch.container import Index, Patch, PatchWriter
 from pulsecast.protocol.wire.messages import MAX_MESSAGE_BYTES, Priority
-from tests.fleet import sent
+from tests.fleet import sent, with_options
 
 METHODS = {
     "small": frames.encode_change,
@@ -47,7 +47,7 @@ def test_any_pair_of_blocks(dtype, size, kinds, share, seed):
     rng, width = np.random.default_rng(seed), DTYPES[dtype].lane_bytes
     old, other = (CONTENTS[kind](rng, size) for kind in kinds)
     new = np.where(np.repeat(rng.random(size // width, np.float32) < share, width), other, old)
-    block = Block(dtype, size, (Segment("w", 0, size),))
+    block = Block(dtype, size, (Span("w", 0, size),))
     for name, encode in METHODS.items():
         frame = encode(block, old, new, digest(new))
         assert len(frame) <= frames.HEADER_BYTES + BLOCK_BYTES < MAX_MESSAGE_BYTES[Priority.BLOCK]
@@ -60,12 +60,13 @@ def test_a_stored_frame_that_compression_made_larger_than_its_block_opens(dtype)
     frame = bytes([frames.Method.XOR_PLANES]) + digest(new)
     frame += dense.compress_planes(old ^ new, DTYPES[dtype])
     assert len(frame) > frames.HEADER_BYTES + BLOCK_BYTES
-    block = Block(dtype, BLOCK_BYTES, (Segment("w", 0, BLOCK_BYTES),))
+    block = Block(dtype, BLOCK_BYTES, (Span("w", 0, BLOCK_BYTES),))
     assert np.array_equal(frames.decode(through_a_patch(frame), block, old).data, new)
 
 
+@with_options(({"codec": "fast"}, {}))
 def test_blocks_that_do_not_compress_arrive_by_the_fast_method(pair):
-    pair[0]._producer._codec, rng = "fast", np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for _ in range(3):
         codes = rng.integers(0, 256, 2 * BLOCK_BYTES, np.uint8)
         assert np.array_equal(sent(pair, {"codes": codes}).weights()["codes"], codes)

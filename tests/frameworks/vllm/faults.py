@@ -6,7 +6,7 @@ import signal
 import torch
 
 from pulsecast.integrations.engines.worker import vllm_model
-from pulsecast.node.tensors.write.engine_map import EngineMap
+from pulsecast.node.tensors.write.engine_map import LearnedPlacement
 
 
 class Faults:
@@ -46,12 +46,12 @@ class Faults:
 
     def fault_kill_in_update(self, pid):
         """Kill that process, or with 0 this one, once the next changes have been written."""
-        real = EngineMap.write
+        real = LearnedPlacement.write
 
         def write(*arguments):
-            EngineMap.write = real
+            LearnedPlacement.write = real
             real(*arguments)
             os.kill(int(pid) or os.getpid(), signal.SIGKILL)
-            return False  # so that it goes on to a full load, which needs the node
+            return {"any"}  # so that it goes on to a full load, which needs the node
 
-        EngineMap.write = write
+        LearnedPlacement.write = write

@@ -1,5 +1,6 @@
 """Each kind of model, by each route, on vLLM as it is installed."""
 
+import socket
 import threading
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ import pytest
 
 from benchmarks.vllm_server import PLAIN
 from pulsecast.node.publish.timeline import records
+from pulsecast.node.runtime.sockets import address_of
 from tests.frameworks.vllm.policies import (
     WITHOUT_PLUG_IN,
     assert_answers_as,
@@ -19,8 +21,6 @@ from tests.frameworks.vllm.policies import (
     server_on,
     train,
 )
-
-EXTENSION = "--worker-extension-cls", "pulsecast.integrations.vllm.WorkerExtension"
 
 
 @pytest.mark.parametrize(
@@ -58,17 +58,17 @@ def test_weights_that_stay_plain_as_on_a_gpu_are_all_verified(fleet, publisher):
         assert stages["verification"] > 0
 
 
-def test_by_reloading_with_the_worker_extension(fleet, publisher):
-    model = policy("qwen3_moe", is_tied=True)
-    with server_on(model, fleet.root, "-tp", 2, *EXTENSION, **WITHOUT_PLUG_IN) as server:
-        for store in ("disk", "memory"):
-            node = fleet.worker(store, publisher.invite, "--vllm", server.url, "--store", store)
-            assert_follows(server, publisher, node, model, (0.02, 0.02))
-            assert node.status.verified_step is None
-            node.stop()
+def test_by_reloading_when_its_workers_cannot_attach(fleet, publisher):
+    model, state = policy("qwen3_moe", is_tied=True), fleet.root / "node"
+    state.mkdir()
+    with server_on(model, fleet.root, "-tp", 2) as server, socket.socket(socket.AF_UNIX) as taken:
+        taken.bind(address_of(state))  # so that the node cannot listen, as in another namespace
+        node = fleet.worker("node", publisher.invite, "--vllm", server.url)
+        assert_follows(server, publisher, node, model, (0.02, 0.02))
+        assert "cannot attach" in node.log and node.status.verified_step is None
 
 
-def test_by_reloading_every_replica_of_a_data_parallel_server(fleet, publisher):
+def test_every_replica_of_a_data_parallel_server(fleet, publisher):
     model = policy("llama", is_tied=True)
     options = "-dp", 2, "--api-server-count", 1, "--load-format", "dummy"
     with server_on(model, fleet.root, *options) as server:
@@ -76,7 +76,7 @@ def test_by_reloading_every_replica_of_a_data_parallel_server(fleet, publisher):
         assert_follows(server, publisher, node, model, (0.02, 0.02))
         for _ in range(6):  # they take turns
             assert_answers_as(server, model)
-        assert "data parallel" in node.log
+        assert node.status.verified_step is None  # vLLM gives only one replica's answers
 
 
 def test_by_its_own_reload_unless_that_would_be_wrong(fleet, publisher):

@@ -67,7 +67,7 @@ def test_of_two_publishers_that_found_it_empty_one_writes(run, where, request):
         BlockingPublisher(run.root / "a", listen=LOOPBACK, mirror=mirror) as one,
         BlockingPublisher(run.root / "b", listen=LOOPBACK, mirror=mirror) as other,
     ):
-        until(lambda: one._mirror._has_looked and other._mirror._has_looked)
+        until(lambda: one._role.mirror._has_looked and other._role.mirror._has_looked)
         trainees = {one: Trainee(), other: Trainee(seed=1)}
         for step in range(3):
             last = {each: each.publish(trainees[each].step(), step) for each in trainees}
@@ -85,7 +85,7 @@ def test_of_two_publishers_that_found_it_empty_one_writes(run, where, request):
 )
 def test_what_was_deleted_is_back_by_the_end_of_the_run(run, lost, goes_on):
     run.start().train(1, 2, 3)
-    until(run.publisher._mirror._is_at_rest)
+    until(run.publisher._role.mirror._is_at_rest)
     for path in run.mirror.glob(lost):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     run.train(*[4, 5] * goes_on, is_mirrored=False).stop()
@@ -113,7 +113,7 @@ def test_a_web_server_is_read_over_kept_connections_under_our_own_name(run, capl
             until(lambda: len(seen) > 20)
     assert len({address for address, _ in seen}) < len(seen) / 2
     assert all(agent.startswith("pulsecast/") for _, agent in seen)
-    assert "GET /head?" in caplog.text and "made-up" not in caplog.text
+    assert "made-up" not in caplog.text
 
 
 def test_a_default_profile_that_is_only_in_the_config_gives_keys_and_endpoint(

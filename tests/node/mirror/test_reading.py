@@ -2,14 +2,14 @@
 
 import contextlib
 import shutil
-import time
 from collections import Counter
 
 import pytest
 
 from pulsecast.node import NodeError, read_status
-from pulsecast.protocol.exchange import mirroring
-from tests.fleet import until
+from pulsecast.node.tuning import Tuning
+from pulsecast.protocol.settings import Settings
+from tests.fleet import pass_time, until
 from tests.node.mirror.servers import web_server
 
 
@@ -36,9 +36,8 @@ def test_a_worker_needs_no_peer_and_reads_each_file_once(run, store):
     )
 
 
-def test_a_worker_that_cannot_reach_the_publisher_keeps_up_and_knows_it_lives(run, monkeypatch):
-    monkeypatch.setattr("pulsecast.node.publish.mirroring.writer.HEARTBEAT_S", 0.1)
-    run.start(announce="/ip4/127.0.0.1/tcp/1").train(1)
+def test_a_worker_that_cannot_reach_the_publisher_keeps_up_and_knows_it_lives(run):
+    run.start(announce="/ip4/127.0.0.1/tcp/1", tuning=Tuning(mirror_heartbeat_s=0.1)).train(1)
     with run.worker() as worker:
         for step in (1, 2, 3):
             run.gives(worker, step)
@@ -47,7 +46,8 @@ def test_a_worker_that_cannot_reach_the_publisher_keeps_up_and_knows_it_lives(ru
         status = worker.status()
         assert (status.snapshots_applied, status.patches_applied, status.peers) == (1, 3, 0)
         assert (status.mirror.step, status.mirror.error, status.last_error) == (4, None, None)
-        time.sleep(4)
+        heard_at = worker._running().service.core.history.signed_at
+        until(lambda: worker._running().service.core.history.signed_at > heard_at)
         assert worker.status().heartbeat_age_s < 4
 
 
@@ -92,19 +92,18 @@ def test_a_stale_mirror_moves_nobody_back(run):
         run.gives(worker, 3)
     with run.worker(mirror=stale, **options) as worker:
         until(lambda: worker.status().mirror.step == 2)
-        time.sleep(1)
+        pass_time(30, worker)
         assert (worker.status().step, worker.status().mirror.lag) == (3, 1)
 
 
 @pytest.mark.parametrize("name", ["head", "indexes/*", "blobs/*", "manifest", "block.1", "patch.0"])
 @pytest.mark.parametrize("harm", [flip, lambda path: path.unlink()], ids=["flipped", "deleted"])
-def test_damage_is_named_and_gives_no_wrong_weight(run, name, harm, monkeypatch):
-    monkeypatch.setattr(mirroring, "DOUBT_S", 0.5)
+def test_damage_is_named_and_gives_no_wrong_weight(run, name, harm):
     run.start().train(1, 2).stop()
     sound = shutil.copytree(run.mirror, run.root / "sound")
     for path in run.files(name) or list(run.mirror.glob(name)):
         harm(path)
-    with run.worker() as worker:
+    with run.worker(tuning=Tuning(protocol=Settings(doubt_s=0.5))) as worker:
         until(lambda: "mirror" in (worker.status().last_error or ""), explain=worker.status)
         if name == "patch.0":
             run.gives(worker, 1)
@@ -121,14 +120,13 @@ def test_a_damaged_snapshot_is_got_round_by_an_earlier_one(run):
         run.gives(worker, 3)
 
 
-def test_with_both_ways_damaged_a_worker_settles_and_goes_on_once_one_heals(run, monkeypatch):
-    monkeypatch.setattr(mirroring, "DOUBT_S", 4.5)
+def test_with_both_ways_damaged_a_worker_settles_and_goes_on_once_one_heals(run):
     run.start(mirror_snapshot_every=2).train(1, 2, 3).stop()
     flip(block := run.files("block.0")[-1])
     flip(run.files("patch.0")[-1])
     with run.worker() as worker:
         run.gives(worker, 2)
-        time.sleep(12)
+        pass_time(40, worker)
         assert worker.status().snapshots_applied == 1
         flip(block)
         run.gives(worker, 3)
@@ -169,7 +167,8 @@ def test_a_failing_source_does_not_make_a_step_gone(run):
     with web_server(run.mirror) as server:
         server.trouble = lambda handler: handler.send_error(503) or True
         with run.worker(mirror=server.url, pin=2) as worker:
-            time.sleep(5)
+            until(lambda: worker.status().last_error)
+            pass_time(10, run.publisher, worker)
             assert worker.status().last_error.endswith("answered 503")
             server.trouble = lambda _: False
             run.gives(worker, 2)

@@ -8,7 +8,7 @@ import pytest
 
 from pulsecast.node import BlockingPublisher, NodeError
 from pulsecast.node.mirror.places import Folder, MirrorError
-from pulsecast.node.publish.mirroring import writer
+from pulsecast.node.tuning import Tuning
 from tests.fleet import until
 
 
@@ -34,7 +34,7 @@ def test_snapshots_come_again_and_what_is_kept_is_chosen(run, keep, first):
     run.start(mirror_keep=keep, mirror_snapshot_every=3)
     for step in range(1, 10):
         run.train(step)
-        until(run.publisher._mirror._is_at_rest)
+        until(run.publisher._role.mirror._is_at_rest)
     run.stop()
     assert steps_in(run) == [*range(first, 10)]
     assert len(run.files("manifest")) == 10 - first
@@ -72,9 +72,8 @@ def test_a_hanging_mirror_holds_nobody_and_catches_up(run, monkeypatch, kept_pat
 
 
 def test_closing_gives_up_on_a_mirror_that_hangs(run, monkeypatch, caplog):
-    monkeypatch.setattr(writer, "STALL_S", 0.3)
     monkeypatch.setattr(Folder, "write", lambda *_: time.sleep(20))
-    run.start().train(1, is_mirrored=False).stop()
+    run.start(tuning=Tuning(mirror_stall_s=0.3)).train(1, is_mirrored=False).stop()
     assert "does not answer; it catches up at the next start" in caplog.text
 
 
@@ -131,10 +130,9 @@ def test_a_snapshot_that_was_cut_short_is_resumed(run, monkeypatch):
     assert [path[-7:] for path in written if "block" in path] == ["block.2"]
 
 
-def test_a_mirror_that_is_emptied_is_written_again(run, monkeypatch):
-    monkeypatch.setattr(writer, "CHECK_S", 0.1)
-    run.start().train(1, 2)
-    until(run.publisher._mirror._is_at_rest)
+def test_a_mirror_that_is_emptied_is_written_again(run):
+    run.start(tuning=Tuning(mirror_check_s=0.1)).train(1, 2)
+    until(run.publisher._role.mirror._is_at_rest)
     run.mirror.rename(run.root / "gone")
     until(lambda: run.files("block.0"))
     run.train(3).stop()

@@ -15,8 +15,9 @@ from pulsecast.node.net import transport
 from pulsecast.node.net.lane import PREAMBLE
 from pulsecast.node.net.p2p import relay
 from pulsecast.node.publish import encoder
+from pulsecast.node.tuning import Tuning
 from pulsecast.protocol.wire import messages
-from tests.fleet import LOOPBACK, until
+from tests.fleet import LOOPBACK, until, with_options
 from tests.models import Trainee
 
 
@@ -65,8 +66,8 @@ def test_an_outsider_cannot_fill_memory_by_ignoring_its_window(pair):
     still_syncs(pair)
 
 
-def test_garbage_and_idle_sockets_on_the_port(pair, monkeypatch):
-    monkeypatch.setattr(transport, "OPENING_S", 600)  # so only their number can get them closed
+@with_options(({"tuning": Tuning(opening_s=600)}, {}))  # so only their number can get them closed
+def test_garbage_and_idle_sockets_on_the_port(pair):
     address = intruders.address_in(pair[0].invite)
     with contextlib.ExitStack() as sockets:
         oldest = sockets.enter_context(socket.create_connection(address[1:], timeout=30))
@@ -107,7 +108,7 @@ def test_a_peer_that_sends_a_wrong_block_is_dropped_and_the_rest_supply_it(
         data = np.zeros(liar.latest._local.layout.blocks[request.index].size_bytes, np.uint8)
         named = digest(data) if claim == "its own hash" else request.hash
         frame = memoryview(b"\0" + named + data.tobytes())
-        return messages.Block(request.anchor, request.index, request.anchor, frame)
+        return messages.BlockFrame(request.anchor, request.index, request.anchor, frame)
 
     monkeypatch.setattr(liar._thread.service.store, "serve_block", wrong_block)
     upload = publisher._thread.service.transport.upload

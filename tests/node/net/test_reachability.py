@@ -8,6 +8,7 @@ import pytest
 
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
 from pulsecast.node.net import handshaking, lane
+from pulsecast.node.tuning import Tuning
 from tests.fleet import LOOPBACK, until
 from tests.models import Trainee, bits
 
@@ -78,14 +79,13 @@ def test_a_rate_limit_is_not_exceeded(tmp_path, side):
     assert status.bytes_received / seconds < 550_000
 
 
-def test_a_long_full_path_gets_more_connections_and_the_same_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr(handshaking, "LONG_PATH_S", 0)
-    monkeypatch.setattr(handshaking, "FULL_PIPE_BYTES", 0)
+def test_a_long_full_path_gets_more_connections_and_the_same_weights(tmp_path):
+    far = {"listen": LOOPBACK, "tuning": Tuning(long_path_s=0, full_pipe_bytes=0)}
     trainee = Trainee(rows=2048, layers=8)
     with (
         # On a busy machine they could look far apart, and a link between sites has six at once.
-        BlockingPublisher(tmp_path, listen=LOOPBACK, site="one") as publisher,
-        BlockingSubscriber(publisher.invite, listen=LOOPBACK, site="one") as worker,
+        BlockingPublisher(tmp_path, site="one", **far) as publisher,
+        BlockingSubscriber(publisher.invite, site="one", **far) as worker,
     ):
         for node in (worker, publisher):
             until(lambda node=node: [n.connections for n in node.status().neighbours] == [4])

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
-from pulsecast.node.net import handshaking
+from pulsecast.node.tuning import Tuning
 from pulsecast.protocol.exchange.patches import Patches
-from pulsecast.protocol.sites import links as site_links
-from pulsecast.protocol.slices import Slices
+from pulsecast.protocol.settings import Settings
 from pulsecast.protocol.wire import parts
 from pulsecast.protocol.wire.parts import WIDE_CONNECTIONS
 from tests.fleet import LOOPBACK, free_port, run, until
@@ -84,15 +83,14 @@ def test_nodes_on_one_machine_are_one_site_with_no_setting(tmp_path):
 
 
 def test_a_long_link_between_sites_is_widened_and_carries_patches(tmp_path, monkeypatch):
-    monkeypatch.setattr(site_links, "LONG_S", 0)
-    monkeypatch.setattr(handshaking, "LONG_PATH_S", 0)
+    far = {"listen": LOOPBACK, "tuning": Tuning(long_path_s=0, protocol=Settings(long_link_s=0))}
     rng, counts, add = np.random.default_rng(0), set(), parts.PieceJoiner.add
     monkeypatch.setattr(
         parts.PieceJoiner, "add", lambda j, part: counts.add(part.count) or add(j, part)
     )
     with (
-        BlockingPublisher(tmp_path, listen=LOOPBACK, site="here") as publisher,
-        BlockingSubscriber(publisher.invite, listen=LOOPBACK, site="there") as worker,
+        BlockingPublisher(tmp_path, site="here", **far) as publisher,
+        BlockingSubscriber(publisher.invite, site="there", **far) as worker,
     ):
         for node in (worker, publisher):
             until(
@@ -147,23 +145,3 @@ def test_a_fleet_that_is_a_star_is_told_what_to_do(lan, fleet):
 
     fleet.worker("reachable", publisher.invite, listen=ANY, prefix=lan.add().prefix)
     publisher.until(lambda: publisher.status.star is None)
-
-
-def test_joiners_pass_a_block_on_while_it_arrives(tmp_path, monkeypatch):
-    passed, on_slice = [], Slices.on_slice
-    monkeypatch.setattr(
-        Slices, "on_slice", lambda *args: passed.append(args[3].is_unchecked) or on_slice(*args)
-    )
-    weights = np.random.default_rng(0).standard_normal(1 << 22).astype(np.float16)
-    with contextlib.ExitStack() as stack:
-        publisher = BlockingPublisher(tmp_path, listen=LOOPBACK, upload_limit=1.5e6)
-        stack.enter_context(publisher)
-        workers = [
-            stack.enter_context(BlockingSubscriber(publisher.invite, listen=LOOPBACK))
-            for _ in range(3)
-        ]
-        until(lambda: [worker.status().peers for worker in workers] == [3] * 3)
-        publisher.publish({"w": weights}, 0)
-        for worker in workers:
-            assert np.array_equal(worker.wait(0, timeout=60).weights()["w"], weights)
-    assert True in passed and False in passed

@@ -5,15 +5,15 @@ import pytest
 
 from pulsecast.codec import CodecError, version_hash
 from pulsecast.codec.model.arrays import ArrayWeights
-from pulsecast.codec.patch.budget import Trimmed
+from pulsecast.codec.patch.budget import BudgetedWeights
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, Budget
-from pulsecast.node.publish import pipeline
-from tests.fleet import LOOPBACK, run, until
+from pulsecast.node.tuning import Tuning
+from tests.fleet import LOOPBACK, pass_time, run, until
 from tests.models import Trainee
 
 
 def trimmed(old, new, count, **budget):
-    weights = Trimmed(ArrayWeights(old), ArrayWeights(new), Budget(share=1, **budget))
+    weights = BudgetedWeights(ArrayWeights(old), ArrayWeights(new), Budget(share=1, **budget))
     weights.allow(count)
     return np.concatenate([weights.read(b) for b in weights.layout.blocks]).view("f4").tolist()
 
@@ -28,13 +28,10 @@ def test_the_largest_go_first_and_patterns_exempt_or_favour_tensors():
 
 
 @pytest.mark.parametrize("budget", [Budget(size_bytes=3000), Budget(share=0.003)], ids=str)
-def test_it_holds_and_the_trainers_weights_arrive_once_training_stops(
-    tmp_path, budget, monkeypatch
-):
-    monkeypatch.setattr(pipeline, "STEP_RANGE_S", (60, 60))  # no paying off between these steps
-    trainee = Trainee()
+def test_it_holds_and_the_trainers_weights_arrive_once_training_stops(tmp_path, budget):
+    trainee, tuning = Trainee(), Tuning(step_range_s=(8, 8))  # no paying off between these steps
     with (
-        BlockingPublisher(tmp_path, listen=LOOPBACK, budget=budget) as publisher,
+        BlockingPublisher(tmp_path, listen=LOOPBACK, budget=budget, tuning=tuning) as publisher,
         BlockingSubscriber(publisher.invite, listen=LOOPBACK) as subscriber,
     ):
         publisher.publish(trainee.weights())
@@ -52,9 +49,9 @@ def test_it_holds_and_the_trainers_weights_arrive_once_training_stops(
                 assert 2400 < version.patch_bytes <= 3000
             assert subscriber.status().owed_weights == version.owed_weights > 0
             before = after
-        monkeypatch.setattr(pipeline, "STEP_RANGE_S", (0.01, 0.01))
-        publisher.publish(trainee.step(), 5)
-        until(lambda: subscriber.latest.hash == version_hash(trainee.weights()))
+        publisher.publish(trainee.step(), 5).result()
+        wanted = version_hash(trainee.weights())
+        until(lambda: pass_time(2, publisher, subscriber) or subscriber.latest.hash == wanted)
         assert (subscriber.latest.step, subscriber.status().owed_weights) == (5, 0)
 
 

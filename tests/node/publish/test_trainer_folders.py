@@ -22,6 +22,7 @@ from pulsecast.codec.model.arrays import ArrayWeights
 from pulsecast.codec.model.table import BlockTable
 from pulsecast.node import BlockingPublisher
 from pulsecast.node.publish import watcher
+from pulsecast.node.tuning import Tuning
 from tests.fleet import LOOPBACK, published, until
 from tests.models import Trainee, save
 
@@ -29,12 +30,14 @@ WEIGHTS = Trainee(rows=8).weights()
 OTHER = Trainee(rows=8, seed=1).weights()
 
 
+def watcher_of(folder, **waits):
+    return watcher.Watcher(folder, Tuning(settle_s=0, reopen_s=0, **waits))
+
+
 @pytest.fixture
-def watching(tmp_path, monkeypatch):
-    monkeypatch.setattr(watcher, "SETTLE_S", 0.0)
-    monkeypatch.setattr(watcher, "RETRY_S", 0.0)
+def watching(tmp_path):
     (tmp_path / "run").mkdir()
-    return watcher.Watcher(tmp_path / "run")
+    return watcher_of(tmp_path / "run")
 
 
 def hash_of(found):
@@ -178,20 +181,19 @@ def with_zeros(folder, first_share, last_share):
 @pytest.mark.parametrize(
     ("zeros", "last"), [((0, 1), None), ((0.7, 1), OTHER), ((0.3, 0.6), OTHER)]
 )
-def test_a_file_that_is_still_zeros_is_never_taken(watching, tmp_path, monkeypatch, zeros, last):
-    monkeypatch.setattr(watcher, "DOUBT_S", 0.0)
+def test_a_file_that_is_still_zeros_is_never_taken(tmp_path, zeros, last):
     fill = with_zeros(save(WEIGHTS, tmp_path / "run/step_1"), *zeros)
+    watching = watcher_of(tmp_path / "run", doubt_s=0)
     last = last and ArrayWeights(last)
     assert [watching.poll(last=last) for _ in range(3)] == [None] * 3
     fill()
     assert hash_of(until(lambda: watching.poll(last=last))) == version_hash(WEIGHTS)
 
 
-def test_zeros_with_nothing_to_compare_are_doubted_for_a_while(watching, tmp_path, monkeypatch):
+def test_zeros_with_nothing_to_compare_are_doubted_for_a_while(watching, tmp_path):
     with_zeros(save(WEIGHTS, tmp_path / "run/step_1"), 0.7, 1)
     assert [watching.poll() for _ in range(3)] == [None] * 3
-    monkeypatch.setattr(watcher, "DOUBT_S", 0.0)
-    assert until(watching.poll).step == 1
+    assert until(watcher_of(tmp_path / "run", doubt_s=0.2).poll).step == 1
 
 
 def test_zeros_that_are_meant_are_taken(watching, tmp_path):

@@ -7,15 +7,15 @@ import pytest
 
 from pulsecast.codec.files import writing
 from pulsecast.node.publish import watcher
+from pulsecast.node.tuning import Tuning
 from tests.fleet import until
 from tests.models import Trainee, save
 
 
 @pytest.fixture
-def watching(tmp_path, monkeypatch):
-    monkeypatch.setattr(watcher, "SETTLE_S", 0.0)
-    trainee = Trainee(rows=4)
-    return watcher.Watcher(tmp_path), lambda name: save(trainee.step(), tmp_path / name)
+def watching(tmp_path):
+    trainee, folder = Trainee(rows=4), watcher.Watcher(tmp_path, Tuning(settle_s=0))
+    return folder, lambda name: save(trainee.step(), tmp_path / name)
 
 
 def test_an_old_folder_counts_again_only_if_its_weights_are_rewritten(watching):
@@ -53,9 +53,9 @@ def test_rewriting_spoils_a_read_but_deleting_does_not(watching, name):
     assert is_intact()
 
 
-def test_prime_rls_mark_ends_the_wait_unless_it_is_from_an_earlier_save(tmp_path, monkeypatch):
-    monkeypatch.setattr(watcher, "SETTLE_S", 1000.0)
-    folder, path = watcher.Watcher(tmp_path), save(Trainee(rows=4).step(), tmp_path / "step_1")
+def test_prime_rls_mark_ends_the_wait_unless_it_is_from_an_earlier_save(tmp_path):
+    folder = watcher.Watcher(tmp_path, Tuning(settle_s=1000))
+    path = save(Trainee(rows=4).step(), tmp_path / "step_1")
     (path / "config.json").unlink()
     (path / "STABLE").touch()
     os.utime(path / "STABLE", (1, 1))

@@ -10,53 +10,37 @@ from safetensors.numpy import save_file
 from pulsecast.codec import PatchError, hash_checkpoint, version_hash
 from pulsecast.codec.patch import frames, gaps, host_copy
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
-from pulsecast.node.publish import choice, segmenter
+from pulsecast.node.publish import segmenter
 from pulsecast.node.store.store import Store
-from pulsecast.protocol.fleet import reports
-from pulsecast.protocol.wire import messages, records
-from tests.fleet import LOOPBACK, sent, until
+from pulsecast.node.tuning import Tuning
+from pulsecast.protocol.settings import Settings
+from pulsecast.protocol.wire import messages
+from tests.fleet import LOOPBACK, sent, until, with_options
 from tests.models import Trainee, bits, files_of
 
-CODECS = ["small", "fast"]
+# Pieces so small that the tests' patches go out in many segments.
+STREAMED = {"tuning": Tuning(piece_bytes=1024)}
+FAST = STREAMED | {"codec": "fast"}
 
 
-@pytest.fixture
-def swarm(tmp_path, request):
-    """A publisher and a worker, with the options that `with_options` gives for each."""
-    ours, theirs = getattr(request, "param", ({}, {}))
-    with (
-        BlockingPublisher(tmp_path / "p", listen=LOOPBACK, **ours) as publisher,
-        BlockingSubscriber(publisher.invite, tmp_path / "w", listen=LOOPBACK, **theirs) as worker,
-    ):
-        yield publisher, worker
-
-
-@pytest.fixture
-def streamed(monkeypatch):
-    """Pieces so small that the tests' patches go out in many segments."""
-    monkeypatch.setattr(records, "GOOD_PIECE_BYTES", 1024)
-    monkeypatch.setattr(records, "MIN_PIECE_BYTES", 1024)
-
-
-def with_options(*pairs):
-    return pytest.mark.parametrize("swarm", pairs, indirect=True, ids=str)
-
-
-each_codec = with_options(*(({"codec": codec}, {}) for codec in CODECS))
+def warmed_up():
+    for thread in threading.enumerate():
+        if thread.name == "pulsecast-warm-up":  # it decodes frames of its own
+            thread.join()
 
 
 def manifest_of(update):
     return update._local.version.manifest
 
 
-@each_codec
-def test_an_update_that_is_kept_gives_its_own_version_whatever_follows(swarm, streamed):
+@with_options((STREAMED | {"codec": "small"}, {}), (FAST, {}))
+def test_an_update_that_is_kept_gives_its_own_version_whatever_follows(pair):
     trainee, kept = Trainee(), []
     for rate in (0, 1e-5, 1e-5, 1e-1, 1e-5, *[2e-4] * 12):  # sparse, dense, and more than a model
         weights = trainee.step(rate)
-        kept.append((sent(swarm, weights), bits(weights)))
+        kept.append((sent(pair, weights), bits(weights)))
     del trainee.master["layers.0.bias"]
-    sent(swarm, trainee.step(), new_layout=True)
+    sent(pair, trainee.step(), new_layout=True)
     assert len({update._local.weights.host for update, _ in kept}) == 1
     assert any(manifest_of(update).stream for update, _ in kept)
     for update, expected in kept:
@@ -65,11 +49,11 @@ def test_an_update_that_is_kept_gives_its_own_version_whatever_follows(swarm, st
         assert bits(update.weights()) == bits(target) == expected
 
 
-@with_options(({"codec": "fast"}, {}), ({"codec": "fast"}, {"store": "disk"}))
-def test_a_patch_that_fails_half_way_leaves_the_old_version_whole(swarm, streamed, monkeypatch):
+@with_options((FAST, {}), (FAST, {"store": "disk"}))
+def test_a_patch_that_fails_half_way_leaves_the_old_version_whole(pair, monkeypatch):
     trainee, calls, real = Trainee(layers=8), [], gaps.decode
     before = bits(old := trainee.weights())
-    update = sent(swarm, old)
+    update = sent(pair, old)
 
     def goes_wrong(payload, block, dtype):
         found = real(payload, block, dtype)
@@ -79,20 +63,18 @@ def test_a_patch_that_fails_half_way_leaves_the_old_version_whole(swarm, streame
     with monkeypatch.context() as patch:
         patch.setattr(gaps, "decode", goes_wrong)
         patch.setattr(Store, "open_snapshot", lambda *_: (_ for _ in ()).throw(OSError("not yet")))
-        swarm[0].publish(trainee.step(1e-5))
-        until(lambda: "cannot be applied" in (swarm[1].status().last_error or ""))
-        assert swarm[1].latest is update
+        pair[0].publish(trainee.step(1e-5))
+        until(lambda: "cannot be applied" in (pair[1].status().last_error or ""))
+        assert pair[1].latest is update
         assert bits(update.weights()) == before
-    assert bits(sent(swarm, newest := trainee.step(1e-5)).weights()) == bits(newest)
+    assert bits(sent(pair, newest := trainee.step(1e-5)).weights()) == bits(newest)
     assert bits(update.weights()) == before
 
 
-@with_options(({"codec": "fast"}, {}), ({"codec": "fast", "store": "memory"}, {}))
-def test_a_version_that_is_given_up_after_its_first_segments_leaves_no_trace(
-    swarm, streamed, monkeypatch
-):
+@with_options((FAST, {}), (FAST | {"store": "memory"}, {}))
+def test_a_version_that_is_given_up_after_its_first_segments_leaves_no_trace(pair, monkeypatch):
     trainee, decoded = Trainee(layers=8), threading.Event()
-    update = sent(swarm, old := trainee.weights())
+    update = sent(pair, old := trainee.weights())
     real_decode, real_framed = Store.decode_ahead, segmenter.Segmenter.framed
     monkeypatch.setattr(Store, "decode_ahead", lambda *given: (real_decode(*given), decoded.set()))
 
@@ -104,19 +86,19 @@ def test_a_version_that_is_given_up_after_its_first_segments_leaves_no_trace(
 
     with monkeypatch.context() as patch, pytest.raises(PatchError):
         patch.setattr(segmenter.Segmenter, "framed", gives_up)
-        swarm[0].publish(Trainee(layers=8).step(1e-4)).result()
+        pair[0].publish(Trainee(layers=8).step(1e-4)).result()
     with pytest.raises(PatchError):  # it is raised once more, for a trainer that does not wait
-        swarm[0].publish(old)
-    assert swarm[1].latest is update
+        pair[0].publish(old)
+    assert pair[1].latest is update
     assert bits(update.weights()) == bits(old)
-    assert bits(sent(swarm, new := trainee.step(1e-5)).weights()) == bits(new)
-    assert (swarm[1].status().snapshots_applied, swarm[1].status().last_error) == (1, None)
+    assert bits(sent(pair, new := trainee.step(1e-5)).weights()) == bits(new)
+    assert (pair[1].status().snapshots_applied, pair[1].status().last_error) == (1, None)
 
 
-@with_options(({"codec": "fast", "store": "memory"}, {}))
-def test_blocks_that_are_served_while_they_change_are_never_torn(swarm, streamed):
+@with_options((FAST | {"store": "memory"}, {}))
+def test_blocks_that_are_served_while_they_change_are_never_torn(pair):
     trainee, stop, served, failures = Trainee(rows=4096), threading.Event(), set(), []
-    first = sent(swarm, trainee.weights())._local
+    first = sent(pair, trainee.weights())._local
 
     def serve(node):
         store = node._thread.service.store
@@ -130,11 +112,11 @@ def test_blocks_that_are_served_while_they_change_are_never_torn(swarm, streamed
         except Exception as error:
             failures.append(error)
 
-    threads = [threading.Thread(target=serve, args=[node]) for node in swarm]
+    threads = [threading.Thread(target=serve, args=[node]) for node in pair]
     for thread in threads:
         thread.start()
     for _ in range(12):
-        sent(swarm, trainee.step(1e-4))
+        sent(pair, trainee.step(1e-4))
     stop.set()
     for thread in threads:
         thread.join()
@@ -143,23 +125,21 @@ def test_blocks_that_are_served_while_they_change_are_never_torn(swarm, streamed
 
 
 @with_options(({}, {}), ({"store": "memory"}, {}))
-def test_neither_end_makes_a_second_copy_and_the_publisher_decodes_nothing(swarm, monkeypatch):
+def test_neither_end_makes_a_second_copy_and_the_publisher_decodes_nothing(pair, monkeypatch):
     trainee, made, decoded = Trainee(), [], []
     real_init, real_decode = host_copy.HostCopy.__init__, frames.decode
-    sent(swarm, trainee.weights())
-    swarm[1].close()
-    for thread in threading.enumerate():
-        if thread.name == "pulsecast-warm-up":  # it decodes a frame of its own
-            thread.join()
+    sent(pair, trainee.weights())
+    pair[1].close()
+    warmed_up()
     monkeypatch.setattr(host_copy.HostCopy, "__init__", lambda *a: made.append(1) or real_init(*a))
     monkeypatch.setattr(frames, "decode", lambda *a, **k: decoded.append(1) or real_decode(*a, **k))
     for _ in range(3):
-        version = swarm[0].publish(trainee.step(1e-5)).result()
-        until(lambda version=version: swarm[0].status().hash == version.hash)
+        version = pair[0].publish(trainee.step(1e-5)).result()
+        until(lambda version=version: pair[0].status().hash == version.hash)
     assert (made, decoded) == ([], [])
-    with BlockingSubscriber(swarm[0].invite, listen=LOOPBACK) as joiner:
+    with BlockingSubscriber(pair[0].invite, listen=LOOPBACK) as joiner:
         joiner.wait(timeout=30)
-        assert sent((swarm[0], joiner), new := trainee.step(1e-5)).hash == version_hash(new)
+        assert sent((pair[0], joiner), new := trainee.step(1e-5)).hash == version_hash(new)
     assert len(made) == 1
 
 
@@ -168,26 +148,27 @@ def test_a_worker_that_keeps_up_holds_only_the_last_changes(pair):
     for _ in range(5):
         (update := sent(pair, trainee.step(1e-5))).mark_served()
     gc.collect()
-    assert len(update._trail) == 1
-    assert [view() for view in update._local.weights.host._views if view()] == [
-        update._local.weights
-    ]
+    marks = [mark for ref in update._local.mark.log._marks if (mark := ref())]
+    assert len(marks) == 3  # its own two, and that of the version before
+    assert max(len(record.steps) for mark in marks for record in mark._records.values()) == 1
 
 
-@pytest.mark.parametrize(("limit", "needs"), [(None, ("gaps",)), (25e6, ())], ids=["fast", "thin"])
-def test_the_method_follows_the_slowest_link(tmp_path, monkeypatch, limit, needs):
-    monkeypatch.setattr(choice, "FAST_LINK_RATE", 30e6 if limit else 1e6)  # however busy this is
-    monkeypatch.setattr(choice, "SMALL_RATE_PER_THREAD", 1)
-    monkeypatch.setattr(reports, "RENEW_S", 0.3)
-    trainee = Trainee(rows=8192)
+@pytest.mark.parametrize("limit", [None, 25e6], ids=["fast", "thin"])
+def test_the_method_follows_the_slowest_link(tmp_path, monkeypatch, limit):
+    rates = {"fast_link_rate": 30e6 if limit else 1e6, "small_rate_per_thread": 1}
+    options = {"listen": LOOPBACK, "tuning": Tuning(protocol=Settings(report_s=0.3), **rates)}
+    trainee, as_gaps, real = Trainee(rows=8192), [], gaps.decode
     with (
-        BlockingPublisher(tmp_path, listen=LOOPBACK) as publisher,
-        BlockingSubscriber(publisher.invite, listen=LOOPBACK, download_limit=limit) as worker,
+        BlockingPublisher(tmp_path, **options) as publisher,
+        BlockingSubscriber(publisher.invite, download_limit=limit, **options) as worker,
     ):
         sent((publisher, worker), trainee.weights())
         fleet = publisher._thread.service.core.reports
         until(lambda: any(report.link_rate for report in fleet.live(fleet.context.now)))
-        assert manifest_of(sent((publisher, worker), trainee.step(1e-5))).needs == needs
+        warmed_up()
+        monkeypatch.setattr(gaps, "decode", lambda *given: as_gaps.append(1) or real(*given))
+        sent((publisher, worker), trainee.step(1e-5))
+        assert bool(as_gaps) == (limit is None)
 
 
 def test_a_file_in_which_nothing_changed_is_shared_and_no_folder_ever_changes(tmp_path):

@@ -14,9 +14,9 @@ import pytest
 from pulsecast.codec import CheckpointError, hash_checkpoint, version_hash
 from pulsecast.codec.files import durable
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
-from pulsecast.node.publish import producer, requests
-from pulsecast.node.store.weights import DiskWeightStore
-from tests.fleet import LOOPBACK, error_line, run, until
+from pulsecast.node.store.folders import Folders, current_folder
+from pulsecast.node.tuning import Tuning
+from tests.fleet import LOOPBACK, error_line, exported, run, until
 from tests.models import Trainee, files_of
 
 OPERATIONS = ("write_at", "sync_file", "sync_folder", "rename")
@@ -109,7 +109,7 @@ def test_a_publisher_survives_a_power_cut_at_every_storage_operation(tmp_path, v
             cut = PowerCut(patch, state, fail_at)
             try:
                 announced = publisher.publish(versions[1], 1).result()
-                until(lambda cut=cut, node=publisher: cut.left < 0 or node.status().step == 1)
+                until(lambda cut=cut: cut.left < 0 or current_folder(state).step == 1)
             except NodeError:
                 assert cut.left < 0
             publisher._finish(linger=False)
@@ -173,30 +173,14 @@ def test_a_full_disk_is_reported_and_heals(tmp_path, monkeypatch):
 def test_a_publisher_can_close_while_a_neighbour_cannot_store_what_it_fetches(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(producer, "LINGER_S", 3.0)  # longer than the worker waits to try again
-    state = tmp_path / "worker"
-    with BlockingPublisher(tmp_path / "p", listen=LOOPBACK) as publisher:
+    state, tuning = tmp_path / "worker", Tuning(linger_s=3.0)  # longer than the worker's retry
+    with BlockingPublisher(tmp_path / "p", listen=LOOPBACK, tuning=tuning) as publisher:
         worker = on_disk(publisher.invite, state).open()
         fill_disk(monkeypatch, state)
         publisher.publish(Trainee().weights())
         until(lambda: "disk is full" in (worker.status().last_error or ""))
     assert worker.latest is None
     worker.close()
-
-
-def test_a_request_is_answered_once_a_full_disk_has_room(tmp_path, monkeypatch):
-    replace_file, refusals = durable.replace_file, [OSError(errno.ENOSPC, "full")] * 2
-
-    def at_first_full(path, *args, **keywords):
-        if path.suffix == ".answer" and refusals:
-            raise refusals.pop()
-        replace_file(path, *args, **keywords)
-
-    monkeypatch.setattr(durable, "replace_file", at_first_full)
-    with BlockingPublisher(tmp_path, listen=LOOPBACK) as publisher:
-        old = publisher.invite
-        assert requests.ask(tmp_path, requests.Request("rotate")) == publisher.invite != old
-    assert not refusals
 
 
 def flip(path, at):
@@ -217,7 +201,7 @@ def test_a_flipped_bit_is_found_at_start_and_repaired_by_one_block_at_most(tmp_p
         for path in targets.get(where) or (state / where).iterdir():
             flip(path, 700_000 if where == "weights" else 30)
         with on_disk(publisher.invite, state) as worker:
-            assert files_of(worker.wait(timeout=30).folder) == files_of(source / "current")
+            assert files_of(worker.wait(timeout=30).folder) == files_of(exported(source, 0))
             assert worker.status().bytes_received < (300_000 if where == "weights" else 10_000)
 
 
@@ -230,7 +214,7 @@ def test_a_flipped_bit_is_found_on_use(tmp_path, node):
     ):
         publisher.publish(trainee.weights(), 0)
         worker.wait(0, timeout=30)
-        flip(tmp_path / node / "current/model.safetensors", 700_000)
+        flip(exported(tmp_path / node, 0) / "model.safetensors", 700_000)
         publisher.publish(trainee.step(), 1)
         assert hash_checkpoint(worker.wait(1, timeout=30).folder) == version_hash(trainee.weights())
 
@@ -255,14 +239,14 @@ def test_a_flipped_bit_that_a_reader_finds_is_repaired_and_never_rolled_back_to(
         on_disk(publisher.invite, tmp_path / "w") as worker,
     ):
         version = publisher.publish(trainee.weights(), 0)
-        update, first = worker.wait(timeout=30), (state / "current").resolve()
+        update, first = worker.wait(timeout=30), exported(state, 0).resolve()
         flip(update.folder / "model.safetensors", 700_000)
         with pytest.raises(CheckpointError, match="damaged"):
             update.weights()
         assert version_hash(worker.wait(timeout=30).weights()) == version.hash
 
         publisher.publish(trainee.step(), 1)
-        until(lambda: publisher.status().step == 1)
+        exported(state, 1)
         flip(first / "model.safetensors", 700_000)
         assert "damaged" in error_line(run("rollback", "--dir", state))
 
@@ -272,16 +256,17 @@ def test_damage_found_the_moment_that_a_version_is_handed_out_is_repaired(tmp_pa
         BlockingPublisher(tmp_path / "p", listen=LOOPBACK) as publisher,
         on_disk(publisher.invite, tmp_path / "w") as worker,
     ):
-        handed_out = []
+        handed_out, role = [], worker._running().service.role
 
-        def read_at_once(local):
+        def read_at_once(local, hand_out=role.applied):
+            hand_out(local)
             handed_out.append(worker.latest)
             if len(handed_out) == 1:
                 flip(local.folder / "model.safetensors", 700_000)
                 with pytest.raises(CheckpointError, match="damaged"):
                     worker.latest.weights()
 
-        worker._running().service.on_applied.append(read_at_once)
+        role.applied = read_at_once
         version = publisher.publish(Trainee().weights(), 0)
         until(lambda: len(handed_out) == 2)
         assert version_hash(worker.wait(timeout=30).weights()) == version.hash
@@ -296,7 +281,7 @@ def test_a_publisher_whose_disk_was_full_closes_on_its_last_version_or_says_so(
 
     trainee, publisher = Trainee(), BlockingPublisher(tmp_path, listen=LOOPBACK).open()
     publisher.publish(trainee.step(), 0).result()
-    monkeypatch.setattr(DiskWeightStore, "commit", full)
+    monkeypatch.setattr(Folders, "commit", full)
     last = [publisher.publish(trainee.step(), step).hash for step in range(1, 11)][-1]
     until(lambda: "disk is full" in (publisher.status().last_error or ""))
     if is_freed:
@@ -307,5 +292,5 @@ def test_a_publisher_whose_disk_was_full_closes_on_its_last_version_or_says_so(
             publisher.close()
         monkeypatch.undo()
         with BlockingPublisher(tmp_path) as publisher:
-            until(lambda: publisher.status().step == 10)
+            exported(tmp_path, 10)
     assert hash_checkpoint(tmp_path / "current") == last

@@ -7,9 +7,9 @@ from safetensors.torch import save_file
 
 from pulsecast.codec import CheckpointError, version_hash
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
-from pulsecast.node.subscribe import subscriber
-from pulsecast.node.tensors.write.binding import Binding
-from tests.fleet import LOOPBACK, run, sent, until
+from pulsecast.node.tensors.write import scattering
+from pulsecast.node.tuning import Tuning
+from tests.fleet import LOOPBACK, run, sent, until, with_options
 from tests.integrations.tiny import model_of, nudge, same
 
 
@@ -53,7 +53,7 @@ def test_a_model_that_was_left_half_written_is_not_counted_as_serving(pair, monk
     sent(pair, model_of("tied", seed=1)).apply_to(worker)
     update = sent(pair, trainer := model_of("tied", seed=2))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Binding, "finish", lambda *_: 1 / 0)
+        patch.setattr(scattering, "fill", lambda *_: 1 / 0)
         update.apply_to(worker)
     assert pair[1].status().served_step is None
     update.apply_to(worker)
@@ -121,8 +121,8 @@ def test_waiting_for_a_step_skips_a_version_that_is_known_to_be_abandoned(tmp_pa
         assert worker.wait(step=2, timeout=60).hash == resumed.hash
 
 
-def test_waiting_for_a_hash_gives_that_version_or_says_that_it_has_passed(pair, monkeypatch):
-    monkeypatch.setattr(subscriber, "MISSED_S", 0.05)
+@with_options(({}, {"tuning": Tuning(missed_s=0.05)}))
+def test_waiting_for_a_hash_gives_that_version_or_says_that_it_has_passed(pair):
     first, resumed = sent(pair, {"w": torch.ones(8)}, step=3), {"w": torch.zeros(8)}
     with pytest.raises(TimeoutError, match="no version"):
         pair[1].wait(hash=version_hash(resumed), timeout=0.1)

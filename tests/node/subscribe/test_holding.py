@@ -1,24 +1,23 @@
 """Workers that take one step, or every Kth."""
 
-import time
-
 import pytest
 
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
-from pulsecast.node.store import shelf
-from tests.fleet import LOOPBACK, until
+from pulsecast.node.tuning import Tuning
+from tests.fleet import LOOPBACK, exported, pass_time, until
 from tests.models import Trainee, bits
 
 
 class Swarm:
-    def __init__(self, publisher):
-        self.publisher, self.trainee, self.steps = publisher, Trainee(), {}
+    def __init__(self, publisher, folder=None):
+        self.publisher, self.trainee, self.steps, self._folder = publisher, Trainee(), {}, folder
 
     def train(self, *steps, rate=2e-6):
         for step in steps:
             self.steps[step] = self.trainee.step(rate)
             version = self.publisher.publish(self.steps[step], step).result()
-            until(lambda step=step: self.publisher.status().step == step)
+            if self._folder:
+                exported(self._folder, step)
         return version
 
     def worker(self, invite=None, **options):
@@ -31,10 +30,10 @@ class Swarm:
 
 
 @pytest.fixture
-def swarm(tmp_path, monkeypatch):
-    monkeypatch.setattr(shelf, "LENT_S", 1.0)
-    with BlockingPublisher(tmp_path / "publisher", listen=LOOPBACK, keep=3) as publisher:
-        yield Swarm(publisher)
+def swarm(tmp_path):
+    options = {"listen": LOOPBACK, "keep": 3, "tuning": Tuning(lent_s=1.0)}
+    with BlockingPublisher(tmp_path / "publisher", **options) as publisher:
+        yield Swarm(publisher, tmp_path / "publisher")
 
 
 @pytest.mark.parametrize("store", ["memory", "disk"])
@@ -76,7 +75,7 @@ def test_an_earlier_step_comes_from_a_kept_folder_or_from_patches_after_a_pin(sw
     with swarm.worker(pin=1) as first:
         swarm.gives(first, 1)
         swarm.train(2, 3, 4, 5, 6)
-        kept = swarm.publisher._running().service.store.shelf.orders
+        kept = swarm.publisher._running().service.store.kept.orders
         until(lambda: [sequence for _, sequence in kept()] == [4, 5, 6])
         with swarm.worker(pin=2) as second:
             swarm.gives(second, 2)
@@ -101,14 +100,15 @@ def test_a_slow_pinned_joiner_outlasts_a_publisher_in_memory_that_moves_on(tmp_p
 
 def test_every_kth_step_and_no_other(swarm):
     swarm.train(1, 2, 3, 4, 5)
-    until(lambda: len(swarm.publisher._running().service.core._kept) == 3)
+    until(lambda: len(swarm.publisher._running().service.core.inventory._kept) == 3)
     with swarm.worker(every=4) as worker:
         swarm.gives(worker, 4)  # from a kept folder
         for steps in ((6, 7, 8), (9, 10, 11, 12), (13, 16)):
             swarm.train(*steps)
             swarm.gives(worker, steps[-1])
         swarm.train(17)
-        time.sleep(0.5)
+        until(lambda: worker.status().newest_step == 17)
+        pass_time(10, swarm.publisher, worker)
         assert (worker.poll(), worker.status().snapshots_applied) == (None, 1)
 
 

@@ -72,8 +72,8 @@ def test_only_a_check_of_all_that_is_served_counts_and_any_failure_takes_it_back
 
 def test_on_a_device_only_the_changes_are_read_after_the_first_time(pair, device, monkeypatch):
     trainer, worker = model_of("moe"), model_of("moe", 1).to(device)
-    read, real = [], LocalVersion.tensors
-    monkeypatch.setattr(LocalVersion, "tensors", lambda s, n: read.extend(n) or real(s, n))
+    read, real = [], LocalVersion.fetch
+    monkeypatch.setattr(LocalVersion, "fetch", lambda *a, **k: read.append(1) or real(*a, **k))
     for step in range(5):
         nudge(trainer, 1.0 if step == 3 else 0.005)
         update = sent(pair, trainer)
@@ -87,15 +87,15 @@ def test_on_a_device_only_the_changes_are_read_after_the_first_time(pair, device
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.int64])
-def test_the_three_ways_to_a_checksum_agree(device, dtype, monkeypatch):
-    monkeypatch.setattr(checksums, "CHUNK_LANES", 5000)
-    tensor = (torch.randn(130, 3, 7001) * 90).to(dtype).permute(1, 0, 2)[:, :5]
+def test_the_three_ways_to_a_checksum_agree(device, dtype):
+    columns = checksums.CHUNK_LANES // 4 + 1  # so that each row of it is cut, too
+    tensor = (torch.randn(6, 2, columns) * 90).to(dtype).permute(1, 0, 2)[:, :5]
     lanes = Tensor("w", tensor).data.view(f"i{min(dtype.itemsize, 4)}")
     places, before = np.array([0, 4095, 4096, len(lanes) - 1]), lanes.copy()
     before[places] = [-128, 127, 0, 5]
     expected = checksums.after(checksums.of_lanes(before), places, lanes[places], before[places])
     assert expected == checksums.of_lanes(lanes) != checksums.of_lanes(before)
-    assert checksums.differing({"w": Tensor("w", tensor.to(device))}, {"w": expected}) == []
+    assert checksums.of_tensors({"w": Tensor("w", tensor.to(device))}) == {"w": expected}
 
 
 def test_a_head_that_has_come_untied_and_a_widened_tensor_are_checked_too(pair):

@@ -12,7 +12,7 @@ from pulsecast.integrations.engines.worker.in_place import InPlace
 from pulsecast.integrations.engines.worker.trial import UnfitError
 from pulsecast.node import BlockingPublisher, NodeError, read_status
 from pulsecast.node.tensors.regions import Region, simplest
-from pulsecast.node.tensors.write.engine_map import EngineMap
+from pulsecast.node.tensors.write.engine_map import LearnedPlacement
 from tests.fleet import LOOPBACK
 
 SHAPES = dict.fromkeys(["q.w", "k.w", "o.w", "flipped.w", "embed.w", "elsewhere.w"], (300, 512))
@@ -133,8 +133,11 @@ def swarm(fleet):
 def test_changes_in_place_give_what_a_full_load_would(
     swarm, device, converts, wants_all, caplog, monkeypatch
 ):
-    weights, (publisher, state), learned, real = some_weights(), swarm, [], EngineMap.__init__
-    monkeypatch.setattr(EngineMap, "__init__", lambda *given: learned.append(1) or real(*given))
+    weights, (publisher, state), learned = some_weights(), swarm, []
+    real = LearnedPlacement.__init__
+    monkeypatch.setattr(
+        LearnedPlacement, "__init__", lambda *given: learned.append(1) or real(*given)
+    )
     engine, fresh = Engine(converts, device), Engine(converts, device)
     engine.wants_all = wants_all
     in_place = InPlace(live(engine), state)

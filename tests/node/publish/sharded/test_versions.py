@@ -20,7 +20,7 @@ from pulsecast.node import (
     Slice,
     read_status,
 )
-from pulsecast.node.publish import requests
+from pulsecast.node.publish import commands
 from pulsecast.node.publish.sharded import handing
 from tests.fleet import LOOPBACK, until
 from tests.integrations.tiny import model_of
@@ -247,7 +247,7 @@ def mirror_and_hold(rank, root):
         publisher.publish(spread(weights_at(step), mesh, [0]), step).result()
     if rank == 0:
         until(lambda: publisher._node.status().mirror.step == 1)
-        requests.ask(root / "state", requests.Request("hold", str(root / "whole/current"), 7))
+        commands.ask(root / "state", commands.Command("hold", str(root / "whole/current"), 7))
     dist.barrier()
     publisher.publish(spread(weights_at(2), mesh, [0]), 2)
     with pytest.raises(NodeError, match="closed"):  # and does not wait for a release

@@ -7,21 +7,21 @@ from cachetools import TTLCache
 
 from pulsecast.codec.errors import CodecError
 from pulsecast.codec.files.checkpoint import Checkpoint
+from pulsecast.codec.patch.change_log import ChangeLog, Mark
 from pulsecast.node.store.content import BadVersionError, ContentStore, LostError
+from pulsecast.node.store.folders import version_folders
 from pulsecast.node.store.local import LocalVersion
-from pulsecast.node.store.weights import version_folders
 from pulsecast.protocol.wire.records import Order, Version
 
 LENT = 2  # versions at once; each can cost a model's worth of memory or disk
-LENT_S = 30.0  # after the last block that was asked for
 
 
-class Shelf:
+class KeptVersions:
     """The version folders, and any version that is being read. Any thread may use it."""
 
-    def __init__(self, folder: Path | None, content: ContentStore) -> None:
+    def __init__(self, folder: Path | None, content: ContentStore, lent_s: float) -> None:
         self._folder, self._content = folder, content
-        self._lent, self._lock = TTLCache[Order, LocalVersion](LENT, LENT_S), threading.Lock()
+        self._lent, self._lock = TTLCache[Order, LocalVersion](LENT, lent_s), threading.Lock()
 
     def orders(self) -> list[Order]:
         folders = version_folders(self._folder) if self._folder else []
@@ -50,6 +50,7 @@ def reopened(content: ContentStore, version: Version, folder: Path) -> LocalVers
     try:
         table = content.table(version)
         listing = content.listing(version, table)
-        return LocalVersion(version, table, listing, Checkpoint(folder, listing), folder)
+        mark = Mark(ChangeLog(table.layout), table.version)
+        return LocalVersion(version, table, listing, Checkpoint(folder, listing), folder, mark)
     except (LostError, BadVersionError, CodecError, OSError):
         return None
