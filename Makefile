@@ -13,7 +13,7 @@ CONDA := $(shell command -v micromamba)
 # uv, unlike pip, can override the pin of a dependency: see overrides.txt.
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --override overrides.txt
 
-.PHONY: install demo test test-gpu test-vllm test-frameworks lint check-wheel format clean
+.PHONY: install demo test test-quick test-gpu test-vllm test-frameworks lint check-wheel format clean
 
 install: .venv/installed
 
@@ -22,6 +22,16 @@ demo: .venv/installed
 
 test: .venv/installed-dev $(if $(CONDA),.s3/installed)
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# The codec, the protocol, and the main paths through real nodes, in under two minutes.
+QUICK := codec/files codec/kernels codec/patch/test_frames.py codec/patch/test_mappings.py \
+	$(addprefix protocol/test_,circuits.py core.py parts.py promises.py timings.py) \
+	sim/test_slow_workers.py node/test_api.py node/store/test_in_place.py \
+	$(addprefix node/publish/test_,handing_over.py trainer_folders.py watcher.py) \
+	$(addprefix node/subscribe/test_,applying.py fitting.py verifying.py) node/tensors/test_devices.py \
+	integrations/test_workers.py integrations/test_trial.py test_docs.py test_golden.py
+test-quick: .venv/installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal $(QUICK:%=tests/%)
 
 # Hand-over, scatter and verify on CUDA. Without a device, every test is skipped.
 test-gpu: .venv/installed-dev

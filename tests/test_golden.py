@@ -98,7 +98,9 @@ def test_a_fleet_that_is_restarted_on_this_release_goes_on_by_patches(tmp_path, 
 
 def test_the_first_words_of_another_wire_version_are_understood():
     """So that each side can say which to upgrade."""
-    hello, refusal = (messages.decode(bytes.fromhex(text)) for text in FACTS["wire"].values())
+    hello, refusal = (
+        messages.decode(bytes.fromhex(FACTS["wire"][n])) for n in ("Hello", "Refusal")
+    )
     assert (type(hello), hello.wire_version) == (messages.Hello, 1)
     assert isinstance(refusal, messages.Refusal)
 

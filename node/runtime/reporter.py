@@ -68,6 +68,7 @@ class StatusReporter:
         self._logged = TTLCache[str, None](64, REPEAT_S)
         self._patches = self._snapshots = self._full_sync_bytes = 0
         self._was_stale = False
+        self._newest: Version | None = None
         self._writer = DiskQueue("pulsecast-status", endpoint.state.path is not None)
         self._latest: Status | None = None
         self._contacts: list[Contact] = []
@@ -121,6 +122,14 @@ class StatusReporter:
             text = f"step {step} is current: {name[:12]}, by {' and '.join(ways)}"
             journal.record("applied", text, step=step, hash=name, patch_bytes=patch_bytes)
         self.save(with_peers=False)
+
+    def look_at_history(self) -> None:
+        """`pulsecast wait` must learn at once that the run has gone back."""
+        history, local = self.core and self.core.history, self._store.applied
+        if history and history.newest is not self._newest:
+            self._newest = history.newest
+            if local and history.is_abandoned(local.version):
+                self.save(with_peers=False)
 
     async def run(self) -> None:
         saved_at, seen = -NEVER, None

@@ -238,6 +238,7 @@ class Service:
             self._busy = False
         if not isinstance(getattr(event, "message", event), _ROUTINE):
             self._changed.set()
+            self.reporter.look_at_history()
         if self._timer is None or core.deadline < self._timer.when():
             if self._timer:
                 self._timer.cancel()

@@ -38,6 +38,10 @@ class ReaderReport(NamedTuple):
     state: str | None = None  # of an engine that is driven from here
     error: str | None = None
 
+    @property
+    def shown_state(self) -> str:
+        return self.state or ("serving" if self.serving else "starting")
+
 
 class Outlet(Role):
     """Use it on the node's loop. Any thread may read `latest` and `serial`."""
@@ -62,7 +66,7 @@ class Outlet(Role):
         self.latest, self.serial = local, self.serial + 1
         self._versions[local.version.order] = local.version
         self._seen.append((local.version.order, local.table.version.hex()))
-        self._tell_core()
+        asyncio.get_running_loop().call_soon(self._tell_core)  # once that knows it is applied
 
     def damaged(self) -> None:
         self.latest = None
@@ -105,9 +109,7 @@ class Outlet(Role):
         if report is None:
             self._readers.pop(reader, None)
         else:
-            is_same = last and (last.state or not last.serving) == (
-                report.state or not report.serving
-            )
+            is_same = last is not None and last.shown_state == report.shown_state
             self._readers[reader] = report, since if is_same else time.time()
             if report.error and not (last and last.error == report.error):
                 self._service.reporter.error(

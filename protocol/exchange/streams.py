@@ -136,8 +136,8 @@ class Streams:
         stream.frames_seen, stream.pieces_seen, whole = len(frames), have, []
         for frame in sorted(candidates):
             first, last = frame.offset // size, (frame.offset + frame.size_bytes - 1) // size
-            is_selective = last < download.count and not ~have >> first & (2 << last - first) - 1
-            if is_selective and frame.block not in stream.decoded:
+            is_here = last < download.count and not ~have >> first & (2 << last - first) - 1
+            if is_here and frame.block not in stream.decoded:
                 stream.decoded.add(frame.block)
                 whole.append(frame)
         if whole:

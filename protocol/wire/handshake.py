@@ -46,7 +46,7 @@ class Credentials:
         if isinstance(message, Refusal):
             raise refused(message.reason, message.wire_version)
         if not isinstance(message, Hello):
-            raise PeerError("did not begin with a greeting")
+            raise PeerError("did not begin with a greeting") if dialling else refused("private")
         expected = self._proof(peer, self.me, not dialling)
         if expected is not None and message.proof is None:
             raise refused("secret" if dialling else "private")

@@ -3,6 +3,7 @@
 import signal
 
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
+from pulsecast.node.publish.timeline import records
 from pulsecast.node.tuning import Tuning
 from tests.fleet import LOOPBACK, Process, error_line, exported, pass_time, run
 from tests.models import Trainee, bits, files_of
@@ -92,7 +93,7 @@ def test_a_watched_folder_is_passed_over_while_a_rollback_is_held(fleet):
             assert publisher.status().newest_step == 1
         assert run("rollback", "--dir", state, "--release").returncode == 0
         assert files_of(exported(state, 4)) == files_of(fleet.run_dir / "step_0004")
-        assert publisher.status().sequence == 4
+    assert [timeline.step for timeline in records.read_all(state)] == [1, 2, 1, 4]
 
 
 def test_a_trainers_own_versions_wait_while_a_rollback_is_held(tmp_path):

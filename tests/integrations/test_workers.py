@@ -24,7 +24,7 @@ def test_skipped_updates_fresh_models_and_outside_writes_all_come_out_right(
         nudge(trainer)
         update = sent(pair, trainer)
     with monkeypatch.context() as patch:
-        patch.delattr(scattering, "fill")  # so it can only be sparse
+        patch.setattr(scattering, "fill", None)  # so it can only be sparse
         update.apply_to(worker)
     assert same(worker, trainer)
 

@@ -94,7 +94,9 @@ def fuzz(monkeypatch, seed, victim=None):
 def test_no_altered_message_crashes_a_core_or_gives_a_wrong_weight(monkeypatch):
     reached = sum((fuzz(monkeypatch, seed) for seed in SEEDS), Counter())
     assert reached.pop("malformed") < reached.total() / 3
-    assert {"Piece", "Block", "Have", "HaveBlocks", "Announce", "Holdings", "Want"} <= set(reached)
+    assert {"Piece", "BlockFrame", "Have", "HaveBlocks", "Announce", "Holdings", "Want"} <= set(
+        reached
+    )
     assert reached["NextSegment"]
 
 

@@ -81,7 +81,7 @@ def test_a_tensor_of_more_than_two_to_the_32_elements():
     new["w"][[5, 2**32 + 7]] = 9
     apply(old, diff(old, new, threads=2), threads=2)
     assert (old["w"][5], old["w"][7], old["w"][2**32 + 7]) == (9, 0, 9)
-    assert Layout([TensorSpec("w", "U8", (2**32 + 1000,))]).blocks[-1].segments[0].start == 2**32
+    assert Layout([TensorSpec("w", "U8", (2**32 + 1000,))]).blocks[-1].spans[0].start == 2**32
 
 
 @pytest.mark.timeout(400)

@@ -150,7 +150,7 @@ def test_a_worker_that_keeps_up_holds_only_the_last_changes(pair):
     gc.collect()
     marks = [mark for ref in update._local.mark.log._marks if (mark := ref())]
     assert len(marks) == 3  # its own two, and that of the version before
-    assert max(len(record.steps) for mark in marks for record in mark._records.values()) == 1
+    assert max(record.count for mark in marks for record in mark._records.values()) == 1
 
 
 @pytest.mark.parametrize("limit", [None, 25e6], ids=["fast", "thin"])

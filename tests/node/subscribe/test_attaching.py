@@ -30,8 +30,9 @@ for update in attach(sys.argv[1], name="other"):
 BOLD_STRANGER = """
 import os, pathlib, socket, sys
 from pulsecast.node.subscribe.attaching import wire
-address = wire.address_of(pathlib.Path(sys.argv[1]))
-channel = wire.Channel(socket.socket(socket.AF_UNIX))
+from pulsecast.node.runtime import sockets
+address = sockets.address_of(pathlib.Path(sys.argv[1]))
+channel = sockets.Channel(socket.socket(socket.AF_UNIX))
 os.seteuid(12345)
 channel.socket.connect(address)
 channel.send(wire.Wait(after=0))
@@ -121,8 +122,9 @@ def test_changes_are_listed_since_the_update_before(fleet, publisher):
     fleet.worker("node", publisher.invite)
     trainee = Trainee()
     with attach(fleet.root / "node") as host:
-        mine = copy_of(host.wait(publisher.publish(trainee.weights()).step, 60).weights())
-        count = 0
+        update = host.wait(publisher.publish(trainee.weights()).step, 60)
+        mine, count = copy_of(update.weights()), 0
+        update.mark_served()
         for name, places, values in host.wait(publisher.publish(trainee.step()).step, 60).changes():
             mine[name].reshape(-1)[places], count = values, count + len(places)
     assert bits(mine) == bits(trainee.weights())

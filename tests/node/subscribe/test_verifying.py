@@ -73,7 +73,7 @@ def test_only_a_check_of_all_that_is_served_counts_and_any_failure_takes_it_back
 def test_on_a_device_only_the_changes_are_read_after_the_first_time(pair, device, monkeypatch):
     trainer, worker = model_of("moe"), model_of("moe", 1).to(device)
     read, real = [], LocalVersion.fetch
-    monkeypatch.setattr(LocalVersion, "fetch", lambda *a, **k: read.append(1) or real(*a, **k))
+    monkeypatch.setattr(LocalVersion, "fetch", lambda *a, **k: read.append(a[0]) or real(*a, **k))
     for step in range(5):
         nudge(trainer, 1.0 if step == 3 else 0.005)
         update = sent(pair, trainer)
@@ -82,7 +82,7 @@ def test_on_a_device_only_the_changes_are_read_after_the_first_time(pair, device
                 update.verify(worker)
         update.apply_to(worker)
         update.verify(worker)
-        assert bool(read) == (step in (0, 3))
+        assert (update._local in read) == (step in (0, 3))
         read.clear()
 
 
