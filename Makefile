@@ -24,7 +24,7 @@ test: .venv/installed-dev $(if $(CONDA),.s3/installed)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # The codec, the protocol, and the main paths through real nodes, in under two minutes.
-QUICK := codec/files codec/kernels codec/patch/test_frames.py codec/patch/test_mappings.py \
+QUICK := codec/files codec/kernels $(addprefix codec/patch/test_,frames.py host_copy.py mappings.py) \
 	$(addprefix protocol/test_,circuits.py core.py parts.py promises.py timings.py) \
 	sim/test_slow_workers.py node/test_api.py node/store/test_in_place.py \
 	$(addprefix node/publish/test_,handing_over.py trainer_folders.py watcher.py) \

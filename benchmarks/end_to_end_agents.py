@@ -97,7 +97,6 @@ def pulsecast_trainer(trace: Trace, given: dict[str, Any]) -> Callable[[int], di
         handed_over, size = time.monotonic(), publication.result().patch_bytes
         return {"handed_over": handed_over, "encoded": time.monotonic(), "bytes": size}
 
-    trace.settle = lambda n: _until(lambda: publisher.status().step == n)  # its folder is written
     return publish
 
 
@@ -197,16 +196,10 @@ def _skyrl(installed_in: str) -> Any:
     return importlib.import_module(".".join([*path, "checkpoint"]))
 
 
-def _until(condition: Callable[[], bool]) -> None:
-    while not condition():
-        time.sleep(0.02)
-
-
 def main(given: dict[str, Any]) -> None:
     os.sched_setaffinity(0, {given["core"]})
     torch.set_num_threads(1)
     trace = Trace(given["files"], given["repeats"])
-    trace.settle = lambda _: None
     trace.step_to(1)
     if given["method"] == "pulsecast":
         importlib.import_module("pulsecast.node")  # growth counts from just before it is used
@@ -222,7 +215,6 @@ def main(given: dict[str, Any]) -> None:
             started = time.monotonic()
             say(**sync(number), started=started, done=time.monotonic())
         elif order["do"] == "check":
-            trace.settle(number)
             say(is_right=trace.is_at(number), growth=memory and memory.growth_bytes)
         elif order["do"] == "memory":
             say(growth=memory and memory.growth_bytes)

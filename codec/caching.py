@@ -1,6 +1,7 @@
 """Remembering results, within a limit in bytes."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -21,3 +22,9 @@ def cached(size_bytes: Callable[[Any], int]) -> Callable[[Function], Function]:
         return cast(Function, cachetools.cached(cache, lock=threading.Lock())(function))
 
     return decorate
+
+
+def per_object(function: Function) -> Function:
+    """For a function of one object that never changes. The result must not refer to that."""
+    cache = weakref.WeakKeyDictionary[Any, Any]()
+    return cast(Function, cachetools.cached(cache, lambda only: only, threading.Lock())(function))

@@ -24,6 +24,7 @@ class Tuning:
     # Publishing. The rates are in bytes a second.
     fast_link_rate: float = 37.5e6  # half as much again as 200 Mbit/s, so no burst passes for it
     small_rate_per_thread: float = 6e6  # of the small method's patch, as measured at 1% changed
+    scan_rate_per_thread: float = 8e9  # of the model, all of which the small method reads
     piece_bytes: int | None = None  # by default it follows from the patch's size
     step_range_s: tuple[float, float] = (0.2, 600.0)  # so no burst or pause sets a budget's pace
     linger_s: float = 10.0  # without progress, before a publisher that is closing gives up
@@ -34,5 +35,7 @@ class Tuning:
     mirror_stall_s: float = 20.0  # with no file taken, before a publisher closes without it
 
     # Workers.
+    scrub_rate: float = 8e6  # bytes a second of a host copy that are hashed: 0.2% of a core
+    scrub_s: float = 3600.0  # or more, so that a large model's rot is found within this time
     lent_s: float = 30.0  # that an old version stays at hand after a request for one of its blocks
     missed_s: float = 10.0  # before a wait for a replaced hash fails: a resumed run may repeat it

@@ -98,12 +98,12 @@ class StoreBlock(Action, frozen=True):
     frame: memoryview
 
 
-class FramePlace(NamedTuple):
-    """Where in a patch one block's frame lies."""
+class FrameRun(NamedTuple):
+    """Where in a patch the frames of some consecutive blocks lie."""
 
-    block: int
+    first_block: int
     offset: int
-    size_bytes: int
+    sizes: list[int]  # 0 for a block that has no frame of its own
 
 
 class DecodeAhead(Action, frozen=True):
@@ -113,7 +113,7 @@ class DecodeAhead(Action, frozen=True):
     """
 
     version: Version  # which may be provisional
-    frames: list[FramePlace]
+    frames: list[FrameRun]
 
 
 class Apply(Action, frozen=True):

@@ -12,6 +12,7 @@ class Settings:
     keep_patches: int = 64  # a worker further behind than this takes a snapshot
     patch_share: float = 1.0  # of the model's size, that those may take; past 1 a snapshot is less
     has_mirror: bool = False
+    cores: int = 1  # which a worker reports, for the choice of method
     pin: int | None = None  # the one step to apply
     pin_hash: str | None = None  # or the one version, by the start of its hash in hex
     every: int | None = None  # apply only steps that are multiples of this

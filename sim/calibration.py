@@ -10,14 +10,10 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from pulsecast.codec.model.table import digest
-from pulsecast.codec.parallel import ordered_map
-from pulsecast.codec.patch.differ import encode_in_place
-from pulsecast.codec.patch.host_copy import HostCopy, View
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
-from pulsecast.node.publish.sources import SourceReader, TensorSource
 from pulsecast.sim.costs import time_share
 from pulsecast.sim.scenario import RATED_CORES, Machine
+from pulsecast.sim.stepping import Stepper
 
 TENSORS, WEIGHTS = 8, 1 << 24  # 268 MB, which no cache holds; large models' tensors are this large
 STEP = 3e-7  # the size of an update that changes about 1.2% of such weights, as RL steps do
@@ -27,30 +23,28 @@ LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 
 
 class _Times(NamedTuple):
-    """Seconds for one version. Coding is the mean of both ends, each of which also hashes."""
+    """Seconds for one version."""
 
     compare_s: float
     hash_s: float
-    small_s: float
+    scan_s: float  # to decode a small patch of few changes, which reads the whole model
+    small_s: float  # the mean of both ends, without those two
     fast_s: float
 
 
 class _Bench:
-    """Two versions of a random model, and a host copy that can be stepped between them."""
+    """A random model, with a usual step and one of few changes."""
 
     def __init__(self) -> None:
         rng = np.random.default_rng(0)
         master = rng.standard_normal(WEIGHTS, np.float32) * np.float32(0.02)
-        after = master + rng.standard_normal(WEIGHTS, np.float32) * np.float32(STEP)
-        self.old, self._next = (
+        noise = rng.standard_normal(WEIGHTS, np.float32) * np.float32(STEP)
+        self.old, self._next, self._near = (
             {f"layers.{n}": np.roll(side, n).astype(ml_dtypes.bfloat16) for n in range(TENSORS)}
-            for side in (master, after)
+            for side in (master, master + noise, master + noise / 200)
         )
-        self._reader = SourceReader(None, (), None, False, None, {})
-        self._base = self._capture(self.old, None, 1)
-        self._host = self._base.host
-        self._hashes = [digest(block) for block in self._host.blocks]
-        self.model_mb = self._base.layout.size_bytes / 1e6
+        self._stepper = Stepper(self.old)
+        self.model_mb = self._stepper.layout.size_bytes / 1e6
         self.patch_mb: dict[bool, float] = {}  # by whether it is the fast method's
 
     def times(self, counts: set[int]) -> dict[int, _Times]:
@@ -62,35 +56,26 @@ class _Bench:
         }
 
     def _round(self, threads: int) -> _Times:
-        host, blocks = self._host, range(len(self._hashes))
+        stepper = self._stepper
 
-        def each(work: Callable[[int], Any]) -> tuple[list[Any], float]:
+        def timed(work: Callable[..., Any], *given: Any) -> tuple[Any, float]:
             started = time.perf_counter()
-            return list(ordered_map(work, blocks, threads)), time.perf_counter() - started
+            return work(*given, threads), time.perf_counter() - started
 
-        def code(is_fast: bool) -> tuple[float, float]:
-            started = time.perf_counter()
-            new = self._capture(self._next, host, threads)
-            compare_s = time.perf_counter() - started
-            coded, encode_s = each(
-                lambda i: encode_in_place(self._base, self._hashes[i], new, i, is_fast)
-            )
-            each(lambda i: host.move_to(i, self._base))
-            _, decode_s = each(lambda i: host.apply_frame(i, coded[i].frame))
-            each(lambda i: host.move_to(i, self._base))
-            self.patch_mb[is_fast] = sum(len(block.frame) for block in coded) / 1e6
-            return compare_s, (encode_s + decode_s) / 2
+        def code(weights: dict[str, Any], is_fast: bool) -> tuple[float, float, float]:
+            stepper.rewind()
+            new, compare_s = timed(stepper.capture, weights)
+            coded, encode_s = timed(stepper.encode, new, is_fast)
+            data, places = stepper.patch_of(coded)
+            self.patch_mb[is_fast] = len(data) / 1e6
+            del new
+            stepper.rewind()
+            return compare_s, encode_s, timed(stepper.decode, data, places)[1]
 
-        (compare_s, small_s), (_, fast_s) = code(False), code(True)
-        _, hash_s = each(lambda i: digest(host.blocks[i]))
-        return _Times(compare_s, hash_s, small_s, fast_s)
-
-    def _capture(self, weights: dict[str, Any], host: HostCopy | None, threads: int) -> View:
-        source = TensorSource(self._reader, host, threads)
-        source.add(weights)
-        view = source.finish()[0]
-        assert isinstance(view, View)
-        return view
+        scan_s, hash_s = code(self._near, False)[2], timed(stepper.hash)[1]
+        (compare_s, *small), (_, *fast) = code(self._next, False), code(self._next, True)
+        small_s, fast_s = (sum(small) - hash_s) / 2 - scan_s, (sum(fast) - hash_s) / 2
+        return _Times(compare_s, hash_s, scan_s, max(small_s, scan_s / 9), max(fast_s, scan_s / 9))
 
 
 def measure(threads: int, disk: Path | None = None) -> dict[str, float]:
@@ -104,13 +89,13 @@ def measure(threads: int, disk: Path | None = None) -> dict[str, float]:
     scale = time_share(threads, serial_share) / time_share(RATED_CORES, serial_share)
 
     def coding_rate(is_fast: bool, seconds: float) -> float:
-        return scale * bench.patch_mb[is_fast] / max(seconds - many.hash_s, seconds / 20)
+        return scale * bench.patch_mb[is_fast] / seconds
 
     return {
         "receive_mb_s": _receive_rate(bench.old, threads),
         "hand_over_mb_s": scale * bench.model_mb / many.compare_s,
         "encode_mb_s": scale * bench.model_mb / many.hash_s,
-        "apply_mb_s": scale * bench.model_mb / many.hash_s,
+        "apply_mb_s": scale * bench.model_mb / many.scan_s,
         "code_mb_s": coding_rate(False, many.small_s),
         "fast_code_mb_s": coding_rate(True, many.fast_s),
         "serial_share": serial_share,

@@ -31,15 +31,20 @@ class Costs:
 
     def encode_s(self, patch_bytes: int) -> float:
         hash_s = self._scenario.model_mb / self._machine.encode_mb_s
-        return (hash_s + patch_bytes / 1e6 / self._scenario.code_mb_s) * self._trainer
+        return (hash_s + self._coding_s(patch_bytes)) * self._trainer
 
     def apply_s(self, patch_sizes: Sequence[int], cores: int) -> float:
-        """Each patch of a chain is a pass over the model, which is written once."""
+        """A disk store hashes and writes the model once, however long the chain is."""
         machine, size_mb = self._machine, self._scenario.model_mb
-        passes_s = max(len(patch_sizes), 1) * size_mb / machine.apply_mb_s
-        decode_s = sum(patch_sizes) / 1e6 / self._scenario.code_mb_s
+        hash_s = machine.write_mb_s and size_mb / machine.encode_mb_s
         write_s = machine.write_mb_s and size_mb / machine.write_mb_s
-        return (passes_s + decode_s) * self._scale(cores) + write_s
+        return (hash_s + sum(map(self._coding_s, patch_sizes))) * self._scale(cores) + write_s
+
+    def _coding_s(self, patch_bytes: int) -> float:
+        """At either end. Only the small method reads the whole model."""
+        scenario = self._scenario
+        scan_s = (scenario.codec != "fast") * scenario.model_mb / self._machine.apply_mb_s
+        return scan_s + patch_bytes / 1e6 / scenario.code_mb_s
 
     def _scale(self, cores: int) -> float:
         serial_share = self._machine.serial_share

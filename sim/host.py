@@ -289,7 +289,7 @@ class SimHost:
         name, now = action.version.patch_name, self.clock.now
         self.store.decode_ahead(action.version, action.frames)
         size = self.run_log.streams[name].version.manifest.patch_bytes
-        work_s = self._apply_s([size]) * sum(frame.size_bytes for frame in action.frames) / size
+        work_s = self._apply_s([size]) * sum(sum(run.sizes) for run in action.frames) / size
         self._ahead_s = {name: self._ahead_s.get(name, 0.0) + work_s}
         self._busy_until = max(self._busy_until, now) + work_s * self.slowdown
 

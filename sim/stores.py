@@ -20,7 +20,7 @@ from pulsecast.node.publish.segmenter import SEGMENTS_PER_PATCH
 from pulsecast.node.runtime.state import StateFolder
 from pulsecast.node.store.content import ContentStore, LostError
 from pulsecast.node.store.store import Store
-from pulsecast.protocol.actions import FramePlace
+from pulsecast.protocol.actions import FrameRun
 from pulsecast.protocol.events import SnapshotOpened
 from pulsecast.protocol.wire import records
 from pulsecast.protocol.wire.identity import Key
@@ -49,7 +49,7 @@ class SimulatedStore(Protocol):
     def apply(self, anchor: Version | None, chain: Sequence[Version]) -> bytes:
         """The version hash of what the node would now expose, worked out from what it holds."""
 
-    def decode_ahead(self, version: Version, places: Sequence[FramePlace]) -> None: ...
+    def decode_ahead(self, version: Version, places: Sequence[FrameRun]) -> None: ...
 
     def publish(
         self, key: Key, step: int, order: Order, heartbeat: int, segments: list[bytes] | None
@@ -105,7 +105,7 @@ class TokenStore:
             return None
         return BlockFrame(request.anchor, request.index, at.id, memoryview(at.id)), size
 
-    def decode_ahead(self, version: Version, places: Sequence[FramePlace]) -> None:
+    def decode_ahead(self, version: Version, places: Sequence[FrameRun]) -> None:
         """Tokens need no decoding, and the host counts the time."""
 
     def apply(self, anchor: Version | None, chain: Sequence[Version]) -> bytes:
@@ -211,8 +211,8 @@ class RealStore:
     def copy_from(self, origin: SimulatedStore, version: Version) -> None:
         assert isinstance(origin, RealStore)
         if origin is not self and (local := origin.store.applied):
-            for name in origin.content.blobs.names():
-                self.content.put_blob(name, origin.content.blob(name))
+            for name, blob in local.blobs.items():
+                self.content.put_blob(name, blob)
             staging = self.store.weights.stage(local.listing)
             for index, block in enumerate(local.layout.blocks):
                 staging.write(index, local.read(block), local.table.hashes[index])

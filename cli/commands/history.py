@@ -33,6 +33,7 @@ def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
     from pulsecast.codec import CodecError, hash_checkpoint
     from pulsecast.codec.parallel import usable_cores
     from pulsecast.node import read_status
+    from pulsecast.node.publish.commands import ask_for_folder
     from pulsecast.node.runtime.state import is_running, read_facts, require_folders
     from pulsecast.node.store import leases
     from pulsecast.node.store.content import has_signed_files
@@ -57,8 +58,12 @@ def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
             return f"its copy of step {found.step} is damaged"
         return None
 
+    def look() -> "VersionFolder | None":
+        ask_for_folder(state_dir, timeout_s=timeout)
+        return current_folder(state_dir)
+
     started = time.monotonic()
-    while reason := objection(found := current_folder(state_dir)):
+    while reason := objection(found := look()):
         if is_running(state_dir) and read_facts(state_dir):
             require_folders(state_dir)
         if timeout is not None and time.monotonic() - started >= timeout:
@@ -171,12 +176,14 @@ def rollback(
     click.echo(commands.ask(state_dir, command))
 
 
-def _kept(state_dir: Path) -> "list[VersionFolder]":
-    """Oldest first, and the current one last."""
+def _kept(state_dir: Path, step: int | None = None) -> "list[VersionFolder]":
+    """Oldest first, and the current one last. A publisher first writes that step's, if it can."""
+    from pulsecast.node.publish.commands import ask_for_folder
     from pulsecast.node.runtime.state import require_folders
     from pulsecast.node.store.folders import current_folder, version_folders
 
     require_folders(state_dir)
+    ask_for_folder(state_dir, step)
     current = current_folder(state_dir)
     if current is None:
         return []
@@ -184,7 +191,7 @@ def _kept(state_dir: Path) -> "list[VersionFolder]":
 
 
 def _chosen(state_dir: Path, step: int | None) -> "VersionFolder":
-    kept = _kept(state_dir)
+    kept = _kept(state_dir, step)
     matching = [version for version in kept if step in (None, version.step)]
     if not matching:
         steps = ", ".join(str(version.step) for version in kept) or "none"

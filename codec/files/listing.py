@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from types import MappingProxyType
 from typing import NamedTuple
 
 import msgspec
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.files import header
-from pulsecast.codec.model.layout import Layout
+from pulsecast.codec.model.layout import Layout, TensorSpec
 from pulsecast.codec.model.table import digest
 
 WEIGHTS_SUFFIX = ".safetensors"
@@ -101,6 +102,11 @@ class Listing:
         else:
             main = [file for file in (SINGLE_FILE, ADAPTER_FILE) if file in top][:1] or top
         return frozenset(n for n, place in self.places.items() if main and place.file not in main)
+
+    @cached_property
+    def main_tensors(self) -> Mapping[str, TensorSpec]:
+        tensors = self.layout.tensors.items()
+        return MappingProxyType({n: spec for n, spec in tensors if n not in self.side_tensors})
 
 
 def describes_shards(name: str) -> bool:

@@ -76,6 +76,61 @@ def exchange(typing: Any, address: Any, value: Any) -> Any:
     return value(types.int64, value), generate
 
 
+@_intrinsic
+def _pointer(typing: Any, address: Any, like: Any) -> Any:
+    kind = types.CPointer(like.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(kind))
+
+    return kind(types.int64, like), generate
+
+
+@inlined
+def lanes_at(address: int, count: int, like: Any) -> Any:
+    """An array of the same type as `like`, on memory that the caller keeps alive."""
+    return numba.carray(_pointer(address, like), count)
+
+
+def _word_at(context: Any, builder: Any, kind: Any, args: Any) -> Any:
+    data = context.make_array(kind)(context, builder, args[0]).data
+    return builder.bitcast(builder.gep(data, [args[1]]), _WORD.as_pointer())
+
+
+@_intrinsic
+def load_word(typing: Any, data: Any, index: Any) -> Any:
+    """The eight bytes from `data[index]` on, which need not be aligned."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_word_at(context, builder, data, args), align=1)
+
+    return types.int64(data, types.int64), generate
+
+
+@_intrinsic
+def store_word(typing: Any, data: Any, index: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.store(args[2], _word_at(context, builder, data, args), align=1)
+        return args[1]
+
+    return types.int64(data, types.int64, types.int64), generate
+
+
+@_intrinsic
+def copy_bytes(typing: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> Any:
+    """`target[to : to + count] = source[start : start + count]`, which numba does bytewise."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        places = (
+            _word_at(context, builder, target, args),
+            _word_at(context, builder, source, args[2:]),
+        )
+        cgutils.raw_memcpy(builder, *places, args[4], 1)
+        return args[4]
+
+    return types.int64(target, types.int64, source, types.int64, types.int64), generate
+
+
 def _vector_at(context: Any, builder: Any, kind: Any, place: Sequence[Any], size: int) -> Any:
     """A pointer to `size` elements. `place` is an array and an index into it."""
     data = context.make_array(kind)(context, builder, place[0]).data

@@ -2,7 +2,8 @@
 
 A gap counts the unchanged lanes *of the same class* since that class's last change. Finding it
 lane by lane would be slow, so 64 lanes at a time become four bit planes of the class number; a
-class's members are then one word, and a popcount skips them. `plain.py` is the slow definition.
+class's members are then one word, and a popcount skips them. The tests' `plain.py` defines
+the same slowly.
 """
 
 from typing import Any, TypeAlias
@@ -40,6 +41,19 @@ def rank_of(lane: int, sign: int) -> int:
 
 
 @inlined
+def code_of(old: int, new: int, sign: int, modulus: int) -> int:
+    """A move by +1, -1, +2, -2 ... representable values is 0, 1, 2, 3 ..."""
+    step = rank_of(signed(new), sign) - rank_of(signed(old), sign) & modulus - 1
+    return min(2 * step - 2, 2 * (modulus - step) - 1)
+
+
+@inlined
+def moved(old: int, code: int, sign: int, modulus: int) -> int:
+    step = ((code >> 1) + 1) * (1 - 2 * (code & 1))
+    return rank_of(rank_of(signed(old), sign) + step & modulus - 1, sign)
+
+
+@inlined
 def _class_of(lane: int, shift: int, mask: int, low: int) -> int:
     return min(max((lane >> shift & mask) - low, 0), CLASSES - 1)
 
@@ -54,6 +68,8 @@ def _fill_planes(lanes: Array, start: int, shift: int, mask: int, low: int, plan
     words = (count + 63) // 64
     for word in range(words):
         at = start + 64 * word
+        for line in range(lanes.itemsize):
+            prefetch(lanes, at + (AHEAD_BYTES + 64 * line) // lanes.itemsize)
         if at + 64 <= len(lanes):
             a, b, c, d = class_planes_64(lanes, at, shift, mask, low)
             real = -1
@@ -104,17 +120,28 @@ def list_changes(old: Array, new: Array, start: int, words: int, changed: Array)
 
 
 @kernel
+def lowest_exponent(lanes: Array, shift: int, mask: int) -> int:
+    """Place the 16 classes so that they end where all but the largest 1% of weights do."""
+    counts, stride = np.zeros(256, np.int64), len(lanes) // 256 | 1
+    for at in range(0, len(lanes), stride):
+        counts[signed(lanes[at]) >> shift & mask] += 1
+    exponent, below = 0, (len(lanes) + stride - 1) // stride * 99 // 100 - counts[0]
+    while below >= 0:
+        exponent += 1
+        below -= counts[exponent]
+    return max(exponent - (CLASSES - 1), 0)
+
+
+@kernel
 def find_steps(
-    old: Array, new: Array, shift: int, mask: int, low: int
+    old: Array, positions: Array, values: Array, shift: int, mask: int, low: int
 ) -> tuple[Array, Array, Array]:
-    """Changes per class, then every gap and every step code, class by class."""
+    """Changes per class, then every gap and every step code, class by class. Positions ascend."""
     modulus = 1 << 8 * old.itemsize
     sign = modulus >> 1 if mask else 0
     planes = np.empty((8, TILE_WORDS), np.int64)
     before = np.empty((CLASSES, TILE_WORDS // 8), np.int64)  # members before each run of 8 words
-    changed = np.empty(64 * TILE_WORDS + 3, np.uint16)
-    found = np.empty((len(old), 2), np.uint32)  # mostly untouched, so it costs no real memory
-    classes = np.empty(len(old), np.uint8)
+    found, classes = np.empty((len(positions), 2), np.uint32), np.empty(len(positions), np.uint8)
     counts = np.zeros(CLASSES, np.int64)
     seen = np.zeros(CLASSES, np.int64)
     total = 0
@@ -127,9 +154,9 @@ def find_steps(
                 before[number, run] = seen[number] + passed
                 passed += common_bits_8(planes, lows + 8 * run, highs + 8 * run, 8)
             seen[number] += passed
-        for index in range(list_changes(old, new, start, words, changed)):
-            word, bit = signed(changed[index]) >> 6, signed(changed[index]) & 63
-            at = unsigned(start + signed(changed[index]))
+        while total < len(positions) and positions[unsigned(total)] < start + 64 * TILE_WORDS:
+            at = unsigned(positions[unsigned(total)])
+            word, bit = signed(at) - start >> 6, signed(at) & 63
             number = _class_of(signed(old[at]), shift, mask, low)
             lows, highs = number & 3, 4 + (number >> 2)
             members = (
@@ -142,9 +169,8 @@ def find_steps(
             place += common_bits_8(
                 planes, TILE_WORDS * lows + first, TILE_WORDS * highs + first, word & 7
             )
-            step = rank_of(signed(new[at]), sign) - rank_of(signed(old[at]), sign) & modulus - 1
             found[unsigned(total), 0], classes[unsigned(total)] = place, number
-            found[unsigned(total), 1] = min(2 * step - 2, 2 * (modulus - step) - 1)
+            found[unsigned(total), 1] = code_of(old[at], values[unsigned(total)], sign, modulus)
             counts[unsigned(number)] += 1
             total += 1
 
@@ -159,10 +185,8 @@ def find_steps(
 
 
 @inlined
-def _locate(
-    places: Array, before: Array, lows: Array, highs: Array, start: int, found: Array
-) -> None:
-    """Turn places among a class's members in one tile into positions in the block.
+def _locate(places: Array, before: Array, lows: Array, highs: Array, found: Array) -> None:
+    """Turn places among a class's members in one tile into positions in the tile.
 
     Both searches halve with no branch, and take all places a step at a time, so that the
     processor works on many at once.
@@ -184,20 +208,25 @@ def _locate(
         skipped = 8 * popcount((n + 128) * _EACH_BYTE - counts >> 7 & _EACH_BYTE)
         n -= counts << 8 >> skipped & 127
         bit = skipped + signed(_NTH_BIT[unsigned((members >> skipped & 255) << 3 | n)])
-        places[index] = start + 64 * found[index] + bit
+        places[index] = 64 * found[index] + bit
 
 
 @kernel
 def follow_steps(
     old: Array, shift: int, mask: int, low: int, counts: Array, gaps: Array, codes: Array
 ) -> tuple[Array, Array]:
-    """Positions and new values. Fewer than `len(gaps)` come back if a gap runs off the block."""
+    """Ascending positions, and new values. Fewer come back if a gap runs off the block."""
     modulus = 1 << 8 * old.itemsize
     sign = modulus >> 1 if mask else 0
     planes = np.empty((8, TILE_WORDS), np.int64)
     before = np.empty(TILE_WORDS, np.int64)
     positions, values = np.empty(len(gaps), np.uint32), np.empty(len(gaps), old.dtype)
-    found = np.empty(64 * TILE_WORDS, np.int64)
+    most = min(len(gaps), 64 * TILE_WORDS)
+    found, places, steps = (
+        np.empty(most, np.int64),
+        np.empty(most, np.uint32),
+        np.empty(most, np.uint32),
+    )
     ends = np.cumsum(counts)
     cursors = ends - counts
     wanted = np.zeros(CLASSES, np.int64)  # members to pass, from the tile's start, to the next
@@ -206,7 +235,7 @@ def follow_steps(
             wanted[number] = gaps[cursors[number]]
     total = 0
     for start in range(0, len(old), 64 * TILE_WORDS):
-        words, first = _fill_planes(old, start, shift, mask, low, planes), total
+        words, count = _fill_planes(old, start, shift, mask, low, planes), 0
         for number in range(CLASSES):
             cursor, end, place = cursors[number], ends[number], wanted[number]
             if cursor == end:
@@ -217,18 +246,27 @@ def follow_steps(
                 before[word] = passed
                 passed += popcount(lows[word] & highs[word])
             before[words:] = passed
-            begun = total
+            begun = count
             while cursor < end and place < passed:
-                positions[unsigned(total)], values[unsigned(total)] = place, codes[unsigned(cursor)]
-                total += 1
+                places[unsigned(count)], steps[unsigned(count)] = place, codes[unsigned(cursor)]
+                count += 1
                 cursor += 1
                 if cursor < end:
                     place += signed(gaps[unsigned(cursor)]) + 1
-            _locate(positions[begun:total], before, lows, highs, start, found)
+            _locate(places[begun:count], before, lows, highs, found)
             cursors[number], wanted[number] = cursor, place - passed
-        for index in range(first, total):
-            code = signed(values[index])
-            step = ((code >> 1) + 1) * (1 - 2 * (code & 1))
-            rank = rank_of(signed(old[positions[index]]), sign) + step
-            values[index] = rank_of(rank & modulus - 1, sign)
+        changed, passed = planes[0], total  # a change's rank is the count of those before it
+        changed[:] = 0
+        for place in places[:count]:
+            changed[place >> 6] |= 1 << (place & 63)
+        for word in range(words):
+            before[word] = passed
+            passed += popcount(changed[word])
+        for index in range(count):
+            place = signed(places[index])
+            word = unsigned(place >> 6)
+            to = unsigned(before[word] + popcount(changed[word] & (1 << (place & 63)) - 1))
+            positions[to] = start + place
+            values[to] = moved(old[unsigned(start + place)], signed(steps[index]), sign, modulus)
+        total += count
     return positions[:total], values[:total]

@@ -1,136 +1,165 @@
-"""Kernels on lists of changes: finding them, writing them, and turning them into bytes.
+"""Kernels on the changes of a run of blocks: finding them, and writing them.
 
-These wait on memory, not on arithmetic, so each asks for what it will need well ahead.
-`plain.py` is the slow definition.
+Blocks are given by their addresses, so that one call takes any number. These kernels wait on
+memory, not on arithmetic, so each asks for what it will need well ahead.
 """
 
 import numpy as np
 
-from pulsecast.codec.kernels.jit import exchange, inlined, kernel, prefetch, signed, unsigned
-from pulsecast.codec.kernels.scan import Array, list_changes, rank_of
+from pulsecast.codec.kernels.jit import (
+    exchange,
+    inlined,
+    kernel,
+    lanes_at,
+    prefetch,
+    signed,
+    unsigned,
+)
+from pulsecast.codec.kernels.scan import Array, list_changes
 
-ESCAPE = 255  # as a gap: go on by that many; as a step: the new value is given in full
 AHEAD = 48  # changes; about as many reads as a core can have on their way
 RUN_WORDS = 4  # of 64 lanes each; with more, memory idles while their changes are listed
 _GUIDE_BYTES = 512  # of a block, for each entry of a table of where its spans begin
+_ANY_LENGTH = 1 << 32
 
 
 @kernel
-def compare(old: Array, new: Array, room: Array) -> tuple[bool, Array, Array, Array]:
-    """Whether the differences fitted in `room`, which is scratch, and then their positions, new
-    values and old values."""
+def compare(
+    olds: Array, news: Array, lengths: Array, limits: Array, room: Array, like: Array
+) -> tuple[Array, Array, Array, Array]:
+    """Each block's count of changes, or -1 if that is over its limit; then the positions, the new
+    values and the old. `room` is scratch, for three times the sum of the limits."""
     most = len(room) // 3
-    positions, values, olds = room[:most], room[most : 2 * most], room[2 * most :]
-    changed, total = np.empty(64 * RUN_WORDS + 3, np.uint16), 0
-    for start in range(0, len(old), 64 * RUN_WORDS):
-        words = min((len(old) - start + 63) // 64, RUN_WORDS)
-        count = list_changes(old, new, start, words, changed)
-        if total + count > most:
-            total = -1
-            break
-        for index in range(count):
-            at, to = unsigned(start + signed(changed[unsigned(index)])), unsigned(total + index)
-            positions[to], values[to], olds[to] = at, new[at], old[at]
-        total += count
-    count = max(total, 0)
-    found = positions[:count].copy()
-    return total >= 0, found, values[:count].astype(old.dtype), olds[:count].astype(old.dtype)
-
-
-@kernel
-def to_bytes(positions: Array, values: Array, olds: Array, is_float: bool) -> tuple[Array, Array]:
-    """The gaps, and the steps followed by the values that escape. Positions must ascend."""
-    count, width = len(positions), values.itemsize
-    modulus = 1 << 8 * width
-    sign = modulus >> 1 if is_float else 0
-    gaps = np.empty(count + (signed(positions[-1]) // ESCAPE if count else 0), np.uint8)
-    steps = np.empty(count * (1 + width), np.uint8)
-    after, used, escaped = 0, 0, count
-    for index in range(count):
-        at = unsigned(index)
-        gap, after = signed(positions[at]) - after, signed(positions[at]) + 1
-        while gap >= ESCAPE:
-            gaps[unsigned(used)], gap, used = ESCAPE, gap - ESCAPE, used + 1
-        gaps[unsigned(used)], used = gap, used + 1
-        step = rank_of(signed(values[at]), sign) - rank_of(signed(olds[at]), sign) & modulus - 1
-        code = min(2 * step - 2, 2 * (modulus - step) - 1)
-        steps[at] = min(code, ESCAPE)
-        if code >= ESCAPE:
-            for byte in range(width):
-                steps[unsigned(escaped + byte)] = signed(values[at]) >> 8 * byte
-            escaped += width
-    return gaps[:used], steps[:escaped]
+    positions, values, before = room[:most], room[most : 2 * most], room[2 * most :]
+    changed, counts, total = (
+        np.empty(64 * RUN_WORDS + 3, np.uint16),
+        np.empty(len(olds), np.int64),
+        0,
+    )
+    for entry in range(len(olds)):
+        old = lanes_at(olds[entry], lengths[entry], like)
+        new, first = lanes_at(news[entry], lengths[entry], like), total
+        for start in range(0, len(old), 64 * RUN_WORDS):
+            words = min((len(old) - start + 63) // 64, RUN_WORDS)
+            count = list_changes(old, new, start, words, changed)
+            if total - first + count > limits[entry]:
+                total = first - 1
+                break
+            for index in range(count):
+                at, to = unsigned(start + signed(changed[unsigned(index)])), unsigned(total + index)
+                positions[to], values[to], before[to] = at, new[at], old[at]
+            total += count
+        counts[entry], total = total - first, max(total, first)
+    found = positions[:total].copy()
+    return counts, found, values[:total].astype(like.dtype), before[:total].astype(like.dtype)
 
 
 @inlined
-def _positions(gaps: Array) -> tuple[Array, int]:
-    """And one more than the last of them, which is not cut down to 32 bits."""
-    positions, count, after = np.empty(len(gaps) + AHEAD, np.uint32), 0, 0
-    for index in range(len(gaps)):
-        gap = signed(gaps[unsigned(index)])
-        positions[unsigned(count)] = after + gap
-        after += gap + signed(gap != ESCAPE)
-        count += signed(gap != ESCAPE)
-    positions[count : count + AHEAD] = 0
-    return positions[: count + AHEAD], after
-
-
-@kernel
-def from_bytes(
-    old: Array, gaps: Array, steps: Array, is_float: bool
-) -> tuple[bool, Array, Array, Array]:
-    """Whether the bytes fit the block, and if so the positions, new values and old values."""
-    width = old.itemsize
-    modulus = 1 << 8 * width
-    sign = modulus >> 1 if is_float else 0
-    positions, after = _positions(gaps)
-    count = escaped = len(positions) - AHEAD
-    values, olds = np.empty(count, old.dtype), np.empty(count, old.dtype)
-    if after > len(old) or count > len(steps):
-        return False, positions[:count], values, olds
-    for index in range(count):
-        at = unsigned(index)
-        prefetch(old, signed(positions[unsigned(index + AHEAD)]))
-        olds[at], code = old[positions[at]], signed(steps[at])
-        step = ((code >> 1) + 1) * (1 - 2 * (code & 1))
-        value = rank_of(rank_of(signed(olds[at]), sign) + step & modulus - 1, sign)
-        if code == ESCAPE:
-            value = 0
-            for byte in range(min(width, len(steps) - escaped)):
-                value |= signed(steps[unsigned(escaped + byte)]) << 8 * byte
-            escaped += width
-        values[at] = value
-    return escaped == len(steps), positions[:count], values, olds
-
-
-@kernel
-def scatter(lanes: Array, positions: Array, values: Array, expected: Array) -> bool:
-    """`lanes[positions] = values`. Returns whether they held `expected`. They must be in range."""
-    strayed = 0
+def write_lanes(lanes: Array, positions: Array, values: Array) -> None:
     for index in range(len(positions)):
         prefetch(lanes, signed(positions[unsigned(min(index + AHEAD, len(positions) - 1))]))
-        strayed |= signed(lanes[positions[index]] ^ expected[index])
         lanes[positions[index]] = values[index]
-    return not strayed
 
 
 @kernel
-def scatter_among(
-    addresses: Array, sizes: Array, positions: Array, values: Array, expected: Array
-) -> bool:
-    """`scatter` into a block whose spans lie apart, each with an address and a size."""
+def scatter(addresses: Array, bounds: Array, positions: Array, values: Array) -> None:
+    """Write each block's values. Positions must be in range."""
+    for entry in range(len(addresses)):
+        own = slice(bounds[entry], bounds[entry + 1])
+        write_lanes(lanes_at(addresses[entry], _ANY_LENGTH, values), positions[own], values[own])
+
+
+@kernel
+def gather(addresses: Array, bounds: Array, positions: Array, values: Array) -> None:
+    """The other way: fill `values` with what each block holds there."""
+    for entry in range(len(addresses)):
+        lanes, end = lanes_at(addresses[entry], _ANY_LENGTH, values), bounds[entry + 1]
+        for index in range(bounds[entry], end):
+            prefetch(lanes, signed(positions[unsigned(min(index + AHEAD, end - 1))]))
+            values[unsigned(index)] = lanes[positions[unsigned(index)]]
+
+
+@kernel
+def ranges(starts: Array, counts: Array) -> Array:
+    """All the indices of these ranges, one after another."""
+    found, total = np.empty(counts.sum(), np.int64), 0
+    for entry in range(len(starts)):
+        for index in range(counts[entry]):
+            found[unsigned(total + index)] = starts[entry] + index
+        total += counts[entry]
+    return found
+
+
+@kernel
+def to_places(bounds: Array, positions: Array, rows: Array, dimensions: Array) -> Array:
+    """Turn indices in strided regions into places. An entry's row has what to add to an index
+    before and to a place after, and the range of its sizes and strides in `dimensions`."""
+    found = np.empty(len(positions), np.uint32)
+    for entry in range(len(rows)):
+        start, shift, first, end = rows[entry]
+        for index in range(bounds[entry], bounds[entry + 1]):
+            own, place = signed(positions[unsigned(index)]) + start, shift
+            for axis in range(end - 1, first, -1):
+                outer = signed(unsigned(own) // unsigned(dimensions[axis, 0]))
+                own, place = (
+                    outer,
+                    place + (own - outer * dimensions[axis, 0]) * dimensions[axis, 1],
+                )
+            found[unsigned(index)] = place + own * dimensions[first, 1]
+    return found
+
+
+@inlined
+def _merge_pairs(keys: Array, ends: Array, merged: Array) -> None:
+    for pair in range(0, len(ends) - 1, 2):
+        left, middle, end = ends[pair], ends[pair + 1], ends[min(pair + 2, len(ends) - 1)]
+        right = middle
+        for to in range(left, end):
+            one = keys[unsigned(left)] if left < middle else 1 << 62
+            other = keys[unsigned(right)] if right < end else 1 << 62
+            merged[unsigned(to)] = min(one, other)
+            left, right = left + signed(one <= other), right + signed(one > other)
+
+
+@kernel
+def merge(
+    groups: Array, starts: Array, counts: Array, positions: Array, values: Array
+) -> tuple[Array, Array]:
+    """Merge ascending lists of changes. `groups` has the bounds of those that go together."""
+    places, news, total = np.empty_like(positions), np.empty_like(values), 0
+    for group in range(len(groups) - 1):
+        own = slice(groups[group], groups[group + 1])
+        keys, ends, used = np.empty(counts[own].sum(), np.int64), [0], 0
+        for entry in range(own.start, own.stop):
+            if used and keys[used - 1] >> 32 > positions[starts[entry]]:
+                ends.append(used)
+            for index in range(starts[entry], starts[entry] + counts[entry]):
+                keys[unsigned(used)] = signed(positions[index]) << 32 | signed(values[index])
+                used += 1
+        ends.append(used)
+        cuts, spare = np.array(ends), np.empty_like(keys)
+        while len(cuts) > 2:
+            _merge_pairs(keys, cuts, spare)
+            keys, spare, cuts = spare, keys, np.append(cuts[:-1:2], used)
+        for index in range(used):
+            places[unsigned(total + index)] = keys[index] >> 32
+            news[unsigned(total + index)] = keys[index]
+        total += used
+    return places, news
+
+
+@kernel
+def scatter_among(addresses: Array, sizes: Array, positions: Array, values: Array) -> None:
+    """`scatter` into one block whose spans lie apart, each with an address and a size."""
     ends = np.cumsum(sizes)
     origins = addresses - (ends - sizes)
     firsts = np.empty(ends[-1] // _GUIDE_BYTES + 1, np.int64)
     for span in range(len(sizes) - 1, -1, -1):
         start = ends[span] - sizes[span]
         firsts[start // _GUIDE_BYTES : ends[span] // _GUIDE_BYTES + 1] = span
-    strayed = 0
     for index in range(len(positions)):
         offset = signed(positions[index]) * values.itemsize
         span = firsts[unsigned(offset) // unsigned(_GUIDE_BYTES)]
         while ends[unsigned(span)] <= offset:
             span += 1
-        found = exchange(origins[unsigned(span)] + offset, values[index])
-        strayed |= signed(found ^ expected[index])
-    return not strayed
+        exchange(origins[unsigned(span)] + offset, values[index])

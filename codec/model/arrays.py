@@ -45,7 +45,7 @@ class Tensor:
             is_lazy = self.is_opaque or array.is_conj() or array.is_neg()
             self.is_direct = array.is_cpu and array.is_contiguous() and not is_lazy
         else:
-            self.spec, self.address = self._numpy_spec(name), _address_of(self.array)
+            self.spec, self.address = self._numpy_spec(name), address_of(self.array)
             self.is_direct = self.array.flags.c_contiguous
 
     @property
@@ -118,7 +118,7 @@ class Tensor:
             )
         elif not self.is_direct:
             flat = flat.detach().resolve_conj().resolve_neg().contiguous().cpu()
-        return np.asarray(_Memory(flat))
+        return bytes_at(flat.data_ptr(), flat.nbytes, flat.untyped_storage())
 
     def _numpy_spec(self, name: str) -> TensorSpec:
         kind = self.array.dtype
@@ -220,19 +220,27 @@ def _check_whole(name: str, tensor: Any, is_opaque: bool) -> None:
 
 
 class _Memory:
-    """A contiguous host tensor's bytes, for numpy. `Tensor.numpy` would forbid freeing them."""
-
-    def __init__(self, tensor: Any) -> None:
-        self._storage = tensor.untyped_storage()
+    def __init__(self, address: int, size_bytes: int, owner: object) -> None:
+        self._owner = owner
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
-            "shape": (tensor.nbytes,),
-            "data": (tensor.data_ptr(), False),
+            "shape": (size_bytes,),
+            "data": (address, False),
         }
 
 
-def _address_of(array: NDArray[Any]) -> int:
+def bytes_at(address: int, size_bytes: int, owner: object = None) -> Bytes:
+    """An array on memory that `owner` keeps alive. Torch's `numpy()` would forbid freeing it."""
+    return np.asarray(_Memory(address, size_bytes, owner))
+
+
+def alias_of(data: Bytes) -> Bytes:
+    """The same bytes, writable in name, so that no kernel is compiled twice. Do not write them."""
+    return data if data.flags.writeable else bytes_at(address_of(data), len(data), data)
+
+
+def address_of(array: NDArray[Any]) -> int:
     """The data pointer follows the object's header, in numpy's stable C ABI.
 
     `array.ctypes.data` is five times slower, which shows in a model of many small tensors.

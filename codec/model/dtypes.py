@@ -19,8 +19,9 @@ class DType:
     exponent_bits: int = 0
 
     @property
-    def exponent_shift(self) -> int:
-        return 8 * self.lane_bytes - 1 - self.exponent_bits
+    def exponent_field(self) -> tuple[int, int]:
+        """The shift and the mask that give a lane's exponent."""
+        return 8 * self.lane_bytes - 1 - self.exponent_bits, (1 << self.exponent_bits) - 1
 
 
 DTYPES = {

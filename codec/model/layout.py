@@ -7,10 +7,12 @@ import math
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import msgspec
+import numpy as np
 from blake3 import blake3
+from numpy.typing import NDArray
 
 from pulsecast.codec.caching import cached
 from pulsecast.codec.errors import MALFORMED, CheckpointError
@@ -22,6 +24,11 @@ MEAN_GROUP_BYTES = 1 << 20
 MAX_MODEL_BYTES = 8 << 40
 MAX_TENSORS = 1 << 21
 TENSOR_RECORD_BYTES = 400  # about what Python takes to describe one tensor, or one block
+# One kernel call takes a run of blocks. The Python around a run of this size is under 2% of it.
+RUN_BYTES = 64 << 20
+LEAST_RUNS = 24  # so that the first pieces of a small model's patch can leave early too
+
+Numbers: TypeAlias = NDArray[np.int64]
 
 
 class TensorSpec(NamedTuple):
@@ -112,6 +119,38 @@ class Layout:
         return {block: index for index, block in enumerate(self.blocks)}
 
     @cached_property
+    def dtypes(self) -> frozenset[str]:
+        return frozenset(block.dtype for block in self.blocks)
+
+    @cached_property
+    def kinds(self) -> Numbers:
+        """A row for each block, as `kind_of` gives it."""
+        return np.array([*map(kind_of, self.blocks)], np.int64).reshape(-1, 4)
+
+    @cached_property
+    def widths(self) -> list[int]:
+        """Of its blocks' lanes."""
+        return sorted({DTYPES[name].lane_bytes for name in self.dtypes})
+
+    @cached_property
+    def block_sizes(self) -> Numbers:
+        return self.kinds[:, 0] * self.kinds[:, 1]
+
+    def blocks_of(self, name: str) -> range:
+        """The indices of those that a tensor lies in."""
+        first = self.places.get(name, (0, 0))[0]
+        return range(first, first - (-self.sizes[name] // BLOCK_BYTES))
+
+    def runs(self, threads: int, blocks: Numbers | None = None) -> list[Numbers]:
+        """These blocks, or all, cut into runs that are each worth one job."""
+        blocks = np.arange(len(self.blocks)) if blocks is None else blocks
+        if not len(blocks):
+            return []
+        ends = np.cumsum(self.block_sizes[blocks])
+        run_bytes = min(RUN_BYTES, int(ends[-1]) // max(LEAST_RUNS, 4 * threads) + 1)
+        return np.split(blocks, np.flatnonzero(np.diff((ends - 1) // run_bytes)) + 1)
+
+    @cached_property
     def places(self) -> dict[str, tuple[int, int]]:
         """For each tensor that is not empty, the block that it starts in, and at which byte."""
         places: dict[str, tuple[int, int]] = {}
@@ -121,6 +160,12 @@ class Layout:
                 places.setdefault(span.name, (index, offset))
                 offset += span.size_bytes
         return places
+
+
+def kind_of(block: Block) -> tuple[int, int, int, int]:
+    """What kernels know of a block: its lanes, their width, and their exponents' shift and mask."""
+    dtype = DTYPES[block.dtype]
+    return block.size_bytes // dtype.lane_bytes, dtype.lane_bytes, *dtype.exponent_field
 
 
 def checked_size_bytes(tensor: TensorSpec) -> int:

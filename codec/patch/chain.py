@@ -4,13 +4,17 @@ Only results are hashed. If every frame gives the block that it names, and the t
 gives the version that the patch names, then the base was right. That saves a pass over the model.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pulsecast.codec.errors import CodecError, PatchError, PortableError, WrongBaseError
 from pulsecast.codec.model.arrays import with_aliases
 from pulsecast.codec.model.layout import Block, Layout
-from pulsecast.codec.model.table import BlockTable, Bytes, Weights, digest
+from pulsecast.codec.model.table import UNKNOWN, BlockTable, Bytes, Hashes, Weights, digest
 from pulsecast.codec.parallel import ordered_map
 from pulsecast.codec.patch import frames
 from pulsecast.codec.patch.container import Patch
@@ -33,54 +37,64 @@ class FrameRef(NamedTuple):
     patch: Patch
     position: int  # of the patch in the chain
     block_index: int
-    result: bytes
     needs_base: bool
 
     def frame(self) -> bytes:
-        return self.patch.frame(self.block_index) or b""
+        return self.patch.frame(self.block_index)
+
+
+class Hop(NamedTuple):
+    """One patch of a chain. Its arrays go by the blocks of its result."""
+
+    patch: Patch
+    before: Hashes  # unknown for a block that is new
+    table: BlockTable
+    needs_base: NDArray[np.bool_]
 
 
 class Chain:
     """Every version's table and every block's frames, worked out from frame headers alone."""
 
-    def __init__(self, layout: Layout, version: bytes, hashes: Mapping[Block, bytes]) -> None:
-        """These describe the base. A block that the first patch changes needs no hash."""
-        self.tables: list[BlockTable] = []  # one for each patch
-        self._layout, self._version, self._hashes, self._base = layout, version, hashes, hashes
-        self._frames: dict[Block, list[FrameRef]] = {block: [] for block in hashes}
-
-    @classmethod
-    def on(cls, base: BlockTable) -> "Chain":
-        return cls(base.layout, base.version, _by_block(base))
+    def __init__(
+        self, base: BlockTable, version: bytes | None = None, aliases: Mapping[Block, bytes] = {}
+    ) -> None:
+        """Given the base's `version`, a block that the first patch changes needs no hash."""
+        self.hops: list[Hop] = []
+        self.table, self._base = base, base  # the last, and the first
+        self._version, self._aliases = version or base.version, aliases
 
     def remaining(self, block: Block, start: bytes | None) -> list[FrameRef] | None:
         """The frames to apply to a copy of `block` whose hash is `start`; None if none can help."""
-        path = self._frames[block]
-        for position in reversed(range(len(path))):
-            if path[position].result == start:
-                return path[position + 1 :]
-        is_whole = bool(path) and not path[0].needs_base
-        return path if is_whole or (start is not None and self._base.get(block) == start) else None
+        path: list[FrameRef] = []
+        for position, hop in reversed([*enumerate(self.hops)]):
+            index = hop.table.layout.block_index[block]
+            if hop.table.hashes[index] == start:
+                return path
+            if hop.patch.sizes[index]:
+                path.insert(0, FrameRef(hop.patch, position, index, bool(hop.needs_base[index])))
+                if not hop.needs_base[index]:
+                    return path
+        if self.hops:
+            return path if self.hops[0].before[index] == start else None
+        return path if self._base.hashes[self._base.layout.block_index[block]] == start else None
 
-    def extend(self, patch: Patch) -> BlockTable:
+    def extend(self, patch: Patch, threads: int = 1) -> BlockTable:
         if patch.index.base != self._version:
             raise PatchError("the patch does not follow from the version before it")
-        layout, hashes, paths = patch.result_layout(self._layout), [], {}
-        for index, block in enumerate(layout.blocks):
-            header = patch.frame_header(index)
-            is_whole = header is not None and not frames.method_of(header).needs_base
-            if not (is_whole or block in self._hashes):
+        layout, before = patch.result_layout(self.table.layout), self.table.hashes
+        headers, has_frame = patch.headers(threads), patch.sizes > 0
+        needs_base = ~has_frame | (headers[:, 0] >= frames.Method.XOR)
+        if layout.hash != self.table.layout.hash:
+            known = {**self._aliases, **dict(zip(self.table.layout.blocks, before, strict=True))}
+            if not all(block in known for block in itertools.compress(layout.blocks, needs_base)):
                 raise PatchError("the patch is malformed: it needs a block that its base lacks")
-            paths[block] = path = [] if is_whole else self._frames[block]
-            hashes.append(self._hashes[block] if header is None else frames.result_hash(header))
-            if header is not None:
-                path.append(FrameRef(patch, len(self.tables), index, hashes[-1], not is_whole))
-        table = BlockTable(layout, hashes)
+            before = Hashes.of(known.get(block, UNKNOWN) for block in layout.blocks)
+        table = BlockTable(layout, before.copy())
+        table.hashes.words.view(np.uint8)[has_frame] = headers[has_frame, 1:]
         if table.version != patch.index.result:
             raise PatchError("the patch is malformed: it does not give the version that it names")
-        self.tables.append(table)
-        self._layout, self._version, self._frames = layout, table.version, paths
-        self._hashes = _by_block(table)
+        self.hops.append(Hop(patch, before, table, needs_base))
+        self.table, self._version, self._aliases = table, table.version, {}
         return table
 
 
@@ -113,18 +127,18 @@ def patched_blocks(
     Nothing that was yielded may be trusted until the iterator has ended without an error.
     """
     layout = layout_after(base, patch)
-    headers = dict(
-        zip(layout.blocks, map(patch.frame_header, range(len(layout.blocks))), strict=True)
-    )
-    changed = {block for block, h in headers.items() if h and frames.method_of(h).needs_base}
-    readable = (
-        with_aliases(base.layout, patch.index.base_ties).block_index | base.layout.block_index
-    )
-    unread = [b for b in base.layout.blocks if b not in changed and headers.get(b, b"") is not None]
-    kept = [block for block, header in headers.items() if header is None and block in readable]
+    methods, has_frame = patch.headers(threads)[:, 0], patch.sizes > 0
+    framed = dict(zip(layout.blocks, has_frame.tolist(), strict=True))
+    changed = set(itertools.compress(layout.blocks, methods >= frames.Method.XOR))
+    readable = {*with_aliases(base.layout, patch.index.base_ties).blocks, *base.layout.blocks}
+    unread = [
+        block for block in base.layout.blocks if block not in changed and framed.get(block, True)
+    ]
+    kept = [block for block, is_framed in framed.items() if not is_framed and block in readable]
     found = ordered_map(lambda block: digest(base.read(block)), unread + kept, threads)
-    hashes = dict.fromkeys(readable, b"") | dict(zip(unread + kept, found, strict=True))
-    chain = Chain(base.layout, patch.index.base, hashes)
+    hashes = dict.fromkeys(readable, UNKNOWN) | dict(zip(unread + kept, found, strict=True))
+    known = BlockTable(base.layout, Hashes.of(map(hashes.__getitem__, base.layout.blocks)))
+    chain = Chain(known, patch.index.base, hashes)
 
     def decode(block: Block) -> tuple[Block, frames.Decoded]:
         path = chain.remaining(block, hashes.get(block)) or []
@@ -140,14 +154,10 @@ def patched_blocks(
         chain.extend(patch)
         if digest(b"".join(hashes[block] for block in unread)) != patch.index.unread:
             raise PatchError("the patch is malformed: it does not fit the base that it names")
-        wanted = [block for block, header in headers.items() if header or with_unchanged]
+        wanted = [block for block, is_framed in framed.items() if is_framed or with_unchanged]
         yield from ordered_map(decode, wanted, threads)
     except (BadFrameError, PatchError) as error:
         raise _blame(base, patch, getattr(error, "cause", error)) from None
-
-
-def _by_block(table: BlockTable) -> dict[Block, bytes]:
-    return dict(zip(table.layout.blocks, table.hashes, strict=True))
 
 
 def _blame(base: Weights, patch: Patch, error: Exception | None) -> CodecError:

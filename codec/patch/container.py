@@ -4,9 +4,9 @@ The index comes last so that a patch can be written in one pass, however large i
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Annotated, NamedTuple, TypeAlias
+from typing import Annotated, TypeAlias
 
 import msgspec
 import numpy as np
@@ -14,10 +14,12 @@ from blake3 import blake3
 
 from pulsecast.codec.errors import MALFORMED, CheckpointError, PatchError
 from pulsecast.codec.files.listing import MAX_BLOB_BYTES, FileEntry, check_entries
-from pulsecast.codec.model.layout import BLOCK_BYTES, Layout
-from pulsecast.codec.model.table import HASH_BYTES, digest
+from pulsecast.codec.model.layout import BLOCK_BYTES, Layout, Numbers
+from pulsecast.codec.model.table import HASH_BYTES, Bytes, digest
+from pulsecast.codec.parallel import for_each
 from pulsecast.codec.patch import dense
-from pulsecast.codec.patch.frames import HEADER_BYTES
+from pulsecast.codec.patch.coded import Coded, Frames, frozen
+from pulsecast.codec.patch.frames import HEADER_BYTES, Method, method_of
 
 MAGIC = b"PCPATCH"
 FORMAT_VERSION = 1
@@ -31,13 +33,6 @@ Hash: TypeAlias = Annotated[bytes, msgspec.Meta(min_length=HASH_BYTES, max_lengt
 ReadAt: TypeAlias = Callable[[int, int], bytes]  # (offset, size) -> bytes
 
 
-class Span(NamedTuple):
-    """A range of bytes in a patch."""
-
-    offset: int
-    size_bytes: int
-
-
 class Index(msgspec.Struct, omit_defaults=True):
     """What a patch says of itself, at its end; docs/formats.md gives each field."""
 
@@ -47,7 +42,7 @@ class Index(msgspec.Struct, omit_defaults=True):
     unread: Hash  # of the hashes of base blocks that are neither kept nor read by a frame
     model_bytes: int
     # One number per result block: 0 for no frame, n for the next n bytes, -k for block k-1's.
-    frames: list[int]
+    frames: list[Annotated[int, msgspec.Meta(gt=-(1 << 31), lt=1 << 31)]]
     layout: bytes | None = None
     base_ties: dict[str, str] = {}
     ties: dict[str, str] = {}
@@ -56,29 +51,36 @@ class Index(msgspec.Struct, omit_defaults=True):
 
 
 class PatchWriter:
-    """Writes a patch in one pass. `on_frame` hears how many bytes each block has added."""
+    """Writes a patch of so many blocks in one pass. `on_frames` hears the bytes that each adds."""
 
     def __init__(
-        self, write: Callable[[bytes], object], on_frame: Callable[[int], None] | None = None
+        self,
+        write: Callable[[bytes], object],
+        blocks: int,
+        on_frames: Callable[[list[int]], None] | None = None,
     ) -> None:
-        self._write, self._on_frame = write, on_frame
+        self._write, self._on_frames = write, on_frames
         self._checksum = blake3()
-        self._first_use: dict[bytes, int] = {}
+        self._first_uses = np.zeros(2 << blocks.bit_length(), np.int64)
+        self._keys = np.empty((blocks, 5), np.int64)
         self.frames: list[int] = []
         self._put(MAGIC + bytes([FORMAT_VERSION]))
 
-    def add_frame(self, frame: bytes | None) -> None:
-        """Call for each result block. A frame that repeats, as for tied copies, is sent once."""
-        count = len(self.frames)
-        if frame is None:
-            self.frames.append(0)
-        elif (first := self._first_use.setdefault(digest(frame), count)) < count:
-            self.frames.append(-1 - first)
-        else:
-            self.frames.append(len(frame))
-            self._put(frame)
-        if self._on_frame:
-            self._on_frame(max(self.frames[-1], 0))
+    def add(self, run: Coded) -> None:
+        """Call for the result's blocks in order. A frame that repeats is sent once."""
+        from pulsecast.codec.kernels import runs  # numba takes a while to import
+
+        known, done = (self._first_uses, self._keys), len(self.frames)
+        assert done + len(run.sizes) <= len(self._keys)
+        numbers = runs.number_frames(*known, done, run.sizes, frozen(run.data))
+        if (is_repeat := numbers < 0).any():
+            every = Frames(np.arange(len(numbers)), run.sizes, run.data)
+            run = Coded.merged(run.results, [every], ~is_repeat)
+        self.frames += numbers.tolist()
+        if len(run.data):
+            self._put(run.data.tobytes())
+        if self._on_frames:
+            self._on_frames(run.sizes.tolist())
 
     def finish(self, index: Index, blobs: Mapping[bytes, bytes]) -> None:
         for name, blob in blobs.items():
@@ -98,10 +100,10 @@ class PatchWriter:
 class Patch:
     """A patch whose checksum and index have been checked. Frames are read when asked for."""
 
-    def __init__(self, read_at: ReadAt, size_bytes: int) -> None:
-        self._read_at = read_at
-        self.size_bytes = size_bytes
-        self._check_envelope()
+    def __init__(self, read_at: ReadAt, size_bytes: int, is_checked: bool = False) -> None:
+        """One that `is_checked` has come in signed pieces, so its checksum is not read again."""
+        self.read_at, self.size_bytes = read_at, size_bytes
+        self._check_envelope(is_checked)
         self.index, body_end = self._read_index()
         self._locate(body_end)
 
@@ -117,18 +119,35 @@ class Patch:
         size_bytes = os.fstat(descriptor).st_size
         return cls(lambda offset, size: os.pread(descriptor, size, offset), size_bytes)
 
-    def frame(self, block_index: int) -> bytes | None:
-        span = self.spans[block_index]
-        return None if span is None else self._read_at(*span)
+    def frame(self, block_index: int) -> bytes:
+        return self.read_at(int(self.offsets[block_index]), int(self.sizes[block_index]))
 
-    def frame_header(self, block_index: int) -> bytes | None:
-        span = self.spans[block_index]
-        return None if span is None else self._read_at(span.offset, HEADER_BYTES)
+    def places(self, blocks: Numbers) -> Numbers:
+        """A row for each of these blocks: itself, and its frame's offset and size."""
+        return np.stack([blocks, self.offsets[blocks], self.sizes[blocks]], axis=1)
+
+    def headers(self, threads: int = 1) -> Bytes:
+        """A row for each block: its frame's method and hash, or zeros if it has none."""
+        found = np.zeros((len(self.sizes), HEADER_BYTES), np.uint8)
+
+        def read(places: Numbers) -> None:
+            places[:, 2] = HEADER_BYTES
+            data, places = read_run(self.read_at, places)
+            if len(data) < places[-1, 1] + HEADER_BYTES:
+                raise PatchError("the patch is damaged: it is truncated")
+            shape = len(data) - HEADER_BYTES + 1, HEADER_BYTES
+            windows = np.ndarray(shape, np.uint8, data, strides=(1, 1))
+            found[places[:, 0]] = windows[places[:, 1]]
+
+        for_each(read, in_runs(self.places(self.sizes.nonzero()[0]), BLOCK_BYTES), threads)
+        if (newest := found[:, 0].max(initial=0)) >= len(Method):
+            method_of(bytes([newest]) * HEADER_BYTES)  # which raises
+        return found
 
     def blob(self, entry: FileEntry) -> bytes | None:
         if entry.blob not in self.blob_spans:
             return None
-        packed = memoryview(self._read_at(*self.blob_spans[entry.blob]))
+        packed = memoryview(self.read_at(*self.blob_spans[entry.blob]))
         blob = dense.decompress(packed, entry.blob_bytes).tobytes()
         if digest(blob) != entry.blob:
             raise PatchError(f"the patch's copy of {entry.name} does not match its hash")
@@ -144,25 +163,26 @@ class Patch:
     def result_layout(self, base: Layout) -> Layout:
         layout = self.new_layout or base
         # Sizes first: cutting a layout into blocks takes memory in proportion to its size.
-        if layout.size_bytes > len(self.spans) * BLOCK_BYTES or len(layout.blocks) != len(
-            self.spans
-        ):
+        count = len(self.sizes)
+        if layout.size_bytes > count * BLOCK_BYTES or len(layout.blocks) != count:
             raise PatchError("the patch is malformed: it does not have one entry for each block")
         for ties, known in ((self.index.ties, layout), (self.index.base_ties, base)):
             if any(a in known.tensors or owner not in known.tensors for a, owner in ties.items()):
                 raise PatchError("the patch is malformed: it ties tensors that it does not have")
         return layout
 
-    def _check_envelope(self) -> None:
-        start = self._read_at(0, START_BYTES)
+    def _check_envelope(self, is_checked: bool) -> None:
+        start = self.read_at(0, START_BYTES)
         if not start or not MAGIC.startswith(start[: len(MAGIC)]):
             raise PatchError("this is not a pulsecast patch")
         if self.size_bytes < START_BYTES + _END_BYTES:
             raise PatchError("the patch is damaged: it is truncated")
+        if is_checked and start[-1] == FORMAT_VERSION:
+            return
         checksum, end = blake3(), self.size_bytes - HASH_BYTES
         for offset in range(0, end, BLOCK_BYTES):
-            checksum.update(self._read_at(offset, min(BLOCK_BYTES, end - offset)))
-        intact = checksum.digest() == self._read_at(end, HASH_BYTES)
+            checksum.update(self.read_at(offset, min(BLOCK_BYTES, end - offset)))
+        intact = checksum.digest() == self.read_at(end, HASH_BYTES)
         if start[-1] != FORMAT_VERSION:
             doubt = "" if intact else ", or else the patch is damaged"
             raise PatchError(f"the patch has format version {start[-1]}; upgrade pulsecast{doubt}")
@@ -170,12 +190,12 @@ class Patch:
             raise PatchError("the patch is damaged or truncated: its checksum does not match")
 
     def _read_index(self) -> tuple[Index, int]:
-        sizes = self._read_at(self.size_bytes - _END_BYTES, 8)
+        sizes = self.read_at(self.size_bytes - _END_BYTES, 8)
         packed, plain = (int.from_bytes(half, "little") for half in (sizes[:4], sizes[4:]))
         start = self.size_bytes - _END_BYTES - packed
         if start < START_BYTES or plain > min(MAX_INDEX_BYTES, (1 << 24) + 64 * packed):
             raise PatchError("the patch is malformed: its index has an impossible size")
-        encoded = dense.decompress(memoryview(self._read_at(start, packed)), plain)
+        encoded = dense.decompress(memoryview(self.read_at(start, packed)), plain)
         try:
             index = msgspec.msgpack.decode(encoded.data, type=Index)
             check_entries(index.files or [])
@@ -184,23 +204,35 @@ class Patch:
         return index, start
 
     def _locate(self, body_end: int) -> None:
-        self.spans: list[Span | None] = []
-        self.blob_spans: dict[bytes, Span] = {}
-        offset = START_BYTES
-        for number in self.index.frames:
-            if number == 0:
-                self.spans.append(None)
-            elif -len(self.spans) <= number < 0:
-                self.spans.append(self.spans[-1 - number])
-            elif HEADER_BYTES <= number <= MAX_FRAME_BYTES:
-                self.spans.append(Span(offset, number))
-                offset += number
-            else:
-                raise PatchError("the patch is malformed: a frame has an impossible size")
+        numbers = np.array(self.index.frames, np.int64)
+        sizes, repeats = np.maximum(numbers, 0), (numbers < 0).nonzero()[0]
+        offsets, firsts = START_BYTES + sizes.cumsum() - sizes, -1 - numbers[repeats]
+        is_odd = (sizes > MAX_FRAME_BYTES) | ((sizes > 0) & (sizes < HEADER_BYTES))
+        if is_odd.any() or (firsts >= repeats).any() or not sizes[firsts].all():
+            raise PatchError("the patch is malformed: a frame has an impossible size")
+        offset = START_BYTES + int(sizes.sum())
+        offsets[repeats], sizes[repeats] = offsets[firsts], sizes[firsts]
+        self.offsets, self.sizes = offsets, sizes  # of each block's frame
+        self.blob_spans: dict[bytes, tuple[int, int]] = {}
         for name, size in self.index.blobs:
             if not 0 < size <= 2 * MAX_BLOB_BYTES:
                 raise PatchError("the patch is malformed: a file has an impossible size")
-            self.blob_spans[name] = Span(offset, size)
+            self.blob_spans[name] = offset, size
             offset += size
         if offset != body_end:
             raise PatchError("the patch is malformed: its index does not match its contents")
+
+
+def in_runs(places: Numbers, run_bytes: int) -> Iterator[Numbers]:
+    """Rows as `Patch.places` gives them, in groups that each lie in one stretch of the patch."""
+    if len(places):
+        places = places[places[:, 1].argsort(kind="stable")]
+        stretches = (places[:, 1] - places[0, 1]) // run_bytes
+        ends = ((stretches[1:] != stretches[:-1]).nonzero()[0] + 1).tolist()
+        yield from map(places.__getitem__, map(slice, [0, *ends], [*ends, None]))
+
+
+def read_run(read_at: ReadAt, places: Numbers) -> tuple[bytes, Numbers]:
+    """One such stretch, and the rows with their offsets in it."""
+    start = int(places[0, 1])
+    return read_at(start, int(places[-1, 1:].sum()) - start), places - np.array([0, start, 0])

@@ -1,17 +1,25 @@
 """Making a patch from two versions."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from pulsecast.codec.errors import DamagedBlockError
 from pulsecast.codec.files.listing import Listing, describes_shards
 from pulsecast.codec.model.arrays import with_aliases
-from pulsecast.codec.model.layout import Block
-from pulsecast.codec.model.table import BlockTable, Weights, digest
+from pulsecast.codec.model.layout import Block, Numbers
+from pulsecast.codec.model.table import BlockTable, Bytes, Hashes, Weights, digest, digests
 from pulsecast.codec.parallel import ordered_map
 from pulsecast.codec.patch import frames
+from pulsecast.codec.patch.coded import Coded, Frames, checked_frames
 from pulsecast.codec.patch.container import Index, PatchWriter
 from pulsecast.codec.patch.host_copy import View
+
+Encode: TypeAlias = Callable[
+    [Block, Bytes, Bytes, bytes], bytes
+]  # old, new and its hash to a frame
 
 
 class Side(NamedTuple):
@@ -23,80 +31,92 @@ class Side(NamedTuple):
     listing: Listing | None = None
 
 
-class Coded(NamedTuple):
-    """One block of the new version."""
-
-    result: bytes  # its hash
-    frame: bytes | None  # None if it is as it was
-    base: bytes | None = None  # the old block's hash, if that had to be worked out
-
-
 def write_patch(
     old: Side, new: Side, write: Callable[[bytes], object], threads: int = 1
 ) -> BlockTable:
     """Write the smallest patch through `write`, and return the new version's table."""
-    return assemble(old, new, encode_blocks(old, new.weights, threads), PatchWriter(write))
+    coded = encode_blocks(old, new.weights, threads, frames.encode_change)
+    return assemble(old, new, coded, PatchWriter(write, len(new.weights.layout.blocks)))
 
 
-def encode_blocks(old: Side, new: Weights, threads: int, fast: bool = False) -> Iterator[Coded]:
+def encode_blocks(old: Side, new: Weights, threads: int, encode_change: Encode) -> Iterator[Coded]:
     """Each block of `new`, in order. Neither version is changed."""
     base = old.weights.layout
     readable = with_aliases(base, old.ties).block_index | base.block_index
     known = dict(zip(base.blocks, old.table.hashes, strict=True)) if old.table else {}
-    encode_change = frames.encode_fast if fast else frames.encode_change
 
     def encode(block: Block) -> Coded:
         after = new.read(block)
         result = digest(after)
         if block not in readable:
-            return Coded(result, frames.encode_whole(block, after, result))
+            return Coded.one(result, frames.encode_whole(block, after, result))
         if known.get(block) == result:
-            return Coded(result, None)
+            return Coded.one(result)
         try:
             before = old.weights.read(block)
         except DamagedBlockError:  # a store that has rotted is healed by the next version
-            return Coded(result, frames.encode_whole(block, after, result))
+            return Coded.one(result, frames.encode_whole(block, after, result))
         name = known.get(block) or digest(before)
-        frame = None if name == result else encode_change(block, before, after, result)
-        return Coded(result, frame, name)
+        frame = b"" if name == result else encode_change(block, before, after, result)
+        return Coded.one(result, frame, name)
 
     return ordered_map(encode, new.layout.blocks, threads)
 
 
-def encode_in_place(old: View, old_hash: bytes, new: Weights, index: int, fast: bool) -> Coded:
-    """One block of `new`, which `old`'s host copy then holds."""
-    host, block = old.host, old.layout.blocks[index]
-    host.move_to(index, old)  # which it is already, unless an earlier try came to nothing
-    changes, after = host.move_to(index, new), host.blocks[index]
-    host.hashes[index] = result = digest(after) if changes else old_hash
-    if result == old_hash:
-        return Coded(result, None)
-    if fast and not isinstance(changes, bool):
-        return Coded(result, frames.encode_listed(block, changes, result))
-    encode_change = frames.encode_fast if fast else frames.encode_change
-    return Coded(result, encode_change(block, old.read(block), after, result))
+def encode_in_place(
+    old: View, old_hashes: Hashes, new: Weights, blocks: Numbers, is_fast: bool
+) -> Coded:
+    """An ascending run of the blocks of `new`, which `old`'s host copy then holds.
+
+    `old_hashes` are those of just these blocks.
+    """
+    host, layout, results, parts = old.host, old.layout, old_hashes.copy(), []
+    host.move_to(blocks, old)  # which they are already, unless an earlier try came to nothing
+    found, crowded = host.changes_to(blocks, new)
+    for changes in found:
+        own, slots = changes.blocks, blocks.searchsorted(changes.blocks)
+        made = checked_frames(changes, host.addresses[own], layout.kinds[own], is_fast)
+        parts.append(Frames(slots, *made))
+        host.write(changes, host.own(new))
+        hashes = digests(map(host.blocks.__getitem__, own.tolist()))
+        results.words[slots] = hashes.words
+    for index in crowded:
+        block, slot = layout.blocks[index], int(blocks.searchsorted(index))
+        results[slot] = digest(data := new.read(block))
+        frame = frames.encode_for_nodes(block, host.blocks[index], data, results[slot], is_fast)
+        parts.append(Frames.one(slot, frame))
+        host.replace(index, data, besides=host.own(new))
+    host.hashes.words[blocks] = results.words
+    return Coded.merged(results, parts, results.differ_from(old_hashes))
 
 
 def assemble(old: Side, new: Side, coded: Iterable[Coded], writer: PatchWriter) -> BlockTable:
     """Make a patch of blocks that were coded anywhere, and return the new version's table."""
-    base, layout = old.weights.layout, new.weights.layout
-    known = dict(zip(base.blocks, old.table.hashes, strict=True)) if old.table else {}
-    hashes, read = [], set()
-    for block, (result, frame, base_hash) in zip(layout.blocks, coded, strict=True):
-        hashes.append(result)
-        writer.add_frame(frame)
-        if base_hash:
-            known[block] = base_hash
-        if frame is None or frames.method_of(frame).needs_base:
-            read.add(block)
-    base_hashes = [known.get(block) or digest(old.weights.read(block)) for block in base.blocks]
-    unread = [h for block, h in zip(base.blocks, base_hashes, strict=True) if block not in read]
+    base, layout, done = old.weights.layout, new.weights.layout, 0
+    hashes, is_read = Hashes.unknown(len(layout.blocks)), np.ones(len(layout.blocks), bool)
+    known: dict[Block, bytes] = {}
+    for run in coded:
+        own, has_frame = slice(done, done + len(run.sizes)), run.sizes > 0
+        hashes.words[own] = run.results.words
+        methods = run.data[(run.sizes.cumsum() - run.sizes)[has_frame]]
+        is_read[own][has_frame] = methods >= frames.Method.XOR
+        writer.add(run)
+        if run.base:
+            known[layout.blocks[done]] = run.base
+        done = own.stop
+    assert done == len(hashes)
+    before = old.table or BlockTable(
+        base, Hashes.of(known.get(b) or digest(old.weights.read(b)) for b in base.blocks)
+    )
+    if layout.hash != base.hash:
+        read = set(itertools.compress(layout.blocks, is_read))
+        is_read = np.array([block in read for block in base.blocks], bool)
     table = BlockTable(layout, hashes)
     index = Index(
-        base=BlockTable(base, base_hashes).version,
+        base=before.version,
         result=table.version,
         base_layout=base.hash,
-        unread=digest(b"".join(unread)),
+        unread=digest(before.hashes.words[~is_read].tobytes()),
         model_bytes=layout.size_bytes,
         frames=writer.frames,
         layout=None if layout.hash == base.hash else layout.encoded,

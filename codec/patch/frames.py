@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from pulsecast.codec.errors import PatchError, UnknownMethodError, WrongBaseError
+from pulsecast.codec.model.arrays import address_of
 from pulsecast.codec.model.dtypes import DTYPES, DType
-from pulsecast.codec.model.layout import Block, Span
-from pulsecast.codec.model.table import HASH_BYTES, Bytes, digest
+from pulsecast.codec.model.layout import Block, Span, kind_of
+from pulsecast.codec.model.table import HASH_BYTES, Bytes, Hashes, digest
 from pulsecast.codec.patch import dense
+from pulsecast.codec.patch.coded import Coded, Frames, checked_frames
 
 if TYPE_CHECKING:
     from pulsecast.codec.patch.changes import Changes
@@ -38,6 +40,8 @@ class Method(IntEnum):
     XOR_PLANES = 4
     STEPS = 5
     GAPS = 6
+    CHECKED_FAST = 7
+    CHECKED_SMALL = 8
 
     @property
     def needs_base(self) -> bool:
@@ -88,23 +92,20 @@ def encode_change(block: Block, old: Bytes, new: Bytes, result: bytes) -> bytes:
     return b"".join([bytes([method]), result, payload])
 
 
-def encode_fast(block: Block, old: Bytes, new: Bytes, result: bytes) -> bytes:
-    """As `encode_change`, by the quickest method that suits, at about half as many bytes again."""
+def encode_for_nodes(block: Block, old: Bytes, new: Bytes, result: bytes, is_fast: bool) -> bytes:
+    """As `encode_change`, by a checked method wherever the changes are few enough to list."""
     from pulsecast.codec.patch import changes
 
     dtype = DTYPES[block.dtype]
-    if found := changes.between(old, new, dtype):
-        return encode_listed(block, found, result)
+    if (found := changes.between(old, new, dtype.lane_bytes)) and len(found.blocks):
+        where, kinds = np.array([address_of(old)]), np.array([kind_of(block)])
+        own = Frames(found.blocks, *checked_frames(found, where, kinds, is_fast))
+        return Coded.merged(Hashes.of([result]), [own]).data.tobytes()
+    if not is_fast:
+        return encode_change(block, old, new, result)
     options = _raw(new), (Method.XOR_PLANES, memoryview(dense.compress_planes(old ^ new, dtype)))
     method, payload = min(options, key=lambda option: len(option[1]))
     return b"".join([bytes([method]), result, payload])
-
-
-def encode_listed(block: Block, changes: "Changes", result: bytes) -> bytes:
-    """`encode_fast` for changes that are already known, in ascending order."""
-    from pulsecast.codec.patch import gaps
-
-    return b"".join([bytes([Method.GAPS]), result, gaps.encode(changes, DTYPES[block.dtype])])
 
 
 def decode(
@@ -124,8 +125,11 @@ def decode(
 
         # Copying comes first, because it pulls the block into the cache faster than a scan does.
         data = old if in_place and old.flags.writeable else old.copy()
-        changes = (steps.decode if method == Method.STEPS else gaps.decode)(payload, data, dtype)
-        changes.write_to(data)
+        if method >= Method.CHECKED_FAST:
+            changes = _apply_checked(frame, block, data)
+        else:
+            changes = (steps if method == Method.STEPS else gaps).decode(payload, data, dtype)
+            changes.write_to(data)
     elif method in (Method.PLANES, Method.XOR_PLANES):
         data = dense.decompress_planes(payload, block.size_bytes, dtype)
     elif method in (Method.ZSTD, Method.XOR):
@@ -143,25 +147,33 @@ def decode(
 
 
 def warm_up(dtypes: Iterable[str], decodes: bool = True) -> None:
-    """Load or compile the kernels for these dtypes now, so that the first patch does not wait.
-
-    Those that a trainer or an engine would stand still for come first.
-    """
-    from pulsecast.codec.kernels import sums
+    """Load or compile the kernels for these dtypes now, so that the first patch does not wait."""
+    from pulsecast.codec.kernels import placing, runs
     from pulsecast.codec.patch import changes, steps
 
     old, new, kinds = np.zeros(8, np.uint8), np.ones(8, np.uint8), [DTYPES[n] for n in dtypes]
-    for dtype in kinds:
-        block, target = Block(dtype.name, 8, (Span("", 0, 8),)), old.copy()
-        found = changes.between(old, new, dtype)
-        assert found
-        sums.warm_up([dtype.lane_bytes])
-        found.write_to(target)
-        found.write_among(block, [target.ctypes.data])
-        if decodes:
-            decode(encode_listed(block, found, digest(new)), block, old)
     for dtype in kinds if decodes else ():
+        found = changes.between(old, new, dtype.lane_bytes)
+        assert found
+        found.write_to(old.copy())
+        block = Block(dtype.name, 8, (Span("", 0, 8),))
+        frame = Frames.one(0, encode_for_nodes(block, old, new, digest(new), is_fast=True))
+        decode(frame.data.data, block, old)
+        runs.number_frames(np.zeros(2, np.int64), np.empty((1, 5), np.int64), 0, *frame[1:])
         steps.decode(memoryview(steps.encode(old, new, dtype).data), old, dtype)
+    placing.warm_up({dtype.lane_bytes for dtype in kinds})
+
+
+def _apply_checked(frame: bytes | memoryview, block: Block, data: Bytes) -> "Changes":
+    from pulsecast.codec.kernels import runs
+    from pulsecast.codec.patch.changes import LANES, Changes
+
+    places, where = np.array([[0, 0, len(frame)]]), np.array([address_of(data)])
+    hashes, like = Hashes.unknown(1).words, LANES[DTYPES[block.dtype].lane_bytes]
+    given = np.frombuffer(bytes(frame), np.uint8), places, where, np.array([kind_of(block)])
+    if not len((changes := Changes(*runs.apply(*given, hashes, hashes, like))).blocks):
+        raise WrongBaseError(f"a frame for {block.spans[0].name!r} does not fit its block")
+    return changes
 
 
 def _raw(data: Bytes) -> tuple[Method, memoryview]:

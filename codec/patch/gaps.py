@@ -1,29 +1,34 @@
-"""The fast sparse payload: a byte for each gap and a byte for each step, through zstd.
+"""The sparse payload that release 0.2 made on fast links. Stored patches and mirrors have it."""
 
-It needs only the changes, where `steps.py` has to scan the whole block for exponents.
-"""
+import numpy as np
 
 from pulsecast.codec.errors import PatchError, WrongBaseError
-from pulsecast.codec.kernels import sparse
 from pulsecast.codec.model.dtypes import DType
 from pulsecast.codec.model.table import Bytes
-from pulsecast.codec.patch import dense
-from pulsecast.codec.patch.changes import Changes, lanes
+from pulsecast.codec.patch import changes, dense
+
+ESCAPE = 255  # as a gap: go on by that many; as a step: the new value is given in full
 
 
-def encode(changes: Changes, dtype: DType) -> bytes:
-    """`changes` must be in ascending order."""
-    gaps, steps = map(dense.compress_skewed, sparse.to_bytes(*changes, dtype.exponent_bits > 0))
-    return b"".join([len(gaps).to_bytes(4, "little"), gaps, steps])
-
-
-def decode(payload: memoryview, old: Bytes, dtype: DType) -> Changes:
-    end, before = 4 + int.from_bytes(payload[:4], "little"), lanes(old, dtype)
+def decode(payload: memoryview, old: Bytes, dtype: DType) -> changes.Changes:
+    end, lanes = 4 + int.from_bytes(payload[:4], "little"), old.view(f"u{dtype.lane_bytes}")
     if end >= len(payload):
         raise PatchError("a sparse frame has an impossible length")
-    gaps = dense.decompress_up_to(payload[4:end], len(before))
-    steps = dense.decompress_up_to(payload[end:], len(before) + len(old))
-    fits, *found = sparse.from_bytes(before, gaps, steps, dtype.exponent_bits > 0)
-    if not fits:
+    gaps = dense.decompress_up_to(payload[4:end], len(lanes)).astype(np.int64)
+    steps = dense.decompress_up_to(payload[end:], len(lanes) + len(old))
+    positions = np.cumsum(gaps + (gaps != ESCAPE))[gaps != ESCAPE] - 1
+    codes, given = steps[: len(positions)].astype(np.int64), steps[len(positions) :]
+    is_whole = (
+        len(codes) == len(positions) and len(given) == lanes.itemsize * (codes == ESCAPE).sum()
+    )
+    if not is_whole or positions.max(initial=0) >= len(lanes):
         raise WrongBaseError("a sparse frame does not fit the block that it was applied to")
-    return Changes(*found)
+    sign = 1 << 8 * lanes.itemsize - 1 if dtype.exponent_bits else 0
+
+    def rank(lane: np.ndarray) -> np.ndarray:
+        return lane ^ np.maximum((lane & sign) - 1, 0)  # type: ignore[no-any-return]
+
+    moves = (codes // 2 + 1) * (1 - 2 * (codes & 1))
+    values = rank(rank(lanes[positions].astype(np.int64)) + moves).astype(lanes.dtype)
+    values[codes == ESCAPE] = given.view(lanes.dtype)
+    return changes.of_one(positions.astype(np.uint32), values, old)

@@ -5,25 +5,25 @@ costs only its differences. A *draft* is a view with changes of its own, as a tr
 """
 
 import contextlib
+import itertools
 import mmap
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pulsecast.codec.model.dtypes import DTYPES
-from pulsecast.codec.model.layout import Block, Layout
-from pulsecast.codec.model.table import Bytes, Weights
+from pulsecast.codec.model.arrays import address_of, bytes_at
+from pulsecast.codec.model.layout import Block, Layout, Numbers
+from pulsecast.codec.model.table import UNKNOWN, Bytes, Hashes, Weights
 from pulsecast.codec.patch import frames
-from pulsecast.codec.patch.change_log import ChangeLog, Mark, Record
+from pulsecast.codec.patch.change_log import ChangeLog, LogEntry, Mark
 
 if TYPE_CHECKING:
     from pulsecast.codec.patch.changes import Changes
 
 ALIGNMENT_BYTES = 64  # a cache line
 CHUNK_BYTES = 64 << 20  # of address space at a time; pages cost nothing until they are written
-RECORD_BYTES = 500  # what Python takes to hold one list of changes, however short
+LEAST_SHRUNK_BYTES = 1 << 20  # of changes, that a view of a small model may hold as they are
 
 
 class Arena:
@@ -51,58 +51,102 @@ class HostCopy(ChangeLog):
         super().__init__(layout)
         arena = Arena()
         self.blocks = blocks or [arena.take(block.size_bytes) for block in layout.blocks]
+        self.addresses = np.array([*map(address_of, self.blocks)], np.int64)
 
-    def replace(self, index: int, data: Bytes, name: bytes | None) -> None:
-        """Overwrite a block with `data`, whose hash is `name`."""
+    def replace(
+        self, index: int, data: Bytes, name: bytes = UNKNOWN, besides: "View | None" = None
+    ) -> None:
+        """Overwrite a block with `data`, whose hash is `name`. `besides` has it so already."""
         with self.lock(index):
-            self._note(index, None)
+            for view in self._views():
+                if view is not besides:
+                    view.keep_whole(index)
+            self.add(blocks := np.array([index]), None, besides)
             self.blocks[index][:], self.hashes[index] = data, name
+            if besides:
+                besides.reset(blocks)
+
+    def write(self, changes: "Changes", besides: "View | None" = None) -> None:
+        """The blocks' hashes are then unknown."""
+        with self.lock(blocks := changes.blocks):
+            changes.write_at(self.addresses[blocks])
+            self.add(blocks, changes, besides)
+            self.hashes.words[blocks] = 0
+            if besides:
+                besides.reset(blocks)
+        self._shrink_views()
+
+    def apply_frames(self, data: bytes, places: Numbers, bases: Hashes) -> None:
+        """Apply checked frames to blocks whose hashes are their `bases`, and pass over the rest.
+
+        A row of `places` is a block, and its frame's offset and size. One that fails does nothing.
+        """
+        from pulsecast.codec.kernels import runs
+        from pulsecast.codec.patch.changes import LANES, Changes
+
+        given = np.frombuffer(data, np.uint8), places, self.addresses, self.layout.kinds
+        with self.lock(places[:, 0]):
+            for width in self.layout.widths:
+                changes = Changes(*runs.apply(*given, self.hashes.words, bases.words, LANES[width]))
+                if len(changes.blocks):
+                    self.add(changes.blocks, changes)
+        self._shrink_views()
 
     def apply_frame(self, index: int, frame: bytes) -> "Changes | None":
-        """Returns the changes if the frame is sparse. If it raises, the block is as it was."""
+        """Any kind, checked by its hash. If it raises, the block is as it was."""
         with self.lock(index):
-            data, changes = frames.decode(
-                frame, self.layout.blocks[index], self.blocks[index], True
-            )
-            self._note(index, changes)
-            if changes is None:
-                self.blocks[index][:] = data
-            self.hashes[index] = frames.result_hash(frame)
-            return changes
+            block = self.layout.blocks[index]
+            data, changes = frames.decode(frame, block, self.blocks[index], in_place=True)
+            if changes:
+                self.add(blocks := np.array([index]), changes := changes._replace(blocks=blocks))
+                self.hashes[index] = frames.result_hash(frame)
+        if not changes:
+            self.replace(index, data, frames.result_hash(frame))
+        self._shrink_views()
+        return changes
+
+    def changes_to(self, blocks: Numbers, weights: Weights) -> "tuple[list[Changes], list[int]]":
+        """What would make these blocks those of `weights`: lists, and the blocks that need more."""
+        from pulsecast.codec.patch.changes import Changes, between
+
+        found: list[Changes] = []
+        crowded: list[int] = []
+        if view := self.own(weights):
+            found, blocks = view.own_changes(blocks)
+        for index in blocks.tolist():
+            data, width = weights.read(self.layout.blocks[index]), self.layout.kinds[index, 1]
+            if (changes := between(self.blocks[index], data, int(width), index)) is None:
+                crowded.append(index)
+            elif len(changes.blocks):
+                found.append(changes)
+        groups = ([c for c in found if c.values.itemsize == w] for w in self.layout.widths)
+        return [Changes.joined(group) for group in groups if group], crowded
+
+    def move_to(self, blocks: Numbers, weights: Weights) -> None:
+        """Make these blocks what they are in `weights`, which have this layout."""
+        found, crowded = self.changes_to(blocks, weights)
+        for changes in found:
+            self.write(changes, self.own(weights))
+        for index in crowded:
+            self.replace(index, weights.read(self.layout.blocks[index]), besides=self.own(weights))
 
     def take(self, index: int, weights: Weights) -> None:
         """`move_to` for a block that may hold nothing yet."""
-        if isinstance(weights, View) and weights.host is self:
-            self.move_to(index, weights)
+        if self.own(weights):
+            self.move_to(np.array([index]), weights)
         else:
-            self.replace(index, weights.read(self.layout.blocks[index]), None)
+            self.replace(index, weights.read(self.layout.blocks[index]))
 
-    def move_to(self, index: int, weights: Weights) -> "Changes | bool":
-        """Make a block what it is in `weights`, which have this layout.
+    def own(self, weights: Weights) -> "View | None":
+        return weights if isinstance(weights, View) and weights.host is self else None
 
-        Returns the changes, in ascending order; False if there were none, and True if too many.
-        """
-        from pulsecast.codec.patch import changes
+    def _views(self) -> "list[View]":
+        return [mark for mark in self.marks() if isinstance(mark, View)]
 
-        view = weights if isinstance(weights, View) and weights.host is self else None
-        if view and not view.differs(index):
-            return False
-        block, data = self.layout.blocks[index], None
-        if (found := view.own_changes(index) if view else None) is None:
-            data = weights.read(block)
-            found = changes.between(self.blocks[index], data, DTYPES[block.dtype])
-        with self.lock(index):
-            if found is None:
-                assert data is not None
-                self._note(index, None, view)
-                self.blocks[index][:], self.hashes[index] = data, None
-            elif len(found.positions):
-                found.write_to(self.blocks[index])
-                self._note(index, found, view)
-                self.hashes[index] = None
-            if view:
-                view.reset(index)
-        return True if found is None else len(found.positions) > 0 and found
+    def _shrink_views(self) -> None:
+        for view in self._views():
+            if view.size_bytes > max(self.layout.size_bytes // 2, LEAST_SHRUNK_BYTES):
+                view.shrink()
 
 
 class View(Mark):
@@ -111,6 +155,8 @@ class View(Mark):
     def __init__(self, host: HostCopy) -> None:
         self.host, self.layout = host, host.layout
         self._whole: dict[int, Bytes] = {}  # blocks that differ too much to be worked out
+        # For each block, the serial after which changes are to be undone; -1 if it is kept whole.
+        self._since = host.latest.copy()
         super().__init__(host)
 
     def read(self, block: Block) -> Bytes:
@@ -126,36 +172,51 @@ class View(Mark):
         with self.host.lock(index):
             yield self._rebuild(index) if self.differs(index) else self.host.blocks[index]
 
-    def differs(self, index: int) -> bool:
-        """Whether this block may differ from the host copy's."""
-        return index in self._records or index in self._whole
+    def differs(self, blocks: Numbers | int) -> Any:
+        """Whether each of these blocks may differ from the host copy's."""
+        return self.host.latest[blocks] != self._since[blocks]
 
-    def own_changes(self, index: int) -> "Changes | None":
-        """What leads from the host copy's block to this one, if that is at hand."""
-        return None
+    def own_changes(self, blocks: Numbers) -> "tuple[list[Changes], Numbers]":
+        """What leads from the host copy to this, where that is at hand; and the other blocks."""
+        return [], blocks[self.differs(blocks)]
 
-    def reset(self, index: int) -> None:
-        """Make a block the same as the host copy's. Hold its lock."""
-        self._records.pop(index, None)
-        self._whole.pop(index, None)
+    def reset(self, blocks: Numbers) -> None:
+        """Make these blocks the same as the host copy's. Hold their lock."""
+        for index in blocks[self._since[blocks] < 0].tolist() if self._whole else ():
+            del self._whole[index]
+        self._since[blocks] = self.host.latest[blocks]
 
-    def note(self, index: int, changes: "Changes | None") -> None:
-        """Listed changes have been written by now. Any other is about to be."""
-        if index in self._whole:
-            return
-        record = self._records.setdefault(index, Record())
-        if changes:
-            record.steps.append(changes)
-            record.size_bytes += changes.size_bytes + RECORD_BYTES
-        if not changes or record.size_bytes > len(self.host.blocks[index]):
-            data = self._rebuild(index)  # so that no view costs over one model
-            self.reset(index)
-            self._whole[index] = data
+    def note(self, entry: LogEntry) -> None:
+        if entry.changes and (not self._whole or (self._since[entry.blocks] >= 0).any()):
+            self._entries[entry.serial] = entry
+            self.size_bytes += entry.size_bytes
+
+    def keep_whole(self, index: int, data: Bytes | None = None) -> None:
+        """Hold the block's lock. Without `data`, the block stays what it is."""
+        if data is not None or index not in self._whole:
+            data = self._rebuild(index) if data is None else data
+            self.reset(np.array([index]))
+            self._whole[index], self._since[index] = data, -1
+
+    def shrink(self) -> None:
+        """Keep blocks in place of their changes, so that no view costs much over one model."""
+        self.size_bytes = 0
+        for entry in list(self._entries.values()):
+            for index in entry.blocks[self._since[entry.blocks] >= 0].tolist():
+                with self.host.lock(index):
+                    if self.host.latest[index] != self._since[index]:
+                        self.keep_whole(index)
+            self._entries.pop(entry.serial, None)
 
     def _rebuild(self, index: int) -> Bytes:
-        data = self._whole.get(index, self.host.blocks[index]).copy()
-        for changes in reversed(self._records[index].steps) if index in self._records else ():
-            changes.reverse().write_to(data)
+        if index in self._whole:
+            return self._whole[index].copy()
+        data, serial = self.host.blocks[index].copy(), self.host.latest[index]
+        while serial != self._since[index]:
+            entry = self._entries[serial]
+            assert entry.changes
+            entry.changes.only(is_own := entry.blocks == index).reverse().write_to(data)
+            serial = entry.earlier[is_own][0]
         return data
 
 
@@ -164,47 +225,74 @@ class Draft(View):
 
     def __init__(self, host: HostCopy) -> None:
         self._ahead: dict[int, Changes] = {}
+        self._keys = itertools.count(1)
+        self._ahead_of = np.zeros(len(host.latest), np.int64)  # each block's key in `_ahead`
         super().__init__(host)
 
     def set(self, index: int, data: Bytes) -> None:
         """Make a block equal to `data`, keeping only its differences."""
+        assert len(data) == self.layout.block_sizes[index] and data.flags.c_contiguous
+        self.set_at(np.array([index]), np.array([address_of(data)]))
+
+    def set_at(self, blocks: Numbers, addresses: Numbers) -> None:
+        """`set` for blocks whose bytes are at these addresses."""
         from pulsecast.codec.patch import changes
 
-        dtype = DTYPES[self.layout.blocks[index].dtype]
-        with self.host.lock(index):
-            self.reset(index)
-            if (found := changes.between(self.host.blocks[index], data, dtype)) is None:
-                self._whole[index] = data.copy()
-            elif len(found.positions):
-                self._ahead[index] = found
+        host, kinds = self.host, self.layout.kinds[blocks]
+        with host.lock(blocks):
+            self.reset(blocks)
+            for width in self.layout.widths:
+                if (is_alike := kinds[:, 1] == width).any():
+                    own, there = blocks[is_alike], addresses[is_alike]
+                    found, is_crowded = changes.compare(
+                        own, host.addresses[own], there, kinds[is_alike, 0], width
+                    )
+                    self._put(found)
+                    for at in is_crowded.nonzero()[0]:
+                        data = bytes_at(int(there[at]), int(self.layout.block_sizes[own[at]]))
+                        self.keep_whole(int(own[at]), data.copy())
 
-    def change(self, index: int, positions: NDArray[np.uint32], values: NDArray[Any]) -> None:
-        """Give some lanes of a block other values. Positions must ascend."""
-        from pulsecast.codec.patch.changes import Changes
+    def change(self, changes: "Changes") -> None:
+        """Give some lanes other values. It fills the old values in."""
+        from pulsecast.codec.kernels import sparse
 
-        with self.host.lock(index):
-            if self.differs(index):
-                data = self._rebuild(index)
-                data.view(values.dtype)[positions] = values
-                self.reset(index)
-                self._whole[index] = data
-            else:
-                old_values = self.host.blocks[index].view(values.dtype).take(positions)
-                self._ahead[index] = Changes(positions, values, old_values)
+        with self.host.lock(blocks := changes.blocks):
+            sparse.gather(self.host.addresses[blocks], *changes[1:3], changes.old_values)
+            has_moved = self.differs(blocks)
+            for index in blocks[has_moved].tolist():
+                changes.only(blocks == index).write_to(data := self._rebuild(index))
+                self.keep_whole(index, data)
+            self._put(changes.only(~has_moved))
 
-    def differs(self, index: int) -> bool:
-        return index in self._ahead or super().differs(index)
+    def differs(self, blocks: Numbers | int) -> Any:
+        return (self._ahead_of[blocks] > 0) | super().differs(blocks)
 
-    def own_changes(self, index: int) -> "Changes | None":
-        with self.host.lock(index):
-            return None if super().differs(index) else self._ahead.get(index)
+    def own_changes(self, blocks: Numbers) -> "tuple[list[Changes], Numbers]":
+        with self.host.lock(blocks):
+            has_moved = super().differs(blocks)
+            wanted, found = blocks[~has_moved], []
+            keys = self._ahead_of[wanted]
+            for key in set(keys.tolist()) - {0}:
+                changes, own = self._ahead[key], wanted[keys == key]
+                is_all = len(own) == len(changes.blocks)
+                found.append(changes if is_all else changes.only(np.isin(changes.blocks, own)))
+        return found, blocks[has_moved]
 
-    def reset(self, index: int) -> None:
-        super().reset(index)
-        self._ahead.pop(index, None)
+    def reset(self, blocks: Numbers) -> None:
+        super().reset(blocks)
+        if keys := set(self._ahead_of[blocks].tolist()) - {0}:
+            self._ahead_of[blocks] = 0
+        for key in keys:
+            if (found := self._ahead.get(key)) and not (self._ahead_of[found.blocks] == key).any():
+                self._ahead.pop(key, None)
+
+    def _put(self, changes: "Changes") -> None:
+        if len(changes.blocks):
+            self._ahead[key := next(self._keys)] = changes
+            self._ahead_of[changes.blocks] = key
 
     def _rebuild(self, index: int) -> Bytes:
         data = super()._rebuild(index)
-        if changes := self._ahead.get(index):
-            changes.write_to(data)
+        if changes := self._ahead.get(self._ahead_of[index]):
+            changes.only(changes.blocks == index).write_to(data)
         return data

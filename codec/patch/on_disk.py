@@ -132,15 +132,15 @@ def copy_checkpoint(source: Path, out: Path, hash_prefix: str) -> str:
 def inspect_patch(path: PathLike) -> PatchInfo:
     """Check a patch file's checksum and describe it."""
     with open_patch(path) as patch:
-        headers = filter(None, map(patch.frame_header, range(len(patch.spans))))
+        methods = map(frames.Method, patch.headers()[patch.sizes > 0, 0].tolist())
         return PatchInfo(
             format_version=FORMAT_VERSION,
             base=patch.index.base.hex(),
             result=patch.index.result.hex(),
             patch_bytes=patch.size_bytes,
             model_bytes=patch.index.model_bytes,
-            blocks=len(patch.spans),
-            frames=dict(Counter(frames.method_of(header).name.lower() for header in headers)),
+            blocks=len(patch.sizes),
+            frames=dict(Counter(method.name.lower() for method in methods)),
             layout_changed=patch.index.layout is not None,
             files=[entry.name for entry in patch.index.files or []],
         )

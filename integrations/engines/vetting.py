@@ -30,7 +30,8 @@ def objection(update: Update, loaded: Update | None, started_with: Mapping[str, 
     files = [name for name in update.files if name.endswith(WEIGHTS_SUFFIX) and "/" not in name]
     if not files:
         return "its weights are all in subfolders; publish the folder that holds the model"
-    part = next(filter(_ADAPTER_PART.search, _shapes(update)), None)
+    is_alike = loaded is not None and loaded.specs is update.specs  # which spares a look at each
+    part = None if is_alike else next(filter(_ADAPTER_PART.search, _shapes(update)), None)
     if part or ADAPTER_FILE in files:
         return (
             f"it has an adapter ({part or ADAPTER_FILE}), and the engine loads whole models; "
@@ -41,7 +42,7 @@ def objection(update: Update, loaded: Update | None, started_with: Mapping[str, 
             return f"{name} has been deleted from its folder, which the node will repair"
     if cause := _misfit(update, started_with):
         return f"{cause}; {_RESTART}"
-    if loaded is None or is_adapter(loaded):
+    if loaded is None or is_alike or is_adapter(loaded):
         return None
     if (before := _shapes(loaded)) == (after := _shapes(update)):
         return None

@@ -14,6 +14,7 @@ from pulsecast.protocol.wire.messages import MAX_MESSAGE_BYTES, Priority
 
 HEADER_BYTES = 4
 COPIED_BYTES = 64 << 10  # shorter runs are joined, so that they leave in one TLS record
+BULK_BYTES = 256 << 10  # from which a thread saves the loop far more than it costs to wake
 UPKEEP_BYTES = 512  # the Python objects around a waiting message, which dwarf a small one
 _PRIORITIES = tuple(Priority)
 _NOTHING = memoryview(b"")
@@ -112,14 +113,27 @@ class Reassembler:
                 if len(self._header) < HEADER_BYTES:
                     return
                 self._begin(int.from_bytes(self._header, "little"))
-            part, view, priority = view[: self._left], view[self._left :], self._tag & 3
-            buffer, start = self._buffers[priority], self._filled[priority]
-            self._filled[priority] = end = start + len(part)
-            buffer[start:end] = part
-            self._left -= len(part)
-            if not self._left and self._tag & 4:
-                self._buffers[priority], self._filled[priority] = _NOTHING, 0
-                yield buffer[:end]
+            part, view = view[: self._left], view[self._left :]
+            self.room[: len(part)] = part
+            if message := self.took(len(part)):
+                yield message
+
+    @property
+    def room(self) -> memoryview:
+        """Where the rest of the chunk that has begun belongs. Call `took` after writing there."""
+        start = self._filled[self._tag & 3]
+        return self._buffers[self._tag & 3][start : start + self._left]
+
+    def took(self, size: int) -> memoryview | None:
+        """The message, if that has ended one."""
+        priority = self._tag & 3
+        self._filled[priority] += size
+        self._left -= size
+        if self._left or not self._tag & 4:
+            return None
+        message = self._buffers[priority][: self._filled[priority]]
+        self._buffers[priority], self._filled[priority] = _NOTHING, 0
+        return message
 
     def _begin(self, header: int) -> None:
         self._header.clear()

@@ -10,8 +10,11 @@ import contextlib
 import datetime
 import mmap
 import os
+import select
 import socket
 import ssl
+import threading
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,13 +23,14 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519
 
 from pulsecast.node.net.addresses import Address, to_punch
-from pulsecast.node.net.framing import Data
+from pulsecast.node.net.framing import BULK_BYTES, Data
 
 PREAMBLE = b"\0PCL"  # libp2p's first byte is a length, and never 0
 TICKET_BYTES = 16
 WELCOME_BYTES = 64
-READ_BYTES = 512 << 10
-RECORD_BYTES = 16 << 10
+READ_BYTES = 256 << 10
+SEAL_BYTES = 256 << 10  # encrypted at once, which stays in the cache until it is sent
+PAUSE_MS = 2  # that a thread waits for a socket, before it leaves the waiting to the loop
 
 
 class Certificate:
@@ -80,10 +84,10 @@ def _as_file(data: bytes) -> Iterator[str]:
 
 
 class Lane:
-    """One TLS connection. Its records are batched into large socket calls."""
+    """One TLS connection. The loop moves small messages, and threads encrypt and copy bulk."""
 
     lane = "tls"
-    write_bytes = 512 << 10
+    write_bytes = 4 << 20
 
     def __init__(self, connection: socket.socket, context: ssl.SSLContext, is_server: bool) -> None:
         self._socket = socket.socket(fileno=connection.detach())
@@ -98,18 +102,20 @@ class Lane:
         self._sealed, self._plain = (memoryview(mmap.mmap(-1, READ_BYTES)) for _ in range(2))
         self._readable, self._writable = asyncio.Event(), asyncio.Event()
         self._watching = self._closed = False
+        self._unsealed, self._unsent = deque[memoryview](), memoryview(b"")
+        self._lock = threading.Lock()  # OpenSSL takes one thread at a time
 
     async def shake_hands(self) -> None:
         """The server then says where it sees the client, which so knows that it was let in."""
         try:
             while not self._is_shaken():
-                await self._flush()
+                await self.write()
                 await self._fill()
             remote = Address.of(*self._socket.getpeername()[:2])
             if self._tls.server_side:
                 await self.write(str(remote).encode().ljust(WELCOME_BYTES))
                 return
-            await self._flush()
+            await self.write()
             welcome = b""
             while len(welcome) < WELCOME_BYTES:
                 welcome += await self.read(WELCOME_BYTES - len(welcome))
@@ -120,36 +126,37 @@ class Lane:
 
     async def read(self, limit: int = READ_BYTES) -> memoryview:
         """What has arrived, valid until the next read."""
-        size, read, plain = 0, self._tls.read, self._plain
-        while True:
-            if not (self._incoming.pending or self._tls.pending()):
-                await self._fill()
-            try:
-                while size < limit:
-                    count: Any = read(limit - size, plain[size:])
-                    if not count:
-                        raise ConnectionError("the bulk lane has closed")
-                    size += count
-                    if count < RECORD_BYTES and not self._incoming.pending:
-                        break  # rather than pay for an exception on every small message
-            except ssl.SSLWantReadError:
-                pass
-            if size:
-                return plain[:size]
+        while not (size := self._decrypt(self._plain[:limit])):
+            await self._fill()
+        return self._plain[:size]
+
+    def read_into(self, room: memoryview) -> int:
+        """For a thread, while no `read` runs: fill `room`, or as much as comes without a pause."""
+        size = 0
+        while (size := size + self._decrypt(room[size:])) < len(room):
+            if not (self._receive() or self._is_ready(select.POLLIN)):
+                break
+        return size
 
     async def write(self, *runs: Data) -> None:
-        for run in runs:
-            view = memoryview(run)
-            while len(view):
-                view = view[self._tls.write(view) :]
-        await self._flush()
+        self._unsealed += map(memoryview, runs)
+        is_bulk = sum(map(len, runs)) >= BULK_BYTES
+        while not (await asyncio.to_thread(self._push, True) if is_bulk else self._push(False)):
+            if self._closed:
+                raise ConnectionError("the bulk lane has closed")
+            self._writable.clear()
+            self._loop.add_writer(self._descriptor, self._writable.set)
+            await self._writable.wait()
+            if not self._closed:
+                self._loop.remove_writer(self._descriptor)
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
             self._loop.remove_reader(self._descriptor)
             self._loop.remove_writer(self._descriptor)
-            self._socket.close()
+            with self._lock:
+                self._socket.close()
             self._readable.set()
             self._writable.set()
 
@@ -160,17 +167,51 @@ class Lane:
             return False
         return True
 
-    async def _flush(self) -> None:
-        view = memoryview(self._outgoing.read())
-        while len(view):
+    def _is_ready(self, event: int) -> bool:
+        watcher = select.poll()
+        watcher.register(self._descriptor, event)
+        return bool(watcher.poll(PAUSE_MS)) and not self._closed
+
+    def _push(self, may_wait: bool) -> bool:
+        """Encrypt and send what is waiting, a little at a time. Returns whether all has left."""
+        while True:
             try:
-                view = view[self._socket.send(view) :]
+                with self._lock:
+                    if not len(self._unsent):
+                        self._unsent = self._seal()
+                    if not len(self._unsent):
+                        return True
+                    self._unsent = self._unsent[self._socket.send(self._unsent) :]
             except BlockingIOError:
-                self._writable.clear()
-                self._loop.add_writer(self._descriptor, self._writable.set)
-                await self._writable.wait()
-                if not self._closed:
-                    self._loop.remove_writer(self._descriptor)
+                if not (may_wait and self._is_ready(select.POLLOUT)):
+                    return False
+
+    def _seal(self) -> memoryview:
+        while self._unsealed and self._outgoing.pending < SEAL_BYTES:
+            run = self._unsealed.popleft()
+            if len(run) and len(rest := run[self._tls.write(run[:SEAL_BYTES]) :]):
+                self._unsealed.appendleft(rest)
+        return memoryview(self._outgoing.read())
+
+    def _decrypt(self, room: memoryview) -> int:
+        size, read, incoming = 0, self._tls.read, self._incoming
+        with self._lock, contextlib.suppress(ssl.SSLWantReadError):
+            # Asking first spares an exception for every small message.
+            while size < len(room) and (incoming.pending or self._tls.pending()):
+                count: Any = read(len(room) - size, room[size:])
+                if not count:
+                    raise ConnectionError("the bulk lane has closed")
+                size += count
+        return size
+
+    def _receive(self) -> bool:
+        """Returns whether anything had come."""
+        with self._lock, contextlib.suppress(BlockingIOError):
+            if not (size := self._socket.recv_into(self._sealed)):
+                raise ConnectionError("the bulk lane has closed")
+            self._incoming.write(self._sealed[:size])
+            return True
+        return False
 
     async def _fill(self) -> None:
         self._readable.clear()
@@ -180,10 +221,7 @@ class Lane:
             self._watching = True
             self._loop.add_reader(self._descriptor, self._on_readable)
         await self._readable.wait()
-        with contextlib.suppress(BlockingIOError):
-            if not (size := self._socket.recv_into(self._sealed)):
-                raise ConnectionError("the bulk lane has closed")
-            self._incoming.write(self._sealed[:size])
+        self._receive()
 
     def _on_readable(self) -> None:
         # Staying registered saves two system calls a message, but must not spin if nobody reads.

@@ -8,8 +8,9 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, Protocol
 
-from pulsecast.node.net.framing import Chunker, Data, Outbox, Reassembler, single_chunk
+from pulsecast.node.net.framing import BULK_BYTES, Chunker, Data, Outbox, Reassembler, single_chunk
 from pulsecast.node.net.instances import Instance
+from pulsecast.node.net.lane import Lane
 from pulsecast.node.net.traffic import Meter, RateLimiter
 from pulsecast.protocol import events
 from pulsecast.protocol.errors import PeerError
@@ -22,6 +23,7 @@ from pulsecast.protocol.wire.parts import WIDE_CONNECTIONS
 MAX_OUTBOX_BYTES = 64 << 20  # past this, the peer is not reading
 PROGRESS_S = 0.25  # how often the core hears that a long message is still arriving
 SMALL_WRITE_BYTES = 32 << 10
+QUICK_WRITE_S = 0.008
 ANNOUNCE_LEAD_S = 0.5
 COMPRESSION_RATE = 120e6  # bytes per second, on the wire, that one core can keep up
 
@@ -163,24 +165,35 @@ class Link:
 
     async def _read(self, channel: HandshakeChannel) -> None:
         reassembler, download, reported_at = channel.reassembler, self._context.download, 0.0
-        reassembler.limit = None
+        reassembler.limit, carrier = None, channel.carrier
         while channel.unread:
-            self._deliver(channel.unread.popleft())
-        while data := await channel.carrier.read():
+            self._deliver(messages.decode(channel.unread.popleft()))
+
+        async def count(size: int) -> None:
+            nonlocal reported_at
+            self.received.add(size)
+            await download.spend(size)
+            if reassembler.in_bulk and time.monotonic() - reported_at > PROGRESS_S:
+                reported_at = time.monotonic()
+                self._context.emit(events.Receiving(self.peer))
+
+        while data := await carrier.read():
             portion = download.portion(len(data))
             for start in range(0, len(data), portion):
-                part = data[start : start + portion]
-                self.received.add(len(part))
-                await download.spend(len(part))
+                await count(len(part := data[start : start + portion]))
                 for message in reassembler.feed(part):
-                    self._deliver(message)
-                if reassembler.in_bulk and time.monotonic() - reported_at > PROGRESS_S:
-                    reported_at = time.monotonic()
-                    self._context.emit(events.Receiving(self.peer))
+                    self._deliver(messages.decode(message))
+            is_quick = isinstance(carrier, Lane) and download.limit is None
+            while (
+                is_quick and len(reassembler.room) >= BULK_BYTES
+            ):  # which only a fast sender makes
+                size, whole = await asyncio.to_thread(_read_bulk, carrier, reassembler)
+                await count(size)
+                self._deliver(whole) if whole else None
+                is_quick = size > 0
         raise ConnectionError
 
-    def _deliver(self, data: memoryview) -> None:
-        message = messages.decode(data)
+    def _deliver(self, message: Message) -> None:
         if isinstance(message, PiecePart):
             if (whole := self._joiner.add(message)) is None:
                 return
@@ -206,9 +219,11 @@ class Link:
             started_at = time.monotonic()
             await carrier.write(*runs)
             # Large writes save CPU; but on a slow link, urgent messages would wait behind them.
-            quick = taken >= size and time.monotonic() - started_at < 0.005
+            is_quick = taken >= size // 2 and time.monotonic() - started_at < QUICK_WRITE_S
             size = (
-                min(2 * size, carrier.write_bytes) if quick else max(size // 2, SMALL_WRITE_BYTES)
+                min(2 * size, carrier.write_bytes)
+                if is_quick
+                else max(size // 2, SMALL_WRITE_BYTES)
             )
             self.sent.add(taken)
             await upload.spend(taken)
@@ -220,3 +235,18 @@ class Link:
                 self._context.emit(events.Drained(self.peer, priority))
             if self._outbox.size_bytes:  # a fast link never blocks, and must not hog the loop
                 await asyncio.sleep(0)
+
+
+def _read_bulk(lane: Any, reassembler: Reassembler) -> tuple[int, Message | None]:
+    """On a thread: read on until a message is whole, the sender pauses or a block's worth is in."""
+    total, header = 0, memoryview(bytearray(1))
+    while total < 4 << 20:
+        room = reassembler.room
+        if not (size := lane.read_into(room or header)):
+            break
+        total += size
+        if data := reassembler.took(size) if room else next(reassembler.feed(header), None):
+            if isinstance(message := messages.decode(data), Piece):
+                _ = message.hash  # which the core would otherwise work out on the loop
+            return total, message
+    return total, None

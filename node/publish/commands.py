@@ -1,5 +1,6 @@
 """Commands for a running publisher, which it takes on its state folder's socket."""
 
+import contextlib
 import time
 from pathlib import Path
 from typing import Literal
@@ -8,16 +9,16 @@ import msgspec
 
 from pulsecast.node.errors import NodeError
 from pulsecast.node.runtime import sockets
-from pulsecast.node.runtime.state import is_running
+from pulsecast.node.runtime.state import is_running, read_facts
 
 MAX_BYTES = 1 << 20
 STARTING_S = 10.0  # that a publisher may have its folder's lock before it listens
 
 
 class Command(msgspec.Struct):
-    """What `pulsecast rollback` or `pulsecast rotate` asks of the publisher."""
+    """What a `pulsecast` command asks of the publisher."""
 
-    kind: Literal["publish", "rotate", "hold", "release"]
+    kind: Literal["publish", "rotate", "hold", "release", "export"]
     path: str = ""  # none for the step before the last
     step: int | None = None
     hash: str = ""  # how the checkpoint's version hash must begin
@@ -40,6 +41,19 @@ def ask(state_dir: Path, command: Command) -> str:
     if not outcome.succeeded:
         raise NodeError(outcome.text)
     return outcome.text
+
+
+def ask_for_folder(
+    state_dir: Path, step: int | None = None, timeout_s: float | None = None
+) -> None:
+    """Have a publisher write the folder of that step, or of its last, if it runs and has none."""
+    facts = is_running(state_dir) and read_facts(state_dir)
+    if facts and facts.role == "publisher":
+        with contextlib.suppress(NodeError, OSError):  # the folders that are there will have to do
+            channel = sockets.connect(state_dir)
+            channel.send(Command("export", step=step))
+            if channel.is_readable(timeout_s):
+                channel.receive(Outcome)
 
 
 def _connect(state_dir: Path) -> sockets.Channel:

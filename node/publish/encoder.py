@@ -4,17 +4,21 @@ import fnmatch
 import logging
 import secrets
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from pulsecast.codec.files.listing import Listing
-from pulsecast.codec.model.table import BlockTable, Weights, digest
+from pulsecast.codec.model.layout import Numbers
+from pulsecast.codec.model.table import BlockTable, Hashes, Weights, digest
 from pulsecast.codec.parallel import ordered_map
-from pulsecast.codec.patch import differ
+from pulsecast.codec.patch import differ, frames
 from pulsecast.codec.patch.budget import Budget, BudgetedWeights
+from pulsecast.codec.patch.coded import Coded
 from pulsecast.codec.patch.container import PatchWriter
-from pulsecast.codec.patch.differ import Coded, Side
+from pulsecast.codec.patch.differ import Side
 from pulsecast.codec.patch.host_copy import HostCopy, View
 from pulsecast.node.options import Options
+from pulsecast.node.publish.choice import USUAL_PATCH_SHARE
 from pulsecast.node.publish.segmenter import Announce, Segmenter
 from pulsecast.node.runtime.state import StateFolder
 from pulsecast.node.store.local import LocalVersion, RemoteWeights
@@ -24,9 +28,9 @@ from pulsecast.protocol.wire import records
 from pulsecast.protocol.wire.records import File, Manifest, Order, Version
 from pulsecast.protocol.wire.segments import StreamHeader
 
+RUNS_AHEAD = 2  # for each thread; if most weights change, each is as large as its blocks
 BUDGET_AIM = 0.97  # so that the first try usually fits
 BUDGET_SLACK = 0.85  # a patch smaller than this is tried once more, with more in it
-USUAL_PATCH_SHARE = 0.005  # of the model, until a patch has been made: 1% of it at a byte a change
 
 log = logging.getLogger("pulsecast")
 
@@ -102,7 +106,7 @@ class Encoder:
                 *order,
                 step=step,
                 result=table.version,
-                table_bytes=len(table.encoded),
+                table_bytes=table.size_bytes,
                 layout=table.layout.hash,
                 blocks=len(table.hashes),
                 model_bytes=table.layout.size_bytes,
@@ -110,8 +114,10 @@ class Encoder:
                 **self._patch_fields(encoded),
             )
             version = Version.sign(manifest, state.key, heartbeat)
-            for name, blob in {**listing.blobs, table.version: table.encoded}.items():
-                content.put_blob(name, blob)
+            for name, blob in listing.blobs.items():
+                if not (encoded.base and name in encoded.base.listing.blobs):
+                    content.put_blob(name, blob)
+            content.remember(table)
             state.facts.has_published = True
             state.save_facts()
             if encoded.base:
@@ -157,7 +163,7 @@ class Encoder:
             return name
 
         try:
-            hashes = list(ordered_map(keep, range(len(blocks)), self._threads))
+            hashes = Hashes.of(ordered_map(keep, range(len(blocks)), self._threads))
         except BaseException:
             if staging:
                 staging.discard()
@@ -183,7 +189,8 @@ class Encoder:
 
         host, coded = self._code(base, weights, is_fast)
         try:
-            writer = PatchWriter(write, segmenter.framed if segmenter else None)
+            count = len(weights.layout.blocks)
+            writer = PatchWriter(write, count, segmenter.framed if segmenter else None)
             table = differ.assemble(Side(base, base.table), Side(weights), coded, writer)
         except BaseException:
             self.abandon(encoded)
@@ -195,19 +202,20 @@ class Encoder:
     def _code(
         self, base: LocalVersion, weights: Weights, is_fast: bool
     ) -> tuple[HostCopy | None, Iterator[Coded]]:
-        """Each block's frame, and the host copy that holds the version once all are taken."""
+        """The blocks' frames, and the host copy that holds the version once all are taken."""
         old, hashes, threads = base.weights, base.table.hashes, self._threads
         is_here = not isinstance(weights, RemoteWeights)  # or this process would keep all of it
         if is_here and isinstance(old, View) and old.layout.hash == weights.layout.hash:
 
-            def code(index: int) -> Coded:
-                return differ.encode_in_place(old, hashes[index], weights, index, is_fast)
+            def code(run: Numbers) -> Coded:
+                return differ.encode_in_place(old, Hashes(hashes.words[run]), weights, run, is_fast)
 
-            return old.host, ordered_map(code, range(len(hashes)), threads)
+            return old.host, ordered_map(code, old.layout.runs(threads), threads, RUNS_AHEAD)
         if isinstance(weights, RemoteWeights) and (there := weights.coded_against(base, is_fast)):
             return None, there
         host = self._host_for(weights)
-        coded = differ.encode_blocks(Side(base, base.table), weights, threads, is_fast)
+        encode_change = partial(frames.encode_for_nodes, is_fast=is_fast)
+        coded = differ.encode_blocks(Side(base, base.table), weights, threads, encode_change)
         return host, _keeping(coded, host, weights) if host else coded
 
     def _host_for(self, weights: Weights) -> HostCopy | None:
@@ -284,5 +292,5 @@ class Encoder:
 def _keeping(coded: Iterable[Coded], host: HostCopy, weights: Weights) -> Iterator[Coded]:
     for index, block in enumerate(coded):
         host.take(index, weights)
-        host.hashes[index] = block.result
+        host.hashes[index] = block.results[0]
         yield block

@@ -16,6 +16,7 @@ from pulsecast.codec.model.table import BlockTable, Weights
 from pulsecast.node import tasks
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.publish import commands, watcher
+from pulsecast.node.publish.exporting import Exporter
 from pulsecast.node.publish.pipeline import Job, Pipeline
 from pulsecast.node.publish.producer import PublishedVersion
 from pulsecast.node.publish.sources import SourceReader
@@ -46,9 +47,14 @@ class FolderPublisher:
     """The part of a publisher that takes its versions from disk. Use it on the node's loop."""
 
     def __init__(
-        self, service: Service, pipeline: Pipeline, sources: SourceReader, new_layout: bool
+        self,
+        service: Service,
+        pipeline: Pipeline,
+        sources: SourceReader,
+        new_layout: bool,
+        exporter: Exporter,
     ) -> None:
-        self._new_layout = new_layout
+        self._new_layout, self._exporter = new_layout, exporter
         self._service, self._pipeline, self._sources = service, pipeline, sources
         self._state = service.endpoint.state
         pipeline.is_held = self._state.facts.is_held
@@ -127,17 +133,14 @@ class FolderPublisher:
         Nor the folder before: not every version gets one.
         """
         assert self._service.core and self._state.path
-        history, folders = (
-            self._service.core.history,
-            await asyncio.to_thread(version_folders, self._state.path),
-        )
-        newest, by_sequence = (
-            history.newest,
-            {v.order[1]: v for v in sorted(history.versions.values(), key=lambda v: v.order)},
-        )
+        newest, known = self._service.core.history.newest, self._service.core.history.versions
+        by_sequence = {v.order[1]: v for v in sorted(known.values(), key=lambda v: v.order)}
         version = newest
         while version and newest and version.manifest.step >= newest.manifest.step:
             version = by_sequence.get(version.order[1] - 1)
+        if version:
+            await self._exporter.write_folder(version)
+        folders = await asyncio.to_thread(version_folders, self._state.path)
         for folder in folders:
             if version and folder.order == version.order:
                 given = {"path": str(folder.path), "step": folder.step, "hash": folder.hash}

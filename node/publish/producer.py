@@ -155,14 +155,15 @@ class Producer:
             service.emit(events.Published(version, bool(applied and applied.version is version)))
             self._offer_for_repair(weights)  # the new patch may vouch for more of its blocks
             service.reporter.save()
-            service.storage.warm_up(block.dtype for block in weights.layout.blocks)
+            service.storage.warm_up(weights.layout.dtypes)
             _log(version.manifest)
             return describe(version)
 
     def _plan(self) -> tuple[bool, PatchStream | None]:
         """Whether to use the fast method, and how to send pieces early if that is to be done."""
         service, order, loop = self._service, self._signer.next_order(), asyncio.get_running_loop()
-        choice = choose(self._codec, self._core.reports, service.options, order[1])
+        last = newest.manifest if (newest := self._core.history.newest) else None
+        choice = choose(self._codec, self._core.reports, service.options, order[1], last)
 
         def announce(news: tuple[bytes, bytes, dict[int, bytes]] | None) -> None:
             if news:

@@ -62,7 +62,7 @@ class _PublisherBase(NodeHandle):
         self._options, self._budget, self._codec = Options(**options), budget, codec
         if self._options.pin is not None or self._options.every is not None:
             raise NodeError("pin and every are for workers")
-        self._new_layout = new_layout
+        self._new_layout, self._writes_each = new_layout, options.get("store") == "disk"
         self._keeping = Keeping(mirror_keep, mirror_snapshot_every)
         self._place = None if self._options.mirror is None else _writable(self._options.mirror)
         self._open_endpoint = partial(
@@ -94,7 +94,7 @@ class _PublisherBase(NodeHandle):
             return MirrorWriter(service, self._place, self._keeping) if self._place else None
 
         def make_role(service: Service) -> PublisherRole:
-            how = self._sources, self._budget, self._codec, self._new_layout
+            how = self._sources, self._budget, self._codec, self._new_layout, self._writes_each
             self._role = PublisherRole(service, *how, make_mirror)
             return self._role
 

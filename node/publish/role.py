@@ -33,6 +33,7 @@ class PublisherRole(Role):
         budget: Budget | None,
         codec: Codec,
         new_layout: bool,
+        writes_each: bool,
         make_mirror: Callable[[Service], MirrorWriter | None],
     ) -> None:
         self._service, self._loop = service, asyncio.get_running_loop()
@@ -40,10 +41,10 @@ class PublisherRole(Role):
         self.pipeline = Pipeline(
             self.producer, self._published, service.options.tuning.step_range_s
         )
-        self.folders = FolderPublisher(service, self.pipeline, sources, new_layout)
+        self._exporter = Exporter(service, writes_each)
+        self.folders = FolderPublisher(service, self.pipeline, sources, new_layout, self._exporter)
         self.mirror: MirrorWriter | None = make_mirror(service)
         self._timeline = TimelineRecorder(service, service.endpoint.state.path)
-        self._exporter = Exporter(service)
         service.ended.add_done_callback(lambda _: self.pipeline.close())
 
     def tasks(self) -> list[Task]:
@@ -86,6 +87,12 @@ class PublisherRole(Role):
             service.transport.hang_up()
             log.info("the secret was rotated; workers need the new invite")
             return service.endpoint.invite
+        if command.kind == "export":
+            known = service.core.history.versions.values() if service.core else ()
+            wanted = [version for version in known if version.manifest.step == command.step]
+            if wanted or command.step is None:
+                await self._exporter.write_folder(max(wanted, key=lambda v: v.order, default=None))
+            return ""
         if command.kind == "release":
             await self.folders.release()
             return "released; any version that the trainer has made since the rollback goes out"

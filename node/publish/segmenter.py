@@ -35,17 +35,19 @@ class Segmenter:
     def wrote(self, data: bytes) -> None:
         """More of the patch has been stored."""
         size = self.header.piece_bytes
-        self._rest += b"" if self.is_abandoned else data
-        while len(self._rest) >= size:
-            self._unsent[len(self._hashes)] = piece = bytes(self._rest[:size])
+        view = memoryview(b"" if self.is_abandoned else data)
+        while len(self._rest) + len(view) >= size:
+            wanted = size - len(self._rest)
+            self._unsent[len(self._hashes)] = piece = b"".join([self._rest, view[:wanted]])
             self._hashes.append(records.piece_hash(piece))
-            del self._rest[:size]
+            self._rest, view = bytearray(), view[wanted:]
+        self._rest += view
 
-    def framed(self, size_bytes: int) -> None:
-        """The next block is done, with a frame of this size or none of its own."""
+    def framed(self, sizes: list[int]) -> None:
+        """The next blocks are done, each with a frame of this size or none of its own."""
         if self.is_abandoned:
             return
-        self._frame_sizes.append(size_bytes)
+        self._frame_sizes += sizes
         count, size = len(self._hashes), self.header.piece_bytes
         if (
             count > records.PIECES_PER_PATCH[1]

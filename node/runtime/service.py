@@ -325,7 +325,7 @@ class Service:
             self.reporter.save(with_peers=False)
 
     def _announce(self, local: LocalVersion) -> None:
-        self.storage.warm_up(block.dtype for block in local.layout.blocks)
+        self.storage.warm_up(local.layout.dtypes)
         is_step_back = self.core and local.version.order < self.core.history.floor
         if not is_step_back:
             self.role.applied(local)
@@ -372,6 +372,7 @@ def _settings(options: Options, is_worker: bool) -> Settings:
         options.tuning.protocol,
         keep_patches=options.keep_patches,
         patch_share=share,
+        cores=options.threads,
         site=options.site_name,
         has_mirror=is_worker and options.mirror is not None,
         pin=options.pin,

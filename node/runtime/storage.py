@@ -18,6 +18,7 @@ from pulsecast.codec.model.layout import BLOCK_BYTES
 from pulsecast.codec.patch import frames
 from pulsecast.node import tasks
 from pulsecast.node.errors import ClosedError
+from pulsecast.node.net.framing import BULK_BYTES
 from pulsecast.node.net.link import Link
 from pulsecast.node.runtime.disk import DiskQueue
 from pulsecast.node.runtime.role import Role
@@ -204,8 +205,11 @@ class StorageDriver:
 
     def serve_piece(self, action: actions.ServePiece, link: Link) -> None:
         name, index = action.version.id, action.index
+        read = partial(self.store.content.piece, action.version, index)
 
-        def send(done: Future[bytes]) -> None:
+        def send(done: Future[bytes] | asyncio.Future[bytes]) -> None:
+            if done.cancelled():
+                return
             try:
                 link.send(Piece(name, index, done.result()), Priority.PIECE)
             except (LostError, OSError):
@@ -214,8 +218,10 @@ class StorageDriver:
 
         if data := self._recent.get((action.version.patch_name, index)):
             link.send(Piece(name, index, data), Priority.PIECE)
+        elif self.store.is_on_disk or action.version.manifest.piece_bytes < BULK_BYTES:
+            self._content.submit(read, send)
         else:
-            self._content.submit(partial(self.store.content.piece, action.version, index), send)
+            self._loop.run_in_executor(self._pool, read).add_done_callback(send)
 
     def serve_blob(self, action: actions.ServeBlob, link: Link) -> None:
         request = action.request

@@ -1,5 +1,6 @@
 """Byte strings by hash, in a folder or in memory. Nothing read from one is trusted unchecked."""
 
+import bisect
 import os
 import re
 from pathlib import Path
@@ -79,21 +80,33 @@ class DiskByteStore:
 
 
 class MemoryByteStore:
-    """A `bytearray` for each."""
+    """It keeps the very parts that it is given, so that no large patch is copied under the GIL.
+
+    A part may replace one that began at the same place, but must not overlap another.
+    """
 
     def __init__(self) -> None:
-        self._items: dict[bytes, bytearray] = {}
+        self._items: dict[bytes, tuple[list[int], dict[int, bytes]]] = {}  # starts, and parts
 
     def names(self) -> list[bytes]:
         return list(self._items)
 
     def write(self, name: bytes, offset: int, data: bytes) -> None:
-        item = self._items.setdefault(name, bytearray())
-        item.extend(bytes(max(offset - len(item), 0)))
-        item[offset : offset + len(data)] = data
+        starts, parts = self._items.setdefault(name, ([], {}))
+        is_new, parts[offset] = offset not in parts, data
+        if is_new:
+            bisect.insort(starts, offset)
 
     def read(self, name: bytes, offset: int = 0, size: int = MAX_READ_BYTES) -> bytes:
-        return bytes(self._items.get(name, b"")[offset : offset + size])
+        (starts, parts), found, end = self._items.get(name, ([], {})), [], offset + size
+        while offset < end and (after := bisect.bisect_right(starts, offset)):
+            start = starts[after - 1]  # or, if a part has just come in, the one before that
+            if part := parts[start][offset - start : end - start]:
+                found.append(part)
+                offset += len(part)
+            elif bisect.bisect_right(starts, offset) == after:
+                break
+        return b"".join(found)
 
     def sync(self, name: bytes) -> None:
         """Memory has nothing to sync."""

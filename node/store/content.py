@@ -1,10 +1,12 @@
 """Manifests, patches and blobs. Whatever a crash or a bad disk has spoilt counts as absent."""
 
+import threading
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 import msgspec
+from cachetools import LRUCache
 
 from pulsecast.codec.errors import MALFORMED, CheckpointError, PatchError, PortableError
 from pulsecast.codec.files.listing import WEIGHTS_SUFFIX, Listing
@@ -16,7 +18,9 @@ from pulsecast.protocol.core import Saved
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.wire.identity import PeerId
 from pulsecast.protocol.wire.messages import BLOB_PART_BYTES, WantBlob
-from pulsecast.protocol.wire.records import Version, unverified_manifest
+from pulsecast.protocol.wire.records import Version, piece_hash, unverified_manifest
+
+TABLES_BYTES, MAX_TABLES = 128 << 20, 64
 
 
 class LostError(PortableError):
@@ -46,6 +50,9 @@ class ContentStore:
             byte_store, ("manifests", "patches", "blobs")
         )
         self.spare_blobs: Mapping[bytes, bytes] = {}  # in memory anyway, to replace lost ones
+        # Only a folder's table is stored. Those of other recent versions are given out from here.
+        self._tables = LRUCache[bytes, BlockTable](TABLES_BYTES, _weight)
+        self._tables_lock = threading.Lock()
 
     def load(self, publisher: PeerId) -> Saved:
         saved = Saved()
@@ -82,18 +89,24 @@ class ContentStore:
             self.blobs.delete(name)
             self.blobs.write(name, 0, data)
 
+    def remember(self, table: BlockTable) -> None:
+        with self._tables_lock:
+            self._tables[table.version] = table
+
     def piece(self, version: Version, index: int) -> bytes:
         manifest = version.manifest
         data = self.patches.read(
             version.patch_name, index * manifest.piece_bytes, manifest.piece_size(index)
         )
-        if not manifest.has_piece(index, data):
+        if not manifest.has_piece(index, piece_hash(data)):
             raise LostError(version.id)
         return data
 
     def blob(self, name: bytes) -> bytes:
         if digest(data := self.blobs.read(name)) == name:
             return data
+        if table := self._remembered(name):
+            return table.encoded
         if (spare := self.spare_blobs.get(name)) is None:
             raise LostError(name)
         self.put_blob(name, spare)
@@ -103,25 +116,30 @@ class ContentStore:
         """A fetch begins with part 0, so only that one pays for checking the whole blob."""
         if request.part == 0:
             return self.blob(request.blob)[:BLOB_PART_BYTES]
-        if part := self.blobs.read(request.blob, request.part * BLOB_PART_BYTES, BLOB_PART_BYTES):
+        start, table = request.part * BLOB_PART_BYTES, self._remembered(request.blob)
+        if table and start < table.size_bytes:
+            return table.encoded[start : start + BLOB_PART_BYTES]
+        if part := self.blobs.read(request.blob, start, BLOB_PART_BYTES):
             return part
         raise LostError(request.blob)
 
     def patch(self, version: Version) -> Patch:
-        manifest = version.manifest
-        try:
-            patch = Patch(partial(self.patches.read, version.patch_name), manifest.patch_bytes)
-        except PatchError as error:
-            if self._sound_pieces(version).bit_count() < manifest.pieces:
-                raise LostError(version.id) from None
-            raise BadVersionError(version, error) from None
+        """Its pieces were checked as they came. If anything fails, ask `blame`."""
+        manifest, read_at = version.manifest, partial(self.patches.read, version.patch_name)
+        patch = Patch(read_at, manifest.patch_bytes, is_checked=True)
         if (patch.index.base, patch.index.result) != (manifest.base, manifest.result):
-            raise BadVersionError(version, "its patch is for other versions")
+            raise PatchError("its patch is for other versions")
         return patch
 
+    def blame(self, version: Version, cause: object) -> LostError | BadVersionError:
+        """For a patch that has failed: whether it is only our copy that is at fault."""
+        is_sound = self._sound_pieces(version).bit_count() == version.manifest.pieces
+        return BadVersionError(version, cause) if is_sound else LostError(version.id)
+
     def table(self, version: Version) -> BlockTable:
+        name = version.manifest.result
         try:
-            return BlockTable.decode(self.blob(version.manifest.result))
+            return self._remembered(name) or BlockTable.decode(self.blob(name))
         except CheckpointError as error:
             raise BadVersionError(version, error) from None
 
@@ -134,12 +152,15 @@ class ContentStore:
             raise BadVersionError(version, error) from None
         return listing
 
-    def sync(self, version: Version) -> None:
-        """Make sure that a restart finds all that describes this version."""
+    def sync(self, version: Version, table: BlockTable | None = None) -> None:
+        """Make sure that a restart finds what describes it. A patch gives a table, a folder not."""
         self.put_version(version)
         self.manifests.sync(version.id)
-        for name in (version.manifest.result, *(file.blob for file in version.manifest.files)):
-            self.blobs.sync(name)
+        if table:
+            self.put_blob(table.version, table.encoded)
+            self.blobs.sync(table.version)
+        for file in version.manifest.files:
+            self.blobs.sync(file.blob)
 
     def forget(self, versions: list[bytes], blobs: list[bytes]) -> None:
         for name in versions:
@@ -147,6 +168,10 @@ class ContentStore:
             self.manifests.delete(name)
         for name in blobs:
             self.blobs.delete(name)
+
+    def _remembered(self, name: bytes) -> BlockTable | None:
+        with self._tables_lock:
+            return self._tables.get(name)
 
     def _sound_pieces(self, version: Version) -> int:
         mask = 0
@@ -157,6 +182,10 @@ class ContentStore:
                 continue
             mask |= 1 << index
         return mask
+
+
+def _weight(table: BlockTable) -> int:
+    return min(max(table.hashes.words.nbytes, TABLES_BYTES // MAX_TABLES), TABLES_BYTES)
 
 
 def has_signed_files(state_dir: Path, folder: VersionFolder) -> bool:

@@ -97,12 +97,13 @@ class Folders(WeightStore):
         staging.files.sync()
         self._make_folders()
         durable.rename(staging.folder, self._versions / name)
-        link = self._root / ".current"
-        link.unlink(missing_ok=True)
-        link.symlink_to(Path("versions") / name)
-        durable.rename(link, self._root / "current")
-        folder, files = self._versions / name, staging.files
-        self._left = folder, stamps_of(folder)
+        folder, files, current = self._versions / name, staging.files, self.current
+        if not (current and current.order > version.order):  # as one that is restored may be
+            link = self._root / ".current"
+            link.unlink(missing_ok=True)
+            link.symlink_to(Path("versions") / name)
+            durable.rename(link, self._root / "current")
+            self._left = folder, stamps_of(folder)
         weights = Checkpoint(folder, staging.listing) if files.shared else files
         return Committed(weights, staging.log, folder)
 

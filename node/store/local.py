@@ -3,7 +3,7 @@
 import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Block, Layout, TensorSpec
 from pulsecast.codec.model.table import BlockTable, Bytes, Weights, digest
 from pulsecast.codec.patch.change_log import Mark
-from pulsecast.codec.patch.differ import Coded
+from pulsecast.codec.patch.coded import Coded
 from pulsecast.protocol.wire.records import Version
 
 
@@ -23,7 +23,8 @@ from pulsecast.protocol.wire.records import Version
 class LocalVersion:
     """An applied version. Any thread may read it.
 
-    It stays readable after a newer version has replaced it, and after its folder is pruned.
+    It stays readable after a newer version has replaced it, and after its folder is pruned. A patch
+    is checked only where it changes a block, so every block is hashed here as it leaves.
     """
 
     version: Version
@@ -51,13 +52,12 @@ class LocalVersion:
         """The block, checked against its hash."""
         return read_checked(self.weights, block, self.table.hashes[self.layout.block_index[block]])
 
-    def fetch(self, block: Block, always_checked: bool = False) -> Bytes:
-        """`read` for a reader: damage is repaired. What is in memory is not hashed unless asked."""
-        try:
-            return self.read(block) if self.folder or always_checked else self.weights.read(block)
-        except DamagedBlockError:
-            self.on_damage(self.version)
-            raise
+    def fetch(self, block: Block) -> Bytes:
+        """`read` for a reader: damage is repaired."""
+        if getattr(self.weights, "is_checked", False):
+            return self.weights.read(block)
+        with self._repairing():
+            return self.read(block)
 
     def check_folder(self, between_blocks: Callable[[], None] = lambda: None) -> None:
         """Raises `DamagedBlockError` unless its folder is still, byte for byte, what was signed."""
@@ -75,17 +75,23 @@ class LocalVersion:
             between_blocks()
             self.fetch(block)
 
-    def borrow(self, block: Block) -> AbstractContextManager[Bytes]:
+    @contextmanager
+    def borrow(self, block: Block) -> Iterator[Bytes]:
         """`fetch`, without a copy where there need be none. Read no other block meanwhile."""
-        lend = getattr(self.weights, "borrow", None)
-        return lend(block) if lend else nullcontext(self.fetch(block))
+        if (lend := getattr(self.weights, "borrow", None)) is None:
+            yield self.fetch(block)
+            return
+        with lend(block) as data:
+            if not getattr(self.weights, "is_checked", False):
+                with self._repairing():
+                    _check(data, block, self.table.hashes[self.layout.block_index[block]])
+            yield data
 
     def tensors(self, names: Iterable[str]) -> Iterator[tuple[TensorSpec, Bytes]]:
         """A copy of each of these tensors' bytes, reading each block once."""
         wanted, partial = set(names), dict[str, Bytes]()
-        for block in self.layout.blocks:
-            if wanted.isdisjoint(span.name for span in block.spans):
-                continue
+        indices = {index for name in wanted for index in self.layout.blocks_of(name)}
+        for block in map(self.layout.blocks.__getitem__, sorted(indices)):
             offset, finished = 0, []
             with self.borrow(block) as data:
                 for name, start, size in block.spans:
@@ -100,6 +106,14 @@ class LocalVersion:
         for name in sorted(name for name in wanted if not self.layout.sizes[name]):
             yield self.layout.tensors[name], np.empty(0, np.uint8)
 
+    @contextmanager
+    def _repairing(self) -> Iterator[None]:
+        try:
+            yield
+        except DamagedBlockError:
+            self.on_damage(self.version)
+            raise
+
 
 class RemoteWeights(ABC):
     """A version that other processes hold, and can code where it lies. Any thread may read it."""
@@ -111,11 +125,14 @@ class RemoteWeights(ABC):
 
     @abstractmethod
     def coded_against(self, base: LocalVersion, is_fast: bool) -> Iterator[Coded] | None:
-        """Each block's frame, in order; or None if they do not hold `base` too."""
+        """The blocks' frames, in order; or None if they do not hold `base` too."""
 
 
 def read_checked(weights: Weights, block: Block, expected: bytes) -> Bytes:
-    data = read_or_none(weights, block)
+    return _check(read_or_none(weights, block), block, expected)
+
+
+def _check(data: Bytes | None, block: Block, expected: bytes) -> Bytes:
     if data is None or digest(data) != expected:
         raise DamagedBlockError(f"the stored block of {block.spans[0].name!r} is damaged")
     return data

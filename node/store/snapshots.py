@@ -61,7 +61,7 @@ class PartialSnapshot:
         versions = (self.anchor, *(version for _, version in self.blocks.values()))
         latest = max(versions, key=lambda version: version.order)
         mask = sum(1 << index for index in self.blocks)
-        return events.SnapshotOpened(self.anchor.id, self.table.hashes, mask, latest.id)
+        return events.SnapshotOpened(self.anchor.id, [*self.table.hashes], mask, latest.id)
 
 
 def serve_block(

@@ -4,23 +4,29 @@ import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import compress
-from operator import ne
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from pulsecast.codec.errors import CheckpointError, CodecError
 from pulsecast.codec.files.checkpoint import CheckpointWriter
 from pulsecast.codec.files.listing import Listing
-from pulsecast.codec.model.layout import Block
-from pulsecast.codec.model.table import BlockTable, Bytes, Weights
+from pulsecast.codec.model.layout import Block, Numbers
+from pulsecast.codec.model.table import UNKNOWN, BlockTable, Bytes, Hashes, Weights
+from pulsecast.codec.parallel import for_each
 from pulsecast.codec.patch import chain, frames
 from pulsecast.codec.patch.chain import BadFrameError
 from pulsecast.codec.patch.change_log import ChangeLog
+from pulsecast.codec.patch.container import ReadAt, in_runs, read_run
 from pulsecast.codec.patch.host_copy import HostCopy
 from pulsecast.node.store.local import LocalVersion, read_checked, read_or_none
 
 if TYPE_CHECKING:
     from pulsecast.codec.patch.changes import Changes
+
+
+RUN_BYTES = 32 << 10, 1 << 20  # of frames in one call; the most takes about 10 ms
 
 
 class Staging(ABC):
@@ -30,7 +36,7 @@ class Staging(ABC):
     bytes that must be checked.
     """
 
-    def __init__(self, log: ChangeLog, hashes: list[bytes | None]) -> None:
+    def __init__(self, log: ChangeLog, hashes: Hashes) -> None:
         self.log, self.layout, self.hashes = log, log.layout, hashes
 
     @abstractmethod
@@ -50,6 +56,11 @@ class Staging(ABC):
 
     @abstractmethod
     def discard(self) -> None: ...
+
+    def advance(  # noqa: B027
+        self, read_at: ReadAt, places: Numbers, bases: Hashes, threads: int
+    ) -> None:
+        """Apply as many of these frames as can be done in runs, and leave the others to `roll`."""
 
     def roll(
         self, index: int, source: Weights, start: bytes | None, path: Sequence[bytes]
@@ -86,7 +97,7 @@ class MemoryStaging(Staging):
     def read(self, block: Block) -> Bytes:
         index = self.layout.block_index[block]
         with self.host.lock(index):
-            if self.hashes[index] is None:
+            if self.hashes[index] == UNKNOWN:
                 raise CheckpointError("the block has not been written")
             return self.host.blocks[index].copy()
 
@@ -102,6 +113,14 @@ class MemoryStaging(Staging):
     def discard(self) -> None:
         """What it has changed stays in the host copy, under its hash, until a version differs."""
 
+    def advance(self, read_at: ReadAt, places: Numbers, bases: Hashes, threads: int) -> None:
+        def apply(run: Numbers) -> None:
+            self.host.apply_frames(*read_run(read_at, run), bases)
+
+        share_bytes = int(places[:, 2].sum()) // (2 * threads - 1)
+        run_bytes = min(max(share_bytes, RUN_BYTES[0]), RUN_BYTES[1])
+        for_each(apply, in_runs(places, run_bytes), threads)
+
     def roll(
         self, index: int, source: Weights, start: bytes | None, path: Sequence[bytes]
     ) -> "list[Changes | None]":
@@ -112,7 +131,7 @@ class MemoryStaging(Staging):
             try:
                 steps.append(self.host.apply_frame(index, frame))
             except CodecError as error:
-                read_checked(self, self.layout.blocks[index], self.hashes[index] or start)
+                read_checked(self, self.layout.blocks[index], self.hashes[index])
                 raise BadFrameError(position, error) from None
         return steps
 
@@ -121,7 +140,7 @@ class DiskStaging(Staging):
     """A folder under `drafts/`."""
 
     def __init__(self, folder: Path, listing: Listing, log: ChangeLog) -> None:
-        super().__init__(log, [None] * len(listing.layout.blocks))
+        super().__init__(log, Hashes.unknown(len(listing.layout.blocks)))
         self.folder, self.listing = folder, listing
         self.files = CheckpointWriter(folder, listing)
 
@@ -129,7 +148,7 @@ class DiskStaging(Staging):
         return self.files.read(block)
 
     def write(self, index: int, data: Bytes, name: bytes) -> None:
-        self.hashes[index] = None
+        self.hashes[index] = UNKNOWN
         self.files.write(self.layout.blocks[index], data)
         self.hashes[index] = name
 
@@ -141,7 +160,7 @@ class DiskStaging(Staging):
         if base.folder is None or base.layout.hash != table.layout.hash:
             return
         places, blocks = self.listing.places, table.layout.blocks
-        changed = compress(blocks, map(ne, base.table.hashes, table.hashes))
+        changed = compress(blocks, base.table.hashes.differ_from(table.hashes))
         touched = {places[span.name].file for block in changed for span in block.spans}
         for file in self.listing.headers.keys() - touched:
             self.files.share(file, base.folder)
@@ -154,5 +173,8 @@ class DiskStaging(Staging):
     ) -> "list[Changes | None]":
         steps = super().roll(index, source, start, path)
         if path and start and self.log.hashes[index] == start:  # or else the commit settles it
-            self.log.add(index, steps, frames.result_hash(path[-1]))
+            blocks = np.array([index])
+            for changes in steps:
+                self.log.add(blocks, changes and changes._replace(blocks=blocks))
+            self.log.hashes[index] = frames.result_hash(path[-1])
         return steps

@@ -2,15 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import cast
+
+import numpy as np
 
 from pulsecast.codec.errors import CodecError, DamagedBlockError, UnknownMethodError
 from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.codec.files.listing import Listing
-from pulsecast.codec.model.table import BlockTable, Weights
+from pulsecast.codec.model.layout import Numbers
+from pulsecast.codec.model.table import UNKNOWN, BlockTable, Hashes, Weights
 from pulsecast.codec.parallel import for_each
 from pulsecast.codec.patch import frames
 from pulsecast.codec.patch.chain import BadFrameError, Chain
@@ -22,10 +27,10 @@ from pulsecast.node.store.folders import Folders
 from pulsecast.node.store.kept import KeptVersions, reopened
 from pulsecast.node.store.local import LocalVersion, RemoteWeights
 from pulsecast.node.store.snapshots import PartialSnapshot, serve_block
-from pulsecast.node.store.staging import Staging
+from pulsecast.node.store.staging import MemoryStaging, Staging
 from pulsecast.node.store.weights import Committed, WeightStore
 from pulsecast.protocol import events
-from pulsecast.protocol.actions import FramePlace
+from pulsecast.protocol.actions import FrameRun
 from pulsecast.protocol.core import Saved
 from pulsecast.protocol.history import NO_ORDER
 from pulsecast.protocol.wire import messages
@@ -74,14 +79,19 @@ class Store:
         if version and folder and (old := reopened(self.content, version, folder)):
             kept = Committed(old.weights, self.weights.log_for(old.layout), folder)
             self.applied = self.in_folder = self._local(version, old.table, old.listing, kept)
-            self.content.spare_blobs = old.blobs
+            self.content.spare_blobs = old.listing.blobs
+            self.content.remember(old.table)
         return saved
 
     def open_snapshot(self, anchor: Version, chain: Sequence[Version]) -> events.SnapshotOpened:
         table = self.content.table(anchor)
         listing = self.content.listing(anchor, table)
         versions = list(
-            zip((anchor, *chain), (table, *self._chain(table, chain).tables), strict=True)
+            zip(
+                (anchor, *chain),
+                (table, *[hop.table for hop in self._chain(table, chain).hops]),
+                strict=True,
+            )
         )
         earlier, self._snapshot, self._next = self._snapshot, None, None
         if earlier:
@@ -91,7 +101,7 @@ class Store:
         donors += filter(None, (local, self._seed, self.trainers_copy))
         staging = self.weights.stage_snapshot(listing, anchor, earlier.staging if earlier else None)
         snapshot = PartialSnapshot(anchor, table, staging)
-        self.content.sync(anchor)
+        self.content.sync(anchor, table)
 
         def reuse(index: int) -> None:
             self.check_running()
@@ -141,30 +151,35 @@ class Store:
                 return serve_block(request, kept, None, compress)
         return serve_block(request, applied, self._snapshot, compress)
 
-    def decode_ahead(self, version: Version, places: Sequence[FramePlace]) -> None:
+    def decode_ahead(self, version: Version, runs: Sequence[FrameRun]) -> None:
         """Decode some frames of the next patch. Whatever goes wrong, `apply` will find again."""
         local = self.applied
         if local is None or self._snapshot or version.manifest.previous != local.version.id:
             return
+        read_at = functools.partial(self.content.patches.read, version.patch_name)
+        places, bases = np.concatenate([*map(_places, runs)]), local.table.hashes
+        places = places[(places[:, 2] > 0) & (places[:, 0] < len(bases))]
 
-        def decode(place: FramePlace) -> None:
+        def roll(place: list[int]) -> None:
             self.check_running()
-            frame = self.content.patches.read(version.patch_name, place.offset, place.size_bytes)
-            if place.block < len(staging.hashes) and len(frame) == place.size_bytes:
-                start = local.table.hashes[place.block]
-                source = staging if staging.hashes[place.block] == start else local.weights
-                staging.roll(place.block, source, start, [frame])
+            index, offset, size_bytes = place
+            if len(frame := read_at(offset, size_bytes)) == size_bytes:
+                source = staging if staging.hashes[index] == bases[index] else local.weights
+                staging.roll(index, source, bases[index], [frame])
 
         with contextlib.suppress(OSError, CodecError, BadFrameError):
             staging = self._stage_next(local, local.listing)
-            for_each(decode, places, self._threads)
+            staging.advance(read_at, places, bases, self._threads)
+            held = Hashes(staging.hashes.words[places[:, 0]])
+            is_left = ~held.differ_from(Hashes(bases.words[places[:, 0]])) | ~held.words.any(1)
+            for_each(roll, places[is_left].tolist(), self._threads)
 
     def apply(self, anchor: Version | None, versions: Sequence[Version]) -> LocalVersion:
         """Roll the snapshot at `anchor`, or the applied version, through `versions`, and commit."""
         snapshot, local = self._snapshot if anchor else None, self.applied
         if snapshot:
             source: Weights = snapshot.staging
-            base, hashes = snapshot.table, snapshot.close()
+            base, hashes = snapshot.table, Hashes.of(snapshot.close())
         elif local and anchor is None:
             source, base, hashes = local.weights, local.table, local.table.hashes
         else:
@@ -173,62 +188,58 @@ class Store:
         assert target
         if target.order < self._floor:
             raise BadVersionError(target, "it is older than the version that is already here")
+        if not snapshot and isinstance(ahead := self._next, MemoryStaging):
+            table = BlockTable(base.layout, ahead.hashes.copy())
+            if table.version == target.manifest.result:  # so the patch need not be read again
+                return self.expose(self.commit(target, table, self._listing(target, table), ahead))
         chain = self._chain(base, versions)
-        table = chain.tables[-1] if versions else base
-        listing = self.content.listing(target, table)
+        listing = self._listing(target, chain.table)
         if snapshot:
             fits = snapshot.staging.fits(listing)
             staging = snapshot.staging if fits else self.weights.stage(listing)
         else:
             staging = self._stage_next(local, listing)
             if local:
-                staging.share_with(local, table)
-        starts = dict(zip(base.layout.blocks, hashes, strict=True))
-
-        def roll(index: int) -> None:
-            self.check_running()
-            block, wanted = staging.layout.blocks[index], table.hashes[index]
-            if staging.hashes[index] == wanted:
-                return
-            origin: Weights = staging
-            start = staging.hashes[index]
-            if start is None or (path := chain.remaining(block, start)) is None:
-                origin, start = source, starts.get(block)
-                path = chain.remaining(block, start)
-            if path is None:
-                raise DamagedBlockError("a stored block is of a version that was abandoned")
-            try:
-                staging.roll(index, origin, start, [each.frame() for each in path])
-            except BadFrameError as error:
-                version = versions[path[error.position].position]
-                self.content.patch(version)  # which raises if only our copy of it is at fault
-                raise BadVersionError(version, error) from None
-
+                staging.share_with(local, chain.table)
         try:
-            for_each(roll, range(len(staging.hashes)), self._threads)
-            for each in chain.tables:
-                self.content.put_blob(each.version, each.encoded)
-            return self.expose(self.commit(target, table, listing, staging))
+            self._roll(staging, source, BlockTable(base.layout, hashes), chain, versions)
+            return self.expose(self.commit(target, chain.table, listing, staging))
         except BaseException:
             if staging is not source:
                 staging.discard()
                 self._next = None
             raise
 
+    def restore(self, base: Version, folder: Path, versions: Sequence[Version]) -> None:
+        """On a publisher: write the folder of a version that has none, from an earlier one's."""
+        if (old := reopened(self.content, base, folder)) is None:
+            raise LostError(base.id)
+        chain = self._chain(old.table, versions)
+        listing = self._listing(versions[-1], chain.table)
+        staging = self.weights.stage(listing)
+        try:
+            self._roll(staging, old.weights, old.table, chain, versions)
+            self.commit(versions[-1], chain.table, listing, staging)
+        except BaseException:
+            staging.discard()
+            raise
+
     def commit(
         self, version: Version, table: BlockTable, listing: Listing, staging: Staging
     ) -> LocalVersion:
         """Make `staging`, all of whose blocks are those of `table`, last."""
-        self.content.sync(version)
+        self.content.sync(version, table if self.is_on_disk else None)
         local = self._local(version, table, listing, self.weights.commit(staging, version))
-        self.in_folder = local if local.folder else None
+        if local.folder and not (self.in_folder and self.in_folder.version.order > version.order):
+            self.in_folder = local
         return local
 
     def expose(self, local: LocalVersion) -> LocalVersion:
         """Make this the applied version, wherever its weights are."""
         self.applied, self._floor, self.commits = local, local.version.order, self.commits + 1
         self._snapshot = self._next = self._seed = None
-        self.content.spare_blobs = local.blobs
+        self.content.spare_blobs = local.listing.blobs
+        self.content.remember(local.table)
         return local
 
     def expose_own(
@@ -250,7 +261,7 @@ class Store:
 
         def copy(index: int) -> None:
             self.check_running()
-            data = local.fetch(local.layout.blocks[index], always_checked=True)
+            data = local.fetch(local.layout.blocks[index])
             staging.write(index, data, local.table.hashes[index])
 
         try:
@@ -276,6 +287,8 @@ class Store:
             for name, blob in self.content.spare_blobs.items():
                 if blob and not self.content.blobs.read(name, size=1):
                     self.content.put_blob(name, blob)
+            if local.folder and not self.content.blobs.read(local.table.version, size=1):
+                self.content.sync(local.version, local.table)
         if (folder := local.folder) is None:
             return True
         is_whole = all((folder / name).exists() for name in local.listing.contents)
@@ -314,22 +327,68 @@ class Store:
             version, table, listing, kept.weights, kept.folder, mark, self._on_damage
         )
 
+    def _listing(self, version: Version, table: BlockTable) -> Listing:
+        """Files seldom change, and the header of a large model takes long to read."""
+        last = self.applied
+        is_alike = last and last.layout.hash == table.layout.hash == version.manifest.layout
+        if last and is_alike and last.version.manifest.files == version.manifest.files:
+            return last.listing
+        return self.content.listing(version, table)
+
+    def _roll(
+        self,
+        staging: Staging,
+        source: Weights,
+        held: BlockTable,
+        chain: Chain,
+        versions: Sequence[Version],
+    ) -> None:
+        """Bring `staging` to the end of `chain`. `held` has the hashes of `source`'s blocks."""
+        for patch, before, table, _ in chain.hops:
+            self.check_running()
+            self.content.remember(table)
+            if table.layout.hash == staging.layout.hash:
+                is_due = (
+                    (patch.sizes > 0) & ~staging.hashes.differ_from(before) & before.words.any(1)
+                )
+                staging.advance(
+                    patch.read_at, patch.places(is_due.nonzero()[0]), before, self._threads
+                )
+
+        def roll(index: int) -> None:
+            self.check_running()
+            block, origin = staging.layout.blocks[index], cast(Weights, staging)
+            start: bytes | None = staging.hashes[index]
+            if start == UNKNOWN or (path := chain.remaining(block, start)) is None:
+                there = held.layout.block_index.get(block)
+                origin, start = source, None if there is None else held.hashes[there]
+                path = chain.remaining(block, start)
+            if path is None:
+                raise DamagedBlockError("a stored block is of a version that was abandoned")
+            try:
+                staging.roll(index, origin, start, [each.frame() for each in path])
+            except BadFrameError as error:
+                raise self.content.blame(versions[path[error.position].position], error) from None
+
+        left = staging.hashes.differ_from(chain.table.hashes).nonzero()[0]
+        for_each(roll, left.tolist(), self._threads)
+
     def _chain(self, base: BlockTable, versions: Sequence[Version]) -> Chain:
-        chain = Chain.on(base)
+        chain = Chain(base)
         for version in versions:
             try:
-                chain.extend(self.content.patch(version))
+                chain.extend(self.content.patch(version), self._threads)
             except CodecError as error:
-                raise BadVersionError(version, error) from None
+                raise self.content.blame(version, error) from None
         return chain
 
     def _table_after(self, snapshot: PartialSnapshot, chain: Sequence[Version]) -> BlockTable:
-        """Each table is worked out once, from the one before it, and then kept as a blob."""
+        """Each table is worked out once, from the one before it, and then remembered."""
         with contextlib.suppress(LostError):
             return self.content.table(chain[-1])
         base = self._table_after(snapshot, chain[:-1]) if len(chain) > 1 else snapshot.table
-        table = self._chain(base, chain[-1:]).tables[-1]
-        self.content.put_blob(table.version, table.encoded)
+        table = self._chain(base, chain[-1:]).table
+        self.content.remember(table)
         return table
 
     def _stage_next(self, local: LocalVersion | None, listing: Listing) -> Staging:
@@ -346,3 +405,11 @@ class Store:
     def check_running(self) -> None:
         if self.stopping.is_set():
             raise ClosedError
+
+
+def _places(run: FrameRun) -> Numbers:
+    """As `Patch.places` gives them."""
+    places = np.empty((len(run.sizes), 3), np.int64)
+    places[:, 0], places[:, 2] = np.arange(len(places)) + run.first_block, run.sizes
+    places[:, 1] = places[:, 2].cumsum() - places[:, 2] + run.offset
+    return places

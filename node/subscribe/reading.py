@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 
 from pulsecast.codec.patch.change_log import Mark
 from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.tensors.write.mappings import MappingPlacements
 from pulsecast.node.tensors.write.placement import Expected
 from pulsecast.protocol.events import NOTHING_SPENT, Spent
 
@@ -18,7 +19,8 @@ class ReaderState(ABC):
 
     def __init__(self) -> None:
         self.marks = weakref.WeakValueDictionary[bytes, Mark]()  # by their versions' hashes
-        self.verified = Expected(None, {})  # the checksums that `verify` last worked out
+        self.verified = Expected()  # the checksums that `verify` last worked out
+        self.mappings = MappingPlacements()
         self.served: bytes | None = None  # the hash of what the node was last told
         self._whole: Mark | None = None  # None while another version is being read
         self._reading: weakref.ref[LocalVersion] | None = None

@@ -19,6 +19,7 @@ from pulsecast.node.subscribe.attaching.host import AttachServer
 from pulsecast.node.subscribe.inbox import Inbox
 from pulsecast.node.subscribe.outlet import Outlet, ReaderReport
 from pulsecast.node.subscribe.pinning import PinWatch
+from pulsecast.node.subscribe.scrubbing import Scrubber
 from pulsecast.node.subscribe.update import Update, send_ahead
 from pulsecast.node.subscribe.wanted import Wanted
 from pulsecast.protocol.events import Spent
@@ -37,7 +38,7 @@ class WorkerRole(Outlet):
         self._inbox, self._server = inbox, AttachServer(self)
 
     def tasks(self) -> list[Task]:
-        return [self.pin_watch.run]
+        return [self.pin_watch.run, Scrubber(self._service).run]
 
     def committed(self, local: LocalVersion) -> None:
         super().committed(local)
@@ -212,9 +213,8 @@ class BlockingSubscriber(_SubscriberBase):
         """As `Subscriber.wait`."""
         wanted = Wanted(step, max_lag, hash)
         while True:
-            if update := self._inbox.take(
-                self._wait(wanted, timeout).result(), not wanted.is_any_news
-            ):
+            found = self._wait(wanted, timeout).result()
+            if update := self._inbox.take(found, not wanted.is_any_news):
                 return update
 
 

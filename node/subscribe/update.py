@@ -18,15 +18,15 @@ from numpy.typing import NDArray
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.files.checkpoint import CheckpointWriter
 from pulsecast.codec.model.arrays import to_numpy, to_torch
-from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import TensorSpec
 from pulsecast.node.options import PathLike
 from pulsecast.node.store.folders import locked
 from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.subscribe.differences import listed_changes
 from pulsecast.node.subscribe.reading import ReaderState
 from pulsecast.node.tensors import adapters, modules, ties
 from pulsecast.node.tensors.write import fitting, verifying
-from pulsecast.node.tensors.write.binding import PlainPlacement
+from pulsecast.node.tensors.write.binding import PlainPlacement, count_as_written
 from pulsecast.node.tensors.write.matching import Match, Only, checked_patterns
 from pulsecast.node.tensors.write.placement import Placement
 from pulsecast.protocol.events import Spent
@@ -63,15 +63,10 @@ class Update:
     def __repr__(self) -> str:
         return f"Update(step={self.step}, hash={self.hash[:12]!r})"
 
-    @cached_property
+    @property
     def specs(self) -> Mapping[str, TensorSpec]:
         """The model's tensors, each with its `dtype` and `shape`; not those of side files."""
-        listing = self._local.listing
-        if not listing.side_tensors:
-            return MappingProxyType(listing.layout.tensors)
-        return {
-            n: spec for n, spec in listing.layout.tensors.items() if n not in listing.side_tensors
-        }
+        return self._local.listing.main_tensors
 
     @property
     def files(self) -> Mapping[str, bytes]:
@@ -88,23 +83,27 @@ class Update:
     def apply_to(self, model: Any, only: str | Iterable[str] | None = None) -> None:
         """Make a torch module, or a mapping of tensors, this version, in place.
 
-        A module that an earlier update was applied to gets only what has changed since. All the
+        A model that an earlier update was applied to gets only what has changed since. All the
         rest is checked, and put right if something else has written to it. `only` takes just the
         tensors whose names in the version match these shell patterns. Raises `CheckpointError`,
         before writing, if a name, shape, dtype or setting does not match, or a pattern nothing.
         """
         local, is_module, started_at = self._local, modules.is_module(model), time.monotonic()
         model = modules.unwrap(model) if is_module else model
-        patterns = checked_patterns(only, local.layout)
         fitting.check(model, local.listing)
-        active = adapters.active_names(modules.innermost(model)) if is_module else None
-        placement = _placement_of(model) if is_module else None
-        if placement is None or not placement.suits(local.layout, patterns, active):
-            placement = PlainPlacement(model, local.listing, patterns, active)
-        placement.check_ties(local)
+        patterns = checked_patterns(only, local.layout)
         if is_module:
+            active, placement = (
+                adapters.active_names(modules.innermost(model)),
+                _placement_of(model),
+            )
+            if placement is None or not placement.suits(local.layout, patterns, active):
+                placement = PlainPlacement(model, local.listing, patterns, active)
             with _placements_lock:
                 _placements[model] = placement
+        else:
+            key, placement = self._reader.mappings.take(model, local.listing, patterns)
+        placement.check_ties(local)
         torch = sys.modules.get("torch")
         try:
             with torch.inference_mode() if torch else contextlib.nullcontext():
@@ -112,10 +111,12 @@ class Update:
         except BaseException:
             self.mark_failed()
             raise
-        if strayed:
+        if strayed and is_module:
             text = "something else has written to the model's %r; step %d has replaced that"
             log.warning(text, min(strayed), self.step)
         if not is_module:
+            count_as_written(model.values())
+            self._reader.mappings.give_back(key, placement)
             self._in_mappings[id(model), len(model)] = patterns
         self.mark_served(pause_s=time.monotonic() - started_at)
 
@@ -138,10 +139,15 @@ class Update:
         patterns, optional = checked_patterns(only, local.layout), local.listing.side_tensors
         try:
             fitting.check(model, local.listing)
-            purpose: Any = "read" if patterns else "read all that is there"
-            match = Match(model, local.layout, optional, patterns or applied, purpose)
-            known = placement.expected if placement and is_ours else known
-            wrong, reader.verified = verifying.differing(match, local, known, self._threads)
+            is_whole = is_ours and not (patterns or applied)
+            if placement and is_whole and placement.is_plain(model):
+                wrong = sorted(placement.differing(local, self._threads))
+                reader.verified = placement.expected
+            else:
+                purpose: Any = "read" if patterns else "read all that is there"
+                match = Match(model, local.layout, optional, patterns or applied, purpose)
+                known = placement.expected if placement and is_ours else known
+                wrong, reader.verified = verifying.differing(match, local, known, self._threads)
             if wrong:
                 raise verifying.WrongWeightsError.of(self.step, wrong)
         except CheckpointError:
@@ -165,22 +171,7 @@ class Update:
         """
         local, previous = self._local, self._reader.begin(self._local)
         previous = self._reader.marks.get(bytes.fromhex(since)) if since else previous
-        for index, steps in local.mark.since(previous).items():
-            block = local.layout.blocks[index]
-            dtype, data, first = DTYPES[block.dtype], local.fetch(block), 0
-            width = max(dtype.bits // 8, 1)
-            if steps is None:
-                positions = np.arange(block.size_bytes // width)
-            else:
-                lanes = np.concatenate([step.positions for step in steps], dtype=np.int64)
-                positions = np.unique(lanes // (width // dtype.lane_bytes))
-            for name, start, size in block.spans:
-                own = positions[slice(*np.searchsorted(positions, (first, first + size // width)))]
-                if len(own):
-                    spec = local.layout.tensors[name]._replace(shape=(-1,))
-                    values = data.view(f"u{width}")[own].view(np.uint8)
-                    yield name, own + (start // width - first), to_numpy(spec, values)
-                first += size // width
+        yield from listed_changes(local, local.mark.since(previous))
 
     def weights(self) -> dict[str, NDArray[Any]]:
         """A copy of every tensor, as numpy arrays."""

@@ -15,7 +15,7 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
-from pulsecast.codec.model.arrays import Tensor
+from pulsecast.codec.model.arrays import Tensor, alias_of
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.parallel import ordered_map
 
@@ -23,11 +23,9 @@ CHUNK_LANES = 1 << 22  # which take 32 MB of a device's memory while they are su
 
 Key = TypeVar("Key")
 
-_SEED = 0x2545F4914F6CDD1D  # any will do
-
 
 @functools.cache
-def _kernels() -> tuple[Any, NDArray[np.int32]]:
+def kernels() -> tuple[Any, NDArray[np.int32]]:
     """With the keys. numba takes a while to import, so not before they are needed."""
     from pulsecast.codec.kernels import sums
 
@@ -37,19 +35,8 @@ def _kernels() -> tuple[Any, NDArray[np.int32]]:
 def of_lanes(lanes: NDArray[Any]) -> int:
     """The checksum of signed lanes on the host."""
     flat = np.require(lanes, requirements=["C", "A"]).reshape(-1)
-    flat.flags.writeable = False  # so that the kernel is compiled once for each width
-    sums, keys = _kernels()
-    return int(sums.of_lanes(flat, keys, _SEED))
-
-
-def after(checksum: int, places: NDArray[Any], values: NDArray[Any], olds: NDArray[Any]) -> int:
-    """The checksum once these lanes have changed."""
-    (sums, keys), kind = _kernels(), f"i{values.itemsize}"
-    return plus(checksum, sums.of_changes(places, values.view(kind), olds.view(kind), keys, _SEED))
-
-
-def plus(checksum: int, added: int) -> int:
-    return (checksum + added + (1 << 63)) % (1 << 64) - (1 << 63)
+    sums, keys = kernels()
+    return int(sums.of_lanes(alias_of(flat.view(np.uint8)).view(flat.dtype), keys))
 
 
 def of_tensors(tensors: Mapping[Key, Tensor], threads: int = 1) -> dict[Key, int]:
@@ -69,15 +56,13 @@ def of_tensors(tensors: Mapping[Key, Tensor], threads: int = 1) -> dict[Key, int
 
 
 def _on_host(tensor: Tensor) -> int:
-    fresh = (
-        tensor if tensor.is_direct else Tensor(tensor.spec.name, tensor.array)
-    )  # it keeps a copy
+    fresh = tensor if tensor.is_direct else Tensor("", tensor.array)  # since it keeps a copy
     return of_lanes(fresh.data.view(f"i{DTYPES[tensor.spec.dtype].lane_bytes}"))
 
 
 def _on_device(array: Any, width: int) -> Any:
     torch, device, done = sys.modules["torch"], array.device, 0
-    sums, keys = _kernels()
+    sums, keys = kernels()
     keys, row = torch.tensor(keys, dtype=torch.int64, device=device), sums.ROW
     total = torch.zeros((), dtype=torch.int64, device=device)
     for chunk in _chunks(array):
@@ -86,7 +71,7 @@ def _on_device(array: Any, width: int) -> Any:
         rows = -(-(skipped + len(lanes)) // row)
         wide = torch.zeros(rows * row, dtype=torch.int64, device=device)
         wide[skipped : skipped + len(lanes)] = lanes
-        multipliers = sums.multiplier(torch.arange(first, first + rows, device=device), _SEED)
+        multipliers = sums.multiplier(torch.arange(first, first + rows, device=device))
         total += (wide.view(rows, row).mul_(keys).sum(1) * multipliers).sum()
         done += len(lanes)
     return total

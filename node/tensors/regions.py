@@ -50,18 +50,6 @@ class Region(NamedTuple):
         strides = [stride * lanes.itemsize for stride in self.strides]
         return as_strided(lanes[self.offset :], self.sizes, strides)
 
-    def locate(self, places: NDArray[np.int64]) -> tuple[Any, NDArray[np.int64]]:
-        """Which of these places are inside, and the flat index in the region of each that is."""
-        rest = places - self.offset
-        own, is_inside = np.zeros_like(rest), rest >= 0
-        for size, stride in zip(self.sizes, self.strides, strict=True):
-            index = rest if stride == 1 else rest // stride
-            rest, own = rest - index * stride, own * size + index
-            is_inside &= index < size
-        is_inside &= rest == 0
-        chosen = slice(None) if is_inside.all() else np.flatnonzero(is_inside)
-        return chosen, own[chosen]
-
     def count_below(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
         """For each place, how many of the region's come before it."""
         rest = np.maximum(places - self.offset, 0)

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from pulsecast.codec.caching import per_object
 from pulsecast.codec.model.layout import SMALL_TENSOR_BYTES, Layout
 from pulsecast.codec.model.table import BlockTable, Weights, parts_of
 
@@ -11,6 +12,7 @@ _HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
 _EMBEDDINGS = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings|embed_in|embeddings)\.weight$")
 
 
+@per_object
 def head_and_embeddings(layout: Layout) -> tuple[str, str] | None:
     """Their names, if there is one of each, and the two are alike in shape and dtype."""
     heads = [spec for name, spec in layout.tensors.items() if _HEAD.search(name)]
@@ -24,13 +26,9 @@ def head_and_embeddings(layout: Layout) -> tuple[str, str] | None:
 
 def are_equal(weights: Weights, table: BlockTable, one: str, other: str) -> bool:
     """For two tensors of one size. Large ones have blocks of their own, and need not be read."""
-    size_bytes, named = (
-        table.layout.sizes[one],
-        [*zip(table.layout.blocks, table.hashes, strict=True)],
-    )
-    if size_bytes < SMALL_TENSOR_BYTES:
-        return all(
-            map(np.array_equal, *(parts_of(weights, n, 0, size_bytes) for n in (one, other)))
-        )
-    first, second = ([h for b, h in named if b.spans[0].name == n] for n in (one, other))
-    return first == second
+    if (size_bytes := table.layout.sizes[one]) < SMALL_TENSOR_BYTES:
+        parts = (parts_of(weights, name, 0, size_bytes) for name in (one, other))
+        return all(map(np.array_equal, *parts))
+    first, second = map(table.layout.blocks_of, (one, other))
+    words = table.hashes.words
+    return np.array_equal(words[first.start : first.stop], words[second.start : second.stop])

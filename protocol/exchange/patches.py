@@ -130,7 +130,7 @@ class Patches:
         version = self.version(message.version)
         if version is None:
             return False
-        if not version.manifest.has_piece(index, message.data):
+        if not version.manifest.has_piece(index, message.hash):
             raise PeerError("sent a piece that does not match its manifest")
         download = self.of(version)
         self._scheduler.arrived(download, index, neighbour)

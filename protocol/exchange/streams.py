@@ -4,14 +4,15 @@ Until its manifest comes, a stream stands in the rest of the core as a *provisio
 id is the stream's name and whose pieces grow. It is never in the history, so it cannot be applied.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import msgspec
 
 from pulsecast.protocol import masks
-from pulsecast.protocol.actions import DecodeAhead, Forget, FramePlace
+from pulsecast.protocol.actions import DecodeAhead, Forget, FrameRun
 from pulsecast.protocol.context import Context, Neighbour
 from pulsecast.protocol.exchange.patches import Patches
 from pulsecast.protocol.history import NO_ORDER, History
@@ -32,15 +33,19 @@ class _Stream:
     version: Version  # provisional, until the manifest has come
     heard_at: float = 0.0
     segments: int = 0
-    blocks: int = 0
-    frames: list[FramePlace] = field(default_factory=list)
-    frames_seen: int = 0
+    sizes: list[int] = field(default_factory=list)  # of each block's frame
+    bounds: list[int] = field(default_factory=list)  # where each begins, and the last ends
     pieces_seen: int = 0  # a mask
-    decoded: set[int] = field(default_factory=set)
 
     @property
     def is_provisional(self) -> bool:
         return self.version.is_provisional
+
+    def has_frame(self, block: int) -> bool:
+        start, end = self.bounds[block : block + 2]
+        first, last = start // self.header.piece_bytes, (end - 1) // self.header.piece_bytes
+        is_near = last < self.pieces_seen.bit_length()
+        return is_near and not ~self.pieces_seen >> first & (2 << max(last - first, 0)) - 1
 
 
 class Streams:
@@ -72,11 +77,9 @@ class Streams:
         if not (stream and is_next and stream.is_provisional):
             return None
         stream.version = _extended(stream.version, segment.piece_hashes)
-        stream.segments, stream.heard_at, offset = stream.segments + 1, context.now, segment.offset
-        for block, size in enumerate(segment.frame_sizes, stream.blocks):
-            stream.frames += [FramePlace(block, offset, size)] if size else []
-            offset += size
-        stream.blocks += len(segment.frame_sizes)
+        stream.segments, stream.heard_at = stream.segments + 1, context.now
+        stream.sizes += segment.frame_sizes
+        stream.bounds[-1:] = accumulate(segment.frame_sizes, initial=segment.offset)
         self._patches.extend(stream.version.id, stream.version)
         for neighbour in context.neighbours.values():
             has_it = neighbour is sender or neighbour.is_origin
@@ -123,25 +126,24 @@ class Streams:
         if not (stream and applied and applied.id == stream.header.previous):
             return
         download = self._patches.downloads.get(stream.version.id)
-        if download is None or (download.complete and not stream.is_provisional):
-            return  # then `Apply` does what is left
-        size, frames, have = stream.header.piece_bytes, stream.frames, download.have
-        candidates = set(frames[stream.frames_seen :])
-        for piece in masks.members(have & ~stream.pieces_seen):
-            low, high = (
-                bisect_right(frames, at, key=lambda frame: frame.offset)
-                for at in (piece * size, (piece + 1) * size - 1)
-            )
-            candidates.update(frames[max(low - 1, 0) : high])
-        stream.frames_seen, stream.pieces_seen, whole = len(frames), have, []
-        for frame in sorted(candidates):
-            first, last = frame.offset // size, (frame.offset + frame.size_bytes - 1) // size
-            is_here = last < download.count and not ~have >> first & (2 << last - first) - 1
-            if is_here and frame.block not in stream.decoded:
-                stream.decoded.add(frame.block)
-                whole.append(frame)
-        if whole:
-            self.context.actions.append(DecodeAhead(stream.version, whole))
+        if download is None or not stream.sizes:
+            return
+        size, bounds, spans = stream.header.piece_bytes, stream.bounds, list[list[int]]()
+        for piece in masks.members(download.have & ~stream.pieces_seen):
+            stream.pieces_seen |= 1 << piece
+            first = max(bisect_right(bounds, piece * size) - 1, 0)
+            end = min(bisect_left(bounds, (piece + 1) * size), len(stream.sizes))
+            # Only the frames at its two ends can need other pieces too.
+            first += first < end and not stream.has_frame(first)
+            end -= first < end and not stream.has_frame(end - 1)
+            if first < end and spans and spans[-1][1] == first:
+                spans[-1][1] = end
+            elif first < end:
+                spans.append([first, end])
+        if runs := [
+            FrameRun(first, bounds[first], stream.sizes[first:end]) for first, end in spans
+        ]:
+            self.context.actions.append(DecodeAhead(stream.version, runs))
 
 
 def _provisional(header: StreamHeader) -> Version:

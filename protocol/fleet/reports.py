@@ -105,6 +105,7 @@ class FleetReports:
                 self._own,
                 knows_of=self._history.head.order if self._history.head else NO_ORDER,
                 link_rate=rate,
+                cores=self.context.settings.cores,
                 site=self._sites.name,
                 site_bytes=self.site_bytes,
                 is_isolated=self._address_book.is_isolated(),

@@ -6,13 +6,14 @@ their first fields for good, since by them two releases find out that they diffe
 """
 
 from enum import IntEnum
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, TypeAlias
 
 import msgspec
 from msgspec import Meta
 
 from pulsecast.protocol.errors import MALFORMED, PeerError
-from pulsecast.protocol.wire.records import MAX_PIECE_BYTES, MAX_UNITS, Count, Hash
+from pulsecast.protocol.wire.records import MAX_PIECE_BYTES, MAX_UNITS, Count, Hash, piece_hash
 from pulsecast.protocol.wire.segments import MAX_SEGMENT_BYTES
 
 MAX_ADDRESSES = 16  # of one node
@@ -157,11 +158,15 @@ class Want(Message, frozen=True):
     indices: Indices
 
 
-class Piece(Message, frozen=True):
+class Piece(Message, frozen=True, dict=True, gc=True):
     priority = Priority.PIECE
     version: Hash
     index: Index
     data: bytes
+
+    @cached_property
+    def hash(self) -> bytes:
+        return piece_hash(self.data)
 
 
 class WantBlock(Message, frozen=True):
@@ -298,6 +303,7 @@ class Report(msgspec.Struct, array_like=True, frozen=True, gc=False):
     is_isolated: bool = False  # it can reach no member but the publisher
     is_selective: bool = False  # it applies only some steps, so nobody should wait for it
     timings: Annotated[tuple[Timing, ...], Meta(max_length=MAX_TIMINGS)] = ()
+    cores: Count = 1  # that it decodes on
     age_us: Count = 0  # since it was made, which each hop adds to
     knows_of: tuple[Count, Count] = (0, 0)  # the newest version that it has heard of
 

@@ -61,9 +61,9 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     def piece_size(self, index: int) -> int:
         return min(self.piece_bytes, self.patch_bytes - index * self.piece_bytes)
 
-    def has_piece(self, index: int, data: bytes) -> bool:
+    def has_piece(self, index: int, name: bytes) -> bool:
         start = index * PIECE_HASH_BYTES
-        return piece_hash(data) == self.piece_hashes[start : start + PIECE_HASH_BYTES]
+        return name == self.piece_hashes[start : start + PIECE_HASH_BYTES]
 
 
 class Head(msgspec.Struct, frozen=True):

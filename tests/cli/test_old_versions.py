@@ -104,7 +104,7 @@ def test_a_trainers_own_versions_wait_while_a_rollback_is_held(tmp_path):
         BlockingSubscriber(publisher.invite, listen=LOOPBACK) as worker,
     ):
         for weights in steps[:2]:
-            exported(tmp_path, worker.wait(publisher.publish(weights).step, timeout=30).step)
+            worker.wait(publisher.publish(weights).step, timeout=30)
         assert run("rollback", "--dir", tmp_path, "--hold").returncode == 0
         waiting = [publisher.publish(steps[step], step) for step in (2, 3)]
         update = worker.wait(timeout=30)

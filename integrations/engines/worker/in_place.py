@@ -48,6 +48,7 @@ class InPlace:
         self._label: str | None = None
         self._map: LearnedPlacement | None = None
         self._is_torn = False
+        self._passed: object = None
         self._next: tuple[dict[str, Any], Future[Update]] | None = None
 
     def prepare(self, **wanted: Any) -> bool:
@@ -101,14 +102,19 @@ class InPlace:
         update = self._host.wait(timeout=WAIT_S, **wanted)
         if wanted.get("step") not in (None, update.step):  # or ranks could take different ones
             raise NodeError(f"step {update.step} has replaced step {wanted['step']} on this host")
-        if reason := vetting.objection(update, None, self._config):
+        if reason := vetting.objection(update, self._like(update), self._config):
             raise NodeError(f"step {update.step} cannot be loaded: {reason}")
+        self._passed = update.specs
         if known := self._map:
             try:
                 update.prepare(known)
             except torch.cuda.OutOfMemoryError:  # whole tensors need no room on the device
                 known.forget()
         return update
+
+    def _like(self, update: Update) -> Update | None:
+        """The version itself, if one with the same tensors has passed."""
+        return update if update.specs is self._passed else None
 
     def _write(self, update: Update) -> bool:
         """Returns False if a full load is needed after all."""

@@ -3,18 +3,17 @@
 A rank remembers what it last sent of each piece, so that from then on it sends only changes.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 
 from pulsecast.codec.errors import CheckpointError
-from pulsecast.codec.model.arrays import Tensor
-from pulsecast.codec.model.dtypes import DTYPES
-from pulsecast.codec.model.layout import TensorSpec
-from pulsecast.codec.model.table import Bytes
+from pulsecast.codec.model.arrays import Tensor, address_of, bytes_at
+from pulsecast.codec.model.layout import RUN_BYTES, Numbers, TensorSpec
 from pulsecast.codec.parallel import ordered_map
 from pulsecast.codec.patch.host_copy import Arena, Draft, HostCopy
 from pulsecast.node.publish.sharded.copies import Sums
@@ -26,16 +25,20 @@ from pulsecast.node.tensors.distributed.ranks import LostRankError, Ranks
 from pulsecast.node.tensors.distributed.shards import Shards
 from pulsecast.node.tensors.read.reading import TensorReader
 
+if TYPE_CHECKING:
+    from pulsecast.codec.patch.changes import Changes
+
 BATCH_BYTES = 8 << 20  # from one rank in one exchange; gloo on loopback gains nothing from more
 
 
 class _Parcel(msgspec.Struct, array_like=True):
-    """New values for a block: at these positions, or else all of a piece."""
+    """New values for one owner: all of a piece, or else lists of changes to its blocks."""
 
-    block: int
+    owner: int
     values: memoryview
-    positions: memoryview | None = None
     piece: Overlap | None = None
+    lists: tuple[memoryview, memoryview, memoryview] | None = None  # blocks, counts and positions
+    width: int = 0
 
 
 class _Batch(msgspec.Struct, array_like=True):
@@ -51,10 +54,28 @@ class RankHandover:
 
     def __init__(self, ranks: Ranks, plan: Plan, threads: int) -> None:
         self.plan, self._ranks, self._threads = plan, ranks, threads
-        self._arena, self._sent = Arena(), dict[Overlap, Bytes]()
-        sizes = zip(plan.layout.blocks, plan.owners, strict=True)
-        blocks = [self._arena.take(b.size_bytes * (owner == ranks.rank)) for b, owner in sizes]
+        self._arena, self._numbers = Arena(), dict[tuple[str, Chunk], range]()
+        sizes = plan.layout.block_sizes * (plan.owners == ranks.rank)
+        blocks = [*map(self._arena.take, sizes.tolist())]
         self._host, self._is_empty = HostCopy(plan.layout, blocks), True
+        self._pieces: list[Overlap] = []
+        for key, pieces in plan.pieces.items():
+            self._numbers[key] = range(len(self._pieces), len(self._pieces) + len(pieces))
+            self._pieces += pieces
+        # The same as arrays, by each piece's number.
+        places, dimensions = [], list[tuple[int, int]]()
+        for _, region, start, _, shift in self._pieces:
+            axes = len(dimensions), len(dimensions) + len(region.sizes)
+            places.append((start, region.offset + shift, *axes))
+            dimensions += zip(region.sizes, region.strides, strict=True)
+        self._places = np.array(places, np.int64).reshape(-1, 4), np.array(dimensions, np.int64)
+        self._blocks = np.array([piece.block for piece in self._pieces], np.int64)
+        self._lengths = np.array([piece.length for piece in self._pieces], np.int64)
+        lanes, self._widths = plan.layout.kinds[self._blocks, :2].T
+        self._is_own_block = (self._lengths == lanes) & (plan.owners[self._blocks] == ranks.rank)
+        sizes = self._lengths * self._widths * ~self._is_own_block
+        self._sent = [*map(self._arena.take, sizes.tolist())]
+        self._sent_at = np.array([*map(address_of, self._sent)], np.int64)
 
     def hand_over(self, shards: Shards, follows_last: bool, sums: Sums) -> OwnedBlocks:
         """A collective. It `follows_last` if every owner has published the last hand-over.
@@ -92,61 +113,88 @@ class RankHandover:
         yield from whole.items()
 
     def _parcels(self, parts: Iterable[tuple[tuple[str, Chunk], Tensor]]) -> Iterator[_Parcel]:
-        def jobs(key: tuple[str, Chunk], tensor: Tensor) -> list[tuple[TensorReader, Overlap]]:
-            if not (pieces := self.plan.pieces.get(key)):
-                return []
-            dtype = self.plan.layout.tensors[key[0]].dtype
-            reader = TensorReader(tensor, TensorSpec(key[0], dtype, tensor.spec.shape))
-            for piece in pieces:
-                if piece not in self._sent and not self._is_own_block(piece):
-                    self._sent[piece] = self._arena.take(piece.length * DTYPES[dtype].lane_bytes)
-            return [(reader, piece) for piece in pieces]
-
         try:
-            work = chain.from_iterable(jobs(*part) for part in parts)
-            yield from filter(None, ordered_map(lambda job: self._read(*job), work, self._threads))
+            found = ordered_map(lambda job: job(), self._jobs(parts), self._threads, ahead=2)
+            yield from chain.from_iterable(found)
         except Exception as error:
             self._errors.append(error)
 
-    def _is_own_block(self, piece: Overlap) -> bool:
-        block = self.plan.layout.blocks[piece.block]
-        is_whole = piece.length * DTYPES[block.dtype].lane_bytes == block.size_bytes
-        return is_whole and self.plan.owners[piece.block] == self._ranks.rank
+    def _jobs(
+        self, parts: Iterable[tuple[tuple[str, Chunk], Tensor]]
+    ) -> Iterator[Callable[[], list[_Parcel]]]:
+        """Plain memory is compared where it lies, many tensors at once. The rest is read first."""
 
-    def _read(self, reader: TensorReader, piece: Overlap) -> _Parcel | None:
+        def read(reader: TensorReader, number: int) -> list[_Parcel]:
+            piece, width = self._pieces[number], int(self._widths[number])
+            data = reader.read(piece.start * width, piece.length * width)
+            return self._compare(np.array([number]), np.array([address_of(data)]))
+
+        plain, addresses = list[Tensor](), np.zeros(len(self._pieces), np.int64)
+        for key, tensor in parts:
+            if not (own := self._numbers.get(key)):
+                continue
+            dtype = self.plan.layout.tensors[key[0]].dtype
+            if tensor.is_direct and tensor.spec.dtype == dtype:
+                plain.append(tensor)  # which keeps a gathered one alive
+                addresses[own.start : own.stop] = tensor.address
+            else:
+                reader = TensorReader(tensor, TensorSpec(key[0], dtype, tensor.spec.shape))
+                yield from (partial(read, reader, number) for number in own)
+        numbers = addresses.nonzero()[0]
+        addresses += self._places[0][:, 0] * self._widths
+        ends = np.cumsum((self._lengths * self._widths)[numbers])
+        for run in np.split(numbers, np.diff(ends // RUN_BYTES).nonzero()[0] + 1) if plain else ():
+            yield partial(self._compare, run, addresses[run], plain)
+
+    def _compare(self, numbers: Numbers, addresses: Numbers, *_: object) -> list[_Parcel]:
+        """Take the pieces that are at these addresses now."""
         from pulsecast.codec.patch import changes
 
-        dtype = DTYPES[self.plan.layout.blocks[piece.block].dtype]
-        data = reader.read(piece.start * dtype.lane_bytes, piece.length * dtype.lane_bytes)
-        if (sent := self._sent.get(piece)) is None:
-            if self._is_empty:
-                self._host.blocks[piece.block][:] = data
-            else:
-                self._version.view.set(piece.block, data)
-            return None
-        if not (found := self._follows_last and changes.between(sent, data, dtype)):
-            sent[:] = data
-            return _Parcel(piece.block, sent.data, piece=piece)
-        if not len(found.positions):
-            return None
-        found.write_to(sent)
-        if piece.region.strides == (1,):  # one run, as rows are
-            positions = found.positions + (piece.region.offset + piece.start + piece.shift)
-        else:
-            places = piece.region.places_of(np.add(found.positions, piece.start, dtype=np.int64))
-            positions = (places + piece.shift).astype(np.uint32)
-        return _Parcel(piece.block, found.values.data.cast("B"), positions.data.cast("B"))
+        is_own, parcels = self._is_own_block[numbers], list[_Parcel]()
+        is_whole = np.ones(len(numbers), bool)
+        if not self._is_empty and is_own.any():
+            self._version.view.set_at(self._blocks[numbers[is_own]], addresses[is_own])
+            is_whole &= ~is_own
+        for width in self.plan.layout.widths if self._follows_last else ():
+            if (is_alike := ~is_own & (self._widths[numbers] == width)).any():
+                own = numbers[is_alike]
+                given = self._sent_at[own], addresses[is_alike], self._lengths[own]
+                found, is_whole[is_alike] = changes.compare(own, *given, width)
+                found.write_at(self._sent_at[found.blocks])
+                parcels += self._listed(found)
+        for number, address in zip(numbers[is_whole], addresses[is_whole].tolist(), strict=True):
+            piece, is_kept = self._pieces[number], self._is_own_block[number]
+            target = self._host.blocks[piece.block] if is_kept else self._sent[number]
+            target[:] = bytes_at(address, len(target))
+            if not is_kept:
+                parcels.append(_Parcel(int(self.plan.owners[piece.block]), target.data, piece))
+        return parcels
+
+    def _listed(self, found: "Changes") -> Iterator[_Parcel]:
+        """`found` goes by pieces, and the parcels by blocks."""
+        from pulsecast.codec.kernels import sparse
+
+        rows, dimensions = self._places
+        places = sparse.to_places(found.bounds, found.positions, rows[found.blocks], dimensions)
+        found = found._replace(blocks=self._blocks[found.blocks], positions=places)
+        owners = self.plan.owners[found.blocks]
+        for owner in set(owners.tolist()):
+            own = found.only(owners == owner)
+            blocks, counts, positions, values = (
+                each.view(np.uint8).data for each in (own.blocks, own.counts, *own[2:4])
+            )
+            yield _Parcel(owner, values, None, (blocks, counts, positions), own.values.itemsize)
 
     def _exchange(self, parcels: Iterator[_Parcel]) -> bool:
         """Send some of them, and take what comes. Returns whether every rank has sent all."""
         outgoing: list[list[_Parcel]] = [[] for _ in range(self._ranks.count)]
         size_bytes = 0
         while size_bytes < BATCH_BYTES and (parcel := next(parcels, None)):
-            if (owner := self.plan.owners[parcel.block]) == self._ranks.rank:
+            if parcel.owner == self._ranks.rank:
                 self._take(parcel)
             else:
-                outgoing[owner].append(parcel)
-                size_bytes += len(parcel.values) + len(parcel.positions or b"")
+                outgoing[parcel.owner].append(parcel)
+                size_bytes += len(parcel.values) + sum(map(len, parcel.lists or ()))
         is_last = size_bytes < BATCH_BYTES
         encoded = [msgspec.msgpack.encode(_Batch(each, is_last)) for each in outgoing]
         for data in self._ranks.exchange(encoded):
@@ -157,12 +205,14 @@ class RankHandover:
         return is_last
 
     def _take(self, parcel: _Parcel) -> None:
-        block, view, piece = self.plan.layout.blocks[parcel.block], self._version.view, parcel.piece
-        values = np.frombuffer(parcel.values, f"u{DTYPES[block.dtype].lane_bytes}")
+        view, piece = self._version.view, parcel.piece
         if piece is None:
-            self._version.add(parcel.block, np.frombuffer(parcel.positions or b"", "u4"), values)
+            kinds = "i8", "i8", "u4", f"u{parcel.width}"
+            self._version.add(*map(np.frombuffer, (*(parcel.lists or ()), parcel.values), kinds))
             return
-        data = self._host.blocks[parcel.block] if self._is_empty else view.read(block)
+        block = self.plan.layout.blocks[piece.block]
+        values = np.frombuffer(parcel.values, f"u{self.plan.layout.kinds[piece.block, 1]}")
+        data = self._host.blocks[piece.block] if self._is_empty else view.read(block)
         piece.region.put(data.view(values.dtype), piece.shift, piece.start, values)
         if not self._is_empty:
-            view.set(parcel.block, data)
+            view.set(piece.block, data)

@@ -10,9 +10,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from pulsecast.codec.model.table import Bytes
+from pulsecast.codec.model.layout import Numbers
+from pulsecast.codec.model.table import Bytes, Hashes
 from pulsecast.codec.parallel import for_each, ordered_map
-from pulsecast.codec.patch.differ import Coded, encode_in_place
+from pulsecast.codec.patch.coded import Coded
+from pulsecast.codec.patch.differ import encode_in_place
 from pulsecast.codec.patch.host_copy import Draft
 
 ANSWER_BYTES = 1 << 20  # of frames; an answer waits for no more than are ready
@@ -34,7 +36,7 @@ class Encode(Request):
     """Start coding against the version before, whose hashes these are for the owner's blocks."""
 
     base: int
-    hashes: list[bytes]
+    hashes: bytes
     is_fast: bool
 
 
@@ -58,28 +60,45 @@ class Stop(Request):
     """Nothing more will be asked."""
 
 
+class Answer(msgspec.Struct, array_like=True):
+    """A run of an owner's blocks: the arrays of a `Coded`."""
+
+    results: memoryview
+    sizes: memoryview
+    data: memoryview
+
+
 class OwnedBlocks:
     """One version of one rank's blocks. Any thread may use it once it has been handed over."""
 
-    def __init__(self, view: Draft, owners: Sequence[int], rank: int) -> None:
-        self.view = view
-        self.indices = [index for index, owner in enumerate(owners) if owner == rank]
-        self._locks = {index: threading.Lock() for index in self.indices}
-        # Changes wait here until their block is next in cache, which spares the trainer's time.
-        self._waiting: dict[int, list[tuple[NDArray[Any], NDArray[Any]]]] = defaultdict(list)
+    def __init__(self, view: Draft, owners: Numbers, rank: int) -> None:
+        self.view, self.indices = view, np.flatnonzero(owners == rank)
+        self._lock = threading.Lock()
+        # Changes wait here until the version is read or coded, which spares the trainer's time.
+        self._waiting = defaultdict[int, list[tuple[NDArray[Any], ...]]](list)
 
-    def add(self, index: int, positions: NDArray[np.uint32], values: NDArray[Any]) -> None:
-        self._waiting[index].append((positions, values))
+    def add(
+        self, blocks: Numbers, counts: Numbers, positions: NDArray[Any], values: NDArray[Any]
+    ) -> None:
+        """Ascending lists of changes, of which a block may have several."""
+        self._waiting[values.itemsize].append((blocks, counts, positions, values))
 
-    def settled(self, index: int) -> Draft:
-        """The view, once it has all of that block's changes."""
-        with self._locks[index]:
-            if found := self._waiting.pop(index, None):
-                positions, values = map(np.concatenate, zip(*found, strict=True))
-                if len(found) > 1:
-                    order = np.argsort(positions, kind="stable")  # which merges runs
-                    positions, values = positions.take(order), values.take(order)
-                self.view.change(index, positions, values)
+    def settled(self) -> Draft:
+        """The view, once it has all its changes."""
+        from pulsecast.codec.kernels import sparse
+        from pulsecast.codec.patch.changes import Changes
+
+        with self._lock:
+            while self._waiting:
+                columns = zip(*self._waiting.popitem()[1], strict=True)
+                blocks, counts, positions, values = map(np.concatenate, columns)
+                starts = counts.cumsum() - counts
+                order = np.lexsort((positions[starts], blocks))
+                own, firsts = np.unique(blocks[order], return_index=True)
+                groups, counts = np.append(firsts, len(order)), counts[order]
+                positions, values = sparse.merge(groups, starts[order], counts, positions, values)
+                totals, olds = np.add.reduceat(counts, firsts), np.empty_like(values)
+                self.view.change(Changes.counted(own, totals, positions, values, olds))
         return self.view
 
 
@@ -93,35 +112,38 @@ class Owner:
         self._coder: threading.Thread | None = None
 
     def read(self, request: Read) -> Bytes:
-        view = self.versions[request.number].settled(request.index)
+        view = self.versions[request.number].settled()
         return view.read(view.layout.blocks[request.index])
 
     def encode(self, request: Encode) -> None:
         old, new = self.versions[request.base].view, self.versions[request.number]
-        hashes = dict(zip(new.indices, request.hashes, strict=True))
+        hashes = Hashes.of([request.hashes])
         self._coded = coded = queue.SimpleQueue[Coded | Exception]()
 
-        def code(index: int) -> Coded:
-            return encode_in_place(old, hashes[index], new.settled(index), index, request.is_fast)
+        def code(run: Numbers) -> Coded:
+            own = Hashes(hashes.words[new.indices.searchsorted(run)])
+            return encode_in_place(old, own, new.settled(), run, request.is_fast)
 
         def run() -> None:
             try:
-                for block in ordered_map(code, new.indices, self._threads):
-                    coded.put(block)
+                runs = old.layout.runs(self._threads, new.indices)
+                for found in ordered_map(code, runs, self._threads):
+                    coded.put(found)
             except Exception as error:
                 coded.put(error)
 
         self._coder = threading.Thread(target=run, name="pulsecast-owner")
         self._coder.start()
 
-    def take(self) -> list[Coded]:
-        found: list[Coded] = []
+    def take(self) -> list[Answer]:
+        found: list[Answer] = []
         size_bytes = 0
         while not found or (size_bytes < ANSWER_BYTES and not self._coded.empty()):
-            if isinstance(block := self._coded.get(), Exception):
-                raise block
-            found.append(block)
-            size_bytes += len(block.frame or b"")
+            if isinstance(run := self._coded.get(), Exception):
+                raise run
+            arrays = run.results.words.ravel(), run.sizes, run.data
+            found.append(Answer(*(array.view(np.uint8).data for array in arrays)))
+            size_bytes += len(run.data)
         return found
 
     def settle(self, number: int) -> None:
@@ -129,8 +151,9 @@ class Owner:
         if self._coder:
             self._coder.join()
         version = self.versions[number]
-        host = version.view.host
-        for_each(lambda i: host.move_to(i, version.settled(i)), version.indices, self._threads)
+        view = version.settled()
+        runs = view.layout.runs(self._threads, version.indices[view.differs(version.indices)])
+        for_each(lambda run: view.host.move_to(run, view), runs, self._threads)
 
     def release(self, numbers: Sequence[int]) -> None:
         for number in numbers:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -53,14 +54,16 @@ class Plan:
         firsts = [next(iter(held_by.values())) for held_by in by_name.values()]
         is_quantised = Cast.has_quantised(holding.spec for holding in firsts)
         self.layout = Layout(h.spec._replace(dtype=h.dtypes[is_quantised]) for h in firsts)
-        self.owners: list[int] = []
-        self.pieces: dict[tuple[str, Chunk], list[Overlap]] = defaultdict(
-            list
-        )  # that this rank reads
-        self.copies: dict[tuple[int, ...], list[tuple[str, Chunk]]] = defaultdict(
-            list
-        )  # by holders
+        self.owners = np.zeros(len(self.layout.blocks), np.int64)
+        # The pieces of each chunk that this rank reads, and the chunks that several ranks hold.
+        self.pieces = defaultdict[tuple[str, Chunk], list[Overlap]](list)
+        self.copies = defaultdict[tuple[int, ...], list[tuple[str, Chunk]]](list)
         self._cut({n: self._parts(n, held_by) for n, held_by in by_name.items()})
+
+    @cached_property
+    def owned(self) -> list[NDArray[np.int64]]:
+        """Each rank's blocks."""
+        return [np.flatnonzero(self.owners == rank) for rank in range(self._ranks.count)]
 
     def _check(self, name: str, held_by: dict[int, Holding]) -> None:
         ranks = self._ranks
@@ -113,7 +116,7 @@ class Plan:
                 offset += size
             owner = int(np.argmin(np.where(held >= NEARLY_MOST * held.max(), loads, 1 << 62)))
             loads[owner] += block.size_bytes
-            self.owners.append(owner)
+            self.owners[index] = owner
             for name, part, *where in found:
                 holders = part.holders
                 if self._ranks.rank == (

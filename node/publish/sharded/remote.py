@@ -3,16 +3,18 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from pulsecast.codec.model.layout import Block
-from pulsecast.codec.model.table import Bytes
-from pulsecast.codec.patch.differ import Coded
+from pulsecast.codec.model.layout import LEAST_RUNS, Block, Numbers
+from pulsecast.codec.model.table import Bytes, Hashes
+from pulsecast.codec.patch.coded import Coded, Frames
 from pulsecast.node.publish.sharded.owner import (
+    Answer,
     Encode,
     Owner,
     Read,
@@ -27,6 +29,9 @@ from pulsecast.node.store.local import LocalVersion, RemoteWeights
 from pulsecast.node.tensors.distributed.ranks import Ranks
 
 SIGNER = 0
+# Blocks whose frames are put in order at once, for each owner and in all. If most weights change,
+# the signer holds that many whole blocks.
+WINDOW_BLOCKS, MAX_WINDOW_BLOCKS = 64, 8192
 _Requests: TypeAlias = Read | Encode | Take | Settle | Release | Stop
 OnSettled: TypeAlias = Callable[[Settle], None]
 
@@ -106,7 +111,7 @@ class OwnedWeights(RemoteWeights):
 
     def read(self, block: Block) -> Bytes:
         index = self.layout.block_index[block]
-        data = self._owners.ask(self._plan.owners[index], Read(self.number, index), memoryview)
+        data = self._owners.ask(int(self._plan.owners[index]), Read(self.number, index), memoryview)
         return np.frombuffer(data, np.uint8)
 
     def coded_against(self, base: LocalVersion, is_fast: bool) -> Iterator[Coded] | None:
@@ -115,15 +120,51 @@ class OwnedWeights(RemoteWeights):
             return None
         return self._coded(old.number, base.table.hashes, is_fast)
 
-    def _coded(self, base: int, hashes: Sequence[bytes], is_fast: bool) -> Iterator[Coded]:
-        ask, ranks = self._owners.ask, range(self._owners.ranks.count)
-        theirs: list[list[bytes]] = [[] for _ in ranks]
-        for owner, name in zip(self._plan.owners, hashes, strict=True):
-            theirs[owner].append(name)
-        for rank in reversed(ranks):
-            ask(rank, Encode(self.number, base, theirs[rank], is_fast))
-        ready: list[deque[Coded]] = [deque() for _ in ranks]
-        for owner in self._plan.owners:
-            if not ready[owner]:
-                ready[owner] += ask(owner, Take(self.number), list[Coded])
-            yield ready[owner].popleft()
+    def _coded(self, base: int, hashes: Hashes, is_fast: bool) -> Iterator[Coded]:
+        ask, indices = self._owners.ask, self._plan.owned
+        for rank in reversed(range(len(indices))):
+            ask(rank, Encode(self.number, base, hashes.words[indices[rank]].tobytes(), is_fast))
+        yield from in_order(indices, lambda rank: ask(rank, Take(self.number), list[Answer]))
+
+
+class _Arrived:
+    """The frames that have come from one owner, and are not in the patch yet."""
+
+    def __init__(self, indices: Numbers) -> None:
+        self._indices = indices  # from the first of those on
+        self._results, self._sizes = Hashes.unknown(0).words, np.empty(0, np.int64)
+        self._data = np.empty(0, np.uint8)
+
+    def lacks(self, end: int) -> bool:
+        """Whether a block before that one is still to come."""
+        return len(self._sizes) < len(self._indices) and self._indices[len(self._sizes)] < end
+
+    def add(self, answers: list[Answer]) -> None:
+        def joined(held: NDArray[Any], parts: Iterable[memoryview]) -> NDArray[Any]:
+            return np.concatenate([held, *(np.frombuffer(part, held.dtype) for part in parts)])
+
+        self._results = joined(self._results.ravel(), (a.results for a in answers)).reshape(-1, 4)
+        self._sizes = joined(self._sizes, (answer.sizes for answer in answers))
+        self._data = joined(self._data, (answer.data for answer in answers))
+
+    def take(self, start: int, results: Hashes) -> Frames:
+        """Those of the blocks that `results` are for, which begin at `start`."""
+        count = int(self._indices.searchsorted(start + len(results)))
+        slots, sizes = self._indices[:count] - start, self._sizes[:count]
+        results.words[slots], size_bytes = self._results[:count], int(sizes.sum())
+        frames, self._data = Frames(slots, sizes, self._data[:size_bytes]), self._data[size_bytes:]
+        self._indices, self._sizes = self._indices[count:], self._sizes[count:]
+        self._results = self._results[count:]
+        return frames
+
+
+def in_order(indices: Sequence[Numbers], take: Callable[[int], list[Answer]]) -> Iterator[Coded]:
+    """The frames of owners that have these blocks, which `take` brings from each in turn."""
+    count, owners = sum(map(len, indices)), [*map(_Arrived, indices)]
+    window = min(count // LEAST_RUNS + 1, WINDOW_BLOCKS * len(owners), MAX_WINDOW_BLOCKS)
+    for start in range(0, count, window):
+        results = Hashes.unknown(min(window, count - start))
+        for rank, owner in enumerate(owners):
+            while owner.lacks(start + window):
+                owner.add(take(rank))
+        yield Coded.merged(results, [owner.take(start, results) for owner in owners])

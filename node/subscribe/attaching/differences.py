@@ -9,27 +9,22 @@ from typing import BinaryIO
 import msgspec
 import numpy as np
 
-from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Layout
 from pulsecast.codec.patch.change_log import Delta
 
 _ALIGNMENT_BYTES = 8
 _POPULATE_READ = 22  # Linux's MADV_POPULATE_READ, which Python does not name
 
-_Index = list[tuple[int, list[int] | None]]  # each block, and the count of changes in each step
+_Index = list[tuple[int, int, int]]  # for each step: its blocks, its changes, and their width
 
 
 def share(delta: Delta) -> BinaryIO:
-    """A sealed file: an index after its length, and then each step's three arrays."""
-    index: _Index = [
-        (block, None if steps is None else [len(step.positions) for step in steps])
-        for block, steps in delta.items()
-    ]
-    encoded = msgspec.msgpack.encode(index)
-    arrays = (a for steps in delta.values() for step in steps or () for a in step)
+    """A sealed file: an index after its length, which blocks are whole, and each step."""
+    index = [(len(step.blocks), len(step.values), step.values.itemsize) for step in delta.steps]
+    encoded, arrays = msgspec.msgpack.encode(index), (a for step in delta.steps for a in step)
     flags = os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC
     file = os.fdopen(os.memfd_create("pulsecast-changes", flags), "wb")
-    for part in (len(encoded).to_bytes(8, "little"), encoded, *arrays):
+    for part in (len(encoded).to_bytes(8, "little"), encoded, delta.whole, *arrays):
         file.write(bytes(-file.write(memoryview(part)) % _ALIGNMENT_BYTES))  # type: ignore[arg-type]
     file.flush()
     fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK)
@@ -50,11 +45,9 @@ def mapped(descriptor: int, layout: Layout) -> Delta:
         start, at = at, at + size_bytes + -size_bytes % _ALIGNMENT_BYTES
         return data[start : start + size_bytes]
 
-    blocks: Delta = {}
     encoded = take(int.from_bytes(take(8).data, "little"))
-    for index, counts in msgspec.msgpack.decode(encoded.data, type=_Index):
-        block = layout.blocks[index]
-        widths = 4, *[DTYPES[block.dtype].lane_bytes] * 2
-        steps = [Changes(*(take(n * w).view(f"u{w}") for w in widths)) for n in counts or ()]
-        blocks[index] = None if counts is None else steps
-    return blocks
+    delta = Delta(take(len(layout.blocks)).view(bool), [])
+    for blocks, count, width in msgspec.msgpack.decode(encoded.data, type=_Index):
+        shapes = [(blocks, "i8"), (blocks + 1, "i8"), (count, "u4"), *[(count, f"u{width}")] * 2]
+        delta.steps.append(Changes(*(take(n * int(kind[1])).view(kind) for n, kind in shapes)))
+    return delta

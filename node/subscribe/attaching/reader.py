@@ -21,6 +21,7 @@ from pulsecast.codec.model.layout import Block, Layout
 from pulsecast.codec.model.table import BlockTable, Bytes, digest
 from pulsecast.codec.parallel import usable_cores
 from pulsecast.codec.patch.change_log import ChangeLog, Mark
+from pulsecast.codec.patch.frames import warm_up
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.options import PathLike
 from pulsecast.node.runtime.sockets import Channel, connect
@@ -212,8 +213,6 @@ class Attachment:
                     self._changed.notify_all()
 
     def _arrived(self, local: LocalVersion, folder: Path | None) -> None:
-        from pulsecast.codec.patch.frames import warm_up
-
         send_ahead(local)
         with self._changed:
             is_first = self._last is None
@@ -222,7 +221,7 @@ class Attachment:
                 self._inbox.arrived(local, folder)
                 self._changed.notify_all()
         if is_first:
-            warm_up({block.dtype for block in local.layout.blocks}, decodes=False)
+            warm_up(local.layout.dtypes, decodes=False)
 
     def _ask(self, wanted: Wanted, timeout_s: float | None) -> Update | None:
         """None if the node has stopped or frozen meanwhile."""
@@ -252,15 +251,16 @@ class Attachment:
         try:
             if len(descriptors) != 1 + offer.has_changes:
                 raise OSError("this process has too many open files")
-            table = BlockTable.decode(offer.table)
+            table = BlockTable.decode(offer.table, self._last.layout if self._last else None)
             buffer = mmap.mmap(descriptors[0], 0, access=mmap.ACCESS_READ)
             delta = differences.mapped(descriptors[1], table.layout) if offer.has_changes else None
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
         if base and delta is not None:
-            for index, steps in delta.items():
-                base.mark.log.add(index, steps, table.hashes[index])
+            for changes in delta.steps:
+                base.mark.log.add(changes.blocks, changes)
+            base.mark.log.add(delta.whole.nonzero()[0], None)
             mark = Mark(base.mark.log, table.version)
         else:
             known = self._inbox.marks.get(table.version) if is_aside else None
@@ -312,6 +312,8 @@ def _call(channel: Channel, request: Any, timeout_s: float | None) -> tuple[Any,
 
 class _NodesWeights:
     """One version's blocks, which the node keeps for as long as this is kept."""
+
+    is_checked = True  # by the node, which can also repair them
 
     def __init__(
         self,

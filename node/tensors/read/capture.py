@@ -12,7 +12,14 @@ import numpy as np
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.model.arrays import Tensor, find_ties, to_numpy
-from pulsecast.codec.model.layout import BLOCK_BYTES, SMALL_TENSOR_BYTES, Block, Layout, TensorSpec
+from pulsecast.codec.model.layout import (
+    BLOCK_BYTES,
+    RUN_BYTES,
+    SMALL_TENSOR_BYTES,
+    Block,
+    Layout,
+    TensorSpec,
+)
 from pulsecast.codec.model.table import Bytes
 from pulsecast.codec.parallel import for_each
 from pulsecast.codec.patch.host_copy import Arena, Draft, HostCopy, View
@@ -20,7 +27,9 @@ from pulsecast.node.tensors import modules
 from pulsecast.node.tensors.read.casting import Cast
 from pulsecast.node.tensors.read.reading import TensorReader
 
-PREPARED_JOBS = 32  # each a block; few, since a tensor may have been gathered or merged for them
+PREPARED_JOBS = (
+    32  # each a run of blocks; few, since a tensor may have been gathered or merged for them
+)
 
 # These hold all their tensors at once, so none can be refilled between one name and the next.
 _EMPTY: tuple[Iterable[Any], ...] = ([], (), {}.items(), OrderedDict[str, Any]().items())
@@ -97,10 +106,16 @@ class Capture:
             return [partial(reader.copy, 0, self._groups[first][offset : offset + size])]
 
         def compare(start: int) -> None:
-            view.set(
-                first + start // BLOCK_BYTES, reader.read(start, min(BLOCK_BYTES, size - start))
-            )
+            data = reader.read(start, min(BLOCK_BYTES, size - start))
+            view.set(first + start // BLOCK_BYTES, data)
 
+        def compare_run(start: int) -> None:
+            offsets = np.arange(start, min(start + run_bytes, size), BLOCK_BYTES)
+            view.set_at(first + offsets // BLOCK_BYTES, tensor.address + offsets)
+
+        if tensor.is_direct and tensor.spec == spec:
+            run_bytes = min(RUN_BYTES, -(-len(starts) // self._threads) * BLOCK_BYTES)
+            return [partial(compare_run, start) for start in range(0, size, run_bytes)]
         return [partial(compare, start) for start in starts]
 
     def _whole(self, block: Block) -> Bytes:

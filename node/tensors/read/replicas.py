@@ -22,7 +22,7 @@ def require_alike(state: Mapping[str, Any]) -> None:
     mesh, totals = max(meshes, key=lambda mesh: mesh.size()), [0] * BUCKETS
     plain = {name: Tensor(name, t) for name, t in state.items() if not modules.is_sharded(t)}
     for name, found in checksums.of_tensors(plain).items():
-        totals[_bucket(name)] = checksums.plus(totals[_bucket(name)], found)
+        totals[_bucket(name)] = (totals[_bucket(name)] + found) % (1 << 63)
     own = sys.modules["torch"].tensor([totals], device=mesh.device_type)
     everyones = DTensor.from_local(own, mesh, [Shard(0)] * mesh.ndim).full_tensor()
     if any(differs := (everyones != own).any(0).tolist()):

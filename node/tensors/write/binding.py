@@ -1,20 +1,22 @@
 """The placement map of a plain module or mapping, whose tensors are the version's own."""
 
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from functools import partial
+from itertools import compress, repeat
+from operator import attrgetter, is_not, methodcaller
 from typing import Any
 
 import numpy as np
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.files.listing import Listing
-from pulsecast.codec.model.arrays import Tensor
-from pulsecast.codec.model.dtypes import DTYPES
-from pulsecast.codec.model.layout import BLOCK_BYTES, Layout
-from pulsecast.node.tensors import modules
-from pulsecast.node.tensors.regions import Region
+from pulsecast.codec.model.layout import Layout
+from pulsecast.node.tensors import modules, ties
+from pulsecast.node.tensors.adapters import active_names as adapters_of
 from pulsecast.node.tensors.write.matching import Match, Only
-from pulsecast.node.tensors.write.placement import Part, Placement, Source
+from pulsecast.node.tensors.write.parts import whole_parts
+from pulsecast.node.tensors.write.placement import Placement, Source
 
 
 class PlainPlacement(Placement):
@@ -27,28 +29,34 @@ class PlainPlacement(Placement):
         """`adapters` stands for those that are active, which decide where an adapter goes."""
         self.only, self._adapters = only, adapters
         match = Match(target, listing.layout, listing.side_tensors, only)
-        self._tensors, self._copies, self._ties = match.tensors, match.copies, match.ties
-        locate = partial(_locations, _slots(target) if modules.is_module(target) else [])
+        self.copies, self.ties = match.copies, match.ties
+        is_module = modules.is_module(target)
+        # It must not keep a mapping's tensors alive, since it cannot tell when they are dropped.
+        self._written = [tensor.array for tensor in match.tensors.values()] if is_module else []
+        locate = locator_of(target) if is_module else int
         super().__init__(listing.layout, whole_parts(listing.layout, match.tensors), locate)
 
     def suits(self, layout: Layout, only: Only, adapters: object) -> bool:
         is_same = (layout.hash, only, adapters) == (self.layout.hash, self.only, self._adapters)
         return is_same and self.is_current
 
+    def is_plain(self, module: Any) -> bool:
+        """Whether its parts are still the whole of what that module computes with."""
+        active = adapters_of(modules.innermost(module))
+        return not (self.copies or self.ties) and self.suits(self.layout, None, active)
+
     def check_ties(self, version: Source) -> None:
         """The model ties some tensors that the version keeps apart, so they had better be equal."""
-        for one, other in self._ties:
-            (_, first), (_, second) = version.tensors((one, other))
-            if not np.array_equal(first, second):
+        for one, other in self.ties:
+            if not ties.are_equal(version, version.table, one, other):
                 raise CheckpointError(f"the model ties {one!r} to {other!r}, but they differ here")
 
     def write(self, version: Source, threads: int = 1) -> set[str]:
         last = self.expected.mark
         strayed = super().write(version, threads)
-        is_same = last is not None and last.version == version.mark.version and not strayed
-        for tensor in () if is_same else self._tensors.values():
-            tensor.begin_writing()
-        for _, copy, owner in self._copies:
+        if last is None or last.version != version.mark.version or strayed:
+            count_as_written(self._written)
+        for _, copy, owner in self.copies:
             if isinstance(copy, np.ndarray):
                 np.copyto(copy, owner)
             else:
@@ -56,26 +64,45 @@ class PlainPlacement(Placement):
         return strayed
 
 
-def whole_parts(layout: Layout, tensors: Mapping[str, Tensor]) -> Iterator[Part]:
-    """Plain memory is cut where the blocks are, so that each part fits the processor's cache."""
-    for name, tensor in tensors.items():
-        width, size = DTYPES[tensor.spec.dtype].lane_bytes, layout.sizes[name]
-        step = BLOCK_BYTES if tensor.is_direct else max(size, 1)
-        for start in range(0, size, step):
-            target = tensor
-            if tensor.is_direct:
-                target = Tensor(name, tensor.data[start : start + step].view(f"i{width}"))
-            yield Part(
-                layout, name, Region.run(start // width, min(step, size - start) // width), target
-            )
+def count_as_written(arrays: Iterable[Any]) -> None:
+    """Tell torch, which cannot see a write by address, so that others know of it."""
+    if torch := sys.modules.get("torch"):
+        torch.autograd.graph.increment_version([*filter(torch.Tensor.__instancecheck__, arrays)])
 
 
-def _slots(module: Any) -> list[tuple[dict[str, Any], str]]:
+def locator_of(module: Any, with_buffers: bool = True) -> "partial[object]":
+    """What gives something that changes if a module's tensors move."""
     stores = [(m._parameters, ()) for m in module.modules()]
-    stores += [(m._buffers, m._non_persistent_buffers_set) for m in module.modules()]
-    return [(store, key) for store, skipped in stores for key in store if key not in skipped]
+    stores += [
+        (m._buffers, m._non_persistent_buffers_set) for m in module.modules() if with_buffers
+    ]
+    slots = [(store, key) for store, skipped in stores for key in store if key not in skipped]
+    return partial(_locations, [store for store, _ in slots], [key for _, key in slots])
 
 
-def _locations(slots: list[tuple[dict[str, Any], str]]) -> list[object]:
-    tensors = (store.get(key) for store, key in slots)
-    return [t if t is None else (t.data_ptr(), t.dtype, t.shape, t.stride()) for t in tensors]
+def locations_in(mapping: Mapping[str, Any]) -> object:
+    """The same for a mapping. It equals no other if its tensors are of no one plain kind."""
+    arrays = [*mapping.values()]
+    kinds, torch = {*map(type, arrays)}, sys.modules.get("torch")
+    if kinds == {np.ndarray}:
+        return [*mapping], [*map(attrgetter("__array_interface__", "dtype"), arrays)]
+    if torch and kinds <= {torch.Tensor, torch.nn.Parameter}:
+        return [*mapping], _of_torch(arrays)
+    return object()
+
+
+def _locations(stores: list[dict[str, Any]], keys: list[str]) -> object:
+    tensors = [*map(dict.get, stores, keys)]
+    is_there = [*map(is_not, tensors, repeat(None))]
+    return is_there, _of_torch([*compress(tensors, is_there)])
+
+
+def _of_torch(tensors: list[Any]) -> object:
+    """With no Python between one tensor and the next."""
+    facts = (
+        methodcaller("data_ptr"),
+        attrgetter("dtype"),
+        attrgetter("shape"),
+        methodcaller("stride"),
+    )
+    return [[*map(fact, tensors)] for fact in facts]

@@ -1,11 +1,15 @@
 """The placement map of an engine, learned from its own loader. Importing this imports torch."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any, Protocol
 
+import numpy as np
+
 from pulsecast.codec.model.arrays import Tensor, to_torch
-from pulsecast.node.tensors.write.placement import Part, Placement, Source
+from pulsecast.node.tensors.write.binding import locator_of
+from pulsecast.node.tensors.write.parts import Part, Parts
+from pulsecast.node.tensors.write.placement import Mask, Placement, Source
 from pulsecast.node.tensors.write.recording import LoadRecorder
 
 
@@ -26,8 +30,11 @@ class LearnedPlacement(Placement):
         views, self._layers, unplaced = recorder.findings(model)
         self.unplaced = set[str]()  # the tensors that stay the loader's
         self.unfilled = recorder.unfilled(model)  # the model's parameters that no tensor fills
-        parts = (Part(layout, c.name, c.source, Tensor(c.name, view)) for c, view in views.items())
-        super().__init__(layout, parts, lambda: [each.data_ptr() for each in model.parameters()])
+        self._views = views  # whose memory the parts point to
+        parts = (
+            Part.of(layout, c.name, c.source, Tensor(c.name, view)) for c, view in views.items()
+        )
+        super().__init__(layout, parts, locator_of(model, with_buffers=False))
         self._unplace(unplaced | self.differing(version))  # which tests it against the load itself
 
     def leave_to_the_loader(self, modules: Iterable[str] | None = None) -> None:
@@ -35,9 +42,8 @@ class LearnedPlacement(Placement):
         layers = [self._names] if modules is None else (self._layers.get(m, ()) for m in modules)
         self._unplace(set[str]().union(*layers))
 
-    def _load_the_rest(self, version: Source, blocks: Collection[int]) -> None:
-        changed = (span.name for i in blocks for span in self.layout.blocks[i].spans)
-        if not self.unplaced.isdisjoint(changed):
+    def _load_the_rest(self, version: Source, blocks: Mask) -> None:
+        if blocks[self._unplaced_blocks].any():
             pairs = ((s.name, to_torch(s, data)) for s, data in version.tensors(self.unplaced))
             self._load(pairs, is_partial=self.unplaced != self._names)
 
@@ -46,8 +52,10 @@ class LearnedPlacement(Placement):
         self.unplaced = _with_their_layers(
             self.unplaced | names, self._layers.values(), self._names
         )
-        self._keep(part for part in self._parts if part.name not in self.unplaced)
-        self._ready = None
+        kept = (part for part in self._parts.all if part.name not in self.unplaced)
+        self._parts, self._ready = Parts(self.layout, kept), []
+        blocks = {index for name in self.unplaced for index in self.layout.blocks_of(name)}
+        self._unplaced_blocks = np.array([*blocks], np.int64)
 
 
 def _with_their_layers(

@@ -3,9 +3,12 @@
 import math
 import re
 import sys
+import threading
 from collections.abc import Container, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, Literal, TypeAlias
+
+import cachetools
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.model.arrays import Tensor
@@ -24,12 +27,19 @@ def checked_patterns(only: str | Iterable[str] | None, layout: Layout) -> Only:
     if not patterns:
         raise CheckpointError("`only` is empty; leave it out to take every tensor")
     for pattern in patterns:
-        if not (isinstance(pattern, str) and any(_fits(n, (pattern,)) for n in layout.tensors)):
+        if not (isinstance(pattern, str) and _matches_some(pattern, layout)):
             raise CheckpointError(
                 f"{pattern!r} matches no tensor of this version. Patterns take * and ?, and must "
                 f"match whole names, such as {next(iter(layout.tensors))!r}"
             )
     return patterns
+
+
+@cachetools.cached(
+    cachetools.LRUCache(4096), lambda pattern, layout: (pattern, layout.hash), threading.Lock()
+)
+def _matches_some(pattern: str, layout: Layout) -> bool:
+    return any(_fits(name, (pattern,)) for name in layout.tensors)
 
 
 def _fits(name: str, only: Only) -> bool:

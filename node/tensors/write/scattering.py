@@ -1,7 +1,7 @@
 """Writing into tensors of any library, strides and device, bit for bit."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,16 +9,13 @@ from numpy.typing import NDArray
 from pulsecast.codec.model.arrays import Tensor
 from pulsecast.node.tensors import devices
 
-if TYPE_CHECKING:
-    from pulsecast.codec.patch.changes import Changes
-
 
 class Scatter:
     """Changes to one tensor, already on its device. Making one writes nothing."""
 
-    def __init__(self, tensor: Tensor, changes: "Changes") -> None:
-        self._tensor, kind = tensor, f"i{changes.values.itemsize}"
-        self._places, self._bits = changes.positions.astype(np.int64), changes.values.view(kind)
+    def __init__(self, tensor: Tensor, places: NDArray[np.int64], bits: NDArray[Any]) -> None:
+        """`places` are flat indices, of which none comes twice."""
+        self._tensor, self._places, self._bits = tensor, places, bits
         if tensor.is_torch:
             with devices.side_stream(device := tensor.array.device):
                 made = sys.modules["torch"].tensor
@@ -46,9 +43,7 @@ class Scatter:
 def fill(tensor: Tensor, lanes: NDArray[Any]) -> None:
     """Give the whole tensor these flat, contiguous values."""
     array = tensor.array
-    if tensor.is_direct:
-        tensor.data[:] = lanes.view(np.uint8)
-    elif not tensor.is_torch:
+    if not tensor.is_torch:
         array[...] = lanes.view(array.dtype).reshape(array.shape)
     else:
         bits = sys.modules["torch"].from_numpy(lanes.view(f"i{array.element_size()}"))

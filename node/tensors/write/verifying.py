@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from pulsecast.codec.errors import CheckpointError
-from pulsecast.node.tensors.write.binding import whole_parts
 from pulsecast.node.tensors.write.matching import Match
+from pulsecast.node.tensors.write.parts import whole_parts
 from pulsecast.node.tensors.write.placement import Expected, Placement, Source
 
 MAX_NAMED = 20  # tensors in an error's text

@@ -1,6 +1,6 @@
 """The sparse payloads in plain numpy and Python integers: slow, and the format's definition.
 
-Tests hold the kernels in `scan.py`, `entropy.py` and `sparse.py` to these twins, bit for bit.
+Tests hold the compiled kernels to these twins, bit for bit.
 """
 
 from bisect import bisect_right
@@ -116,3 +116,29 @@ def gaps_and_steps(old: Array, new: Array, is_float: bool) -> tuple[bytes, bytes
         np.minimum(codes, 255).astype(np.uint8).tobytes() + new[positions[codes >= 255]].tobytes()
     )
     return b"".join(b"\xff" * (gap // 255) + bytes([gap % 255]) for gap in gaps), steps
+
+
+def fast_payload(old: Array, new: Array, is_float: bool, low_bits: int, order: int) -> bytes:
+    """Two bytes, then all the unary parts, then all the rest. Bits fill bytes from the lowest."""
+    positions, width = np.flatnonzero(old != new), old.itemsize
+    up = (rank_of(new, is_float, width) - rank_of(old, is_float, width))[positions] % (
+        1 << 8 * width
+    )
+    codes = np.minimum(2 * up - 2, 2 * ((1 << 8 * width) - up) - 1).tolist()
+    unary, rest = [], []
+    for gap, code in zip((np.diff(positions, prepend=-1) - 1).tolist(), codes, strict=True):
+        length = (number := code + (1 << order)).bit_length() - 1
+        unary += [0] * (gap >> low_bits) + [1] + [0] * (length - order) + [1]
+        rest += [gap >> n & 1 for n in range(low_bits)] + [number >> n & 1 for n in range(length)]
+    streams = (np.packbits(np.array(bits, "u1"), bitorder="little") for bits in (unary, rest))
+    return bytes([low_bits, order]) + b"".join(streams)
+
+
+def check_of(positions: Array, values: Array) -> int:
+    total = 0
+    for position, value in zip(positions.tolist(), values.tolist(), strict=True):
+        word = position + 1 << 32 | value
+        word = (word ^ word >> 30) * 0xBF58476D1CE4E5B9 % (1 << 64)
+        word = (word ^ word >> 27) * 0x94D049BB133111EB % (1 << 64)
+        total += word ^ word >> 31
+    return total % (1 << 64)

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from pulsecast.codec import CodecError
 from pulsecast.codec.kernels import entropy, scan, sparse
 from pulsecast.codec.model.dtypes import DTYPES
-from pulsecast.codec.patch import changes, gaps, steps
+from pulsecast.codec.model.layout import Block, Span
+from pulsecast.codec.model.table import digest
+from pulsecast.codec.patch import frames, gaps, steps
 from tests.codec.kernels import plain
 
 KINDS = ["BF16", "F16", "F32", "F8_E4M3", "F8_E5M2", "U8", "I16", "I32"]
@@ -21,7 +23,6 @@ def lanes_pair(dtype, size, density, reach, seed):
     old = rng.integers(0, 256, size * dtype.lane_bytes, np.uint8).view(f"u{dtype.lane_bytes}")
     moves = rng.integers(-reach, reach + 1, size) * (rng.random(size) < density)
     new = (old + moves).astype(old.dtype)
-    old.flags.writeable = new.flags.writeable = False
     return old, new
 
 
@@ -37,13 +38,15 @@ def test_scans_match_their_twins(kind, size, density, reach, low, seed):
     dtype = DTYPES[kind]
     old, new = lanes_pair(dtype, size, density, reach, seed)
     mask = (1 << dtype.exponent_bits) - 1
-    model = dtype.exponent_shift, mask, low & mask
+    model = *dtype.exponent_field, low & mask
 
-    found = scan.find_steps(old, new, *model)
+    changed = np.flatnonzero(old != new).astype(np.uint32)
+    found = scan.find_steps(old, changed, new[changed], *model)
     for fast, slow in zip(found, plain.find_steps(old, new, *model), strict=True):
         np.testing.assert_array_equal(fast, slow)
 
     positions, values = scan.follow_steps(old, *model, *found)
+    np.testing.assert_array_equal(positions, changed)
     rebuilt = old.copy()
     rebuilt[positions] = values
     np.testing.assert_array_equal(rebuilt, new)
@@ -93,19 +96,60 @@ def test_more_changes_than_lanes_are_refused_before_allocation():
     st.sampled_from([1, 200, 2**31]),
     st.integers(0, 99),
 )
-def test_gaps_match_their_twin_and_round_trip(kind, size, density, reach, seed):
+def test_checked_frames_match_their_twins_and_round_trip(kind, size, density, reach, seed):
     dtype = DTYPES[kind]
     old, new = lanes_pair(dtype, size, density, reach, seed)
-    found, is_float = (
-        changes.between(old.view("u1"), new.view("u1"), dtype),
+    new[-1] = ~old[-1]
+    before, after, changed = old.view("u1"), new.view("u1"), np.flatnonzero(old != new)
+    block, is_float = (
+        Block(kind, len(before), (Span("w", 0, len(before)),)),
         dtype.exponent_bits > 0,
     )
-    np.testing.assert_array_equal(found.positions, np.flatnonzero(old != new))
-    streams = tuple(stream.tobytes() for stream in sparse.to_bytes(*found, is_float))
-    assert streams == plain.gaps_and_steps(old, new, is_float)
-    rebuilt = old.copy().view("u1")
-    assert gaps.decode(memoryview(gaps.encode(found, dtype)), rebuilt, dtype).write_to(rebuilt)
-    assert rebuilt.tobytes() == new.tobytes()
+    for is_fast in (False, True):
+        frame = frames.encode_for_nodes(block, before, after, digest(after), is_fast)
+        assert int.from_bytes(frame[33:41], "little") == plain.check_of(changed, new[changed])
+        assert int.from_bytes(frame[41:45], "little") == len(changed)
+        data, found = frames.decode(frame, block, before)
+        assert data.tobytes() == new.tobytes()
+        np.testing.assert_array_equal(found.positions, changed)
+        np.testing.assert_array_equal(found.old_values, old[changed])
+    assert frame[45:] == plain.fast_payload(old, new, is_float, frame[45], frame[46])
+
+    first, second = map(zstandard.compress, plain.gaps_and_steps(old, new, is_float))
+    stored = memoryview(len(first).to_bytes(4, "little") + first + second)  # as 0.2 made them
+    gaps.decode(stored, before, dtype).write_to(before)
+    assert old.tobytes() == new.tobytes()
+
+
+@settings(max_examples=600)
+@given(
+    st.sampled_from(KINDS), st.booleans(), st.integers(0, 10**6), st.integers(1, 255), st.booleans()
+)
+def test_a_damaged_checked_frame_gives_the_right_block_or_writes_nothing(
+    kind, is_fast, at, flip, cut
+):
+    old, new = (lanes.view("u1") for lanes in lanes_pair(DTYPES[kind], 3000, 0.05, 3, 0))
+    block = Block(kind, len(old), (Span("w", 0, len(old)),))
+    frame = bytearray(frames.encode_for_nodes(block, old, new, digest(new), is_fast))
+    frame[33 + at % (len(frame) - 33)] ^= flip
+    fenced = np.concatenate([old, np.zeros(64, "u1")])
+    try:  # which does not look at the hash, as a worker's memory store does not
+        frames._apply_checked(bytes(frame[: at % len(frame) if cut else None]), block, fenced[:-64])
+    except CodecError:
+        new = old
+    assert fenced.tobytes() == new.tobytes() + bytes(64)
+
+
+@given(st.lists(st.lists(st.integers(0, 9), max_size=40), min_size=1, max_size=4))
+def test_lists_of_changes_are_merged_in_order(groups):
+    """Each number says which list of its group has that position."""
+    lists = [[np.flatnonzero(np.array(g) == n) for n in sorted(set(g))] for g in groups]
+    positions = np.concatenate([np.empty(0, int), *(a for g in lists for a in g)]).astype("u4")
+    counts = np.array([len(a) for group in lists for a in group], np.int64)
+    given = np.cumsum([0, *map(len, lists)]), counts.cumsum() - counts, counts
+    places, values = sparse.merge(*given, positions, (positions * 3).astype("u2"))
+    assert places.tolist() == [n for group in groups for n in range(len(group))]
+    assert values.tolist() == (places * 3).tolist()
 
 
 @settings(max_examples=400)

@@ -1,5 +1,7 @@
 """Every method, on any pair of blocks, gives a frame that its reader accepts."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,13 +11,15 @@ from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import BLOCK_BYTES, Block, Span
 from pulsecast.codec.model.table import digest
 from pulsecast.codec.patch import dense, frames
+from pulsecast.codec.patch.coded import Coded
 from pulsecast.codec.patch.container import Index, Patch, PatchWriter
 from pulsecast.protocol.wire.messages import MAX_MESSAGE_BYTES, Priority
 from tests.fleet import sent, with_options
 
 METHODS = {
-    "small": frames.encode_change,
-    "fast": frames.encode_fast,
+    "for files": frames.encode_change,
+    "small": partial(frames.encode_for_nodes, is_fast=False),
+    "fast": partial(frames.encode_for_nodes, is_fast=True),
     "whole": lambda block, _, new, result: frames.encode_whole(block, new, result),
     "raw": lambda block, _, new, result: frames.encode_whole(block, new, result, compress=False),
 }
@@ -29,8 +33,8 @@ CONTENTS = {
 
 def through_a_patch(frame):
     written, nothing = [], bytes(32)
-    writer = PatchWriter(written.append)
-    writer.add_frame(frame)
+    writer = PatchWriter(written.append, 1)
+    writer.add(Coded.one(frames.result_hash(frame), frame))
     writer.finish(Index(nothing, nothing, nothing, nothing, 0, writer.frames), {})
     return Patch.from_bytes(b"".join(written)).frame(0)
 

@@ -8,7 +8,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from pulsecast.codec import PatchError, hash_checkpoint, version_hash
-from pulsecast.codec.patch import frames, gaps, host_copy
+from pulsecast.codec.kernels import runs
+from pulsecast.codec.patch import frames, host_copy
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
 from pulsecast.node.publish import segmenter
 from pulsecast.node.store.store import Store
@@ -51,17 +52,17 @@ def test_an_update_that_is_kept_gives_its_own_version_whatever_follows(pair):
 
 @with_options((FAST, {}), (FAST, {"store": "disk"}))
 def test_a_patch_that_fails_half_way_leaves_the_old_version_whole(pair, monkeypatch):
-    trainee, calls, real = Trainee(layers=8), [], gaps.decode
+    trainee, calls, real = Trainee(layers=8), [], runs.apply
     before = bits(old := trainee.weights())
     update = sent(pair, old)
 
-    def goes_wrong(payload, block, dtype):
-        found = real(payload, block, dtype)
-        calls.append(len(block))
-        return found if len(calls) < 5 else found._replace(values=found.values ^ 4)
+    def goes_wrong(data, places, addresses, kinds, *rest):
+        """After the first few blocks, it takes floats for integers."""
+        calls.extend(places)
+        return real(data, places, addresses, kinds * [1, 1, 1, len(calls) < 5], *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(gaps, "decode", goes_wrong)
+        patch.setattr(runs, "apply", goes_wrong)
         patch.setattr(Store, "open_snapshot", lambda *_: (_ for _ in ()).throw(OSError("not yet")))
         pair[0].publish(trainee.step(1e-5))
         until(lambda: "cannot be applied" in (pair[1].status().last_error or ""))
@@ -78,8 +79,8 @@ def test_a_version_that_is_given_up_after_its_first_segments_leaves_no_trace(pai
     real_decode, real_framed = Store.decode_ahead, segmenter.Segmenter.framed
     monkeypatch.setattr(Store, "decode_ahead", lambda *given: (real_decode(*given), decoded.set()))
 
-    def gives_up(self, size_bytes):
-        real_framed(self, size_bytes)
+    def gives_up(self, sizes):
+        real_framed(self, sizes)
         if self._segments > 3:
             assert decoded.wait(30)
             raise PatchError("the encoder has failed")
@@ -150,14 +151,14 @@ def test_a_worker_that_keeps_up_holds_only_the_last_changes(pair):
     gc.collect()
     marks = [mark for ref in update._local.mark.log._marks if (mark := ref())]
     assert len(marks) == 3  # its own two, and that of the version before
-    assert max(record.count for mark in marks for record in mark._records.values()) == 1
+    assert sorted(bool(mark.size_bytes) for mark in marks) == [False, False, True]
 
 
 @pytest.mark.parametrize("limit", [None, 25e6], ids=["fast", "thin"])
-def test_the_method_follows_the_slowest_link(tmp_path, monkeypatch, limit):
+def test_the_method_follows_the_slowest_link(tmp_path, limit):
     rates = {"fast_link_rate": 30e6 if limit else 1e6, "small_rate_per_thread": 1}
     options = {"listen": LOOPBACK, "tuning": Tuning(protocol=Settings(report_s=0.3), **rates)}
-    trainee, as_gaps, real = Trainee(rows=8192), [], gaps.decode
+    trainee = Trainee(rows=8192)
     with (
         BlockingPublisher(tmp_path, **options) as publisher,
         BlockingSubscriber(publisher.invite, download_limit=limit, **options) as worker,
@@ -165,10 +166,9 @@ def test_the_method_follows_the_slowest_link(tmp_path, monkeypatch, limit):
         sent((publisher, worker), trainee.weights())
         fleet = publisher._thread.service.core.reports
         until(lambda: any(report.link_rate for report in fleet.live(fleet.context.now)))
-        warmed_up()
-        monkeypatch.setattr(gaps, "decode", lambda *given: as_gaps.append(1) or real(*given))
-        sent((publisher, worker), trainee.step(1e-5))
-        assert bool(as_gaps) == (limit is None)
+        version = sent((publisher, worker), trainee.step(1e-5))._local.version
+        methods = worker._running().service.store.content.patch(version).headers()[:, 0]
+        assert (frames.Method.CHECKED_SMALL in methods) == bool(limit)
 
 
 def test_a_file_in_which_nothing_changed_is_shared_and_no_folder_ever_changes(tmp_path):

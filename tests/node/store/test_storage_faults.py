@@ -105,7 +105,7 @@ def test_a_publisher_survives_a_power_cut_at_every_storage_operation(tmp_path, v
         assert hash_checkpoint(state / "current") == version_hash(versions[0])
         announced = None
         with pytest.MonkeyPatch.context() as patch:
-            publisher = BlockingPublisher(state, listen=LOOPBACK).open()
+            publisher = BlockingPublisher(state, listen=LOOPBACK, store="disk").open()
             cut = PowerCut(patch, state, fail_at)
             try:
                 announced = publisher.publish(versions[1], 1).result()
@@ -246,7 +246,7 @@ def test_a_flipped_bit_that_a_reader_finds_is_repaired_and_never_rolled_back_to(
         assert version_hash(worker.wait(timeout=30).weights()) == version.hash
 
         publisher.publish(trainee.step(), 1)
-        exported(state, 1)
+        until(lambda: publisher.status().step == 1)
         flip(first / "model.safetensors", 700_000)
         assert "damaged" in error_line(run("rollback", "--dir", state))
 
@@ -279,7 +279,8 @@ def test_a_publisher_whose_disk_was_full_closes_on_its_last_version_or_says_so(
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    trainee, publisher = Trainee(), BlockingPublisher(tmp_path, listen=LOOPBACK).open()
+    trainee = Trainee()
+    publisher = BlockingPublisher(tmp_path, listen=LOOPBACK, store="disk").open()
     publisher.publish(trainee.step(), 0).result()
     monkeypatch.setattr(Folders, "commit", full)
     last = [publisher.publish(trainee.step(), step).hash for step in range(1, 11)][-1]

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from pulsecast.codec import CheckpointError, version_hash
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
-from pulsecast.node.tensors.write import scattering
+from pulsecast.node.tensors.write.parts import Part
 from pulsecast.node.tuning import Tuning
 from tests.fleet import LOOPBACK, run, sent, until, with_options
 from tests.integrations.tiny import model_of, nudge, same
@@ -53,7 +53,7 @@ def test_a_model_that_was_left_half_written_is_not_counted_as_serving(pair, monk
     sent(pair, model_of("tied", seed=1)).apply_to(worker)
     update = sent(pair, trainer := model_of("tied", seed=2))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(scattering, "fill", lambda *_: 1 / 0)
+        patch.setattr(Part, "fill", lambda *_: 1 / 0)
         update.apply_to(worker)
     assert pair[1].status().served_step is None
     update.apply_to(worker)

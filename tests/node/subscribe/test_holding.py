@@ -31,7 +31,7 @@ class Swarm:
 
 @pytest.fixture
 def swarm(tmp_path):
-    options = {"listen": LOOPBACK, "keep": 3, "tuning": Tuning(lent_s=1.0)}
+    options = {"listen": LOOPBACK, "store": "disk", "keep": 3, "tuning": Tuning(lent_s=1.0)}
     with BlockingPublisher(tmp_path / "publisher", **options) as publisher:
         yield Swarm(publisher, tmp_path / "publisher")
 

@@ -87,14 +87,12 @@ def test_on_a_device_only_the_changes_are_read_after_the_first_time(pair, device
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.int64])
-def test_the_three_ways_to_a_checksum_agree(device, dtype):
+def test_the_host_and_a_device_agree_on_a_checksum(device, dtype):
     columns = checksums.CHUNK_LANES // 4 + 1  # so that each row of it is cut, too
     tensor = (torch.randn(6, 2, columns) * 90).to(dtype).permute(1, 0, 2)[:, :5]
     lanes = Tensor("w", tensor).data.view(f"i{min(dtype.itemsize, 4)}")
-    places, before = np.array([0, 4095, 4096, len(lanes) - 1]), lanes.copy()
-    before[places] = [-128, 127, 0, 5]
-    expected = checksums.after(checksums.of_lanes(before), places, lanes[places], before[places])
-    assert expected == checksums.of_lanes(lanes) != checksums.of_lanes(before)
+    expected = checksums.of_lanes(lanes)
+    assert expected != checksums.of_lanes(np.roll(lanes, 4096))
     assert checksums.of_tensors({"w": Tensor("w", tensor.to(device))}) == {"w": expected}
 
 

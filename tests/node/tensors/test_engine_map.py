@@ -8,11 +8,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pulsecast.codec.kernels import placing
+from pulsecast.codec.model.arrays import Tensor
+from pulsecast.codec.model.layout import Layout, TensorSpec
 from pulsecast.integrations.engines.worker.in_place import InPlace
 from pulsecast.integrations.engines.worker.trial import UnfitError
 from pulsecast.node import BlockingPublisher, NodeError, read_status
+from pulsecast.node.tensors import checksums
 from pulsecast.node.tensors.regions import Region, simplest
 from pulsecast.node.tensors.write.engine_map import LearnedPlacement
+from pulsecast.node.tensors.write.parts import Part, Parts
 from tests.fleet import LOOPBACK
 
 SHAPES = dict.fromkeys(["q.w", "k.w", "o.w", "flipped.w", "embed.w", "elsewhere.w"], (300, 512))
@@ -204,6 +209,13 @@ def test_a_region_finds_the_places_that_a_view_has(data):
     lanes = whole.view(-1).numpy()
     assert source.is_nested
     assert np.array_equal(source.read(lanes), target.read(copy.view(-1).numpy()))
-    inside, own = source.locate(lanes.astype(np.int64))
-    assert np.array_equal(lanes[inside], source.read(lanes).reshape(-1)[own])
-    assert sorted(lanes[inside]) == sorted(view.flatten().tolist())
+    layout, live = Layout([TensorSpec("w", "I32", tuple(shape))]), np.zeros(source.volume, "i4")
+    parts = Parts(layout, [Part.of(layout, "w", source, Tensor("w", live))])
+    every = np.array([0]), np.array([0, len(lanes)]), lanes.view("u4"), lanes, lanes * 0
+    given = parts.tables, every, 1 << 20
+    zeros, keys = np.zeros((3, 1), np.int64), checksums.kernels()[1]
+    ((_, own, values),) = placing.route(*given, np.ones(1, bool), zeros[0], keys)
+    placing.sweep(*given, (0, 1), zeros[1], zeros[2], keys)
+    assert own.tolist() == [*range(source.volume)]
+    assert values.tolist() == live.tolist() == source.read(lanes).ravel().tolist()
+    assert zeros[0] == zeros[2] == checksums.of_lanes(live)

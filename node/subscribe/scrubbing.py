@@ -1,0 +1,37 @@
+"""Finding rot in a worker's memory before a reader or a peer does.
+
+A patch is checked only where it changes a block, and nothing else reads a block that stays put.
+"""
+
+import asyncio
+import contextlib
+
+from pulsecast.codec.errors import DamagedBlockError
+from pulsecast.node.runtime.service import Service
+from pulsecast.node.runtime.storage import LOOK_S
+from pulsecast.node.store.local import LocalVersion
+
+
+class Scrubber:
+    """Hashes the applied version's blocks in turn, for ever. A folder is checked as it is read."""
+
+    def __init__(self, service: Service) -> None:
+        self._service, self._next = service, 0
+
+    async def run(self) -> None:
+        tuning = self._service.options.tuning
+        while True:
+            await asyncio.sleep(LOOK_S)
+            if (local := self._service.store.applied) and local.folder is None:
+                rate = max(tuning.scrub_rate, local.layout.size_bytes / tuning.scrub_s)
+                await self._service.storage.apart(self._check, local, rate * LOOK_S)
+            del local
+
+    def _check(self, local: LocalVersion, size_bytes: float) -> None:
+        blocks, size_bytes = local.layout.blocks, min(size_bytes, local.layout.size_bytes)
+        while size_bytes > 0 and not self._service.store.stopping.is_set():
+            self._next = (self._next + 1) % len(blocks)
+            size_bytes -= blocks[self._next].size_bytes
+            # Reading it has a damaged block repaired.
+            with contextlib.suppress(DamagedBlockError), local.borrow(blocks[self._next]):
+                pass

@@ -1,0 +1,47 @@
+"""Placements for mappings, which are known only by where their tensors lie."""
+
+import threading
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from pulsecast.codec.files.listing import Listing
+from pulsecast.node.tensors.write.binding import PlainPlacement, locations_in
+from pulsecast.node.tensors.write.matching import Only
+from pulsecast.node.tensors.write.placement import Expected
+
+REMEMBERED = 8  # mappings; each may keep the changes since it was last written
+
+
+class _Written(NamedTuple):
+    key: object
+    expected: Expected
+    placement: PlainPlacement | None  # unless it would keep tensors alive
+
+
+class MappingPlacements:
+    """`state_dict()` makes a new mapping each time, so none can be followed by its identity.
+
+    Other memory may come to lie at the same addresses. That does no harm, since every write checks
+    the whole model. Any thread may use this.
+    """
+
+    def __init__(self) -> None:
+        self._written, self._lock = deque[_Written](maxlen=REMEMBERED), threading.Lock()
+
+    def take(self, mapping: Any, listing: Listing, only: Only) -> tuple[object, PlainPlacement]:
+        """A key, and the placement. Give both back once the mapping has been written."""
+        key = only, listing.layout.hash, isinstance(mapping, Mapping) and locations_in(mapping)
+        with self._lock:
+            known = next((each for each in self._written if each.key == key), None)
+            self._written = deque((e for e in self._written if e is not known), REMEMBERED)
+        placement = (known and known.placement) or PlainPlacement(mapping, listing, only, None)
+        placement.expected = known.expected if known else Expected()
+        return key, placement
+
+    def give_back(self, key: object, placement: PlainPlacement) -> None:
+        holds_tensors = placement.has_devices or placement.copies
+        with self._lock:
+            self._written.append(
+                _Written(key, placement.expected, None if holds_tensors else placement)
+            )
