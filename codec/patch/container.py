@@ -77,8 +77,8 @@ class PatchWriter:
             every = Frames(np.arange(len(numbers)), run.sizes, run.data)
             run = Coded.merged(run.results, [every], ~is_repeat)
         self.frames += numbers.tolist()
-        if len(run.data):
-            self._put(run.data.tobytes())
+        for start in range(0, len(run.data), BLOCK_BYTES):  # larger strings would need new pages
+            self._put(run.data[start : start + BLOCK_BYTES].tobytes())
         if self._on_frames:
             self._on_frames(run.sizes.tolist())
 

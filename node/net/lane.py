@@ -28,7 +28,7 @@ from pulsecast.node.net.framing import BULK_BYTES, Data
 PREAMBLE = b"\0PCL"  # libp2p's first byte is a length, and never 0
 TICKET_BYTES = 16
 WELCOME_BYTES = 64
-READ_BYTES = 256 << 10
+READ_BYTES, LOOP_READ_BYTES = 256 << 10, 64 << 10  # from the socket; and decrypted on the loop
 SEAL_BYTES = 256 << 10  # encrypted at once, which stays in the cache until it is sent
 PAUSE_MS = 2  # that a thread waits for a socket, before it leaves the waiting to the loop
 
@@ -124,17 +124,17 @@ class Lane:
             self.close()
             raise
 
-    async def read(self, limit: int = READ_BYTES) -> memoryview:
+    async def read(self, limit: int = LOOP_READ_BYTES) -> memoryview:
         """What has arrived, valid until the next read."""
         while not (size := self._decrypt(self._plain[:limit])):
             await self._fill()
         return self._plain[:size]
 
-    def read_into(self, room: memoryview) -> int:
+    def read_into(self, room: memoryview, may_wait: bool) -> int:
         """For a thread, while no `read` runs: fill `room`, or as much as comes without a pause."""
         size = 0
         while (size := size + self._decrypt(room[size:])) < len(room):
-            if not (self._receive() or self._is_ready(select.POLLIN)):
+            if not (self._receive() or (may_wait and self._is_ready(select.POLLIN))):
                 break
         return size
 

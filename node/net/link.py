@@ -8,7 +8,15 @@ from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, Protocol
 
-from pulsecast.node.net.framing import BULK_BYTES, Chunker, Data, Outbox, Reassembler, single_chunk
+from pulsecast.node.net.framing import (
+    BULK_BYTES,
+    HEADER_BYTES,
+    Chunker,
+    Data,
+    Outbox,
+    Reassembler,
+    single_chunk,
+)
 from pulsecast.node.net.instances import Instance
 from pulsecast.node.net.lane import Lane
 from pulsecast.node.net.traffic import Meter, RateLimiter
@@ -24,6 +32,8 @@ MAX_OUTBOX_BYTES = 64 << 20  # past this, the peer is not reading
 PROGRESS_S = 0.25  # how often the core hears that a long message is still arriving
 SMALL_WRITE_BYTES = 32 << 10
 QUICK_WRITE_S = 0.008
+IDLE_S = 0.2  # after which a connection may have gone back to slow start
+MAX_READ_BYTES = 5 << 20  # by a thread in one turn
 ANNOUNCE_LEAD_S = 0.5
 COMPRESSION_RATE = 120e6  # bytes per second, on the wire, that one core can keep up
 
@@ -183,14 +193,14 @@ class Link:
                 await count(len(part := data[start : start + portion]))
                 for message in reassembler.feed(part):
                     self._deliver(messages.decode(message))
-            is_quick = isinstance(carrier, Lane) and download.limit is None
-            while (
-                is_quick and len(reassembler.room) >= BULK_BYTES
-            ):  # which only a fast sender makes
-                size, whole = await asyncio.to_thread(_read_bulk, carrier, reassembler)
+            # Only a fast link's chunks are so large. A thread takes over for as long as bulk comes.
+            is_bulk = len(reassembler.room) >= BULK_BYTES and download.limit is None
+            while is_bulk and isinstance(carrier, Lane):
+                size, found = await asyncio.to_thread(_read_bulk, carrier, reassembler)
                 await count(size)
-                self._deliver(whole) if whole else None
-                is_quick = size > 0
+                for whole in found:
+                    self._deliver(whole)
+                is_bulk = size >= BULK_BYTES
         raise ConnectionError
 
     def _deliver(self, message: Message) -> None:
@@ -214,17 +224,17 @@ class Link:
             runs, taken, finished = chunker.take(upload.portion(size), first, last)
             if not taken:
                 waker.clear()
+                idle_at = time.monotonic()
                 await waker.wait()
+                size = SMALL_WRITE_BYTES if time.monotonic() - idle_at > IDLE_S else size
                 continue
             started_at = time.monotonic()
             await carrier.write(*runs)
             # Large writes save CPU; but on a slow link, urgent messages would wait behind them.
-            is_quick = taken >= size // 2 and time.monotonic() - started_at < QUICK_WRITE_S
-            size = (
-                min(2 * size, carrier.write_bytes)
-                if is_quick
-                else max(size // 2, SMALL_WRITE_BYTES)
-            )
+            if time.monotonic() - started_at > QUICK_WRITE_S:
+                size = max(size // 2, SMALL_WRITE_BYTES)
+            elif taken >= size:
+                size = min(2 * size, carrier.write_bytes)
             self.sent.add(taken)
             await upload.spend(taken)
             if taken >= upload.portion(SMALL_WRITE_BYTES):
@@ -237,16 +247,19 @@ class Link:
                 await asyncio.sleep(0)
 
 
-def _read_bulk(lane: Any, reassembler: Reassembler) -> tuple[int, Message | None]:
-    """On a thread: read on until a message is whole, the sender pauses or a block's worth is in."""
-    total, header = 0, memoryview(bytearray(1))
-    while total < 4 << 20:
+def _read_bulk(lane: Lane, reassembler: Reassembler) -> tuple[int, list[Message]]:
+    """On a thread: read on until a long message is whole, or the sender pauses."""
+    total, header, found = 0, memoryview(bytearray(HEADER_BYTES)), list[Message]()
+    while total < MAX_READ_BYTES:
         room = reassembler.room
-        if not (size := lane.read_into(room or header)):
+        if not (size := lane.read_into(room or header, may_wait=not found)):
             break
         total += size
-        if data := reassembler.took(size) if room else next(reassembler.feed(header), None):
-            if isinstance(message := messages.decode(data), Piece):
+        whole = [reassembler.took(size)] if room else reassembler.feed(header[:size])
+        for data in filter(None, whole):
+            found.append(message := messages.decode(data))
+            if isinstance(message, Piece):
                 _ = message.hash  # which the core would otherwise work out on the loop
-            return total, message
-    return total, None
+        if found and (total >= BULK_BYTES or len(found) > 32):
+            break
+    return total, found

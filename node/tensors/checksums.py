@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from pulsecast.codec.model.arrays import Tensor, alias_of
 from pulsecast.codec.model.dtypes import DTYPES
-from pulsecast.codec.parallel import ordered_map
+from pulsecast.codec.model.layout import Numbers
+from pulsecast.codec.parallel import for_each, ordered_map
 
 CHUNK_LANES = 1 << 22  # which take 32 MB of a device's memory while they are summed
 
@@ -42,16 +43,37 @@ def of_lanes(lanes: NDArray[Any]) -> int:
 def of_tensors(tensors: Mapping[Key, Tensor], threads: int = 1) -> dict[Key, int]:
     """It works on the caller's stream, and waits once for each device."""
     on_host, pending = dict[Key, Tensor](), defaultdict[Any, dict[Key, Any]](dict)
+    plain = dict[Key, tuple[int, int, int]]()
     for key, tensor in tensors.items():
         array, width = tensor.array, DTYPES[tensor.spec.dtype].lane_bytes
         is_in_reach = tensor.is_direct or tensor.is_opaque or not tensor.is_torch
-        if is_in_reach or array.is_conj() or array.is_neg():
+        if tensor.is_direct and not tensor.address % width:
+            plain[key] = tensor.address, array.nbytes // width, width
+        elif is_in_reach or array.is_conj() or array.is_neg():
             on_host[key] = tensor
         else:
             pending[array.device][key] = _on_device(array.detach(), width)
     found = dict(zip(on_host, ordered_map(_on_host, on_host.values(), threads), strict=True))
+    if plain:
+        found |= zip(plain, of_memory(np.array([*plain.values()]), threads).tolist(), strict=True)
     for totals in pending.values():
         found |= zip(totals, sys.modules["torch"].stack([*totals.values()]).tolist(), strict=True)
+    return found
+
+
+def of_memory(rows: Numbers, threads: int) -> Numbers:
+    """Each row begins with an address, a count of lanes and their width."""
+    from pulsecast.codec.kernels import placing
+
+    rows, found, keys = np.ascontiguousarray(rows), np.zeros(len(rows), np.int64), kernels()[1]
+    ends, count = np.cumsum(rows[:, 1] * rows[:, 2]), 4 * threads - 3
+    cuts = ends.searchsorted(ends[-1:].sum() * np.arange(1, count) // count)
+
+    def add_up(own: Numbers) -> None:
+        for width in np.unique(rows[own, 2]).tolist():
+            placing.sum_parts(rows, own, keys, np.empty(0, f"i{width}"), found)
+
+    for_each(add_up, np.split(np.arange(len(rows)), cuts), threads)
     return found
 
 

@@ -3,12 +3,11 @@
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from pulsecast.codec.model.layout import LEAST_RUNS, Block, Numbers
 from pulsecast.codec.model.table import Bytes, Hashes
@@ -131,31 +130,31 @@ class _Arrived:
     """The frames that have come from one owner, and are not in the patch yet."""
 
     def __init__(self, indices: Numbers) -> None:
-        self._indices = indices  # from the first of those on
-        self._results, self._sizes = Hashes.unknown(0).words, np.empty(0, np.int64)
-        self._data = np.empty(0, np.uint8)
+        self._to_come, self._runs = indices, deque[tuple[Frames, Numbers]]()  # with their hashes
 
     def lacks(self, end: int) -> bool:
         """Whether a block before that one is still to come."""
-        return len(self._sizes) < len(self._indices) and self._indices[len(self._sizes)] < end
+        return len(self._to_come) > 0 and self._to_come[0] < end
 
     def add(self, answers: list[Answer]) -> None:
-        def joined(held: NDArray[Any], parts: Iterable[memoryview]) -> NDArray[Any]:
-            return np.concatenate([held, *(np.frombuffer(part, held.dtype) for part in parts)])
+        for answer in answers:
+            sizes, data = (
+                np.frombuffer(answer.sizes, np.int64).copy(),
+                np.frombuffer(answer.data, "u1"),
+            )
+            blocks, self._to_come = self._to_come[: len(sizes)], self._to_come[len(sizes) :]
+            self._runs.append((Frames(blocks, sizes, data), Hashes.of([answer.results]).words))
 
-        self._results = joined(self._results.ravel(), (a.results for a in answers)).reshape(-1, 4)
-        self._sizes = joined(self._sizes, (answer.sizes for answer in answers))
-        self._data = joined(self._data, (answer.data for answer in answers))
-
-    def take(self, start: int, results: Hashes) -> Frames:
+    def take(self, start: int, results: Hashes) -> Iterator[Frames]:
         """Those of the blocks that `results` are for, which begin at `start`."""
-        count = int(self._indices.searchsorted(start + len(results)))
-        slots, sizes = self._indices[:count] - start, self._sizes[:count]
-        results.words[slots], size_bytes = self._results[:count], int(sizes.sum())
-        frames, self._data = Frames(slots, sizes, self._data[:size_bytes]), self._data[size_bytes:]
-        self._indices, self._sizes = self._indices[count:], self._sizes[count:]
-        self._results = self._results[count:]
-        return frames
+        while self._runs and self._runs[0][0].slots[0] < start + len(results):
+            (blocks, sizes, data), hashes = self._runs.popleft()
+            count = blocks.searchsorted(start + len(results))
+            if count < len(blocks):
+                rest = Frames(blocks[count:], sizes[count:], data[sizes[:count].sum() :])
+                self._runs.appendleft((rest, hashes[count:]))
+            results.words[slots := blocks[:count] - start] = hashes[:count]
+            yield Frames(slots, sizes[:count], data)
 
 
 def in_order(indices: Sequence[Numbers], take: Callable[[int], list[Answer]]) -> Iterator[Coded]:
@@ -167,4 +166,6 @@ def in_order(indices: Sequence[Numbers], take: Callable[[int], list[Answer]]) ->
         for rank, owner in enumerate(owners):
             while owner.lacks(start + window):
                 owner.add(take(rank))
-        yield Coded.merged(results, [owner.take(start, results) for owner in owners])
+        yield Coded.merged(
+            results, [part for owner in owners for part in owner.take(start, results)]
+        )

@@ -18,6 +18,7 @@ from pulsecast.codec.model.layout import (
     SMALL_TENSOR_BYTES,
     Block,
     Layout,
+    Numbers,
     TensorSpec,
 )
 from pulsecast.codec.model.table import Bytes
@@ -27,9 +28,7 @@ from pulsecast.node.tensors import modules
 from pulsecast.node.tensors.read.casting import Cast
 from pulsecast.node.tensors.read.reading import TensorReader
 
-PREPARED_JOBS = (
-    32  # each a run of blocks; few, since a tensor may have been gathered or merged for them
-)
+PREPARED_JOBS = 32  # each a block; few, since a tensor may have been gathered or merged for them
 
 # These hold all their tensors at once, so none can be refilled between one name and the next.
 _EMPTY: tuple[Iterable[Any], ...] = ([], (), {}.items(), OrderedDict[str, Any]().items())
@@ -52,6 +51,7 @@ class Capture:
         self._copied: dict[str, Bytes] = {}
         self._groups: dict[int, Bytes] = {}  # blocks of small tensors, compared once they are full
         self._undecided: dict[str, tuple[Tensor, Cast]] = {}
+        self._plain, self._plain_bytes = list[Tensor](), 0  # that are still to be compared
 
     def add(self, tensors: Iterable[tuple[Tensor, Cast | None]], are_lasting: bool) -> None:
         """The caller may free or refill the tensors once this returns.
@@ -61,6 +61,7 @@ class Capture:
         jobs = (self._jobs(tensor, cast) for tensor, cast in tensors)
         for batch in [_read_ahead(jobs)] if are_lasting else jobs:
             for_each(lambda job: job(), batch, self._threads, PREPARED_JOBS // self._threads + 2)
+            self._compare_plain()
 
     def finish(self) -> View:
         """The version. It costs memory only for how it differs from the host copy."""
@@ -70,6 +71,7 @@ class Capture:
             self._specs[name] = spec = cast.spec(tensor.spec, is_quantised)
             for job in self._read(tensor, spec):
                 job()
+        self._compare_plain()
         layout, view = Layout.of(tuple(self._specs.values())), self._view
         if view and layout.hash == view.layout.hash:
             for_each(lambda group: view.set(*group), self._groups.items(), self._threads)
@@ -93,8 +95,14 @@ class Capture:
         view, size = self._view, spec.size_bytes
         if not size:
             return []
+        is_as_it_was = view is not None and view.layout.tensors.get(spec.name) == spec
+        if is_as_it_was and size >= SMALL_TENSOR_BYTES and tensor.is_direct and tensor.spec == spec:
+            self._plain.append(tensor)
+            self._plain_bytes += size
+            is_enough = self._plain_bytes > RUN_BYTES * min(self._threads, 8)  # to keep alive
+            return self._plain_jobs() if is_enough else []
         reader, starts = TensorReader(tensor, spec), range(0, size, BLOCK_BYTES)
-        if view is None or view.layout.tensors.get(spec.name) != spec:
+        if view is None or not is_as_it_was:
             is_small = size < SMALL_TENSOR_BYTES  # then it moves again, into its group
             target = np.empty(size, np.uint8) if is_small else self._arena.take(size)
             self._copied[spec.name] = target
@@ -109,14 +117,28 @@ class Capture:
             data = reader.read(start, min(BLOCK_BYTES, size - start))
             view.set(first + start // BLOCK_BYTES, data)
 
-        def compare_run(start: int) -> None:
-            offsets = np.arange(start, min(start + run_bytes, size), BLOCK_BYTES)
-            view.set_at(first + offsets // BLOCK_BYTES, tensor.address + offsets)
-
-        if tensor.is_direct and tensor.spec == spec:
-            run_bytes = min(RUN_BYTES, -(-len(starts) // self._threads) * BLOCK_BYTES)
-            return [partial(compare_run, start) for start in range(0, size, run_bytes)]
         return [partial(compare, start) for start in starts]
+
+    def _compare_plain(self) -> None:
+        for_each(lambda job: job(), self._plain_jobs(), self._threads)
+
+    def _plain_jobs(self) -> list[Callable[[], None]]:
+        """Plain memory is compared where it lies, with many tensors' blocks in one call."""
+        view, tensors, self._plain, self._plain_bytes = self._view, self._plain, [], 0
+        if not (view and tensors):
+            return []
+        spans = sorted(
+            (view.layout.blocks_of(t.spec.name)[0], t.address, t.spec.name) for t in tensors
+        )
+        counts = np.array([len(view.layout.blocks_of(name)) for *_, name in spans])
+        firsts, addresses = np.array([span[:2] for span in spans]).repeat(counts, axis=0).T
+        within = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+        blocks, addresses = firsts + within, addresses + within * BLOCK_BYTES
+
+        def compare(run: Numbers, _alive: object = tensors) -> None:
+            view.set_at(run, addresses[blocks.searchsorted(run)])
+
+        return [partial(compare, run) for run in view.layout.runs(self._threads, blocks, least=1)]
 
     def _whole(self, block: Block) -> Bytes:
         """A block of a version whose layout is not the host copy's."""

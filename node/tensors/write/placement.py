@@ -181,17 +181,9 @@ class Placement:
         return states == placing.STRAYED, (states == placing.STRAYED) | (states == placing.SOUND)
 
     def _differing(self, chosen: Mask, sums: Numbers, threads: int) -> Mask:
-        from pulsecast.codec.kernels import placing
-
-        parts, found, keys = self._parts, sums.copy(), checksums.kernels()[1]
+        parts, found = self._parts, sums.copy()
         is_near = chosen & parts.is_on_host
-
-        def add_up(share: tuple[int, int]) -> None:
-            if len(own := is_near[slice(*share)].nonzero()[0] + share[0]):
-                for width in self.layout.widths:
-                    placing.sum_parts(parts.tables[0], own, keys, np.empty(0, f"i{width}"), found)
-
-        for_each(add_up, parts.shares(4 * threads - 3) if is_near.any() else (), threads)
+        found[is_near] = checksums.of_memory(parts.tables[0][is_near], threads)
         far = {
             n: target for n in (chosen & ~is_near).nonzero()[0] if (target := parts.all[n].target)
         }
