@@ -20,7 +20,6 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file
 
-from benchmarks import traces
 from benchmarks.hosts import LOOPBACK
 from benchmarks.measuring import machine, show
 from pulsecast.codec.model.table import BlockTable, digests
@@ -32,6 +31,8 @@ Model = tuple[dict[str, Any], list[tuple[Any, Any, Any]]]  # and (lanes, places,
 
 def traced(root: Path, share: float, repeats: int) -> Model:
     """The late trace, with so much of its step. Each copy is rotated, so that no block repeats."""
+    from benchmarks import traces  # which imports torch, and the worker's memory is measured
+
     old, new = (load_file(file) for file in traces.recorded(root, "late"))
     rng, weights, flips = np.random.default_rng(0), {}, []
     for name, tensor in old.items():
@@ -121,12 +122,12 @@ def cases(root: Path, repeats: tuple[int, ...]) -> Iterator[tuple[str, Callable[
 @click.command(help=__doc__)
 @click.option("--traces", "root", type=click.Path(path_type=Path), default="traces")
 @click.option("--repeats", type=int, multiple=True, default=[1], help="Copies of the trace.")
-@click.option("--only", default="", help="The cases whose names have this in them.")
+@click.option("--only", default="", help="The cases whose names begin so.")
 @click.option("--apply", "applies", is_flag=True, help="Also time `apply_to` on a mapping.")
 def main(root: Path, repeats: tuple[int, ...], only: str, applies: bool) -> None:
     rows = [("", "model", "patch", "CPU", "passes", "from publish", "peak memory", "apply_to")]
     for name, make, codec in cases(root, repeats):
-        if only in name:
+        if name.startswith(only):
             found = run(make(), codec, applies)
             rows.append(
                 (

@@ -31,7 +31,8 @@ class Costs:
 
     def encode_s(self, patch_bytes: int) -> float:
         hash_s = self._scenario.model_mb / self._machine.encode_mb_s
-        return (hash_s + self._coding_s(patch_bytes)) * self._trainer
+        sign_s = (self._scenario.origin.ranks > 1) * patch_bytes / 1e6 / self._machine.sign_mb_s
+        return max((hash_s + self._coding_s(patch_bytes)) * self._trainer, sign_s)
 
     def apply_s(self, patch_sizes: Sequence[int], cores: int) -> float:
         """A disk store hashes and writes the model once, however long the chain is."""

@@ -80,9 +80,10 @@ class Machine(_Table):
     receive_mb_s: Positive = 250  # of the wire
     hand_over_mb_s: Positive = 3600  # of the model, while the trainer stands still
     encode_mb_s: Positive = 5400  # of the model, however little of it has changed: one hash
-    apply_mb_s: Positive = 5400
+    apply_mb_s: Positive = 5400  # of the model, which the small method reads at both ends
     code_mb_s: Positive = 5.5  # of the patch, on top of each of those
     fast_code_mb_s: Positive = 41  # the same with `codec = "fast"`
+    sign_mb_s: Positive = 500  # of the patch, on the one rank of a sharded trainer that signs
     write_mb_s: NotNegative = 0  # 0 for a store in memory
     message_ms: NotNegative = 0.1
     serial_share: Share = 0.13  # of the work, that more cores do not divide

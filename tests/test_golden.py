@@ -42,6 +42,14 @@ def test_a_patch_with_every_method():
     assert version_hash(weights) == FACTS["result"]
 
 
+def test_a_patch_with_the_checked_methods():
+    weights = {name: pattern(150_000, "f2") for name in ("fast", "small")}
+    apply(weights, (GOLDEN / "checked.patch").read_bytes())
+    expected = pattern(150_000, "u2")
+    expected[::997] += np.arange(151, dtype="u2") ** 2 + 1
+    assert all(np.array_equal(array.view("u2"), expected) for array in weights.values())
+
+
 def test_a_state_folder_and_a_file_patch(tmp_path):
     state = shutil.copytree(GOLDEN / "state", tmp_path / "state", symlinks=True)
     (first, _) = sorted((state / "versions").iterdir())

@@ -156,8 +156,9 @@ class View(Mark):
         self.host, self.layout = host, host.layout
         self._whole: dict[int, Bytes] = {}  # blocks that differ too much to be worked out
         # For each block, the serial after which changes are to be undone; -1 if it is kept whole.
-        self._since = host.latest.copy()
-        super().__init__(host)
+        with host._freed:
+            self._since = host.latest.copy()
+            super().__init__(host)
 
     def read(self, block: Block) -> Bytes:
         """A copy of the block, which is the caller's to change."""
@@ -187,7 +188,9 @@ class View(Mark):
         self._since[blocks] = self.host.latest[blocks]
 
     def note(self, entry: LogEntry) -> None:
-        if entry.changes and (not self._whole or (self._since[entry.blocks] >= 0).any()):
+        if entry.changes is None:  # which it has kept whole, unless it was made just now
+            self._since[entry.blocks[self._since[entry.blocks] >= 0]] = entry.serial
+        elif not self._whole or (self._since[entry.blocks] >= 0).any():
             self._entries[entry.serial] = entry
             self.size_bytes += entry.size_bytes
 

@@ -43,7 +43,7 @@ _placements_lock = threading.Lock()
 class Update:
     """One verified version. It stays usable after later ones have arrived, on any thread.
 
-    Keeping it costs memory for what has changed since: at most one model.
+    Keeping it costs memory for what has changed since: up to about one model.
     """
 
     def __init__(
@@ -102,7 +102,8 @@ class Update:
             with _placements_lock:
                 _placements[model] = placement
         else:
-            key, placement = self._reader.mappings.take(model, local.listing, patterns)
+            tensors = dict(model) if isinstance(model, Mapping) else model  # it may make them anew
+            key, placement = self._reader.mappings.take(tensors, local.listing, patterns)
         placement.check_ties(local)
         torch = sys.modules.get("torch")
         try:
@@ -115,7 +116,7 @@ class Update:
             text = "something else has written to the model's %r; step %d has replaced that"
             log.warning(text, min(strayed), self.step)
         if not is_module:
-            count_as_written(model.values())
+            count_as_written(tensors.values())
             self._reader.mappings.give_back(key, placement)
             self._in_mappings[id(model), len(model)] = patterns
         self.mark_served(pause_s=time.monotonic() - started_at)

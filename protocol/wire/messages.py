@@ -332,11 +332,12 @@ def encode(message: Message) -> bytearray:
 
 
 def encode_in_parts(message: Message) -> tuple[memoryview, ...]:
-    """The same bytes as `encode` gives, with a large block's frame left where it is."""
-    if not isinstance(message, BlockFrame) or len(message.frame) < 1 << 16:
+    """The same bytes as `encode` gives, with a large frame or piece left where it is."""
+    last = {BlockFrame: "frame", Piece: "data"}.get(type(message))
+    if last is None or len(bulk := getattr(message, last)) < 1 << 16:
         return (memoryview(encode(message)),)
-    start = encode(msgspec.structs.replace(message, frame=b""))[:-2]
-    return memoryview(start + _BIN_32 + len(message.frame).to_bytes(4, "big")), message.frame
+    start = encode(msgspec.structs.replace(message, **{last: b""}))[:-2]
+    return memoryview(start + _BIN_32 + len(bulk).to_bytes(4, "big")), memoryview(bulk)
 
 
 def decode(data: bytes | bytearray | memoryview) -> Message:

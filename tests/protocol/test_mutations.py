@@ -116,6 +116,6 @@ def without_range_check(self, neighbour, message, real=Snapshot.on_block):
 )
 def test_it_finds_a_planted_bug(monkeypatch, owner, name, bug, victim):
     monkeypatch.setattr(owner, name, bug)
-    with pytest.raises(Exception, match=r"cannot be applied|out of range|did not converge|signed"):
+    with pytest.raises(Exception, match=r"cannot be applied|out of bounds|did not converge|signed"):
         for seed in SEEDS:
             fuzz(monkeypatch, seed, victim)

@@ -1,10 +1,11 @@
 """The placement map of a plain module or mapping, whose tensors are the version's own."""
 
 import sys
+import weakref
 from collections.abc import Iterable, Mapping
 from functools import partial
-from itertools import compress, repeat
-from operator import attrgetter, is_not, methodcaller
+from itertools import chain, compress, repeat
+from operator import attrgetter, call, is_not, methodcaller
 from typing import Any
 
 import numpy as np
@@ -31,9 +32,8 @@ class PlainPlacement(Placement):
         match = Match(target, listing.layout, listing.side_tensors, only)
         self.copies, self.ties = match.copies, match.ties
         is_module = modules.is_module(target)
-        # It must not keep a mapping's tensors alive, since it cannot tell when they are dropped.
-        self._written = [tensor.array for tensor in match.tensors.values()] if is_module else []
-        locate = locator_of(target) if is_module else int
+        self.arrays = [tensor.array for tensor in match.tensors.values()]  # kept alive for it
+        locate = _locator_of(target) if is_module else int
         super().__init__(listing.layout, whole_parts(listing.layout, match.tensors), locate)
 
     def suits(self, layout: Layout, only: Only, adapters: object) -> bool:
@@ -55,7 +55,7 @@ class PlainPlacement(Placement):
         last = self.expected.mark
         strayed = super().write(version, threads)
         if last is None or last.version != version.mark.version or strayed:
-            count_as_written(self._written)
+            count_as_written(self.arrays)
         for _, copy, owner in self.copies:
             if isinstance(copy, np.ndarray):
                 np.copyto(copy, owner)
@@ -70,14 +70,14 @@ def count_as_written(arrays: Iterable[Any]) -> None:
         torch.autograd.graph.increment_version([*filter(torch.Tensor.__instancecheck__, arrays)])
 
 
-def locator_of(module: Any, with_buffers: bool = True) -> "partial[object]":
-    """What gives something that changes if a module's tensors move."""
-    stores = [(m._parameters, ()) for m in module.modules()]
-    stores += [
-        (m._buffers, m._non_persistent_buffers_set) for m in module.modules() if with_buffers
-    ]
+def _locator_of(module: Any) -> "partial[object]":
+    """What gives something that changes if a module's tensors move, or a submodule is replaced."""
+    found = [*module.modules()]
+    stores = [(m._parameters, ()) for m in found]
+    stores += [(m._buffers, m._non_persistent_buffers_set) for m in found]
     slots = [(store, key) for store, skipped in stores for key in store if key not in skipped]
-    return partial(_locations, [store for store, _ in slots], [key for _, key in slots])
+    columns = [store for store, _ in slots], [key for _, key in slots]
+    return partial(_locations, [*map(weakref.ref, found)], *columns)
 
 
 def locations_in(mapping: Mapping[str, Any]) -> object:
@@ -91,10 +91,14 @@ def locations_in(mapping: Mapping[str, Any]) -> object:
     return object()
 
 
-def _locations(stores: list[dict[str, Any]], keys: list[str]) -> object:
+def _locations(refs: list[Any], stores: list[dict[str, Any]], keys: list[str]) -> object:
+    if None in (found := [*map(call, refs)]):
+        return None
+    children = chain.from_iterable(map(dict.values, map(attrgetter("_modules"), found)))
+    counts = [*map(len, map(attrgetter("_parameters"), found))]
     tensors = [*map(dict.get, stores, keys)]
     is_there = [*map(is_not, tensors, repeat(None))]
-    return is_there, _of_torch([*compress(tensors, is_there)])
+    return [*map(id, children)], counts, is_there, _of_torch([*compress(tensors, is_there)])
 
 
 def _of_torch(tensors: list[Any]) -> object:

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from pulsecast.codec.model.arrays import Tensor, to_torch
-from pulsecast.node.tensors.write.binding import locator_of
 from pulsecast.node.tensors.write.parts import Part, Parts
 from pulsecast.node.tensors.write.placement import Mask, Placement, Source
 from pulsecast.node.tensors.write.recording import LoadRecorder
@@ -34,7 +33,7 @@ class LearnedPlacement(Placement):
         parts = (
             Part.of(layout, c.name, c.source, Tensor(c.name, view)) for c, view in views.items()
         )
-        super().__init__(layout, parts, locator_of(model, with_buffers=False))
+        super().__init__(layout, parts, lambda: [each.data_ptr() for each in model.parameters()])
         self._unplace(unplaced | self.differing(version))  # which tests it against the load itself
 
     def leave_to_the_loader(self, modules: Iterable[str] | None = None) -> None:

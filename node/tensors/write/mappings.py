@@ -30,7 +30,7 @@ class MappingPlacements:
         self._written, self._lock = deque[_Written](maxlen=REMEMBERED), threading.Lock()
 
     def take(self, mapping: Any, listing: Listing, only: Only) -> tuple[object, PlainPlacement]:
-        """A key, and the placement. Give both back once the mapping has been written."""
+        """A key, and the placement. Keep the tensors alive, and give both back after writing."""
         key = only, listing.layout.hash, isinstance(mapping, Mapping) and locations_in(mapping)
         with self._lock:
             known = next((each for each in self._written if each.key == key), None)
@@ -40,6 +40,7 @@ class MappingPlacements:
         return key, placement
 
     def give_back(self, key: object, placement: PlainPlacement) -> None:
+        placement.arrays = []  # since nothing would tell it that they have been dropped
         holds_tensors = placement.has_devices or placement.copies
         with self._lock:
             self._written.append(

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from pulsecast.codec import CodecError, apply, diff, version_hash
 from pulsecast.codec.model.layout import Layout, TensorSpec
+from pulsecast.codec.patch.coded import Coded
 from pulsecast.codec.patch.container import Patch, PatchWriter
 from tests.models import BF16, bits, copy_of
 
@@ -68,9 +69,9 @@ FIELDS = {
 @given(st.sampled_from(sorted(FIELDS)).flatmap(lambda f: st.tuples(st.just(f), FIELDS[f])))
 def test_an_index_that_lies(change):
     honest, parts = Patch.from_bytes(diff(OLD, NEW)), []
-    writer = PatchWriter(parts.append)
+    writer = PatchWriter(parts.append, len(honest.spans))
     for index in range(len(honest.spans)):
-        writer.add_frame(honest.frame(index))
+        writer.add(Coded.one(bytes(32), honest.frame(index)))
     setattr(honest.index, *change)
     writer.finish(honest.index, {})
     refused_or_right(b"".join(parts))

@@ -1,5 +1,8 @@
 """A worker ends up with the version that it asked for, in every weight of its model."""
 
+import gc
+import weakref
+
 import peft
 import pytest
 import torch
@@ -131,3 +134,31 @@ def test_waiting_for_a_hash_gives_that_version_or_says_that_it_has_passed(pair):
     for wanted, cause in ((first.hash, "replaced"), ("step 2", "not a version hash")):
         with pytest.raises(NodeError, match=cause):
             pair[1].wait(hash=wanted, timeout=30)
+
+
+def test_a_submodule_that_is_replaced_is_neither_verified_nor_passed_over(pair):
+    trainer, worker = model_of("tied"), model_of("tied", seed=1)
+    update = sent(pair, trainer)
+    update.apply_to(worker)
+    kept, worker.model.layers[0] = worker.model.layers[0], model_of("tied", 2).model.layers[0]
+    with pytest.raises(CheckpointError, match=r"differs in 'model\.layers\.0"):
+        update.verify(worker)
+    update.apply_to(worker)
+    worker.model.layers[0] = kept
+    nudge(trainer)
+    sent(pair, trainer).apply_to(worker)
+    assert same(worker, trainer)
+
+
+def test_a_state_dict_gets_only_the_changes_and_is_not_kept_alive(pair, monkeypatch):
+    trainer, worker = model_of("moe"), model_of("moe", seed=1)
+    sent(pair, trainer.state_dict()).apply_to(worker.state_dict())
+    monkeypatch.setattr(Part, "fill", None)
+    for _ in range(2):
+        nudge(trainer)
+        sent(pair, trainer.state_dict()).apply_to(worker.state_dict())
+        assert same(worker, trainer)
+    storage = weakref.ref(worker.lm_head.weight.untyped_storage())
+    del worker
+    gc.collect()
+    assert storage() is None

@@ -75,6 +75,7 @@ def test_changes_of_a_version_that_is_handed_out_again_after_damage(tmp_path):
         BlockingSubscriber(publisher.invite, tmp_path / "w", **disk) as worker,
     ):
         engine.load(sent((publisher, worker), trainee.step()))
+        sent((publisher, worker), trainee.step()).weights()  # so that the next lists every weight
         update = sent((publisher, worker), trainee.step())
         flip_a_bit(update.folder)
         with pytest.raises(CodecError):

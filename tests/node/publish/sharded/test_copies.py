@@ -11,7 +11,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from pulsecast.codec import CheckpointError, hash_checkpoint, version_hash
 from pulsecast.node import BlockingPublisher, NodeError, ShardedPublisher, Slice, contribute
-from pulsecast.node.tensors.read.reading import TensorReader
+from pulsecast.node.publish.sharded.handing import RankHandover
 from tests.fleet import LOOPBACK, error_line, run
 from tests.integrations.tiny import model_of
 from tests.node.publish.sharded.ranks import on_ranks
@@ -81,7 +81,7 @@ def make_other_mistakes(rank, state):
     model = model_of("tied")
     model.model.layers[1].mlp = model.model.layers[0].mlp
     expected = {n: t.clone() for n, t in model.state_dict().items() if n != "lm_head.weight"}
-    model, read = fully_shard(model, mesh=init_device_mesh("cpu", (2,))), TensorReader.read
+    model, read = fully_shard(model, mesh=init_device_mesh("cpu", (2,))), RankHandover._compare
 
     def write_meanwhile(*given):
         model.model.norm.weight._local_tensor.data += rank
@@ -92,7 +92,7 @@ def make_other_mistakes(rank, state):
         with pytest.raises(CheckpointError, match="lacks tensors that the last one had"):
             publisher.publish(dict([*model.named_parameters()][:-1]))
         with pytest.MonkeyPatch.context() as patch, pytest.raises(CheckpointError, match="written"):
-            patch.setattr(TensorReader, "read", write_meanwhile)
+            patch.setattr(RankHandover, "_compare", write_meanwhile)
             publisher.publish(model)
 
 
