@@ -69,8 +69,8 @@ FIELDS = {
 @given(st.sampled_from(sorted(FIELDS)).flatmap(lambda f: st.tuples(st.just(f), FIELDS[f])))
 def test_an_index_that_lies(change):
     honest, parts = Patch.from_bytes(diff(OLD, NEW)), []
-    writer = PatchWriter(parts.append, len(honest.spans))
-    for index in range(len(honest.spans)):
+    writer = PatchWriter(parts.append, len(honest.sizes))
+    for index in range(len(honest.sizes)):
         writer.add(Coded.one(bytes(32), honest.frame(index)))
     setattr(honest.index, *change)
     writer.finish(honest.index, {})
