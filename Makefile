@@ -34,12 +34,13 @@ test-quick: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal $(QUICK:%=tests/%)
 
 # Hand-over, scatter and verify on CUDA. Without a device, every test is skipped.
-test-gpu: .venv/installed-dev
-	$(BIN)/pytest tests/node -k cuda -rs
+test-gpu: .gpu/installed
+	.gpu/bin/python -m pytest tests/node/tensors tests/node/subscribe tests/node/publish -k cuda -rs
 
-# Real servers, one at a time, for up to half an hour.
+# The Triton kernels in its interpreter; then real servers, one at a time, for up to half an hour.
 test-vllm: .frameworks/vllm/installed .frameworks/vllm-newest/linked
-	env="$$PWD/.frameworks/vllm"; PATH="$$env/bin:$$PATH" NUMBA_CACHE_DIR="$$env/kernels" \
+	env="$$PWD/.frameworks/vllm"; export PATH="$$env/bin:$$PATH" NUMBA_CACHE_DIR="$$env/kernels"; \
+	TRITON_INTERPRET=1 pytest tests/node/tensors/test_triton.py && \
 	pytest --timeout 1200 tests/frameworks/vllm
 
 # Each has its own numba, which would keep replacing the others' compiled kernels.
@@ -76,7 +77,7 @@ format: .venv/installed-dev
 	$(BIN)/ruff check --fix .
 
 clean:
-	rm -rf .venv .frameworks .links .s3 build dist *.egg-info
+	rm -rf .venv .frameworks .gpu .links .s3 build dist *.egg-info
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "pulsecast needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -92,6 +93,17 @@ $(BIN)/uv:
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# It takes torch, Triton and all else that $(PYTHON) has, and so installs little. pip's own
+# variables can point it to a folder of wheels, on a machine with no network.
+SITE := -c 'import site; print(site.getsitepackages()[0])'
+.gpu/installed: pyproject.toml
+	$(PYTHON) -m venv --without-pip .gpu
+	$(PYTHON) $(SITE) > "$$(.gpu/bin/python $(SITE))/machine.pth"
+	.gpu/bin/python -m pip install --quiet --no-deps --editable . libp2p==0.8.1
+	.gpu/bin/python -m pip install --quiet --no-warn-conflicts $$(.gpu/bin/python -m pulsecast.cli.needs) \
+		hypothesis peft pytest pytest-timeout transformers
 	touch $@
 
 .s3/installed:

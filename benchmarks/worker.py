@@ -30,7 +30,11 @@ Model = tuple[dict[str, Any], list[tuple[Any, Any, Any]]]  # and (lanes, places,
 
 
 def traced(root: Path, share: float, repeats: int) -> Model:
-    """The late trace, with so much of its step. Each copy is rotated, so that no block repeats."""
+    """The late trace, with so much of its step.
+
+    Its copies are the same memory, so that a large model fits beside the two nodes. Each is shifted
+    by a weight, so that no block repeats.
+    """
     from benchmarks import traces  # which imports torch, and the worker's memory is measured
 
     old, new = (load_file(file) for file in traces.recorded(root, "late"))
@@ -39,9 +43,9 @@ def traced(root: Path, share: float, repeats: int) -> Model:
         moves = tensor.view("u2").ravel() ^ new[name].view("u2").ravel()
         places = np.flatnonzero(moves)
         places = places[rng.random(len(places)) < share]
-        for copy in range(repeats):
-            weights[f"{copy}.{name}"] = live = np.roll(tensor.ravel(), copy)
-            flips.append((live.view("u2"), (places + copy) % len(live), moves[places]))
+        live = np.resize(tensor, tensor.size + repeats)
+        weights |= {f"{copy}.{name}": live[copy:][: tensor.size] for copy in range(repeats)}
+        flips.append((live.view("u2"), places, moves[places]))
     return weights, flips
 
 

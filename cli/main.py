@@ -6,6 +6,7 @@ import click
 
 from pulsecast.cli.commands import (
     analyze,
+    check,
     demo,
     fetching,
     history,
@@ -30,7 +31,8 @@ def pulsecast() -> None:
     """
 
 
-for module in (analyze, demo, fetching, history, nodes, patches, simulate, states, timelines):
+_MODULES = analyze, check, demo, fetching, history, nodes, patches, simulate, states, timelines
+for module in _MODULES:
     for command in vars(module).values():
         if isinstance(command, click.Command):
             pulsecast.add_command(command)

@@ -2,4 +2,4 @@
 
 __all__: list[str] = []
 
-PLUG_IN = 3  # the version of the methods that a node calls on the workers of vLLM
+PLUG_IN = 4  # the version of the methods that a node calls on the workers of vLLM

@@ -29,7 +29,7 @@ def register() -> None:
             module = "pulsecast.integrations.engines.worker.vllm_transfer"
             WeightTransferEngineFactory.register_engine("pulsecast", module, "TransferEngine")
             WorkerBase.__init__ = _watching(WorkerBase.__init__)
-            for method in (describe, prepare, apply, reload):
+            for method in (describe, prepare, apply, reload, routes):
                 setattr(WorkerBase, f"pulsecast_{method.__name__}", method)
             envs.environment_variables["VLLM_PULSECAST"] = lambda: PLUG_IN  # see /server_info
     except (ImportError, AttributeError) as error:  # which must not keep vLLM from starting
@@ -93,23 +93,29 @@ def prepare(worker: Any, state_dir: str, hash: str, name: str) -> dict[str, Any]
 
 @_answering
 def apply(worker: Any, hash: str, found: str) -> dict[str, Any]:
-    return {"is_verified": worker._pulsecast.apply(found, hash=hash)}
+    return {"unverified": worker._pulsecast.apply(found, hash=hash)}
+
+
+@_answering
+def routes(worker: Any) -> dict[str, Any]:
+    known = vars(worker).get("_pulsecast")
+    return {"routes": known.routes() if known else {}}
 
 
 @_answering
 def reload(worker: Any, folder: str) -> dict[str, Any]:
     """A whole version, for a worker that cannot attach."""
-    engine, tensors = VllmModel.of(worker), functools.partial(_stored, folder)
+    engine, variants = VllmModel.of(worker), functools.partial(_stored, folder)
     if engine.reads_folders:
-        engine.load_whole(tensors, lambda: engine.load_folder(folder))
+        engine.load_whole(variants, lambda: engine.load_folder(folder))
     else:
-        engine.load_whole(tensors, lambda: engine.load(tensors()))
-    return {"is_verified": False}
+        engine.load_whole(variants, lambda: engine.load(variants(lambda _, tensor: tensor)))
+    return {"is_loaded": True}
 
 
-def _stored(folder: str) -> Iterator[tuple[str, Any]]:
+def _stored(folder: str, alter: Callable[[str, Any], Any]) -> Iterator[tuple[str, Any]]:
     from safetensors import safe_open
 
     for path in sorted(Path(folder).glob("*.safetensors")):
         with safe_open(path, "pt") as file:
-            yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
+            yield from ((name, alter(name, file.get_tensor(name))) for name in file.offset_keys())

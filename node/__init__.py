@@ -11,10 +11,9 @@ from pulsecast.node.publish.sharded.publisher import ShardedPublisher
 from pulsecast.node.runtime.status import Status, read_status
 from pulsecast.node.subscribe.attaching.reader import Attachment, attach
 from pulsecast.node.subscribe.subscriber import BlockingSubscriber, HostNode, Subscriber
-from pulsecast.node.subscribe.update import Update
+from pulsecast.node.subscribe.update import Update, placement_of
 from pulsecast.node.tensors.distributed.shards import Slice
 from pulsecast.node.tensors.read.saving import contribute
-from pulsecast.node.tensors.write.placement import Placement
 from pulsecast.node.tensors.write.verifying import WrongWeightsError
 
 __all__ = [
@@ -27,7 +26,6 @@ __all__ = [
     "HostNode",
     "JoinError",
     "NodeError",
-    "Placement",
     "Publication",
     "PublishedVersion",
     "Publisher",
@@ -40,5 +38,6 @@ __all__ = [
     "WrongWeightsError",
     "attach",
     "contribute",
+    "placement_of",
     "read_status",
 ]

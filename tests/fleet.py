@@ -75,9 +75,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run(*args, command=COMMAND, **keywords):
+def run(*args, command=COMMAND, timeout=120, **keywords):
     command = [*command, *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, **keywords)
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **keywords)
 
 
 def error_line(result):

@@ -77,7 +77,9 @@ def test_python_snippets(code, tmp_path, monkeypatch):
     trainer_model, worker_model = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4).bfloat16()
     trainer = types.SimpleNamespace(add_callback=lambda _: None)
     exec(code, {"trainer_model": trainer_model, "worker_model": worker_model, "trainer": trainer})
-    assert "apply_to" not in code or torch.equal(worker_model.bias, trainer_model.bias.bfloat16())
+    assert "apply_to(worker" not in code or torch.equal(
+        worker_model.bias, trainer_model.bias.bfloat16()
+    )
 
 
 def test_scenario_snippets(tmp_path):

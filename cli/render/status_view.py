@@ -72,11 +72,11 @@ def describe(status: Status) -> str:
                 e.name,
                 e.state + ", verified" * e.verified,
                 "-" if e.step is None else str(e.step),
-                e.error or "",
+                e.error or (f"not verified: {e.unverified}" if e.unverified else ""),
             )
             for n, e in enumerate(status.engines)
         ]
-        parts.append(table([("", "engine", "state", "step", "error"), *engines]))
+        parts.append(table([("", "engine", "state", "step", "note"), *engines]))
     if status.fleet:
         fleet = [("serving", "workers", "verified")]
         workers = sorted(status.fleet, key=lambda w: (w.held, w.held and -(w.step or 0)))

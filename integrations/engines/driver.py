@@ -52,7 +52,8 @@ class _Replica:
         self._serving: Update | None = None  # also while it loads the next
         self._loaded: Update | None = None  # also while it does not answer, or is half loaded
         self._tried: Update | None = None
-        self._is_whole = self._is_verified = self._is_stopping = False
+        self._is_whole = self._is_stopping = False
+        self._unverified: str | None = None  # why what it has loaded is not verified
         self._folder_lock = contextlib.ExitStack()
 
     def start(self) -> None:
@@ -112,7 +113,7 @@ class _Replica:
         with contextlib.ExitStack() as lock:
             lock.enter_context(update.keeping_folder())
             self._is_whole, paused_at = False, time.monotonic()
-            self._is_verified = engine.load(update)
+            self._unverified = engine.load(update)
             self._pause_s = (time.monotonic() - paused_at) * engine.pauses
             self._loaded, self._is_whole = update, True
             self._folder_lock.close()
@@ -124,5 +125,7 @@ class _Replica:
 
     def _enter(self, state: Any, serving: Update | None, error: str | None = None) -> None:
         self._state, self._serving = state, serving
-        facts: dict[str, Any] = {"verified": self._is_verified, "pause_s": self._pause_s}
+        facts: dict[str, Any] = {"pause_s": self._pause_s}
+        if serving:
+            facts |= {"verified": not self._unverified, "unverified": self._unverified}
         self._subscriber.report_engine(self._engine.name, state, serving, error=error, **facts)

@@ -36,8 +36,8 @@ class Engine(Protocol):
     def prepare(self, update: Update) -> None:
         """Do what can be done of `load` while the engine still answers requests."""
 
-    def load(self, update: Update) -> bool:
-        """Raises `EngineError` unless it now serves `update`. Returns whether that is verified."""
+    def load(self, update: Update) -> str | None:
+        """Raises `EngineError` unless it now serves `update`. Returns why that is not verified."""
 
     def still_serves(self, update: Update) -> bool:
         """If not, it has been paused. Raises `EngineError`, within seconds, if it cannot say."""
@@ -61,7 +61,7 @@ class ShellCommand:
     def prepare(self, update: Update) -> None:
         """It is run once, for all of the work."""
 
-    def load(self, update: Update) -> bool:
+    def load(self, update: Update) -> str | None:
         key = os.environ.get(KEY_VARIABLE) or None  # which VLLM_API_KEY, say, may hold too
         inherited = {k: v for k, v in os.environ.items() if k not in _SECRETS and v != key}
         given = {"STEP": update.step, "HASH": update.hash, "FOLDER": update.folder or ""}
@@ -71,7 +71,7 @@ class ShellCommand:
         )
         if status := self._running.wait():
             raise EngineError(f"it exited with status {status}")
-        return False
+        return "nothing shows what the command has loaded"
 
     def still_serves(self, update: Update) -> bool:
         return True

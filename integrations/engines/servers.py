@@ -108,6 +108,23 @@ class Server(ABC):
     def still_serves(self, update: Update) -> bool:
         return self._look() == label(update) and not self._is_held
 
+    @abstractmethod
+    def prepare(self, update: Update) -> None: ...
+
+    @abstractmethod
+    def load(self, update: Update) -> str | None: ...
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+    def routes(self) -> list[dict[str, str]]:
+        """For each worker that changes its model in place, how each tensor gets there."""
+        return []
+
+    @abstractmethod
+    def log_probabilities(self, prompts: list[list[int]]) -> list[list[float]]:
+        """Of each token but the first. One prompt at a time, so that batching has no say."""
+
     def _objection(
         self, update: Update, loaded: Update | None, config: dict[str, Any]
     ) -> str | None:

@@ -37,7 +37,7 @@ class Sglang(Server):
     def prepare(self, update: Update) -> None:
         """It has no way to."""
 
-    def load(self, update: Update) -> bool:
+    def load(self, update: Update) -> str | None:
         found = self._look()  # so that one which is down is not taken for one whose load failed
         self._labels |= {found, LOADING, label(update)}
         if vetting.is_adapter(update):
@@ -53,12 +53,18 @@ class Sglang(Server):
                 self._load_weights(update)
                 self._let_go()  # an earlier node may have paused it, too
         self._labelled(update)
-        return False
+        return "it reloads each folder by itself"
 
     def still_serves(self, update: Update) -> bool:
         if is_current := super().still_serves(update):
             self._call("/server_info")  # its scheduler answers this, and without /health's sleep
         return is_current
+
+    def log_probabilities(self, prompts: list[list[int]]) -> list[list[float]]:
+        body = {"return_logprob": True, "logprob_start_len": 0}
+        asked = body | {"sampling_params": {"max_new_tokens": 0}}
+        answers = (self._call("/generate", asked | {"input_ids": each}, SLOW_S) for each in prompts)
+        return [[row[0] for row in a["meta_info"]["input_token_logprobs"][1:]] for a in answers]
 
     def release(self) -> None:
         """It waits for a load to end, since the server would stay paused otherwise."""

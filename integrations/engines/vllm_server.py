@@ -7,7 +7,7 @@ import shutil
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pulsecast.codec.files.durable import replace_file
 from pulsecast.integrations import PLUG_IN
@@ -30,6 +30,10 @@ from pulsecast.node.tensors import configs
 
 POLL_S = 0.02  # while workers prepare; each question costs them about a millisecond
 KEPT_ADAPTERS = 4  # for requests that began on them; vLLM may read their folders again
+ADAPTER_UNVERIFIED = "it loads adapters by itself"
+_REPLICAS = "it is data parallel, and passes on only its first replica's answers"  # others raise
+_UNATTACHED = "its workers cannot attach to the node, so they reload each folder"
+_NO_PLUG_IN = "pulsecast is not installed in its environment, so it reloads each folder"
 _AWAKE = re.compile(rb'^vllm:engine_sleep_state\{.*sleep_state="awake".*\} (\d)', re.M)
 
 log = logging.getLogger("pulsecast")
@@ -78,8 +82,8 @@ class Vllm(Server):
             self._look()
             time.sleep(POLL_S)
 
-    def load(self, update: Update) -> bool:
-        found, is_verified = self._look(), False
+    def load(self, update: Update) -> str | None:
+        found, unverified = self._look(), cast(str | None, ADAPTER_UNVERIFIED)
         self._is_torn |= found == LOADING  # an earlier node may have left it so
         is_adapter = vetting.is_adapter(update)
         if self._is_torn and is_adapter:
@@ -95,14 +99,14 @@ class Vllm(Server):
                 self._share_adapter(self._adapters / label(update))
             else:
                 self._relabel(LOADING)
-                is_verified = self._load_weights(update, found)
+                unverified = self._load_weights(update, found)
             self._call("/reset_prefix_cache?reset_running_requests=true", {}, SLOW_S)
             self._relabel(label(update))
             self._is_torn = self._has_slept = False
             self._labelled(update)
         finally:
             self._resume_if_whole()
-        return is_verified
+        return unverified
 
     def still_serves(self, update: Update) -> bool:
         if not super().still_serves(update) or self._is_paused:
@@ -115,6 +119,19 @@ class Vllm(Server):
             self._is_torn = True
             self._hold()
         return not self._is_held
+
+    def routes(self) -> list[dict[str, str]]:
+        answers = () if self.reads_folders else self._ask_plug_in("routes")
+        return [each["routes"] for each in answers]
+
+    def log_probabilities(self, prompts: list[list[int]]) -> list[list[float]]:
+        model, found = self._call("/v1/models")["data"][0]["id"], []
+        for tokens in prompts:
+            body = {"model": model, "prompt": tokens, "max_tokens": 1, "prompt_logprobs": 0}
+            answer = self._call("/v1/completions", body, SLOW_S)["choices"][0]["prompt_logprobs"]
+            pairs = zip(answer[1:], tokens[1:], strict=True)
+            found.append([each[str(token)]["logprob"] for each, token in pairs])
+        return found
 
     def release(self) -> None:
         self._is_released = True
@@ -215,20 +232,20 @@ class Vllm(Server):
             raise EngineError(f"a worker has given an empty answer to pulsecast_{method}")
         return answers
 
-    def _load_weights(self, update: Update, found: str) -> bool:
-        """`found` is the label that it had."""
+    def _load_weights(self, update: Update, found: str) -> str | None:
+        """Returns why it is not verified. `found` is the label that it had."""
         try:
             if not self.reads_folders:
                 answers = self._ask_plug_in("apply", hash=update.hash, found=found)
-                # vLLM gives only the first replica's answers. The others raise if they fail.
-                return not self._has_replicas and all(each["is_verified"] for each in answers)
+                causes = (each["unverified"] for each in answers)
+                return next(filter(None, causes), _REPLICAS if self._has_replicas else None)
             # vLLM keeps the layers that a failed load had begun, and may finish them with its data.
             for _ in range(1 + (found == LOADING)):
                 self._reload(update)
         except _UnfitError as error:  # which trying again would not change
             self._unfit = update.hash, str(error)
             raise
-        return False
+        return _UNATTACHED if self._has_plug_in else _NO_PLUG_IN
 
     def _reload(self, update: Update) -> None:
         if self._has_plug_in:

@@ -1,7 +1,10 @@
 """verl's checkpoint engine `pulsecast`. verl imports this by its entry point."""
 
 import asyncio
+import fcntl
+import tempfile
 from collections.abc import AsyncIterator, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +15,8 @@ from transformers.utils import cached_file
 from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegistry
 from verl.utils.device import get_device_name, get_torch_device
 
-from pulsecast.node import BlockingSubscriber, NodeError, ShardedPublisher
+from pulsecast.codec.model.table import digest
+from pulsecast.node import HostNode, NodeError, ShardedPublisher, attach
 from pulsecast.node.tensors.read.saving import saved_files
 
 TIMEOUT_S = 1800.0  # as verl gives its own collectives; a first snapshot may take much of it
@@ -36,12 +40,35 @@ class _Noticeboard:
             return self._notice[1]
 
 
+class _Host:
+    """One rollout rank's way to its host's node, which runs in whichever rank has the lock."""
+
+    def __init__(self, invite: str, options: dict[str, Any]) -> None:
+        name = f"pulsecast-{digest(invite.encode()).hex()[:16]}"  # which no outsider can guess
+        folder = Path(options.get("state_dir") or Path(tempfile.gettempdir(), name)).expanduser()
+        store = "disk" if options.get("state_dir") else "memory"
+        chosen: dict[str, Any] = {"store": store} | options | {"state_dir": folder}
+        self._open = partial(HostNode, invite, **chosen)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        self._lock = folder.with_name(f"{folder.name}.lock").open("a")
+        self._node: HostNode | None = None
+        self.attachment = attach(folder)
+
+    def see_to_the_node(self) -> None:
+        """At every sync, since the rank that ran it may have been removed."""
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return
+        self._node = self._node or self._open().open()
+
+
 @CheckpointEngineRegistry.register("pulsecast")
 class PulsecastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
-    """A publisher on the actor's ranks, and a subscriber on each rollout rank.
+    """A publisher on the actor's ranks, and on each host a node to which its rollout ranks attach.
 
     `model` is the model's name or folder, whose config and tokenizer go with each version.
-    `subscriber` holds keywords for `Subscriber`, and all others go to `Publisher`.
+    `subscriber` holds `Subscriber`'s keywords for the nodes, and all others go to `Publisher`.
     """
 
     def __init__(
@@ -63,7 +90,7 @@ class PulsecastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
                 "tensors must stay fp32"
             )
         self._publisher: ShardedPublisher | None = None
-        self._subscriber: BlockingSubscriber | None = None
+        self._host: _Host | None = None
         self._state_dir, self._model, self._options = state_dir, model, options
         self._is_master, self._timeout_s, self._trusts = is_master, timeout, trust_remote_code
         self._subscriber_options = dict(subscriber or {})
@@ -94,8 +121,8 @@ class PulsecastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
     def init_process_group(self, invite: str = "", board: Any = None, sync: int = 0) -> None:
         if invite:
             self._board, self._sync = board, sync
-            if self._subscriber is None:
-                self._subscriber = BlockingSubscriber(invite, **self._subscriber_options).open()
+            self._host = self._host or _Host(invite, self._subscriber_options)
+            self._host.see_to_the_node()
 
     def finalize(self) -> None:
         """The nodes stay up, so that the next sync is a patch."""
@@ -115,11 +142,13 @@ class PulsecastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
     async def receive_weights(
         self, global_steps: int | None = None
     ) -> AsyncIterator[tuple[str, Any]]:
-        assert self._subscriber
+        assert self._host
         wanted = await asyncio.wait_for(self._board.read.remote(self._sync), self._timeout_s)
         if not wanted:
             raise NodeError(f"the actor could not publish step {global_steps}; see its error")
-        update = await asyncio.to_thread(self._subscriber.wait, None, self._timeout_s, hash=wanted)
+        update = await asyncio.to_thread(
+            self._host.attachment.wait, None, self._timeout_s, hash=wanted
+        )
         device = get_device_name() if get_torch_device().is_available() else "cpu"
         for name, tensor in update.tensors(as_torch=True):
             yield name, tensor.to(device)  # as its buckets expect

@@ -72,6 +72,7 @@ class EngineStatus(msgspec.Struct, kw_only=True):
     step: int | None = None  # that it serves, or served before this load
     hash: str | None = None
     verified: bool = False
+    unverified: str | None = None  # why not, if it serves and says
     error: str | None = None
 
 

@@ -88,23 +88,22 @@ class LocalVersion:
             yield data
 
     def tensors(self, names: Iterable[str]) -> Iterator[tuple[TensorSpec, Bytes]]:
-        """A copy of each of these tensors' bytes, reading each block once."""
-        wanted, partial = set(names), dict[str, Bytes]()
-        indices = {index for name in wanted for index in self.layout.blocks_of(name)}
-        for block in map(self.layout.blocks.__getitem__, sorted(indices)):
-            offset, finished = 0, []
-            with self.borrow(block) as data:
-                for name, start, size in block.spans:
-                    if name in wanted:
-                        if not start:
-                            partial[name] = np.empty(self.layout.sizes[name], np.uint8)
-                        partial[name][start : start + size] = data[offset : offset + size]
-                        finished += [name] * (start + size == len(partial[name]))
-                    offset += size
-            for name in finished:
-                yield self.layout.tensors[name], partial.pop(name)
-        for name in sorted(name for name in wanted if not self.layout.sizes[name]):
-            yield self.layout.tensors[name], np.empty(0, np.uint8)
+        """A copy of each of these tensors' bytes, reading each block once.
+
+        They come in order of name, so that a loader can finish each layer before the next.
+        """
+        layout, shared = self.layout, dict[str, tuple[int, Bytes]]()  # a block for each dtype
+        for name in sorted(set(names)):
+            spec, data = layout.tensors[name], np.empty(layout.sizes[name], np.uint8)
+            for index in layout.blocks_of(name):
+                if len((block := layout.blocks[index]).spans) == 1:
+                    with self.borrow(block) as lent:
+                        data[block.spans[0].start :][: len(lent)] = lent
+                    continue
+                if shared.get(spec.dtype, [None])[0] != index:
+                    shared[spec.dtype] = index, self.fetch(block)
+                data[:] = shared[spec.dtype][1][layout.places[name][1] :][: len(data)]
+            yield spec, data
 
     @contextmanager
     def _repairing(self) -> Iterator[None]:

@@ -37,6 +37,7 @@ class ReaderReport(NamedTuple):
     spent: Spent = NOTHING_SPENT
     state: str | None = None  # of an engine that is driven from here
     error: str | None = None
+    unverified: str | None = None  # why it is not
 
     @property
     def shown_state(self) -> str:
@@ -157,6 +158,7 @@ class Outlet(Role):
             step=version.manifest.step if version else None,
             hash=version.manifest.result.hex() if version else None,
             verified=version is not None and report.is_verified,
+            unverified=report.unverified,
             error=report.error,
         )
 

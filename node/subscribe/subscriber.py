@@ -102,12 +102,14 @@ class _SubscriberBase(NodeHandle):
         serving: Update | None = None,
         *,
         verified: bool = False,
+        unverified: str | None = None,
         error: str | None = None,
         pause_s: float = 0.0,
     ) -> None:
         """Show one of several engines in `status`. The node serves what the slowest does."""
         order = serving.order if serving else None
-        self._tell(name, ReaderReport(name, order, verified, Spent(pause_s), state, error))
+        report = ReaderReport(name, order, verified, Spent(pause_s), state, error, unverified)
+        self._tell(name, report)
 
     def _start(self) -> NodeThread:
         def make_role(service: Service) -> WorkerRole:

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -28,15 +28,15 @@ from pulsecast.node.tensors import adapters, modules, ties
 from pulsecast.node.tensors.write import fitting, verifying
 from pulsecast.node.tensors.write.binding import PlainPlacement, count_as_written
 from pulsecast.node.tensors.write.matching import Match, Only, checked_patterns
-from pulsecast.node.tensors.write.placement import Placement
 from pulsecast.protocol.events import Spent
 from pulsecast.protocol.wire.records import Order
 
 if TYPE_CHECKING:
-    from pulsecast.node.tensors.write.engine_map import LearnedPlacement, Loader
+    from pulsecast.node.tensors.write.engine_map import LearnedPlacement
+    from pulsecast.node.tensors.write.learning import Loader
 
 log = logging.getLogger("pulsecast")
-_placements: "weakref.WeakKeyDictionary[Any, PlainPlacement]" = weakref.WeakKeyDictionary()
+_placements: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 _placements_lock = threading.Lock()
 
 
@@ -80,14 +80,28 @@ class Update:
         pair = ties.head_and_embeddings(local.layout)
         return pair and ties.are_equal(local, local.table, *pair)
 
-    def apply_to(self, model: Any, only: str | Iterable[str] | None = None) -> None:
+    def apply_to(
+        self,
+        model: Any,
+        only: str | Iterable[str] | None = None,
+        *,
+        loader: "Loader | None" = None,
+        trial: "Callable[[LearnedPlacement], None] | None" = None,
+    ) -> None:
         """Make a torch module, or a mapping of tensors, this version, in place.
 
         A model that an earlier update was applied to gets only what has changed since. All the
         rest is checked, and put right if something else has written to it. `only` takes just the
         tensors whose names in the version match these shell patterns. Raises `CheckpointError`,
         before writing, if a name, shape, dtype or setting does not match, or a pattern nothing.
+
+        `loader` is an engine's own way to take (name, tensor) pairs. It is first called on made-up
+        weights, to learn where tensors land; later versions give it only the layers that it really
+        transforms. `trial` may test what has been learned, in place of the check of settings.
         """
+        if loader:
+            self._apply_by(loader, model, only, trial)
+            return
         local, is_module, started_at = self._local, modules.is_module(model), time.monotonic()
         model = modules.unwrap(model) if is_module else model
         fitting.check(model, local.listing)
@@ -97,7 +111,7 @@ class Update:
                 adapters.active_names(modules.innermost(model)),
                 _placement_of(model),
             )
-            if placement is None or not placement.suits(local.layout, patterns, active):
+            if not (placement and placement.suits(local.layout, patterns, active)):
                 placement = PlainPlacement(model, local.listing, patterns, active)
             with _placements_lock:
                 _placements[model] = placement
@@ -112,14 +126,46 @@ class Update:
         except BaseException:
             self.mark_failed()
             raise
-        if strayed and is_module:
-            text = "something else has written to the model's %r; step %d has replaced that"
-            log.warning(text, min(strayed), self.step)
-        if not is_module:
+        if is_module:
+            self._warn_of(strayed)
+        else:
             count_as_written(tensors.values())
             self._reader.mappings.give_back(key, placement)
             self._in_mappings[id(model), len(model)] = patterns
         self.mark_served(pause_s=time.monotonic() - started_at)
+
+    def _apply_by(self, loader: "Loader", model: Any, only: Any, trial: Any) -> None:
+        from pulsecast.node.tensors.write.engine_map import LearnedPlacement
+
+        if not modules.is_module(model):
+            raise CheckpointError("with a loader, the model must be the torch module that it loads")
+        local, known, started_at = self._local, placement_of(model), time.monotonic()
+        patterns = checked_patterns(only, local.layout)
+        if trial is None:
+            fitting.check(model, local.listing)
+        try:
+            with sys.modules["torch"].no_grad():
+                if known and known.suits(local, patterns):
+                    known.advance(local, loader, self._threads)
+                else:
+                    with _placements_lock:
+                        _placements.pop(modules.unwrap(model), None)
+                    known = LearnedPlacement(model, loader, local, patterns)
+                    if trial:
+                        trial(known)
+                    known.load(local, loader, self._threads)
+        except BaseException:
+            self.mark_failed()
+            raise
+        with _placements_lock:
+            _placements[modules.unwrap(model)] = known
+        self._warn_of(known.strayed)
+        self.mark_served(pause_s=time.monotonic() - started_at)
+
+    def _warn_of(self, strayed: set[str]) -> None:
+        if strayed:
+            text = "something else has written to the model's %r; step %d has replaced that"
+            log.warning(text, min(strayed), self.step)
 
     def verify(self, model: Any, only: str | Iterable[str] | None = None) -> None:
         """Raise `WrongWeightsError`, naming the tensors, unless the model is exactly this version.
@@ -130,6 +176,9 @@ class Update:
         and the next `apply_to` loads it in full.
         """
         local, reader, started_at = self._local, self._reader, time.monotonic()
+        if learned := placement_of(model):
+            self._verify_learned(learned, only)
+            return
         placement, is_ours, applied, known = None, False, None, reader.verified
         if modules.is_module(model):
             if placement := _placement_of(model := modules.unwrap(model)):
@@ -161,6 +210,23 @@ class Update:
             raise
         if patterns in (None, applied):
             reader.serve(local, True, Spent(self._pause_s, time.monotonic() - started_at))
+
+    def _verify_learned(self, learned: "LearnedPlacement", only: Any) -> None:
+        local, started_at = self._local, time.monotonic()
+        if cause := learned.why_unverified:
+            raise CheckpointError(f"the model cannot be verified: {cause}")
+        if checked_patterns(only, local.layout) not in (None, learned.only):
+            raise CheckpointError("a model that has a loader is verified in all that was applied")
+        last, is_known = learned.expected, learned.suits(local, learned.only)
+        wrong = sorted(learned.differing(local, self._threads) if is_known else self.specs)
+        if not wrong:
+            spent = Spent(self._pause_s, time.monotonic() - started_at)
+            self._reader.serve(local, True, spent)
+            return
+        learned.expected = last
+        if last.mark and last.mark.version == local.table.version:
+            self.mark_failed()
+        raise verifying.WrongWeightsError.of(self.step, wrong)
 
     def changes(
         self, since: str | None = None
@@ -201,25 +267,16 @@ class Update:
         """Within this, the node does not delete `folder`."""
         return locked(self.folder) if self.folder else contextlib.nullcontext()
 
-    def learn_placement(self, model: Any, load: "Loader") -> "LearnedPlacement":
-        """Load it by an engine's own loader, and learn where each tensor lands."""
-        from pulsecast.node.tensors.write.engine_map import LearnedPlacement
+    def prepare(self, model: Any) -> bool:
+        """Put its changes on the devices of a model that a loader loads, while that computes.
 
-        return LearnedPlacement(model, load, self._local)
-
-    def prepare(self, placement: Placement) -> None:
-        """Put its changes on the model's devices, on any thread, while the model computes."""
-        if placement.layout.hash == self._local.layout.hash:
-            placement.prepare(self._local)
-
-    def write(self, placement: Placement) -> set[str] | None:
-        """Bring a model to this version. Returns the tensors that something else had written to.
-
-        It does nothing, and returns None, if the tensors' shapes or addresses have changed.
+        Any thread may call it. Returns False if `apply_to` would have to learn the model anew.
         """
-        if placement.layout.hash != self._local.layout.hash or not placement.is_current:
-            return None
-        return placement.write(self._local)
+        known = placement_of(model)
+        if is_ready := known is not None and known.suits(self._local, known.only):
+            assert known
+            known.prepare(self._local)
+        return is_ready
 
     def mark_served(
         self, *, verified: bool = False, pause_s: float | None = None, verification_s: float = 0.0
@@ -249,6 +306,14 @@ def send_ahead(local: LocalVersion) -> None:
                 log.debug("cannot send changes ahead: %s", error)
 
 
+def placement_of(model: Any) -> "LearnedPlacement | None":
+    """What `apply_to` has learned of a model from its loader."""
+    with _placements_lock:
+        known = _placements.get(modules.unwrap(model)) if modules.is_module(model) else None
+    return None if isinstance(known, PlainPlacement) else known
+
+
 def _placement_of(module: Any) -> PlainPlacement | None:
     with _placements_lock:
-        return _placements.get(module)
+        known = _placements.get(module)
+    return known if isinstance(known, PlainPlacement) else None

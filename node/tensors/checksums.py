@@ -8,7 +8,7 @@ and the version hash against forgery.
 import functools
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,8 +19,7 @@ from pulsecast.codec.model.arrays import Tensor, alias_of
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Numbers
 from pulsecast.codec.parallel import for_each, ordered_map
-
-CHUNK_LANES = 1 << 22  # which take 32 MB of a device's memory while they are summed
+from pulsecast.node.tensors import twins
 
 Key = TypeVar("Key")
 
@@ -40,22 +39,38 @@ def of_lanes(lanes: NDArray[Any]) -> int:
     return int(sums.of_lanes(alias_of(flat.view(np.uint8)).view(flat.dtype), keys))
 
 
+def is_addressed(tensor: Tensor) -> bool:
+    """Whether a device's kernels can take it by its address."""
+    array = tensor.array
+    if not tensor.is_torch or tensor.is_opaque or array.is_conj() or array.is_neg():
+        return False
+    is_plain = array.is_contiguous() and not tensor.address % array.itemsize
+    return is_plain and twins.kernels_for(array.device) is not None
+
+
 def of_tensors(tensors: Mapping[Key, Tensor], threads: int = 1) -> dict[Key, int]:
     """It works on the caller's stream, and waits once for each device."""
     on_host, pending = dict[Key, Tensor](), defaultdict[Any, dict[Key, Any]](dict)
-    plain = dict[Key, tuple[int, int, int]]()
+    plain = defaultdict[Any, dict[Key, tuple[int, int, int]]](dict)  # by device, or None
     for key, tensor in tensors.items():
         array, width = tensor.array, DTYPES[tensor.spec.dtype].lane_bytes
         is_in_reach = tensor.is_direct or tensor.is_opaque or not tensor.is_torch
         if tensor.is_direct and not tensor.address % width:
-            plain[key] = tensor.address, array.nbytes // width, width
+            plain[None][key] = tensor.address, array.nbytes // width, width
+        elif is_addressed(tensor):
+            plain[array.device][key] = tensor.address, array.nbytes // width, width
         elif is_in_reach or array.is_conj() or array.is_neg():
             on_host[key] = tensor
         else:
-            pending[array.device][key] = _on_device(array.detach(), width)
+            pending[array.device][key] = twins.checksum(array.detach(), width, kernels()[1])
     found = dict(zip(on_host, ordered_map(_on_host, on_host.values(), threads), strict=True))
-    if plain:
-        found |= zip(plain, of_memory(np.array([*plain.values()]), threads).tolist(), strict=True)
+    for device, own in plain.items():
+        rows = np.array([*own.values()])
+        if device is None:
+            sums = of_memory(rows, threads)
+        else:
+            sums = twins.kernels_for(device).checksums(rows, kernels()[1], device)
+        found |= zip(own, sums.tolist(), strict=True)
     for totals in pending.values():
         found |= zip(totals, sys.modules["torch"].stack([*totals.values()]).tolist(), strict=True)
     return found
@@ -71,7 +86,7 @@ def of_memory(rows: Numbers, threads: int) -> Numbers:
 
     def add_up(own: Numbers) -> None:
         for width in np.unique(rows[own, 2]).tolist():
-            placing.sum_parts(rows, own, keys, np.empty(0, f"i{width}"), found)
+            placing.sum_slots(rows, own, keys, np.empty(0, f"i{width}"), found)
 
     for_each(add_up, np.split(np.arange(len(rows)), cuts), threads)
     return found
@@ -80,30 +95,3 @@ def of_memory(rows: Numbers, threads: int) -> Numbers:
 def _on_host(tensor: Tensor) -> int:
     fresh = tensor if tensor.is_direct else Tensor("", tensor.array)  # since it keeps a copy
     return of_lanes(fresh.data.view(f"i{DTYPES[tensor.spec.dtype].lane_bytes}"))
-
-
-def _on_device(array: Any, width: int) -> Any:
-    torch, device, done = sys.modules["torch"], array.device, 0
-    sums, keys = kernels()
-    keys, row = torch.tensor(keys, dtype=torch.int64, device=device), sums.ROW
-    total = torch.zeros((), dtype=torch.int64, device=device)
-    for chunk in _chunks(array):
-        lanes = chunk.contiguous().view(-1).view(getattr(torch, f"int{8 * width}"))
-        first, skipped = divmod(done, row)
-        rows = -(-(skipped + len(lanes)) // row)
-        wide = torch.zeros(rows * row, dtype=torch.int64, device=device)
-        wide[skipped : skipped + len(lanes)] = lanes
-        multipliers = sums.multiplier(torch.arange(first, first + rows, device=device))
-        total += (wide.view(rows, row).mul_(keys).sum(1) * multipliers).sum()
-        done += len(lanes)
-    return total
-
-
-def _chunks(array: Any) -> Iterator[Any]:
-    if array.numel() <= CHUNK_LANES:
-        yield from [array] * bool(array.numel())
-    elif len(array) == 1:
-        yield from _chunks(array[0])
-    else:
-        for part in array.split(max(CHUNK_LANES // array[0].numel(), 1)):
-            yield from _chunks(part)

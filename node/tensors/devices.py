@@ -68,6 +68,11 @@ def on_this_stream(work: Callable[[], Result]) -> Callable[[], Result]:
     return run
 
 
+def upload(tensor: Any, device: Any, is_awaited: bool = False) -> Any:
+    """On the current stream. One that is there already is left as it is."""
+    return tensor.to(device, non_blocking=not is_awaited)
+
+
 def buffer_for(device: Any) -> Any:
     """This thread's host buffer of one block, pinned if copies from the device gain by that."""
     torch, buffers = sys.modules["torch"], vars(_per_thread).setdefault("buffers", {})

@@ -1,6 +1,7 @@
 """verl's own manager, rollout worker and Ray groups, with stand-ins for what needs a GPU."""
 
 import os
+import tempfile
 import types
 
 import pytest
@@ -23,8 +24,8 @@ from verl.utils.distributed import initialize_global_process_group_ray
 from verl.workers.config import CheckpointEngineConfig, RolloutConfig
 
 from pulsecast.codec import version_hash
-from pulsecast.node import NodeError
-from tests.fleet import LOOPBACK
+from pulsecast.node import NodeError, read_status
+from tests.fleet import LOOPBACK, until
 from tests.integrations.tiny import model_of, tokenizer_of
 
 
@@ -33,6 +34,10 @@ def model_at(step):
     for weight in model.parameters():
         weight.data.view(-1)[::101] *= 1 + step / 50
     return model
+
+
+def hash_at(step):
+    return version_hash({n: t.bfloat16() for n, t in model_at(step).state_dict().items()})
 
 
 class Actor(Worker):
@@ -89,7 +94,10 @@ def replica_of(group):
 
 
 @pytest.fixture
-def cluster(monkeypatch):
+def cluster(monkeypatch, tmp_path):
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("RAY_TMPDIR", tempfile.gettempdir())  # its sockets need short paths
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     ray.init(num_cpus=8, include_dashboard=False, _node_ip_address="127.0.0.1")
@@ -105,20 +113,33 @@ def test_the_manager_syncs_each_replica_and_one_that_is_added(tmp_path, cluster)
     options |= {"dtype": "bfloat16", "listen": LOOPBACK, "subscriber": {"listen": LOOPBACK}}
     config = CheckpointEngineConfig(backend="pulsecast", engine_kwargs={"pulsecast": options})
     rollout = RolloutConfig(name="vllm", checkpoint_engine=config)
-    actor, servers = group_of(2, Actor, config), []
+    actor, servers, replicas = group_of(2, Actor, config), [], []
+
+    def nodes():
+        found = map(read_status, (tmp_path / "tmp").glob("pulsecast-*/"))
+        return [status for status in found if status and status.running]
+
     manager = CheckpointEngineManager(config, actor, [])
     for weights, step in [(0, 0), (1, 1), (1, 1), (2, 1), (3, None)]:
         if weights in (0, 2):
             servers.append(group_of(1, CheckpointEngineWorker, rollout, None, Server()))
-            manager.add_replicas([replica_of(servers[-1])])
+            replicas.append(replica_of(servers[-1]))
+            manager.add_replicas(replicas[-1:])
         actor.train_to(weights)
         metrics = manager.update_weights(global_steps=step)
-        expected = version_hash(
-            {n: t.bfloat16() for n, t in model_at(weights).state_dict().items()}
-        )
+        expected = hash_at(weights)
         assert [server.get_replica_rank() for server in servers] == [[expected]] * len(servers)
         assert weights == 0 or 0 < metrics["pulsecast/patch_bytes"] < 30_000
-    assert (tmp_path / "state/current/tokenizer.json").exists()
+    until(lambda: [len(node.engines) for node in nodes()] == [2])
+    assert len(read_status(tmp_path / "state").fleet) == 1
+
+    manager.remove_replicas([replicas[0]])  # in which the node ran
+    ray.kill(servers.pop(0).workers[0])
+    until(lambda: not nodes())
+    actor.train_to(1)
+    manager.update_weights(global_steps=4)
+    assert servers[0].get_replica_rank() == [hash_at(1)]
+    assert len(nodes()) == 1
 
 
 def test_settings_that_are_missing_are_named():

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from pulsecast.integrations.engines.worker.in_place import _prove
-from pulsecast.integrations.engines.worker.trial import Trial, UnfitError
+from pulsecast.integrations.engines.worker.in_place import prove
+from pulsecast.integrations.engines.worker.trial import Trial, UnfitError, together
 
 
 class Layer(torch.nn.Module):
@@ -49,7 +49,11 @@ def engine_of(matrix="weight", stale=None, share=lambda value: [value]):
     weights = {name: weight.clone() for name, weight in model.named_parameters()}
     ways = {"load": lambda pairs: model.load_state_dict(dict(pairs)), "share": share}
     ways |= {"run": lambda: model(torch.ones(4, 64)), "start_up_loader": lambda: None}
-    return types.SimpleNamespace(model=model, flaw=None, **ways), weights.items
+
+    def variants(alter=lambda _, tensor: tensor):
+        return ((name, alter(name, tensor)) for name, tensor in weights.items())
+
+    return types.SimpleNamespace(model=model, flaw=None, **ways), variants
 
 
 @pytest.mark.parametrize(
@@ -88,7 +92,7 @@ def test_an_engine_that_could_not_reload_its_start_is_not_trusted_later():
 def test_a_rank_that_fails_leaves_no_other_waiting():
     barrier, values = threading.Barrier(2, timeout=20), [None, None]
 
-    def prove(rank):
+    def attempt(rank):
         def share(value):
             values[rank] = value
             barrier.wait()
@@ -96,15 +100,16 @@ def test_a_rank_that_fails_leaves_no_other_waiting():
             barrier.wait()
             return found
 
-        def write():
+        def write(_):
             if rank:
                 raise OSError("the node has stopped")
-            return set()
 
         engine, tensors = engine_of(share=share)
-        known = types.SimpleNamespace(leave_to_the_loader=lambda *_: None, forget=lambda: None)
-        with pytest.raises((OSError, RuntimeError), match="the node has stopped"):
-            _prove(known, Trial(engine), engine, tensors, write)
+        known = types.SimpleNamespace(
+            leave_to_the_loader=lambda *_: None, stand_ins=tensors, rehearse=write
+        )
+        with pytest.raises((OSError, RuntimeError), match="the node has stopped"), together(engine):
+            prove(engine, Trial(engine), known)
 
     with ThreadPoolExecutor(2) as pool:
-        assert len(list(pool.map(prove, range(2)))) == 2
+        assert len(list(pool.map(attempt, range(2)))) == 2

@@ -6,7 +6,7 @@ import torch
 
 from pulsecast.codec import CheckpointError, apply, diff
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, StragglersError
-from pulsecast.node.tensors.write.parts import Part
+from pulsecast.node.tensors.write.parts import Slot
 from tests.fleet import LOOPBACK, sent, until
 from tests.integrations.tiny import model_of, nudge, same
 from tests.models import Trainee, bits, save
@@ -24,7 +24,7 @@ def test_skipped_updates_fresh_models_and_outside_writes_all_come_out_right(
         nudge(trainer)
         update = sent(pair, trainer)
     with monkeypatch.context() as patch:
-        patch.setattr(Part, "fill", None)  # so it can only be sparse
+        patch.setattr(Slot, "fill", None)  # so it can only be sparse
         update.apply_to(worker)
     assert same(worker, trainer)
 

@@ -1,31 +1,27 @@
 """Runs inside each of an engine's workers: taking its model from one version to the next."""
 
 import logging
-import re
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-import torch
-
 from pulsecast.integrations.engines import vetting
 from pulsecast.integrations.engines.servers import LOADING, label
 from pulsecast.integrations.engines.worker.trial import (
     LiveModel,
-    Tensors,
     Trial,
     UnfitError,
     together,
 )
-from pulsecast.node import NodeError, Update, attach
-from pulsecast.node.tensors.write.engine_map import LearnedPlacement
+from pulsecast.node import NodeError, Update, attach, placement_of
+from pulsecast.node.tensors.write.engine_map import LearnedPlacement, UnfilledError
 
 WAIT_S = 600.0  # for a version to reach this host, when an engine spans several
 NARROWINGS = 2  # of a map whose outputs are wrong, before it is given up
-# Engines also have parameters that no checkpoint fills, such as a cache's scales.
-_LEARNED = re.compile(r"(weight|bias)$")
+NOT_SHOWN = "a dummy pass does not show whether the engine follows it"
+NOT_FOLLOWED = "the engine's outputs do not follow changes in place"
 
 log = logging.getLogger("pulsecast")
 
@@ -38,7 +34,7 @@ class InPlace:
 
     def __init__(self, engine: LiveModel, state_dir: str, name: str | None = None) -> None:
         self.state_dir, self._engine = state_dir, engine
-        self._config = engine.config
+        self._config, self._model = engine.config, engine.model
         self._host = attach(state_dir, name=name)
         if not self._host.is_connected:
             self._host.close()
@@ -46,7 +42,6 @@ class InPlace:
         # More than one, so that a wait for a version that is no longer wanted holds nothing up.
         self._helper = ThreadPoolExecutor(4, "pulsecast-prepare")
         self._label: str | None = None
-        self._map: LearnedPlacement | None = None
         self._is_torn = False
         self._passed: object = None
         self._next: tuple[dict[str, Any], Future[Update]] | None = None
@@ -61,38 +56,39 @@ class InPlace:
             raise error
         return future.done()
 
-    def apply(self, found: str | None = None, **wanted: Any) -> bool:
-        """On every rank, while the engine is paused. Returns whether all has been verified.
+    def apply(self, found: str | None = None, **wanted: Any) -> str | None:
+        """On every rank, while the engine is paused. Returns why it is not verified, or None.
 
         `found` is the engine's label, which shows whether someone else has loaded it meanwhile.
         If it raises, the engine must answer no request until a call has succeeded.
         """
-        engine, started_at, self._verification_s = self._engine, time.monotonic(), 0.0
+        engine, started_at = self._engine, time.monotonic()
         with together(engine):
             self.prepare(**wanted)
             assert self._next
             future, self._next = self._next[1], None
             update = future.result()
-        was_torn, self._is_torn = found == LOADING or self._is_torn, True
-        is_as_left = found in (None, self._label) and not (was_torn or engine.is_touched)
+            was_torn, self._is_torn = found == LOADING or self._is_torn, True
+            is_as_left = found in (None, self._label) and not (was_torn or engine.is_touched)
+            is_ready = is_as_left and update.prepare(engine.model)
         try:
-            with torch.no_grad():
-                with together(engine):
-                    is_written = is_as_left and self._write(update)
-                if not all(engine.share(is_written)):
-                    self._load_in_full(update, was_torn)
+            if not (all(engine.share(is_ready)) and self._advance(update)):
+                self._learn(update, was_torn)
         except BaseException:
             update.mark_failed()
             raise
-        engine.is_touched = False
-        assert self._map
-        self._is_torn = False
-        self._label, is_verified = label(update), not (self._map.unplaced or self._map.unfilled)
-        pause_s = max(time.monotonic() - started_at - self._verification_s, 0.0)
-        update.mark_served(
-            verified=is_verified, pause_s=pause_s, verification_s=self._verification_s
-        )
-        return is_verified
+        known = placement_of(engine.model)
+        assert known
+        engine.is_touched = self._is_torn = False
+        self._label, cause = label(update), known.why_unverified
+        pause_s = max(time.monotonic() - started_at - known.checking_s, 0.0)
+        update.mark_served(verified=not cause, pause_s=pause_s, verification_s=known.checking_s)
+        return cause
+
+    def routes(self) -> dict[str, str]:
+        """How each tensor gets into this rank's model."""
+        known = placement_of(self._engine.model)
+        return known.routes if known else {}
 
     def close(self) -> None:
         self._host.close()
@@ -105,82 +101,61 @@ class InPlace:
         if reason := vetting.objection(update, self._like(update), self._config):
             raise NodeError(f"step {update.step} cannot be loaded: {reason}")
         self._passed = update.specs
-        if known := self._map:
-            try:
-                update.prepare(known)
-            except torch.cuda.OutOfMemoryError:  # whole tensors need no room on the device
-                known.forget()
+        update.prepare(self._model)
         return update
 
     def _like(self, update: Update) -> Update | None:
         """The version itself, if one with the same tensors has passed."""
         return update if update.specs is self._passed else None
 
-    def _write(self, update: Update) -> bool:
-        """Returns False if a full load is needed after all."""
-        if (known := self._map) is None or (strayed := update.write(known)) is None:
-            return False
-        self._verification_s = known.checking_s
-        if strayed:
-            text = "something else has written to the model (see %s); loading step %d in full"
-            log.warning(text, ", ".join(sorted(strayed)[:3]), update.step)
-        return not strayed
+    def _advance(self, update: Update) -> bool:
+        """Returns False if something else has written to a rank, and perhaps to more than shows."""
+        engine, known = self._engine, placement_of(self._engine.model)
+        assert known
+        with together(engine):
+            update.apply_to(engine.model, loader=engine.load, trial=_never)
+        return not any(engine.share(bool(known.strayed)))
 
-    def _load_in_full(self, update: Update, was_torn: bool) -> None:
-        """Learn the map, and prove it."""
-        engine, self._map = self._engine, None
-        tensors, trial = partial(update.tensors, update.specs, as_torch=True), Trial(engine)
+    def _learn(self, update: Update, was_torn: bool) -> None:
+        engine, trial = self._engine, Trial(self._engine)
+        if known := placement_of(engine.model):
+            known.forget()
         with together(engine):
             # vLLM keeps the layers that a failed load had begun, and may finish them with its data.
             if was_torn:
-                engine.load(tensors())
-            known = update.learn_placement(engine.model, engine.load)
-            if lacking := next(filter(_LEARNED.search, known.unfilled), None):
-                raise UnfitError(f"step {update.step} does not fill the engine's {lacking!r}")
-        _prove(known, trial, engine, tensors, partial(update.write, known))
-        self._map = known
-        if known.unplaced:
-            log.warning(
-                "%d of %d tensors, such as %r, cannot be changed in place; those are reloaded "
-                "whole at each version, and cannot be verified",
-                *(len(known.unplaced), len(update.specs), min(known.unplaced)),
-            )
+                engine.load(update.tensors(update.specs, as_torch=True))
+            try:
+                update.apply_to(
+                    engine.model, loader=engine.load, trial=partial(prove, engine, trial)
+                )
+            except UnfilledError as error:
+                raise UnfitError(f"step {update.step} cannot be loaded: {error}") from None
+        if (known := placement_of(engine.model)) and known.unplaced:
+            log.warning("some layers cannot be changed in place: %s", known.why_unverified)
 
 
-def _prove(
-    known: LearnedPlacement,
-    trial: Trial,
-    engine: LiveModel,
-    tensors: Callable[[], Tensors],
-    write: Callable[[], object],
-) -> None:
-    """Narrow the map until writing by it gives the outputs that the loader gave.
+def _never(_: LearnedPlacement) -> None:
+    raise NodeError("the model has moved during the update")
 
-    The engine holds the version before and afterwards.
-    """
 
-    def write_all() -> None:
+def prove(engine: LiveModel, trial: Trial, known: LearnedPlacement) -> None:
+    """Narrow the map until writing by it gives the outputs that the loader gave."""
+
+    def step(work: Callable[[], object]) -> None:
         with together(engine):
-            known.forget()
-            if write() is None:  # the loader has moved the parameters
-                known.leave_to_the_loader()
-                engine.load(tensors())
+            work()
 
-    known.leave_to_the_loader(trial.test_loader(tensors))
+    step(lambda: None)  # each rank has learned by itself, and may have failed
+    step(lambda: engine.load(known.stand_ins()))
+    known.leave_to_the_loader(NOT_SHOWN, trial.test_loader(known.stand_ins))
     for attempt in range(NARROWINGS):
         if attempt:
-            trial.alter(tensors)
-        try:
-            write_all()
-        except Exception as error:  # of any kind, or the ranks would go different ways
-            log.warning("the loader wants every tensor (%r); it gets them from now on", error)
-            with together(engine):  # to finish whatever that has begun
-                engine.load(tensors())
-            break
+            trial.alter(known.stand_ins)
+        step(lambda: known.rehearse(engine.load))
         if not (wrong := trial.wrong_layers()):
             return
         log.warning("%r does not follow changes that are made in place", min(wrong))
-        known.leave_to_the_loader(wrong)
-    known.leave_to_the_loader()
-    write_all()
+        known.leave_to_the_loader(NOT_FOLLOWED, wrong)
+    known.leave_to_the_loader(NOT_FOLLOWED)
+    step(lambda: known.rehearse(engine.load))
     trial.require_version()

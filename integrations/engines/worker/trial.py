@@ -14,6 +14,8 @@ import torch
 from pulsecast.integrations.engines.worker.outputs import WIDE_FLOATS, Outputs
 
 Tensors: TypeAlias = Iterable[tuple[str, Any]]
+# A whole model's, each passed with its name through a function that may alter it.
+Variants: TypeAlias = Callable[[Callable[[str, Any], Any]], Tensors]
 
 # A live bias or scale would hide a stale matrix, and the other way round, so they take turns.
 _SECOND_TURN = re.compile(r"(bias|scale|zero)[^.]*$")  # of a version's tensors
@@ -38,8 +40,8 @@ class LiveModel(Protocol):
     def config(self) -> dict[str, Any]:
         """The one that it was started with."""
 
-    def load(self, tensors: Tensors, is_partial: bool = False) -> None:
-        """Do all that a load does, repacking too. A partial one has some whole layers."""
+    def load(self, tensors: Tensors) -> None:
+        """Do all that a load does, repacking too, for all layers or for some whole ones."""
 
     def start_up_loader(self) -> Callable[[], None] | None:
         """While it is as it started: a way to load the same weights again, if they are there."""
@@ -57,17 +59,21 @@ def together(engine: LiveModel) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        engine.share(str(error) or repr(error))
+        if not vars(error).get("is_shared"):  # by a block inside this one
+            engine.share(str(error) or repr(error))
+        vars(error)["is_shared"] = True
         raise
     if failure := next(filter(None, engine.share(None)), None):
-        raise RuntimeError(f"on another rank: {failure}")
+        other = RuntimeError(f"on another rank: {failure}")
+        vars(other)["is_shared"] = True
+        raise other
 
 
 class Trial:
     """One test of one engine. Every rank makes the same calls, and gets the same answers.
 
-    Make it before the first load. Load the version, and call `test_loader`. The engine then holds
-    altered weights; bring it back to the version by any route, and ask for `wrong_layers`.
+    Make it before the first load. Load some weights, and call `test_loader`. The engine then holds
+    altered ones; bring it back to the first by any route, and ask for `wrong_layers`.
     """
 
     def __init__(self, engine: LiveModel) -> None:
@@ -88,23 +94,22 @@ class Trial:
         if engine.flaw:
             raise UnfitError(engine.flaw)
 
-    def test_loader(self, tensors: Callable[[], Tensors]) -> set[str]:
+    def test_loader(self, variants: Variants) -> set[str]:
         """Returns the modules that could not be seen to follow. Raises if any is seen not to."""
         model, right = self._engine.model, self._outputs()
         self._right = right
         held_back: list[str] = []
 
-        def first_turn() -> Tensors:
-            for name, tensor in tensors():
-                if is_held := _SECOND_TURN.search(name):
-                    held_back.append(name)
-                yield name, tensor if is_held else _altered(tensor)
+        def first_turn(name: str, tensor: Any) -> Any:
+            if is_held := _SECOND_TURN.search(name):
+                held_back.append(name)
+            return tensor if is_held else _altered(tensor)
 
         with together(self._engine):
-            self._engine.load(first_turn())
+            self._engine.load(variants(first_turn))
         turns = [self._differing(right, after := self._outputs()), set()]
         if any(self._engine.share(bool(held_back))):
-            self.alter(tensors)
+            self.alter(variants)
             turns[1] = self._differing(after)
         deaf = {
             name for name, layer in model.named_modules() if _is_deaf(right, name, layer, turns)
@@ -117,12 +122,12 @@ class Trial:
         following = turns[0] | turns[1]
         return {name for name, _ in model.named_modules() if right.user_of(name) not in following}
 
-    def alter(self, tensors: Callable[[], Tensors]) -> None:
+    def alter(self, variants: Variants) -> None:
         with together(self._engine):
-            self._engine.load((name, _altered(tensor)) for name, tensor in tensors())
+            self._engine.load(variants(lambda _, tensor: _altered(tensor)))
 
     def wrong_layers(self) -> set[str]:
-        """The modules whose weights may be why the engine does not compute as the version does."""
+        """The modules whose weights may be why the engine does not compute as it first did."""
         if (right := self._right) is None or not (wrong := self._differing(right)):
             return set()
         inside = tuple(f"{name}." * bool(name) for name in wrong)
@@ -162,7 +167,7 @@ def _altered(tensor: Any) -> Any:
         return tensor / 2 + (1 / 32 if tensor.ndim > 1 else 0.7)
     if tensor.ndim < 2 or not tensor.numel():  # such as a shape, or a permutation
         return tensor
-    return tensor.contiguous().view(torch.uint8).roll(1, -2).view(tensor.dtype)
+    return tensor.contiguous().view(torch.uint8).flip(-2).view(tensor.dtype)
 
 
 def _some(modules: set[str]) -> str:

@@ -8,7 +8,6 @@ import functools
 import inspect
 import json
 import logging
-import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,11 +15,15 @@ from typing import Any
 
 import torch
 
-from pulsecast.integrations.engines.worker.trial import Tensors, Trial, UnfitError, together
+from pulsecast.integrations.engines.worker.trial import (
+    Tensors,
+    Trial,
+    UnfitError,
+    Variants,
+    together,
+)
 
 TRIAL_TOKENS = 16
-# From 0.35, where a kernel has replaced a parameter, as those for CPUs do.
-_REFUSED_DIRECTLY = re.compile(r"direct reload: post-load processing replaced")
 _IMPORTED_AT = time.time()  # in a worker that has the plug-in, before it reads its weights
 
 workers: list[Any] = []  # of this process; a weight transfer engine is not told its own
@@ -68,21 +71,20 @@ class VllmModel:
             is_tied = getattr(self._worker.model_config.hf_config, "tie_word_embeddings", False)
         return fields | {"tie_word_embeddings": is_tied}
 
-    def load(self, tensors: Tensors, is_partial: bool = False) -> None:
-        with _layer_by_layer(self.model) if is_partial else contextlib.nullcontext():
-            self._load(weights_iterator=iter(tensors))
+    def load(self, tensors: Tensors) -> None:
+        self._load(weights_iterator=iter(tensors))
 
     def load_folder(self, path: str) -> None:
         self._load(weights_path=path)
 
-    def load_whole(self, tensors: Callable[[], Tensors], load: Callable[[], None]) -> None:
+    def load_whole(self, variants: Variants, load: Callable[[], None]) -> None:
         """`load` gives the engine these tensors. The first time, its loader is put to the test."""
         trial = None if all(self.share(self._is_loader_tested)) else Trial(self)
         self._is_loader_tested = False
         with together(self):
             load()
         if trial:
-            trial.test_loader(tensors)
+            trial.test_loader(variants)
             with together(self):
                 load()
             trial.require_version()
@@ -136,14 +138,8 @@ class VllmModel:
     def _load(self, **source: Any) -> None:
         self.config  # noqa: B018, since a load by path makes vLLM forget its start-up folder
         self._is_as_started = False
-        with _repacking_experts(self.model):
-            try:
-                self._reload(**source)
-            except RuntimeError as error:  # before anything is read or written
-                if not _REFUSED_DIRECTLY.match(str(error)):
-                    raise
-                del self.model._ckpt_param_names  # from now on it reloads by layers
-                self._reload(**source)
+        with _layer_by_layer(self.model), _repacking_experts(self.model):
+            self._reload(**source)
         # A CPU kernel packs its own copy of a tied head, which a reload by layers passes over.
         for head in self._tied_heads():
             if type(head.quant_method).__name__ == "UnquantizedEmbeddingMethod":

@@ -12,11 +12,12 @@ import numpy as np
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.files.listing import Listing
+from pulsecast.codec.model.arrays import address_of
 from pulsecast.codec.model.layout import Layout
 from pulsecast.node.tensors import modules, ties
 from pulsecast.node.tensors.adapters import active_names as adapters_of
 from pulsecast.node.tensors.write.matching import Match, Only
-from pulsecast.node.tensors.write.parts import whole_parts
+from pulsecast.node.tensors.write.parts import whole_slots
 from pulsecast.node.tensors.write.placement import Placement, Source
 
 
@@ -34,7 +35,7 @@ class PlainPlacement(Placement):
         is_module = modules.is_module(target)
         self.arrays = [tensor.array for tensor in match.tensors.values()]  # kept alive for it
         locate = _locator_of(target) if is_module else int
-        super().__init__(listing.layout, whole_parts(listing.layout, match.tensors), locate)
+        super().__init__(listing.layout, whole_slots(listing.layout, match.tensors), locate)
 
     def suits(self, layout: Layout, only: Only, adapters: object) -> bool:
         is_same = (layout.hash, only, adapters) == (self.layout.hash, self.only, self._adapters)
@@ -85,7 +86,8 @@ def locations_in(mapping: Mapping[str, Any]) -> object:
     arrays = [*mapping.values()]
     kinds, torch = {*map(type, arrays)}, sys.modules.get("torch")
     if kinds == {np.ndarray}:
-        return [*mapping], [*map(attrgetter("__array_interface__", "dtype"), arrays)]
+        facts: Any = address_of, *map(attrgetter, ("dtype", "shape", "strides", "flags.writeable"))
+        return [*mapping], [[*map(fact, arrays)] for fact in facts]
     if torch and kinds <= {torch.Tensor, torch.nn.Parameter}:
         return [*mapping], _of_torch(arrays)
     return object()

@@ -39,10 +39,10 @@ def checked_patterns(only: str | Iterable[str] | None, layout: Layout) -> Only:
     cachetools.LRUCache(4096), lambda pattern, layout: (pattern, layout.hash), threading.Lock()
 )
 def _matches_some(pattern: str, layout: Layout) -> bool:
-    return any(_fits(name, (pattern,)) for name in layout.tensors)
+    return any(is_wanted(name, (pattern,)) for name in layout.tensors)
 
 
-def _fits(name: str, only: Only) -> bool:
+def is_wanted(name: str, only: Only) -> bool:
     return only is None or any(name == each or fnmatchcase(name, each) for each in only)
 
 
@@ -73,10 +73,12 @@ class Match:
             views = {
                 name: view
                 for name, view in views.items()
-                if _fits(name, only) or (takes_more and not getattr(view, "is_meta", False))
+                if is_wanted(name, only) or (takes_more and not getattr(view, "is_meta", False))
             }
             declared = modules.tied_names(self._model)
-            unused = [name for name in unused if _fits(name, only) or declared.get(name) in views]
+            unused = [
+                name for name in unused if is_wanted(name, only) or declared.get(name) in views
+            ]
         ignored = _patterns(self._model, "_keys_to_ignore_on_load_unexpected", modules.OBSOLETE)
         owners: dict[object, str] = {}
         for name, spec in layout.tensors.items():
@@ -88,7 +90,7 @@ class Match:
                 else:
                     self.ties.append((owner, name))
             elif (
-                _fits(name, only)
+                is_wanted(name, only)
                 and name not in optional
                 and not (self._model and re.search(ignored, name))
             ):

@@ -1,14 +1,16 @@
 """The placement map: where each of a version's tensors lies in a live model.
 
-The map is a list of *parts*. Each is a region of one tensor, with the live memory that must hold
-the same. The map also keeps each part's checksum, which it works out from the version and its
+The map is a list of *slots*. Each is a stretch of live memory, with the *parts* of tensors that it
+must hold. The map also keeps each slot's checksum, which it works out from the version and its
 changes, and never from the model. Comparing those with the model is the one check for drift.
 """
 
 import dataclasses
+import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,7 +23,7 @@ from pulsecast.codec.parallel import for_each
 from pulsecast.codec.patch.change_log import Mark
 from pulsecast.node.tensors import checksums
 from pulsecast.node.tensors.write import scattering
-from pulsecast.node.tensors.write.parts import Part, Parts
+from pulsecast.node.tensors.write.parts import Slot, Slots, blocks_of
 
 if TYPE_CHECKING:
     from pulsecast.codec.patch.changes import Changes
@@ -54,7 +56,7 @@ class Source(Protocol):
 
 
 class Expected(NamedTuple):
-    """The checksums of the parts with these keys, if the model is the version with this mark."""
+    """The checksums of the slots with these keys, if the model is the version with this mark."""
 
     mark: Mark | None = None
     keys: Sequence[object] = ()
@@ -67,22 +69,22 @@ class _Plan:
 
     base: Expected
     mark: Mark
-    sums: Numbers  # which follow the parts as they are written
-    changed: Mask  # of the blocks
-    dense: Mask  # of the parts: those with too many changes to scatter
+    sums: Numbers  # which follow the slots as they are written
+    dense: Mask  # of the slots: those with too many changes to scatter
     steps: "list[Changes]"
-    scatters: list[scattering.Scatter] = dataclasses.field(default_factory=list)
+    scatters: list[Callable[[], None]] = dataclasses.field(default_factory=list)
 
 
 class Placement:
     """One thread at a time may use it, but `prepare` may run on any while the model computes."""
 
-    def __init__(self, layout: Layout, parts: Iterable[Part], locate: Callable[[], object]) -> None:
+    def __init__(self, layout: Layout, slots: Iterable[Slot], locate: Callable[[], object]) -> None:
         """`locate` gives something that changes if the model's tensors move."""
         self.layout, self.expected = layout, Expected()
         self.checking_s = 0.0  # that the last `write` took to scatter and to check
         self._locate, self._location = locate, locate()
-        self._parts, self._ready = Parts(layout, parts), list[_Plan]()
+        self._slots, self._ready = Slots(layout, slots), list[_Plan]()
+        self._preparing = threading.Lock()  # so that a device holds the changes of one plan
 
     @property
     def is_current(self) -> bool:
@@ -91,7 +93,7 @@ class Placement:
 
     @property
     def has_devices(self) -> bool:
-        return not self._parts.is_on_host.all()
+        return bool(self._slots.reaches)
 
     def forget(self) -> None:
         """The model may hold anything, so the next `write` writes all of it."""
@@ -99,97 +101,86 @@ class Placement:
 
     def prepare(self, version: Source) -> _Plan:
         """Do the part of `write` that does not touch the model. Changes go to their devices."""
-        for plan in self._ready:
-            if plan.base is self.expected and plan.mark is version.mark:
-                return plan
-        plan, pieces = self._plan(version), defaultdict[int, list[Any]](list)
-        for part, *piece in self._routed(plan, ~self._parts.is_on_host):
-            pieces[part].append(piece)
-        for part, own in pieces.items():
-            target = self._parts.all[part].target
-            assert target
-            plan.scatters.append(scattering.Scatter(target, *_last_of_each(own)))
-        self._ready = [plan]
-        return plan
+        with self._preparing:
+            ready = [p for p in self._ready if p.base is self.expected and p.mark is version.mark]
+            self._ready, slots = ready, self._slots
+            if not ready:
+                plan = self._plan(version, slots)
+                for reach in slots.reaches:
+                    plan.scatters.append(reach.stage(partial(_route, slots, plan, reach.slots)))
+                ready.append(plan)
+            return ready[0]
 
     def write(self, version: Source, threads: int = 1) -> set[str]:
         """Go from the version that the model holds to this one, and check all of it on the way.
 
         Returns the tensors in which something else had written, and which have been put right.
         """
-        plan, self._ready, parts = self.prepare(version), [], self._parts
+        plan, self._ready, slots = self.prepare(version), [], self._slots
         self.forget()
-        self._load_the_rest(version, plan.changed)
-        self._read(version, plan.dense, plan.sums, threads, Part.fill)
+        self._read(version, plan.dense, plan.sums, threads, Slot.fill)
         started_at = time.monotonic()
         strayed, is_swept = self._sweep(plan, threads)
-        for scatter in plan.scatters:
-            scatter.write()
-        strayed |= self._differing(~is_swept & ~(plan.dense & parts.is_on_host), plan.sums, threads)
+        while plan.scatters:
+            plan.scatters.pop()()
+        strayed |= self._differing(~is_swept & ~(plan.dense & slots.is_on_host), plan.sums, threads)
         self.checking_s = time.monotonic() - started_at
-        self._read(version, strayed, plan.sums, threads, Part.fill)
-        self.expected = Expected(plan.mark, parts.keys, plan.sums)
-        return {parts.all[part].name for part in strayed.nonzero()[0]}
+        self._read(version, strayed, plan.sums, threads, Slot.fill)
+        self.expected = Expected(plan.mark, slots.keys, plan.sums)
+        return self._names_in(strayed)
 
     def differing(self, version: Source, threads: int = 1) -> set[str]:
         """The tensors that are not this version's. It writes nothing, and then expects them."""
-        plan, every = self._plan(version), np.ones(len(self._parts), bool)
+        plan, every = self._plan(version, self._slots), np.ones(len(self._slots), bool)
         self._read(version, plan.dense, plan.sums, threads, lambda *_: None)
-        deque(self._routed(plan, every), maxlen=0)
-        self.expected = Expected(plan.mark, self._parts.keys, plan.sums)
-        wrong = self._differing(every, plan.sums, threads).nonzero()[0]
-        return {self._parts.all[part].name for part in wrong}
+        room = np.empty(scattering.CHUNK_FLIPS // 64 + 8, np.int64)
+        deque(_route(self._slots, plan, every.nonzero()[0], lambda: room), maxlen=0)
+        self.expected = Expected(plan.mark, self._slots.keys, plan.sums)
+        return self._names_in(self._differing(every, plan.sums, threads))
 
-    def _load_the_rest(self, version: Source, blocks: Mask) -> None:
-        """For the tensors in these blocks that have no place."""
+    def _names_in(self, chosen: Mask) -> set[str]:
+        return {part.name for slot in chosen.nonzero()[0] for part in self._slots.all[slot].parts}
 
-    def _plan(self, version: Source) -> _Plan:
-        base, parts = self.expected, self._parts
+    def _plan(self, version: Source, slots: Slots) -> _Plan:
+        base = self.expected
         delta = version.mark.since(base.mark)
         counts, sums = delta.counts(), base.sums.copy()
-        dense = parts.within(delta.whole | (counts > SCATTER_UP_TO * self.layout.kinds[:, 0]))
-        dense |= parts.is_wide & parts.within(counts > 0)
-        if base.keys is not parts.keys:
+        dense = slots.within(delta.whole | (counts > SCATTER_UP_TO * self.layout.kinds[:, 0]))
+        if base.keys is not slots.keys:
             known = dict(zip(base.keys, base.sums.tolist(), strict=True))
-            sums = np.array([known.get(key, 0) for key in parts.keys], np.int64)
-            dense |= np.array([key not in known for key in parts.keys], bool)
-        return _Plan(base, version.mark, sums, delta.whole | (counts > 0), dense, delta.steps)
-
-    def _routed(self, plan: _Plan, wanted: Mask) -> Iterator[tuple[int, Numbers, NDArray[Any]]]:
-        """The changes of these parts, in order. Their sums follow."""
-        from pulsecast.codec.kernels import placing
-
-        wanted, keys = wanted & ~plan.dense, checksums.kernels()[1]
-        for changes in plan.steps if wanted.any() else ():
-            yield from placing.route(self._parts.tables, *_given(changes), wanted, plan.sums, keys)
+            sums = np.array([known.get(key, 0) for key in slots.keys], np.int64)
+            dense |= np.array([key not in known for key in slots.keys], bool)
+        return _Plan(base, version.mark, sums, dense, delta.steps)
 
     def _sweep(self, plan: _Plan, threads: int) -> tuple[Mask, Mask]:
-        """Scatter into the parts on the host. Returns those that strayed, and all checked."""
+        """Scatter into the slots on the host. Returns those that strayed, and all checked."""
         from pulsecast.codec.kernels import placing
 
-        parts, keys = self._parts, checksums.kernels()[1]
-        states = np.where(parts.is_on_host & ~plan.dense, placing.UNCHECKED, placing.LEFT_OUT)
-        firsts = np.array([changes.blocks.min() for changes in plan.steps])
-        lasts = np.array([changes.blocks.max() for changes in plan.steps])
+        slots, keys = self._slots, checksums.kernels()[1]
+        states = np.where(slots.is_on_host & ~plan.dense, placing.UNCHECKED, placing.LEFT_OUT)
+        steps = plan.steps if (states == placing.UNCHECKED).any() else []
+        firsts = np.array([changes.blocks.min() for changes in steps])
+        lasts = np.array([changes.blocks.max() for changes in steps])
 
         def sweep(share: tuple[int, int]) -> None:
-            blocks = parts.block_ranges[slice(*share)]
-            for at in ((lasts >= blocks.min()) & (firsts < blocks.max())).nonzero()[0]:
-                placing.sweep(parts.tables, *_given(plan.steps[at]), share, states, plan.sums, keys)
+            blocks = slots.blocks_in(share)
+            for at in ((lasts >= blocks[0]) & (firsts <= blocks[-1])).nonzero()[0]:
+                placing.sweep(slots.tables, *_given(steps[at]), share, states, plan.sums, keys)
 
-        for_each(sweep, parts.shares(4 * threads - 3), threads)
+        for_each(sweep, slots.shares(4 * threads - 3) if steps else (), threads)
         return states == placing.STRAYED, (states == placing.STRAYED) | (states == placing.SOUND)
 
     def _differing(self, chosen: Mask, sums: Numbers, threads: int) -> Mask:
-        parts, found = self._parts, sums.copy()
-        is_near = chosen & parts.is_on_host
-        found[is_near] = checksums.of_memory(parts.tables[0][is_near], threads)
-        far = {
-            n: target for n in (chosen & ~is_near).nonzero()[0] if (target := parts.all[n].target)
-        }
-        for part, checksum in checksums.of_tensors(far, threads).items():
-            found[part] = checksum
-        return found != sums  # type: ignore[no-any-return]
+        return chosen & (self._live_sums(chosen, threads) != sums)  # type: ignore[no-any-return]
+
+    def _live_sums(self, chosen: Mask, threads: int) -> Numbers:
+        slots, found = self._slots, np.zeros(len(chosen), np.int64)
+        is_near = chosen & slots.is_on_host
+        found[is_near] = checksums.of_memory(slots.rows[is_near], threads)
+        for reach in slots.reaches:
+            if (own := chosen[reach.slots]).any():
+                found[reach.slots[own]] = reach.checksums(own, threads)
+        return found
 
     def _read(
         self,
@@ -197,24 +188,46 @@ class Placement:
         chosen: Mask,
         sums: Numbers,
         threads: int,
-        use: Callable[[Part, NDArray[Any]], None],
+        use: Callable[[Slot, NDArray[Any]], None],
     ) -> None:
-        """Read these parts from the version, checked against its hashes, and note their sums."""
-        parts, groups = self._parts, defaultdict[range, list[int]](list)
+        """Read these slots from the version, checked against its hashes, and note their sums."""
+        layout, slots, groups = self.layout, self._slots, defaultdict[Any, list[int]](list)
         for number in chosen.nonzero()[0].tolist():
-            groups[parts.all[number].blocks].append(number)
+            needed = frozenset(blocks_of(layout, part)[0] for part in slots.all[number].parts)
+            groups[needed].append(number)
 
-        def read(indices: range) -> None:
-            found = [version.fetch(self.layout.blocks[index]) for index in indices]
-            data = found.pop() if len(found) == 1 else np.concatenate(found)
-            for number in groups[indices]:
-                part = parts.all[number]
-                lanes = np.ascontiguousarray(part.region.read(data.view(f"i{part.width}"))).ravel()
+        def joined(indices: range) -> Bytes:
+            found = [version.fetch(layout.blocks[index]) for index in indices]
+            return found.pop() if len(found) == 1 else np.concatenate(found)
+
+        def read(needed: frozenset[range]) -> None:
+            data = {indices: joined(indices) for indices in needed}
+            for number in groups[needed]:
+                slot = slots.all[number]
+                places = ((part, *blocks_of(layout, part)) for part in slot.parts)
+                lanes = slot.made_of((p, p.lanes_in(data[at], shift)) for p, at, shift in places)
                 sums[number] = checksums.of_lanes(lanes)
-                use(part, lanes)
+                use(slot, lanes)
 
-        is_near = parts.is_on_host[chosen].all()  # a device needs the caller's stream
+        is_near = slots.is_on_host[chosen].all()  # a device needs the caller's stream
         for_each(read, groups, threads if is_near else 1)
+
+
+def _route(
+    slots: Slots, plan: _Plan, numbers: Numbers, room: Callable[[], Numbers]
+) -> Iterator[int]:
+    """List the changes of these slots as flips, in each `room` in turn. Their sums follow."""
+    from pulsecast.codec.kernels import placing
+
+    wanted, cursor = np.zeros(len(slots), bool), np.zeros(4, np.int64)
+    wanted[numbers] = ~plan.dense[numbers]
+    if plan.steps and wanted.any():
+        flips, rest = room(), (wanted, plan.sums, checksums.kernels()[1])
+        for changes in plan.steps:
+            while not placing.route(slots.tables, *_given(changes), *rest, flips, cursor):
+                yield int(cursor[0])
+                flips, cursor[0] = room(), 0
+        yield int(cursor[0])
 
 
 def _given(changes: "Changes") -> tuple[Any, int]:
@@ -222,12 +235,3 @@ def _given(changes: "Changes") -> tuple[Any, int]:
     width = changes.values.itemsize
     signed = (column.view(f"i{width}") for column in changes[3:])
     return (*changes[:3], *signed), BLOCK_BYTES // width
-
-
-def _last_of_each(pieces: list[Any]) -> tuple[Numbers, NDArray[Any]]:
-    """A device may write a list in any order, so no place may come twice."""
-    places, values = map(np.concatenate, zip(*pieces, strict=True))
-    if not (places[1:] > places[:-1]).all():
-        places, lasts = np.unique(places[::-1], return_index=True)
-        values = values[::-1][lasts]
-    return places, values

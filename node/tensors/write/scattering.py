@@ -1,43 +1,93 @@
-"""Writing into tensors of any library, strides and device, bit for bit."""
+"""Writing into tensors that are no plain memory on the host: of any library, strides and device.
 
+Changes come as flips (`kernels/placing.py`). A flip on a wrong old value gives a wrong new one,
+which the checksum that follows shows.
+"""
+
+import contextlib
 import sys
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pulsecast.codec.model.arrays import Tensor
-from pulsecast.node.tensors import devices
+from pulsecast.codec.model.layout import Numbers
+from pulsecast.node.tensors import checksums, devices, twins
+
+CHUNK_FLIPS = 1 << 22  # which take 34 MB
+SENT_AHEAD = 5  # chunks; with two more on their way in the pause, a device holds 235 MB
+
+# It fills each buffer that it asks for, and yields how many flips that has.
+Routing: TypeAlias = Callable[[Callable[[], Numbers]], Iterator[int]]
 
 
-class Scatter:
-    """Changes to one tensor, already on its device. Making one writes nothing."""
+class ByTorch:
+    """Slots that are reached one at a time. Their addresses are made up."""
 
-    def __init__(self, tensor: Tensor, places: NDArray[np.int64], bits: NDArray[Any]) -> None:
-        """`places` are flat indices, of which none comes twice."""
-        self._tensor, self._places, self._bits = tensor, places, bits
-        if tensor.is_torch:
-            with devices.side_stream(device := tensor.array.device):
-                made = sys.modules["torch"].tensor
-                self._places, self._bits = (
-                    made(a, device=device) for a in (self._places, self._bits)
-                )
+    def __init__(self, targets: Mapping[int, Tensor], rows: Numbers) -> None:
+        self.slots, self._targets = np.array([*targets]), [*targets.values()]
+        sizes = -(-rows[self.slots, 1:].prod(1) // 8) * 8
+        self._starts = rows[self.slots, 0] = sizes.cumsum() - sizes
 
-    def write(self) -> None:
-        tensor, places, bits = self._tensor, self._places, self._bits
-        if not tensor.is_torch:
-            tensor.array.view(bits.dtype).flat[places] = bits
-            return
-        target = tensor.array.detach().view(bits.dtype)
-        if target.device.type in devices.STREAMED:
-            sent: Any
-            for sent in (places, bits):  # or the stream that made them could reuse their memory
-                sent.record_stream(devices.current_stream(target.device))
-        if target.is_contiguous():
-            target, where = target.view(-1), (places,)
-        else:
-            where = sys.modules["torch"].unravel_index(places, target.shape)
-        target.index_put_(where, bits)  # `put_` is refused in deterministic mode
+    def stage(self, routing: Routing) -> Callable[[], None]:
+        """Returns what writes the changes."""
+        room, arrays = np.empty(CHUNK_FLIPS, np.int64), [each.array for each in self._targets]
+        found = [twins.sorted_out(room[:n], self._starts, arrays) for n in routing(lambda: room)]
+        return partial(twins.flip, [piece for pieces in found for piece in pieces])
+
+    def checksums(self, chosen: NDArray[np.bool_], threads: int) -> Numbers:
+        own = {at: self._targets[at] for at in chosen.nonzero()[0].tolist()}
+        found = checksums.of_tensors(own, threads)
+        return np.array([found[at] for at in own], np.int64)
+
+
+class ByAddress:
+    """The slots on one device, which its kernels reach all at once."""
+
+    def __init__(self, targets: Mapping[int, Tensor], rows: Numbers, device: Any) -> None:
+        self.slots, self._device = np.array([*targets]), device
+        rows[self.slots, 0] = [target.address for target in targets.values()]
+        self._rows, self._kernels = rows[self.slots], twins.kernels_for(device)
+
+    def stage(self, routing: Routing) -> Callable[[], None]:
+        """The first chunks go to the device now, and the others wait in pinned memory."""
+        torch, device, rooms = sys.modules["torch"], self._device, list[Any]()
+        pinned = {"device": "cpu", "pin_memory": device.type in devices.STREAMED}
+
+        def room() -> Numbers:
+            rooms.append(torch.empty(CHUNK_FLIPS, dtype=torch.int64, **pinned))
+            return rooms[-1].numpy()  # type: ignore[no-any-return]
+
+        chunks = [rooms[-1][:count] for count in routing(room) if count]
+        with contextlib.suppress(torch.OutOfMemoryError), devices.side_stream(device):
+            for at, chunk in enumerate(chunks[:SENT_AHEAD]):
+                chunks[at] = devices.upload(chunk, device, is_awaited=True)
+        return partial(self._write, chunks)
+
+    def checksums(self, chosen: NDArray[np.bool_], threads: int) -> Numbers:
+        keys = checksums.kernels()[1]
+        return self._kernels.checksums(self._rows[chosen], keys, self._device)  # type: ignore[no-any-return]
+
+    def _write(self, chunks: list[Any]) -> None:
+        for chunk in chunks:
+            if chunk.device.type in devices.STREAMED:  # or the stream that made it could reuse it
+                chunk.record_stream(devices.current_stream(chunk.device))
+            self._kernels.flip(devices.upload(chunk, self._device))
+
+
+def reaches_of(targets: Mapping[int, Tensor], rows: Numbers) -> list[ByTorch | ByAddress]:
+    """For the slots with these numbers, whose addresses it puts into their `rows`."""
+    groups = defaultdict[Any, dict[int, Tensor]](dict)
+    for slot, target in targets.items():
+        groups[target.array.device if checksums.is_addressed(target) else None][slot] = target
+    return [
+        ByTorch(own, rows) if device is None else ByAddress(own, rows, device)
+        for device, own in groups.items()
+    ]
 
 
 def fill(tensor: Tensor, lanes: NDArray[Any]) -> None:

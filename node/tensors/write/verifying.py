@@ -7,7 +7,7 @@ import numpy as np
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.node.tensors.write.matching import Match
-from pulsecast.node.tensors.write.parts import whole_parts
+from pulsecast.node.tensors.write.parts import whole_slots
 from pulsecast.node.tensors.write.placement import Expected, Placement, Source
 
 MAX_NAMED = 20  # tensors in an error's text
@@ -36,7 +36,7 @@ def differing(
     """
     tensors = match.tensors | {alias: match.tensors[owner] for owner, alias in match.ties}
     layout = version.listing.layout
-    placement = Placement(layout, whole_parts(layout, tensors), lambda: None)
+    placement = Placement(layout, whole_slots(layout, tensors), lambda: None)
     placement.expected = known
     wrong = placement.differing(version, threads)
     wrong.update(name for name, copy, owner in match.copies if not _are_equal(copy, owner))

@@ -33,6 +33,28 @@ class Faults:
         else:
             kept["weight"] = module.weight.data.clone()
 
+    def fault_stale_in_requests(self, layer):
+        """Real requests see a copy that was made at the start, which a dummy pass cannot show."""
+        module, dummy_run = self.get_model().get_submodule(layer), self.model_runner._dummy_run
+        kept = module.weight.data.clone()
+
+        def forward(*given):
+            own, module.weight.data = module.weight.data, kept
+            try:
+                return type(module).forward(module, *given)
+            finally:
+                module.weight.data = own
+
+        def honest(*given, **named):
+            del module.forward
+            try:
+                return dummy_run(*given, **named)
+            finally:
+                module.forward = forward
+
+        honest.__wrapped__ = dummy_run
+        module.forward, self.model_runner._dummy_run = forward, honest
+
     def fault_experts_stay_unpacked(self):
         """As vLLM's own reload leaves them."""
         vllm_model._repacking_experts = lambda _: torch.no_grad()

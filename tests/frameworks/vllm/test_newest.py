@@ -34,23 +34,27 @@ pytestmark = pytest.mark.skipif(not NEWEST.exists(), reason="run it by `make tes
 def test_repacked_layers_leave_the_rest_in_place_and_no_request_is_lost(
     fleet, publisher, kind, is_tied, is_plain
 ):
-    """With plain weights it reloads directly. It runs Llama by its Transformers backend."""
+    """It runs Llama by its Transformers backend."""
     model, environment = policy(kind, is_tied), ON_NEWEST | {"IS_PLAIN": "1" * is_plain}
     with server_on(model, fleet.root, *ASKED_DIRECTLY, **environment) as server:
         assert server.call("/version")["version"] == "0.36.0"
         node = fleet.worker("node", publisher.invite, "--vllm", server.url, "--store", "memory")
-        full_loads = []
         for _ in range(4):
             before = expected_of(model)
             serve(publisher, node, train(model))
             (answer,) = server.ask_workers("log_probabilities", tokens=PROMPT)
             assert gap(answer, expected_of(model)) < NOISE < gap(answer, before) / 2
-            full_loads.append(server.log.read_text().count("direct reload:"))
-        assert len(set(full_loads)) == 1  # all were for the first version
-        assert bool(full_loads[0]) == is_plain
+        routes = server.ask_workers("pulsecast_routes")[0]["routes"]
+        assert routes["model.norm.weight"] == "in place"
+        assert is_plain == (routes["model.layers.0.self_attn.o_proj.weight"] == "in place")
         log = server.log.read_text()
-        assert "cannot be changed in place" in log
-        for sign in ("cannot test", "does not follow", "wants every tensor", "mode=wait"):
+        for sign in (
+            "cannot test",
+            "does not follow",
+            "wants every tensor",
+            "mode=wait",
+            "Failed to",
+        ):
             assert sign not in log
 
         node.stop()

@@ -30,6 +30,7 @@ from tests.frameworks.vllm.policies import (
         ("llama", True, "-tp=2", "disk"),
         ("qwen3_moe", True, "-tp=1", "disk"),
         ("qwen3_moe", False, "-tp=2", "memory"),
+        ("qwen3_moe", False, "-tp=2=--enable-expert-parallel", "memory"),
         ("qwen2", True, "-pp=2", "memory"),
         ("llama", True, "--model-impl=transformers", "memory"),
         ("gemma2", True, "-tp=1", "memory"),  # whose embeddings are its head
@@ -44,6 +45,12 @@ def test_in_place(fleet, publisher, kind, is_tied, option, store):
         assert "cannot be changed in place" in log and node.status.verified_step is None
         for sign in ("cannot test", "does not follow", "wants every tensor", "something else"):
             assert sign not in log
+        assert "Failed to load weights" not in log
+        assert "go through the loader" in node.status.engines[0].unverified
+        for rank in server.ask_workers("pulsecast_routes"):
+            experts = {route for name, route in rank["routes"].items() if ".experts." in name}
+            assert experts <= {"in place", "in place, repacked", "not used here"}
+            assert ("not used here" in experts) == ("expert-parallel" in option)
 
 
 def test_weights_that_stay_plain_as_on_a_gpu_are_all_verified(fleet, publisher):
@@ -76,7 +83,10 @@ def test_every_replica_of_a_data_parallel_server(fleet, publisher):
         assert_follows(server, publisher, node, model, (0.02, 0.02))
         for _ in range(6):  # they take turns
             assert_answers_as(server, model)
-        assert node.status.verified_step is None  # vLLM gives only one replica's answers
+        assert node.status.verified_step is None and node.status.engines[0].unverified
+        assert (
+            server.ask_workers("pulsecast_routes")[0]["routes"]["model.norm.weight"] == "in place"
+        )
 
 
 def test_by_its_own_reload_unless_that_would_be_wrong(fleet, publisher):

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from pulsecast.codec import CheckpointError, version_hash
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
-from pulsecast.node.tensors.write.parts import Part
+from pulsecast.node.tensors.write.parts import Slot
 from pulsecast.node.tuning import Tuning
 from tests.fleet import LOOPBACK, run, sent, until, with_options
 from tests.integrations.tiny import model_of, nudge, same
@@ -56,7 +56,7 @@ def test_a_model_that_was_left_half_written_is_not_counted_as_serving(pair, monk
     sent(pair, model_of("tied", seed=1)).apply_to(worker)
     update = sent(pair, trainer := model_of("tied", seed=2))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Part, "fill", lambda *_: 1 / 0)
+        patch.setattr(Slot, "fill", lambda *_: 1 / 0)
         update.apply_to(worker)
     assert pair[1].status().served_step is None
     update.apply_to(worker)
@@ -153,7 +153,7 @@ def test_a_submodule_that_is_replaced_is_neither_verified_nor_passed_over(pair):
 def test_a_state_dict_gets_only_the_changes_and_is_not_kept_alive(pair, monkeypatch):
     trainer, worker = model_of("moe"), model_of("moe", seed=1)
     sent(pair, trainer.state_dict()).apply_to(worker.state_dict())
-    monkeypatch.setattr(Part, "fill", None)
+    monkeypatch.setattr(Slot, "fill", None)
     for _ in range(2):
         nudge(trainer)
         sent(pair, trainer.state_dict()).apply_to(worker.state_dict())

@@ -14,7 +14,7 @@ import pytest
 
 from pulsecast.codec import hash_checkpoint, version_hash
 from pulsecast.node import BlockingPublisher, ClosedError, NodeError, StragglersError, attach
-from pulsecast.node.tensors.write.parts import Part
+from pulsecast.node.tensors.write.parts import Slot
 from tests.fleet import LOOPBACK, until
 from tests.integrations.tiny import model_of, nudge, same
 from tests.models import Trainee, bits, copy_of
@@ -63,8 +63,8 @@ def shared_files(node):
 def test_a_reader_starts_first_gets_only_changes_and_finds_a_restarted_node(
     fleet, publisher, store, monkeypatch
 ):
-    trainer, worker, written, real = model_of("moe"), model_of("moe", 1), [], Part.fill
-    monkeypatch.setattr(Part, "fill", lambda *a: written.append(a[1]) or real(*a))
+    trainer, worker, written, real = model_of("moe"), model_of("moe", 1), [], Slot.fill
+    monkeypatch.setattr(Slot, "fill", lambda *a: written.append(a[1]) or real(*a))
     with attach(fleet.root / "node") as host:
         assert host.poll() is host.latest is None
         with pytest.raises(TimeoutError, match="no `pulsecast node` is running"):

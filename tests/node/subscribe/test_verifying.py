@@ -10,7 +10,7 @@ from pulsecast.codec import CheckpointError
 from pulsecast.codec.model.arrays import Tensor
 from pulsecast.node import WrongWeightsError
 from pulsecast.node.store.local import LocalVersion
-from pulsecast.node.tensors import checksums
+from pulsecast.node.tensors import checksums, twins
 from tests.fleet import sent, until
 from tests.integrations.tiny import model_of, nudge, same
 from tests.models import Trainee, bits, copy_of
@@ -88,7 +88,7 @@ def test_on_a_device_only_the_changes_are_read_after_the_first_time(pair, device
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.int64])
 def test_the_host_and_a_device_agree_on_a_checksum(device, dtype):
-    columns = checksums.CHUNK_LANES // 4 + 1  # so that each row of it is cut, too
+    columns = twins.CHUNK_LANES // 4 + 1  # so that each row of it is cut, too
     tensor = (torch.randn(6, 2, columns) * 90).to(dtype).permute(1, 0, 2)[:, :5]
     lanes = Tensor("w", tensor).data.view(f"i{min(dtype.itemsize, 4)}")
     expected = checksums.of_lanes(lanes)

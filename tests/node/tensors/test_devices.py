@@ -5,7 +5,7 @@ import torch
 
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
 from pulsecast.node.tensors import devices
-from pulsecast.node.tensors.write import scattering
+from pulsecast.node.tensors.write import placement
 from tests.fleet import LOOPBACK, sent
 from tests.integrations.tiny import model_of
 
@@ -15,11 +15,9 @@ def test_weights_are_cast_in_blocks_and_changes_are_sent_before_the_pause(
     tmp_path, monkeypatch, device, kind, caplog
 ):
     trainer, worker = model_of(kind).float().to(device), model_of(kind, seed=1).to(device)
-    uses, real_stream, real_init = [], devices.side_stream, scattering.Scatter.__init__
+    uses, real_stream, real_route = [], devices.side_stream, placement._route
     monkeypatch.setattr(devices, "side_stream", lambda *a: uses.append("read") or real_stream(*a))
-    monkeypatch.setattr(
-        scattering.Scatter, "__init__", lambda *a: uses.append("sent") or real_init(*a)
-    )
+    monkeypatch.setattr(placement, "_route", lambda *a: uses.append("sent") or real_route(*a))
     with (
         BlockingPublisher(tmp_path, dtype="bfloat16", listen=LOOPBACK) as publisher,
         BlockingSubscriber(publisher.invite, listen=LOOPBACK) as subscriber,

@@ -17,7 +17,7 @@ from pulsecast.node import BlockingPublisher, NodeError, read_status
 from pulsecast.node.tensors import checksums
 from pulsecast.node.tensors.regions import Region, simplest
 from pulsecast.node.tensors.write.engine_map import LearnedPlacement
-from pulsecast.node.tensors.write.parts import Part, Parts
+from pulsecast.node.tensors.write.parts import Part, Slot, Slots
 from tests.fleet import LOOPBACK
 
 SHAPES = dict.fromkeys(["q.w", "k.w", "o.w", "flipped.w", "embed.w", "elsewhere.w"], (300, 512))
@@ -51,14 +51,14 @@ class Engine(torch.nn.Module):
         shapes = {"qk": (300, 512), "o": (300, 256), "flipped": (512, 300), "embed": (320, 512)}
         for name, shape in (shapes | dict.fromkeys(CONVERTED, (40, 64))).items():
             self.add_module(name.replace(".", "_"), Layer(shape, device))
-        self.lazy_w.is_lazy = converts
+        self.lazy_w.is_lazy, self.hidden = converts, {}
         self.register_buffer("table", torch.zeros(50, 2, dtype=torch.int64, device=device))
 
     def forward(self):
         outputs = [layer(torch.ones_like(layer.weight[:2])) for layer in self.children()]
         return outputs, self.table.float()
 
-    def load(self, tensors, is_partial=False):
+    def load(self, tensors):
         fused, self.given = torch.empty_like(self.qk.weight), []
         for name, tensor in tensors:
             self.given.append(name)
@@ -87,11 +87,11 @@ class Engine(torch.nn.Module):
         if name == "packed.w":
             weight.copy_(weight.flip(1))
         elif name == "cached.w":
-            self.cache = weight.float().sum(0)
+            self.hidden[name] = weight.float().sum(0)
         elif name == "shifted.w":
             weight += 1
         elif name == "kept.w":
-            self.kept = tensor
+            self.hidden[name] = tensor
         elif name == "lent.w":
             weight.data_ptr()
         elif name == "composite.w":
@@ -105,7 +105,11 @@ class Engine(torch.nn.Module):
 
     def all(self):
         self()
-        extras = [self.cache, self.kept, self.lazy_w.copy] if self.converts else []
+        extras = (
+            [self.hidden["cached.w"], self.hidden["kept.w"], self.lazy_w.copy]
+            if self.converts
+            else []
+        )
         return [
             t.cpu().view(torch.uint8).numpy().tobytes()
             for t in (*self.state_dict().values(), *extras)
@@ -158,12 +162,13 @@ def test_changes_in_place_give_what_a_full_load_would(
         if step == 7:
             engine.embed.weight.data = engine.embed.weight.data.clone()
         engine.given, count = [], len(learned)
-        assert in_place.apply(hash=version.hash) != converts
+        assert bool(in_place.apply(hash=version.hash)) == converts
         fresh.load(weights.items())
         assert engine.all() == fresh.all(), step
-        assert (len(learned) > count) == (step in (0, 7) or (step == 6 and not wants_all))
+        assert (len(learned) > count) == (step == 0 or (step in (6, 7) and not wants_all))
         if len(learned) == count:
-            assert sorted(engine.given) == sorted(weights if wants_all else CONVERTED * converts)
+            by_loader = [name for name in CONVERTED * converts if not name.startswith("packed")]
+            assert sorted(engine.given) == sorted(weights if wants_all else by_loader)
     assert ("'lazy_w' does not follow" in caplog.text) == (converts and not wants_all)
     with pytest.raises(NodeError, match="step 8 has replaced step 7"):
         in_place.apply(step=7)
@@ -210,12 +215,14 @@ def test_a_region_finds_the_places_that_a_view_has(data):
     assert source.is_nested
     assert np.array_equal(source.read(lanes), target.read(copy.view(-1).numpy()))
     layout, live = Layout([TensorSpec("w", "I32", tuple(shape))]), np.zeros(source.volume, "i4")
-    parts = Parts(layout, [Part.of(layout, "w", source, Tensor("w", live))])
+    slots = Slots(layout, [Slot.of((Part("w", source, 4),), source.volume, 4, Tensor("w", live))])
     every = np.array([0]), np.array([0, len(lanes)]), lanes.view("u4"), lanes, lanes * 0
-    given = parts.tables, every, 1 << 20
+    given, flips = (slots.tables, every, 1 << 20), np.empty(len(lanes) + 8, np.int64)
     zeros, keys = np.zeros((3, 1), np.int64), checksums.kernels()[1]
-    ((_, own, values),) = placing.route(*given, np.ones(1, bool), zeros[0], keys)
+    cursor = np.zeros(4, np.int64)
+    assert placing.route(*given, np.ones(1, bool), zeros[0], keys, flips, cursor)
     placing.sweep(*given, (0, 1), zeros[1], zeros[2], keys)
-    assert own.tolist() == [*range(source.volume)]
+    pairs, values = np.divmod(flips[: cursor[0]], 1 << 16)
+    assert (2 * pairs - live.ctypes.data).tolist() == [*range(0, live.nbytes, 4)]
     assert values.tolist() == live.tolist() == source.read(lanes).ravel().tolist()
     assert zeros[0] == zeros[2] == checksums.of_lanes(live)

@@ -1,0 +1,1 @@
+"""`pulsecast check`: showing that updates reach an engine's answers."""

@@ -1,0 +1,64 @@
+"""`check`: proving on the user's own hardware that updates reach an engine's answers."""
+
+import contextlib
+import importlib.util
+import os
+import tempfile
+from pathlib import Path
+
+import click
+
+from pulsecast.cli.options import option
+
+PLAN = """\
+This will pause {engine} several times, and replace its weights with MODEL and with
+altered versions of it. Send it no other requests meanwhile. It is left on MODEL.
+"""
+
+
+@click.command()
+@click.argument("model")
+@option("--vllm", required=True, metavar="URL", help="A vLLM server on this machine.")
+def check(model: str, vllm: str) -> None:
+    """Show that updates reach an engine's answers, before a run depends on it.
+
+    MODEL is a checkpoint's folder, or the name of one in the Hugging Face cache. Versions that
+    change every tensor go through a real publisher and node, and the engine's log-probabilities
+    are compared with transformers'. It needs 14 bytes of memory for each weight, and room for five
+    copies of MODEL in $TMPDIR.
+
+    \b
+    Example:
+      pulsecast check Qwen/Qwen3-0.6B --vllm http://127.0.0.1:8000
+    """
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise click.ClickException("it needs transformers; run it in the engine's environment")
+    folder = _folder_of(model)
+
+    import transformers
+
+    from pulsecast.cli.check import run
+    from pulsecast.integrations.engines.interface import KEY_VARIABLE, EngineError
+    from pulsecast.integrations.engines.vllm_server import Vllm
+
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory(prefix="pulsecast-check-") as root:
+        engine = Vllm(vllm, "keep", os.environ.get(KEY_VARIABLE), "pulsecast", Path(root, "node"))
+        click.echo(PLAN.format(engine=engine.name))
+        try:
+            run.check(folder, engine, Path(root), click.echo)
+        except (EngineError, ValueError) as error:  # transformers raises the second
+            raise click.ClickException(str(error)) from None
+
+
+def _folder_of(model: str) -> Path:
+    """Nothing is downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if not (config := Path(model).expanduser() / "config.json").exists():
+        with contextlib.suppress(ValueError):  # it is no model's name either
+            if isinstance(found := try_to_load_from_cache(model, "config.json"), str):
+                config = Path(found)
+    if not config.is_file():
+        raise click.ClickException(f"{model} is no folder with a config.json, nor a cached model")
+    return config.parent.absolute()

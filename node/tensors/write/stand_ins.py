@@ -1,0 +1,108 @@
+"""Made-up weights with a version's layout, for loads that only teach or test something.
+
+Each kind of tensor repeats a sample of a real one, so the values are valid for whatever reads
+them, and the version is hardly read at all. Importing this imports torch.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO, TypeAlias
+
+import numpy as np
+import torch
+
+from pulsecast.codec.model.arrays import Tensor, to_torch
+from pulsecast.codec.model.dtypes import DTYPES
+from pulsecast.codec.model.layout import Block, TensorSpec
+from pulsecast.codec.model.table import Bytes
+from pulsecast.codec.patch.change_log import ChangeLog, Mark
+from pulsecast.node.tensors.write.placement import Source
+
+MOST_SETTING_BYTES = 1 << 20
+
+Pairs: TypeAlias = Iterable[tuple[str, Any]]
+Alteration: TypeAlias = Callable[[str, Any], Any]  # of a tensor, given its name
+
+
+def is_setting(spec: TensorSpec) -> bool:
+    """Whether it may steer a loader, as a shape or a permutation does. Those are never made up."""
+    is_list = len(spec.shape) < 2 and spec.dtype.startswith(("I", "U", "BOOL"))
+    return is_list and spec.size_bytes <= MOST_SETTING_BYTES
+
+
+class StandIns:
+    """A `Source`. Its memory is that of the largest tensor of each kind."""
+
+    def __init__(self, version: Source, names: Iterable[str]) -> None:
+        self.listing, self.layout, self.table = version.listing, version.layout, version.table
+        self.mark, self.names = (
+            Mark(ChangeLog(self.layout), b"stand-ins"),
+            dict.fromkeys(sorted(names)),
+        )
+        specs = [*map(self.layout.tensors.__getitem__, self.names)]
+        self.settings = {
+            spec.name: data
+            for spec, data in version.tensors(each.name for each in specs if is_setting(each))
+        }
+        made_up = (s for s in specs if s.name not in self.settings and s.size_bytes)
+        self._largest = {_kind(s): s for s in sorted(made_up, key=lambda spec: spec.size_bytes)}
+        self._samples: dict[object, Bytes] = {}
+        blocks: dict[int, Bytes] = {}
+        for kind, spec in self._largest.items():
+            indices, start = self.layout.blocks_of(spec.name), self.layout.places[spec.name][1]
+            if (index := indices[(len(indices) - 1) // 2]) not in blocks:
+                blocks[index] = version.fetch(self.layout.blocks[index])
+            self._samples[kind] = blocks[index][start:][: spec.size_bytes].copy()
+        self._files = self._tiled(None)
+
+    def pairs(self, alter: Alteration | None = None) -> Pairs:
+        """All of them, as a loader takes them. `alter` is called on the samples alone."""
+        files = self._tiled(alter) if alter else self._files
+        for name in self.names:
+            spec = self.layout.tensors[name]
+            yield name, to_torch(spec, self._data(spec, files))
+
+    def tensors(self, names: Iterable[str]) -> Iterator[tuple[TensorSpec, Bytes]]:
+        for spec in map(self.layout.tensors.__getitem__, sorted(names)):
+            yield spec, self._data(spec, self._files)
+
+    def fetch(self, block: Block) -> Bytes:
+        def span(name: str, start: int, size: int) -> Bytes:
+            if name not in self.names:
+                return np.zeros(size, np.uint8)
+            return self._data(self.layout.tensors[name], self._files)[start:][:size]
+
+        return np.concatenate([span(*each) for each in block.spans])
+
+    read = fetch
+
+    def _data(self, spec: TensorSpec, files: dict[object, BinaryIO]) -> Bytes:
+        """A private mapping costs nothing where it is not read, and a loader may write to it."""
+        if spec.name in self.settings:
+            return self.settings[spec.name].copy()
+        if not spec.size_bytes:
+            return np.zeros(spec.size_bytes, np.uint8)
+        path = f"/proc/self/fd/{files[_kind(spec)].fileno()}"
+        with torch._C.DisableTorchFunction():  # which a recorder would take for the loader's doing
+            mapped = torch.from_file(path, False, spec.size_bytes, dtype=torch.uint8, device="cpu")
+            return mapped.numpy()  # type: ignore[no-any-return]
+
+    def _tiled(self, alter: Alteration | None) -> dict[object, BinaryIO]:
+        files: dict[object, BinaryIO] = {}
+        for kind, spec in self._largest.items():
+            sample = self._samples[kind]
+            if alter and DTYPES[spec.dtype].bits >= 8:
+                shape = (-1, 1) if len(spec.shape) > 1 else (-1,)
+                shown = to_torch(spec._replace(shape=shape), sample.copy())
+                sample = Tensor("", alter(spec.name, shown)).data
+            elif alter:
+                sample = np.roll(sample, 1)
+            files[kind] = file = os.fdopen(os.memfd_create("pulsecast-stand-in"), "wb")
+            for start in range(0, spec.size_bytes, len(sample)):
+                file.write(sample[: spec.size_bytes - start].data)
+            file.flush()
+        return files
+
+
+def _kind(spec: TensorSpec) -> object:
+    return spec.name.rpartition(".")[2], spec.dtype, len(spec.shape) > 1
