@@ -24,6 +24,7 @@ from pulsecast.integrations.engines.worker.trial import (
 )
 
 TRIAL_TOKENS = 16
+_FINISH = "process_weights_after_loading"
 _IMPORTED_AT = time.time()  # in a worker that has the plug-in, before it reads its weights
 
 workers: list[Any] = []  # of this process; a weight transfer engine is not told its own
@@ -212,28 +213,18 @@ def _repacking_experts(model: Any) -> Iterator[None]:
 
     After a reload they would read plain weights as packed ones, and answer wrongly.
     """
-    unpacked: dict[Any, Any] = {}
-    for layer in model.modules():
-        kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
-        experts: Any = getattr(kernel, "fused_experts", None)
-        if type(experts).__name__.endswith("CPUUnquantizedExperts"):
-            unpacked[layer] = experts
-    kernels = list(unpacked.values())
-
-    def pack(layer: Any) -> None:
-        experts = unpacked.pop(layer)
-        type(experts).process_weights_after_loading(experts, layer)
-
-    for experts in kernels:
-        experts.process_weights_after_loading = pack  # in case vLLM does so itself
-    try:
+    with contextlib.ExitStack() as undo:
+        for layer in model.modules():
+            method = getattr(layer, "quant_method", None)
+            experts: Any = getattr(getattr(method, "moe_kernel", None), "fused_experts", None)
+            if type(experts).__name__.endswith("CPUUnquantizedExperts"):
+                finish = functools.partial(_finish_and_pack, method, experts)
+                for owner, ours in ((method, finish), (experts, lambda _: None)):
+                    setattr(owner, _FINISH, ours)  # the second, in case vLLM packs them itself
+                    undo.callback(delattr, owner, _FINISH)
         yield
-    finally:
-        for experts in kernels:
-            del experts.process_weights_after_loading
-    for layer in list(unpacked):
-        before = dict(layer.named_parameters(recurse=False))
-        pack(layer)
-        for name, weight in before.items():  # which keep their addresses
-            weight.data.copy_(getattr(layer, name))
-            setattr(layer, name, weight)
+
+
+def _finish_and_pack(method: Any, experts: Any, layer: Any) -> None:
+    for owner in (method, experts):
+        getattr(type(owner), _FINISH)(owner, layer)
