@@ -49,7 +49,7 @@ def run(layers: int, has_experts: bool, device: str) -> dict[str, str]:
             timed("pause", update.apply_to, rank, loader=rank.load)
             staged.append(library.max_memory_allocated() - held if is_gpu else 0)
             timed("verification alone", update.verify, rank)
-    found = {name: tensor.cpu() for name, tensor in rank.state_dict().items()}
+    found = {name: tensor.to("cpu", copy=True) for name, tensor in rank.state_dict().items()}
     rank.load(weights.items())
     if not all(torch.equal(t.cpu(), found[name]) for name, t in rank.state_dict().items()):
         raise click.ClickException("the model is not what a full load gives")

@@ -75,18 +75,18 @@ class NetworkSpec(_Table):
 
 
 class Machine(_Table):
-    """Rates in MB per second, on two cores. Defaults are from docs/benchmarks.md."""
+    """Rates in MB per second, on two cores. Defaults are `calibrate`'s on an EPYC."""
 
     receive_mb_s: Positive = 250  # of the wire
-    hand_over_mb_s: Positive = 3600  # of the model, while the trainer stands still
-    encode_mb_s: Positive = 5400  # of the model, however little of it has changed: one hash
-    apply_mb_s: Positive = 5400  # of the model, which the small method reads at both ends
-    code_mb_s: Positive = 5.5  # of the patch, on top of each of those
-    fast_code_mb_s: Positive = 41  # the same with `codec = "fast"`
-    sign_mb_s: Positive = 500  # of the patch, on the one rank of a sharded trainer that signs
+    hand_over_mb_s: Positive = 7500  # of the model, while the trainer stands still
+    encode_mb_s: Positive = 11000  # of the model, however little of it has changed: one hash
+    apply_mb_s: Positive = 10500  # of the model, which the small method reads at both ends
+    code_mb_s: Positive = 58  # of the patch, on top of each of those
+    fast_code_mb_s: Positive = 215  # the same with `codec = "fast"`
+    sign_mb_s: Positive = 700  # of the patch, on the rank that signs; from `benchmarks.signer`
     write_mb_s: NotNegative = 0  # 0 for a store in memory
     message_ms: NotNegative = 0.1
-    serial_share: Share = 0.13  # of the work, that more cores do not divide
+    serial_share: Share = 0.32  # of the work, that more cores do not divide
     shard_tensor_ms: NotNegative = 0.6  # that each rank of a sharded trainer spends on each tensor
 
 

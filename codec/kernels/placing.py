@@ -43,6 +43,19 @@ def _own(row: Array, dimensions: Array, place: int) -> int:
 
 
 @inlined
+def _outermost(row: Array, dimensions: Array) -> tuple[int, int]:
+    """The stride of a region's first axis, and how far each index of that reaches."""
+    size, stride = dimensions[row[FIRST_AXIS], 0], dimensions[row[FIRST_AXIS], 1]
+    return stride, row[EXTENT] - (size - 1) * stride
+
+
+@inlined
+def _is_between(place: int, stride: int, reach: int) -> bool:
+    """A quick way to pass over the columns of other ranks."""
+    return place - signed((place + 0.5) * (1 / stride)) * stride >= reach
+
+
+@inlined
 def _landing(row: Array, dimensions: Array, offsets: Array, unit: int, skipped: int) -> int:
     """Where in its slot a unit of a region lies, leaving out some digits. Negative if nowhere."""
     at, first, left = signed(row[OFFSET]), row[FIRST_AXIS] + row[AXES], signed(unit)
@@ -128,16 +141,19 @@ def sweep(
             pairs = lanes_at(slots[slot, ADDRESS], slots[slot, VOLUME], byte)
             is_run, units = row[EXTENT] == row[LANES], row[UNITS]
             is_plain = row[DIGITS] == 0 and row[OFFSET] == 0
+            stride, reach = (1, 1) if is_run else _outermost(row, dimensions)
             if high > low and states[slot] == UNCHECKED:
                 found = sums.of_lanes(lanes, keys) if units == 1 else sums.of_lanes(pairs, keys)
                 states[slot] = SOUND if found == expected[slot] else STRAYED
             for index in range(low, high if states[slot] == SOUND else low):
                 at = signed(places[unsigned(index)]) + shift
-                new, old = news[unsigned(index)], before[unsigned(index)]
                 if not is_run:
+                    if _is_between(at, stride, reach):
+                        continue
                     at = _own(row, dimensions, at)
                 elif is_plain:
                     prefetch(lanes, signed(places[unsigned(min(index + AHEAD, high - 1))]) + shift)
+                new, old = news[unsigned(index)], before[unsigned(index)]
                 if at >= 0 and units == 1:
                     to = at if is_plain else _landing(row, dimensions, offsets, at, 0)
                     if to >= 0:
@@ -195,9 +211,12 @@ def route(
             low, high, shift = _window(row, block * block_lanes, places)
             address, is_run, units = slots[slot, ADDRESS], row[EXTENT] == row[LANES], row[UNITS]
             skipped = first_index if entry == first_entry and member == first_member else 0
+            stride, reach = (1, 1) if is_run else _outermost(row, dimensions)
             for index in range(max(low, skipped), high):
                 at = signed(places[unsigned(index)]) + shift
                 if not is_run:
+                    if _is_between(at, stride, reach):
+                        continue
                     at = _own(row, dimensions, at)
                 if at < 0:
                     continue

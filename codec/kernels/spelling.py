@@ -4,13 +4,13 @@
 of zeros has left, which is not zero where the loader puts a constant of its own.
 """
 
-from pulsecast.codec.kernels.jit import kernel, signed
+from pulsecast.codec.kernels.jit import inlined, kernel, signed
 from pulsecast.codec.kernels.scan import Array
 
 LOW, HIGH, COUNT = range(3)
 
 
-@kernel
+@inlined
 def _spelled(digits: Array, at: int) -> int:
     number = 0
     for digit in range(len(digits)):
@@ -18,19 +18,19 @@ def _spelled(digits: Array, at: int) -> int:
     return number
 
 
-@kernel
-def _owner(blank: Array, digits: Array, at: int) -> int:
-    return 0 if signed(blank[at >> 1]) >> 4 * (at & 1) & 15 else _spelled(digits, at)
+@inlined
+def _is_free(byte: int, at: int) -> bool:
+    return not signed(byte) >> 4 * (at & 1) & 15
 
 
 @kernel
 def find_extents(blank: Array, digits: Array, extents: Array) -> bool:
     """Fill in the nibbles that spell each number from 1 on. False if one spells too large a one."""
     for at in range(2 * len(blank)):
-        owner = _owner(blank, digits, at)
-        if owner >= len(extents):
-            return False
-        if owner:
+        owner = _spelled(digits, at)
+        if owner and _is_free(blank[at >> 1], at):
+            if owner >= len(extents):
+                return False
             if not extents[owner, COUNT]:
                 extents[owner, LOW] = at
             extents[owner, HIGH] = at + 1
@@ -43,7 +43,7 @@ def find_box(blank: Array, owners: Array, owner: int, digits: Array, row: int) -
     """The first and last row and column of the indices that are spelled in an owner's nibbles."""
     top, bottom, left, right = 1 << 62, 0, row, 0
     for at in range(2 * len(blank)):
-        if _owner(blank, owners, at) == owner:
+        if _spelled(owners, at) == owner and _is_free(blank[at >> 1], at):
             line, column = divmod(_spelled(digits, at), row)
             top, bottom = min(top, line), max(bottom, line)
             left, right = min(left, column), max(right, column)
@@ -56,7 +56,7 @@ def find_places(
 ) -> bool:
     """Fill in where each nibble of that box lies. False if one lies in two places."""
     for at in range(2 * len(blank)):
-        if _owner(blank, owners, at) == owner:
+        if _spelled(owners, at) == owner and _is_free(blank[at >> 1], at):
             line, column = divmod(_spelled(digits, at) - corner, row)
             if places[line, column] >= 0:
                 return False

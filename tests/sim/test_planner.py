@@ -9,7 +9,9 @@ from pulsecast.sim import load_scenario, simulate
 from pulsecast.sim.calibration import as_toml
 from tests.fleet import error_line, run
 
-SMALL = {"workers": 4, "settle_s": 5}
+RATES = {"hand_over_mb_s": 3600, "encode_mb_s": 5400, "apply_mb_s": 5400, "code_mb_s": 5.5}
+SMALL = {"workers": 4, "settle_s": 5, "machine.serial_share": 0.13}
+SMALL |= {f"machine.{name}": rate for name, rate in RATES.items()}
 
 
 def plan(name="datacentre", **changes):

@@ -1,6 +1,7 @@
 """The placement map of an engine, learned from its own loader. Importing this imports torch."""
 
 import contextlib
+import ctypes
 import logging
 import re
 import weakref
@@ -139,6 +140,8 @@ class LearnedPlacement(Placement):
             self._names_in(self._differing(every, self.expected.sums, threads)), TRANSFORMED
         )
         self._bind()
+        with contextlib.suppress(AttributeError):  # glibc keeps what so many loads have freed
+            ctypes.CDLL(None).malloc_trim(0)
 
     def advance(self, version: Source, loader: Loader, threads: int = 1) -> None:
         """Write what has changed in place, and give the loader the rest."""
