@@ -3,6 +3,7 @@
 Times are `time.monotonic()`, which all hosts on one machine share.
 """
 
+import itertools
 import json
 import os
 import sys
@@ -45,9 +46,10 @@ def publisher(ip: str, state: str) -> None:
     from pulsecast.protocol.exchange.seeding import Seeding
 
     seeded = times_of(Seeding, "add")
-    with BlockingPublisher(state, listen=f"/ip4/{ip}/tcp/{PORT}") as node:
+    first = next(lines := orders())
+    with BlockingPublisher(state, listen=f"/ip4/{ip}/tcp/{PORT}", seed=first.get("seed")) as node:
         spare_what_is_loaded()  # as `pulsecast publish` does
-        for order in orders():
+        for order in itertools.chain([first], lines):
             started = time.monotonic()
             seeded.clear()
             version = node.publish(order["path"]).result()

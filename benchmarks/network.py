@@ -7,13 +7,14 @@ import shutil
 import signal
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 import click
 import libtorrent
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from benchmarks import baselines, sites, torrents
 from benchmarks.agents import PORT
@@ -131,11 +132,13 @@ def homes(rtt_ms: float = 100) -> None:
     show(f"{WORKERS} workers behind NATs, {UP_MBIT} Mbit/s up, {rtt_ms:g} ms", rows)
 
 
-def join_s(lan: Lan, host: TestHost, through: Agent, store: str = "disk") -> float:
+def join_s(
+    lan: Lan, host: TestHost, through: Agent, store: str = "disk", seed: Path | None = None
+) -> float:
     """From its first link to a verified version."""
     joiner = Agent(lan, host, "worker", lan.folder / f"joiner-{time.monotonic_ns()}")
     joiner.hear()
-    joiner.tell(invite=through.folder / "invite", store=store)
+    joiner.tell(invite=through.folder / "invite", store=store, seed=seed)
     word = joiner.hear()
     end([joiner])
     shutil.rmtree(joiner.folder)  # as libtorrent's is; memory that was never used is far slower
@@ -191,12 +194,45 @@ def many_sources(size_mb: int = 268, up_mbit: int = 100) -> None:
     show(f"Cold join of {size_mb} MB from peers with {up_mbit} Mbit/s uplinks", rows)
 
 
+def from_the_base(up_mbit: int = 100, rtt_ms: float = 50) -> None:
+    """To step 25 of the late trace, from the model that it began with, which is not published."""
+    from huggingface_hub import snapshot_download
+
+    from benchmarks import traces
+
+    base = Path(snapshot_download(traces.MODEL, allow_patterns=["*.json", "model.safetensors"]))
+    model = traces.recorded(Path("traces"), "late")[1].absolute()
+    direct = len(diff(load_file(base / "model.safetensors"), load_file(model)))
+    rows = [("", "time", "on the wire", "times the direct patch")]
+    with Lan() as lan:
+        hosts = [lan.add(up_mbit, rtt_ms) for _ in range(2)]
+        (origin,) = ready(lan, hosts[:1], "publisher")
+        origin.tell(path=model, seed=base)
+        origin.hear()
+
+        def measure(name: str, way: Callable[[], float]) -> None:
+            before, seconds = lan.sent_bytes(hosts[0]), way()
+            sent = lan.sent_bytes(hosts[0]) - before
+            rows.append((name, f"{seconds:.1f} s", f"{sent / 1e6:.1f} MB", f"{sent / direct:.2f}"))
+
+        measure("with the seed", partial(join_s, lan, hosts[1], origin, "memory", base))
+        measure("a snapshot", partial(join_s, lan, hosts[1], origin, "memory"))
+        end([origin])
+        model = Path(shutil.copy(model, lan.folder))
+        for tuning in torrents.FOR_MODELS:
+            measure(
+                f"libtorrent, {tuning.name}", partial(torrent_join_s, lan, hosts, model, tuning)
+            )
+    show(f"A join on {up_mbit} Mbit/s and {rtt_ms:g} ms; the direct patch is {direct:,}", rows)
+
+
 RUNS = {
     "patch": lambda: patch_run(0),
     "patch-100ms": lambda: patch_run(100),
     "sites": sites.real_sites,
     "homes": homes,
     "cold": cold_join,
+    "base": from_the_base,
     "sources": many_sources,
 }
 

@@ -132,7 +132,11 @@ running = several(
         type=Mode(),
         help="Who may read the state folder, as for chmod: 750 lets its group in.  [default: 700]",
     ),
-    option("--seed", type=PATH, help="A checkpoint here whose blocks need not be downloaded."),
+    option(
+        "--seed",
+        type=PATH,
+        help="The base model's folder or cached id; joins then send only differences from it.",
+    ),
     option(
         "--keep",
         type=click.IntRange(1),

@@ -46,7 +46,7 @@ class Options:
     name: str = field(default_factory=socket.gethostname)
     site: str | None = None  # shared by the nodes behind one link; by default, found by round trips
     store: Literal["disk", "memory"] = "disk"
-    seed: PathLike | None = None  # a checkpoint whose blocks need not be downloaded
+    seed: PathLike | None = None  # a checkpoint that joiners and sources trade differences from
     keep: int = 2  # version folders: the one that engines load, and the one that they still map
     keep_patches: int = KEEP_PATCHES
     threads: int = field(default_factory=usable_cores)

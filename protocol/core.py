@@ -172,6 +172,7 @@ class Core:
             messages.Cancel: self.uploads.on_cancel,
             messages.HaveBlocks: self.blocks.on_have,
             messages.WantBlock: self.blocks.on_want,
+            messages.NoBase: self.blocks.on_no_base,
             messages.BlockFrame: self.blocks.on_block,
             messages.WantBlob: lambda n, m: self.uploads.add(n, ServeBlob(n.id, m)),
             messages.BlobPart: self.blobs.on_part,

@@ -83,6 +83,7 @@ class SnapshotOpened(Event, frozen=True):
     hashes: list[bytes]
     have: int
     latest: bytes  # the latest version that any held block is of
+    bases: dict[int, bytes] = {}  # the hashes of what the seed has in the place of the others
 
 
 class BlockChecked(Event, frozen=True):

@@ -1,6 +1,6 @@
 """Sets of pieces or blocks, as the bits of an integer."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from random import Random
 
 
@@ -57,3 +57,11 @@ class Tally:
         for plane in reversed(self.planes):
             mask = mask & ~plane or mask
         return mask
+
+
+def of(indices: Collection[int]) -> int:
+    """In time that follows their number, which a sum of shifts would not."""
+    data = bytearray(max(indices, default=0) // 8 + 1)
+    for index in indices:
+        data[index // 8] |= 1 << index % 8
+    return int.from_bytes(data, "little")

@@ -239,10 +239,10 @@ class SimHost:
 
     def _serve_block(self, action: actions.ServeBlock) -> None:
         request = action.request
-        missing = Missing(request.anchor, request.index, True), 0
-        answer, size = self.store.serve_block(request) or missing
+        answer = self.store.serve_block(request) or Missing(request.anchor, request.index, True)
+        size = self.store.size_of(answer.frame) if isinstance(answer, messages.BlockFrame) else 0
         if self.lying and isinstance(answer, messages.BlockFrame):
-            answer = messages.BlockFrame(answer.anchor, answer.index, answer.at, answer.frame[:-1])
+            answer = msgspec.structs.replace(answer, frame=answer.frame[:-1])
         if self.number == 0:
             self.run_log.origin_snapshot_bytes += size
         self._answer(action.peer, answer, size, True)
@@ -277,10 +277,7 @@ class SimHost:
 
         def store() -> events.Event:
             sound = self.store.store_block(anchor, action.chain, action.index, action.frame)
-            size = self.world.snapshot_bytes // manifest.blocks
-            self._count_payload(
-                sound * (len(action.frame) if self.world.scenario.real_bytes else size)
-            )
+            self._count_payload(sound * self.store.size_of(action.frame))
             return events.BlockChecked(anchor.id, action.index, sound)
 
         self.later(self._apply_s([]) / manifest.blocks, store)

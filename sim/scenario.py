@@ -59,6 +59,7 @@ class Workers(_Table):
     extra_rtt_ms: NotNegative = 0  # of the last mile
     cores: Count = RATED_CORES
     dial_out_only: Share = 0
+    seeded: Share = 1  # of them that have the origin's seed, if it has one
     site_mbit: Positive | None = None  # those in one region share one such link to the world
     site_rtt_ms: NotNegative = 0  # that this link adds to a round trip
     named_sites: bool = False  # they are started with `--site`, one name for each region
@@ -114,6 +115,7 @@ class Scenario(_Table, kw_only=True):
     model_mb: Positive = 14_000
     tensors: Annotated[int, Meta(ge=1, le=1 << 22)] = 300
     patch_mb: Positive | Annotated[list[Positive], Meta(min_length=1)] = 30
+    seed_patch_mb: Positive | None = None  # the model's difference from the seed, if there is one
     pulse_patch_mb: Positive | None = None  # by default 3.6 times ours
     step_s: Positive = 50
     versions: Annotated[int, Meta(ge=1, le=1000)] = 1

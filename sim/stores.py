@@ -9,6 +9,7 @@ from typing import Protocol
 
 import numpy as np
 from blake3 import blake3
+from numpy.typing import NDArray
 
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.arrays import ArrayWeights
@@ -19,17 +20,20 @@ from pulsecast.node.publish.encoder import Encoder, PatchStream
 from pulsecast.node.publish.segmenter import SEGMENTS_PER_PATCH
 from pulsecast.node.runtime.state import StateFolder
 from pulsecast.node.store.content import ContentStore, LostError
+from pulsecast.node.store.seeds import Seed
 from pulsecast.node.store.store import Store
+from pulsecast.protocol import masks
 from pulsecast.protocol.actions import FrameRun
 from pulsecast.protocol.events import SnapshotOpened
 from pulsecast.protocol.wire import records
 from pulsecast.protocol.wire.identity import Key
-from pulsecast.protocol.wire.messages import BlockFrame, WantBlock
+from pulsecast.protocol.wire.messages import BlockFrame, NoBase, WantBlock
 from pulsecast.protocol.wire.records import Manifest, Order, Version
 from pulsecast.protocol.wire.segments import Segment, StreamHeader
 from pulsecast.sim.scenario import Scenario
 
 SNAPSHOT_SHARE = 0.67  # of raw bf16, as whole-block frames
+_SEED = digest(b"seed")  # stands for the hash of each of its blocks
 
 
 class SimulatedStore(Protocol):
@@ -43,8 +47,10 @@ class SimulatedStore(Protocol):
     def store_block(
         self, anchor: Version, chain: Sequence[Version], index: int, frame: memoryview
     ) -> bool: ...
-    def serve_block(self, request: WantBlock) -> tuple[BlockFrame, int] | None:
-        """The answer, and its size on the wire."""
+    def serve_block(self, request: WantBlock) -> BlockFrame | NoBase | None: ...
+    def plant_seed(self) -> None: ...
+    def size_of(self, frame: memoryview) -> int:
+        """On the wire."""
 
     def apply(self, anchor: Version | None, chain: Sequence[Version]) -> bytes:
         """The version hash of what the node would now expose, worked out from what it holds."""
@@ -70,6 +76,17 @@ class TokenStore:
         self._pieces: dict[bytes, int] = {}
         self._anchor: Version | None = None
         self._blocks: dict[int, Version] = {}
+        self._is_seeded = False
+
+    def plant_seed(self) -> None:
+        self._is_seeded = True
+
+    def size_of(self, frame: memoryview) -> int:
+        scenario, whole = self._scenario, SNAPSHOT_SHARE * self._scenario.model_bytes
+        is_difference = frame[-len(_SEED) :] == _SEED
+        return round(
+            ((scenario.seed_patch_mb or 0) * 1e6 if is_difference else whole) / self._count
+        )
 
     def put_piece(self, version: Version, index: int, data: bytes) -> None:
         if data == _piece(version.order, index):
@@ -85,7 +102,8 @@ class TokenStore:
         self._anchor = anchor
         latest = max((anchor, *self._blocks.values()), key=lambda version: version.order)
         hashes = _hashes(self.content.blob(anchor.manifest.result))
-        return SnapshotOpened(anchor.id, hashes, sum(1 << i for i in self._blocks), latest.id)
+        bases = dict.fromkeys(range(self._count * self._is_seeded), _SEED)
+        return SnapshotOpened(anchor.id, hashes, masks.of(self._blocks), latest.id, bases)
 
     def store_block(
         self, anchor: Version, chain: Sequence[Version], index: int, frame: memoryview
@@ -93,17 +111,20 @@ class TokenStore:
         at = chain[-1] if chain else anchor
         if self._anchor is None or self._anchor.id != anchor.id:
             raise LostError(anchor.id)
-        if frame == at.id:
+        if is_sound := frame in (at.id, at.id + _SEED * self._is_seeded):
             self._blocks[index] = at
-        return frame == at.id
+        return is_sound
 
-    def serve_block(self, request: WantBlock) -> tuple[BlockFrame, int] | None:
+    def serve_block(self, request: WantBlock) -> BlockFrame | NoBase | None:
         is_exact = self._applied is not None and self._applied.id == request.anchor
         at = self._applied if is_exact else self._blocks.get(request.index, self._applied)
-        size = round(SNAPSHOT_SHARE * self._scenario.model_bytes / self._count)
         if at is None:
             return None
-        return BlockFrame(request.anchor, request.index, at.id, memoryview(at.id)), size
+        if request.needs_base and not self._is_seeded:
+            return NoBase(request.anchor, request.index)
+        base = request.base if self._is_seeded else None
+        frame = memoryview(at.id + (base or b""))
+        return BlockFrame(request.anchor, request.index, at.id, base, frame)
 
     def decode_ahead(self, version: Version, places: Sequence[FrameRun]) -> None:
         """Tokens need no decoding, and the host counts the time."""
@@ -177,9 +198,18 @@ class RealStore:
         self.decode_ahead = self.store.decode_ahead
         self._scenario = scenario
 
-    def serve_block(self, request: WantBlock) -> tuple[BlockFrame, int] | None:
-        block = self.store.serve_block(request, compress=True)
-        return None if block is None else (block, len(block.frame))
+    def serve_block(self, request: WantBlock) -> BlockFrame | NoBase | None:
+        return self.store.serve_block(request, compress=True)
+
+    def size_of(self, frame: memoryview) -> int:
+        return len(frame)
+
+    def plant_seed(self) -> None:
+        self.store.seed = Seed(lambda: _weights(self._first()))
+
+    def _first(self) -> NDArray[np.float16]:
+        rng = np.random.default_rng([abs(self._scenario.seed), 0])
+        return rng.normal(0, 0.02, max(self._scenario.model_bytes // 2, 8)).astype(np.float16)
 
     def apply(self, anchor: Version | None, chain: Sequence[Version]) -> bytes:
         return BlockTable.of(self.store.apply(anchor, chain).weights).version
@@ -189,13 +219,12 @@ class RealStore:
     ) -> Version:
         rng, local = np.random.default_rng([abs(self._scenario.seed), step]), self.store.applied
         if local is None:
-            flat = rng.normal(0, 0.02, max(self._scenario.model_bytes // 2, 8)).astype(np.float16)
+            flat = self._first()
         else:
             flat = np.concatenate([local.read(block) for block in local.layout.blocks]).view("f2")
             changes = min(self._scenario.patch_bytes(step - 1), len(flat))  # about a byte each
             flat.view(np.uint16)[rng.integers(0, len(flat), changes)] ^= 1
-        parts = np.array_split(flat, min(max(len(flat) >> 17, 1), 99))
-        weights = ArrayWeights({f"layers.{n:02}": part for n, part in enumerate(parts)})
+        weights = _weights(flat)
         listing = Listing.for_layout(weights.layout, {"config.json": b"%d" % (step // 2)})
         state = StateFolder(None, "worker")
         state.key = key
@@ -217,6 +246,11 @@ class RealStore:
             for index, block in enumerate(local.layout.blocks):
                 staging.write(index, local.read(block), local.table.hashes[index])
             self.store.expose(self.store.commit(version, local.table, local.listing, staging))
+
+
+def _weights(flat: NDArray[np.float16]) -> ArrayWeights:
+    parts = np.array_split(flat, min(max(len(flat) >> 17, 1), 99))
+    return ArrayWeights({f"layers.{n:02}": part for n, part in enumerate(parts)})
 
 
 def _piece(order: Order, index: int) -> bytes:

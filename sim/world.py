@@ -61,6 +61,8 @@ class World:
         host = self._add(f"w{len(self.hosts)}", place)
         self._name_site(host, group)
         host.cores = group.cores
+        if self.scenario.seed_patch_mb and self.rng.random() < group.seeded:
+            host.store.plant_seed()
         host.reachable = self.rng.random() >= group.dial_out_only
         host.bootstrap = [_contact(self.origin)]
         self.group_of[host.number] = group
@@ -126,6 +128,8 @@ class World:
         origin = self._add(
             self.key.peer_id, Location(spec.region, *links, spec.extra_rtt_ms / 1000)
         )
+        if scenario.seed_patch_mb:
+            origin.store.plant_seed()
         if spec.in_site and (home := scenario.origin_group):
             origin.place.site = self._site(home, spec.region)
             self._name_site(origin, home)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from pulsecast.integrations.engines.interface import AsleepError, Engine, EngineError, SilentError
-from pulsecast.node import BlockingSubscriber, Update, journal
+from pulsecast.node import BlockingSubscriber, NodeError, Update, journal
 
 CHECK_S = 1.0  # how soon a restarted engine is noticed
 SILENT_S = 0.1  # between calls to one that is down, which comes back on its start-up weights
@@ -52,7 +52,7 @@ class _Replica:
         self._serving: Update | None = None  # also while it loads the next
         self._loaded: Update | None = None  # also while it does not answer, or is half loaded
         self._tried: Update | None = None
-        self._is_whole = self._is_stopping = False
+        self._is_whole = self._is_stopping = self._has_offered = False
         self._unverified: str | None = None  # why what it has loaded is not verified
         self._folder_lock = contextlib.ExitStack()
 
@@ -68,6 +68,7 @@ class _Replica:
             if self._is_stopping:
                 return
             try:
+                self._offer_seed()
                 if update := self._subscriber.latest:
                     self._bring_to(update)
                 wait_s = CHECK_S
@@ -86,6 +87,13 @@ class _Replica:
         self.waker.set()
         with contextlib.suppress(EngineError):
             self._engine.release()
+
+    def _offer_seed(self) -> None:
+        if not self._has_offered:
+            with contextlib.suppress(EngineError, NodeError):  # if it is down, a load says so
+                if model := self._engine.start_up_model():
+                    self._subscriber.offer_seed(model)
+                self._has_offered = True
 
     def _bring_to(self, update: Update) -> None:
         engine, loaded = self._engine, self._loaded

@@ -30,6 +30,9 @@ class Engine(Protocol):
     pauses: bool  # whether it answers no request while it loads
     reads_folders: bool  # and so cannot tell if one is damaged
 
+    def start_up_model(self) -> str | None:
+        """The path or id that it was started on. Raises `EngineError` if it is down."""
+
     def objection(self, update: Update, loaded: Update | None) -> str | None:
         """Why `update` must not be given to this engine, which now runs `loaded`."""
 
@@ -54,6 +57,9 @@ class ShellCommand:
     def __init__(self, command: str) -> None:
         self._command = command
         self._running: subprocess.Popen[bytes] | None = None
+
+    def start_up_model(self) -> None:
+        """Nothing shows it."""
 
     def objection(self, update: Update, loaded: Update | None) -> None:
         """The command decides what it can take."""

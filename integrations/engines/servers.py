@@ -105,6 +105,15 @@ class Server(ABC):
             self._let_go_if_untouched()
         return reason
 
+    def start_up_model(self) -> str | None:
+        """None if that is one of this node's own versions, which will be deleted."""
+        with contextlib.suppress(ServerRefusedError, NoSuchRouteError, LookupError, TypeError):
+            found = str(self._call("/v1/models", timeout_s=PROBE_S)["data"][0]["root"])
+            return (
+                None if Path(found).resolve().is_relative_to(self._state_dir.resolve()) else found
+            )
+        return None
+
     def still_serves(self, update: Update) -> bool:
         return self._look() == label(update) and not self._is_held
 

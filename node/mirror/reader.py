@@ -178,7 +178,9 @@ class MirrorReader:
         if (anchor, index, True) in self._wanted:
             frame = await self._file_of(anchor, f"block.{index}")
             if self._is_still_wanted(anchor, index, True):
-                block = frame and messages.BlockFrame(anchor, index, anchor, memoryview(frame))
+                block = frame and messages.BlockFrame(
+                    anchor, index, anchor, None, memoryview(frame)
+                )
                 self._answer(block or Missing(anchor, index, True))
 
     async def _send_blob(self, request: messages.WantBlob) -> None:

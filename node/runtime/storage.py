@@ -44,7 +44,8 @@ class StorageDriver:
     """Carries out the core's storage actions. Use it on the node's loop, which it never blocks.
 
     Pieces and blobs go through one queue, in order. Versions are applied on a second thread, and
-    blocks checked and served by a pool; both first wait for what the queue then holds.
+    blocks checked and served by a pool; both first wait for what the queue then holds. Differences
+    from the seed have a smaller pool, so that they leave cores and threads to a new version.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class StorageDriver:
         self._encoding = ThreadPoolExecutor(1, "pulsecast-encode")
         self._ahead: deque[tuple[actions.DecodeAhead, Callable[[], object]]] = deque()
         self._pool = ThreadPoolExecutor(max(threads, 2), "pulsecast-blocks")
+        self._differing = ThreadPoolExecutor(max(threads // 2, 1), "pulsecast-differences")
         self._loop = asyncio.get_running_loop()
         self._warm: set[str] = set()
         self._tidy_timer: asyncio.TimerHandle | None = None
@@ -86,7 +88,7 @@ class StorageDriver:
 
     async def stop(self) -> None:
         self.store.stopping.set()
-        for pool in (self._encoding, self._serial, self._pool):
+        for pool in (self._encoding, self._serial, self._pool, self._differing):
             await asyncio.to_thread(pool.shutdown, cancel_futures=True)
         await self._content.stop()
         await asyncio.to_thread(self.store.close)
@@ -103,6 +105,8 @@ class StorageDriver:
             if (orders := await self.in_turn(self.store.kept.orders)) != told:
                 self._emit(events.Kept(told := orders))
             await asyncio.sleep(LOOK_S)
+            if seed := self.store.seed:
+                await self._run(self._differing, seed.rest)
             if (local := await self.in_turn(find_spoilt)) and local is self.store.applied:
                 self.rotted(local)
 
@@ -229,15 +233,21 @@ class StorageDriver:
         def job() -> Message:
             return blobs.answer_with(self.store.content.blob_part(request), request)
 
-        self._serve(job, link, Missing(request.blob, 0, False), Priority.PIECE)
+        self._serve(self._pool, job, link, Missing(request.blob, 0, False), Priority.PIECE)
 
     def serve_block(self, action: actions.ServeBlock, link: Link) -> None:
         request, compress = action.request, not link.outruns_compression
         job = partial(self.store.serve_block, request, compress, action.exactly)
-        self._serve(job, link, Missing(request.anchor, request.index, True), Priority.BLOCK)
+        pool = self._differing if request.base and self.store.seed else self._pool
+        self._serve(pool, job, link, Missing(request.anchor, request.index, True), Priority.BLOCK)
 
     def _serve(
-        self, job: Callable[[], Message | None], link: Link, missing: Missing, priority: Priority
+        self,
+        pool: ThreadPoolExecutor,
+        job: Callable[[], Message | None],
+        link: Link,
+        missing: Missing,
+        priority: Priority,
     ) -> None:
         local = self.store.applied
 
@@ -250,7 +260,7 @@ class StorageDriver:
             elif error and not isinstance(error, LostError | OSError | DamagedBlockError):
                 raise error
 
-        self._run(self._pool, job).add_done_callback(done)
+        self._run(pool, job).add_done_callback(done)
 
     def rotted(self, local: LocalVersion) -> None:
         self._on_error(

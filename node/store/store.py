@@ -12,7 +12,6 @@ from typing import cast
 import numpy as np
 
 from pulsecast.codec.errors import CodecError, DamagedBlockError, UnknownMethodError
-from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Numbers
 from pulsecast.codec.model.table import UNKNOWN, BlockTable, Hashes, Weights
@@ -26,6 +25,7 @@ from pulsecast.node.store.content import BadVersionError, ContentStore, LostErro
 from pulsecast.node.store.folders import Folders
 from pulsecast.node.store.kept import KeptVersions, reopened
 from pulsecast.node.store.local import LocalVersion, RemoteWeights
+from pulsecast.node.store.seeds import Seed
 from pulsecast.node.store.snapshots import PartialSnapshot, serve_block
 from pulsecast.node.store.staging import MemoryStaging, Staging
 from pulsecast.node.store.weights import Committed, WeightStore
@@ -66,7 +66,7 @@ class Store:
         self.stopping = threading.Event()
         self._threads = options.threads
         self._on_damage, self._wants_changes = on_damage, wants_changes
-        self._seed = Checkpoint(options.seed) if options.seed else None
+        self.seed = Seed.at(options.seed) if options.seed else None
         self._snapshot: PartialSnapshot | None = None
         self._next: Staging | None = None  # what has been decoded ahead, on the applied version
         self._floor = NO_ORDER  # of `current`, known even if its manifest is damaged
@@ -98,9 +98,9 @@ class Store:
             earlier.close()
         donors = self.weights.donors(listing, earlier.staging if earlier else None)
         local = self.applied and self.applied.weights
-        donors += filter(None, (local, self._seed, self.trainers_copy))
+        donors += filter(None, (local, self.trainers_copy))
         staging = self.weights.stage_snapshot(listing, anchor, earlier.staging if earlier else None)
-        snapshot = PartialSnapshot(anchor, table, staging)
+        snapshot = PartialSnapshot(anchor, table, staging, self.seed)
         self.content.sync(anchor, table)
 
         def reuse(index: int) -> None:
@@ -111,9 +111,11 @@ class Store:
         self.weights.tidy(staging)
         self._snapshot = snapshot
         is_retry = earlier and earlier.anchor.id == anchor.id  # as while the disk is full
-        if (self._seed or snapshot.blocks) and not is_retry:
+        if snapshot.blocks and not is_retry:
             counts = len(snapshot.blocks), len(table.hashes)
             log.info("%d of the snapshot's %d blocks are already on this machine", *counts)
+        if self.seed and not (snapshot.blocks or snapshot.bases or is_retry):
+            log.warning("the seed has none of this model's tensors in its dtypes")
         return snapshot.opened()
 
     def store_block(
@@ -130,7 +132,7 @@ class Store:
         try:
             if frames.result_hash(frame) != table.hashes[index]:
                 return False
-            data = frames.decode(frame, table.layout.blocks[index]).data
+            data = snapshot.decoded(index, frame)
         except UnknownMethodError:
             raise
         except CodecError:
@@ -140,7 +142,7 @@ class Store:
 
     def serve_block(
         self, request: messages.WantBlock, compress: bool, exactly: Version | None = None
-    ) -> messages.BlockFrame | None:
+    ) -> messages.BlockFrame | messages.NoBase | None:
         """Raises `DamagedBlockError` if the applied version has rotted."""
         applied, exported = self.applied, self.in_folder
         is_remote = applied and isinstance(applied.weights, RemoteWeights)
@@ -148,8 +150,8 @@ class Store:
             applied = exported  # which spares the trainer's ranks
         if exactly and (kept := self.kept.borrow(exactly, applied)) and kept is not applied:
             with contextlib.suppress(DamagedBlockError):
-                return serve_block(request, kept, None, compress)
-        return serve_block(request, applied, self._snapshot, compress)
+                return serve_block(request, kept, None, self.seed, compress)
+        return serve_block(request, applied, self._snapshot, self.seed, compress)
 
     def decode_ahead(self, version: Version, runs: Sequence[FrameRun]) -> None:
         """Decode some frames of the next patch. Whatever goes wrong, `apply` will find again."""
@@ -237,7 +239,7 @@ class Store:
     def expose(self, local: LocalVersion) -> LocalVersion:
         """Make this the applied version, wherever its weights are."""
         self.applied, self._floor, self.commits = local, local.version.order, self.commits + 1
-        self._snapshot = self._next = self._seed = None
+        self._snapshot = self._next = None
         self.content.spare_blobs = local.listing.blobs
         self.content.remember(local.table)
         return local

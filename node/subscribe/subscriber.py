@@ -1,10 +1,14 @@
 """The worker's side: `Subscriber` for asyncio, and `BlockingSubscriber` for everything else."""
 
 import asyncio
+import contextlib
+import logging
+import os
 from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import Literal, Self, Unpack
 
+from pulsecast.codec.errors import CheckpointError
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.mirror.opening import open_place
 from pulsecast.node.options import Keywords, Options, PathLike, Strings
@@ -15,6 +19,7 @@ from pulsecast.node.runtime.service import Service
 from pulsecast.node.runtime.sockets import Channel
 from pulsecast.node.runtime.thread import NodeThread
 from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.store.seeds import Seed
 from pulsecast.node.subscribe.attaching.host import AttachServer
 from pulsecast.node.subscribe.inbox import Inbox
 from pulsecast.node.subscribe.outlet import Outlet, ReaderReport
@@ -22,10 +27,12 @@ from pulsecast.node.subscribe.pinning import PinWatch
 from pulsecast.node.subscribe.scrubbing import Scrubber
 from pulsecast.node.subscribe.update import Update, send_ahead
 from pulsecast.node.subscribe.wanted import Wanted
-from pulsecast.protocol.events import Spent
+from pulsecast.protocol.events import BlocksFound, Spent
 from pulsecast.protocol.wire.records import Order
 
 Purpose = Literal["models", "host", "fetch"]
+
+log = logging.getLogger("pulsecast")
 
 
 class WorkerRole(Outlet):
@@ -110,6 +117,19 @@ class _SubscriberBase(NodeHandle):
         order = serving.order if serving else None
         report = ReaderReport(name, order, verified, Spent(pause_s), state, error, unverified)
         self._tell(name, report)
+
+    def offer_seed(self, path: PathLike) -> None:
+        """Take this as `seed` if it has none yet. A path with no checkpoint is passed over."""
+
+        async def offer(service: Service) -> None:
+            store = service.store
+            with contextlib.suppress(CheckpointError, OSError, ValueError):
+                if store.seed is None:
+                    store.seed = await asyncio.to_thread(Seed.at, path)
+                    log.info("the seed is %r", os.fspath(path))
+                    service.emit(BlocksFound())
+
+        self._running().call(offer)
 
     def _start(self) -> NodeThread:
         def make_role(service: Service) -> WorkerRole:

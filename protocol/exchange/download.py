@@ -52,6 +52,8 @@ class Download:
     active_at: float  # when a unit last arrived
     have: int = 0
     hashes: list[bytes] | None = None
+    bases: dict[int, bytes] = field(default_factory=dict)  # as `SnapshotOpened` has them
+    needs_bases: bool = False  # those blocks are wanted only as differences
     is_blocks: bool = False
     full: int = 0
     taken: int = 0  # held, being checked, or asked for and not yet late

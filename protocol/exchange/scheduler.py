@@ -124,6 +124,11 @@ class Scheduler:
         self.rest(neighbour)
         self.fill_all()
 
+    def declined(self, download: Download, index: int, neighbour: Neighbour) -> None:
+        """It could answer, but not in the way that was wanted."""
+        if neighbour in download.requests.get(index, ()):
+            self._release(download, index, neighbour)
+
     def on_claim(self, neighbour: Neighbour, message: Claim) -> None:
         for download in self.downloads:
             # Mates at different anchors still trade blocks, which keep their places.
@@ -217,7 +222,9 @@ class Scheduler:
             return
         for index in indices:
             subject = version.id, index, download.hashes[index], version.manifest.layout
-            context.send(neighbour, WantBlock(*subject, context.settings.skips_steps))
+            base = download.bases.get(index)
+            how = context.settings.skips_steps, base, download.needs_bases and base is not None
+            context.send(neighbour, WantBlock(*subject, *how))
 
     def _learn(self, neighbour: Neighbour, kind: bool, latency_s: float) -> None:
         settings = self.context.settings

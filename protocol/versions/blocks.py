@@ -11,7 +11,7 @@ from pulsecast.protocol.exchange.uploads import Uploads
 from pulsecast.protocol.fleet.reports import FleetReports
 from pulsecast.protocol.history import History
 from pulsecast.protocol.versions.follower import Follower
-from pulsecast.protocol.wire.messages import BlockFrame, HaveBlocks, WantBlock
+from pulsecast.protocol.wire.messages import BlockFrame, HaveBlocks, NoBase, WantBlock
 
 
 class Blocks:
@@ -57,6 +57,10 @@ class Blocks:
         if self._follower.snapshot:
             self._follower.snapshot.on_block(neighbour, message)
             self._scheduler.fill(neighbour, may_steal=True)
+
+    def on_no_base(self, neighbour: Neighbour, message: NoBase) -> bool:
+        snapshot = self._follower.snapshot
+        return snapshot is not None and snapshot.on_no_base(neighbour, message)
 
     def checked(self, event: BlockChecked) -> bool:
         """Returns whether the plan may have to change."""

@@ -177,6 +177,15 @@ class WantBlock(Message, frozen=True):
     hash: Hash
     layout: Hash
     is_exact: bool = False  # a later version is of no use, so keep the anchor at hand
+    base: Hash | None = None  # of the block in its place in the asker's seed, for a difference
+    needs_base: bool = False  # the whole block is not wanted
+
+
+class NoBase(Message, frozen=True):
+    """The answer to a `WantBlock` that needs a base which the sender lacks."""
+
+    anchor: Hash
+    index: Index
 
 
 class BlockFrame(Message, frozen=True):
@@ -184,6 +193,7 @@ class BlockFrame(Message, frozen=True):
     anchor: Hash
     index: Index
     at: Hash  # the version that this is a block of
+    base: Hash | None  # that was asked for, if the frame is a difference from it
     frame: memoryview  # of the received message, since copying every block would be slow
 
 
@@ -318,6 +328,7 @@ KINDS: tuple[type[Message], ...] = (
     *(Hello, Refusal, Ping, Pong, WantPeers, Peers, Announce, WantManifests, Holdings, Have),
     *(HaveBlocks, Want, Piece, WantBlock, BlockFrame, Cancel, Missing, WantBlob, BlobPart),
     *(Ready, Reports, NextSegment, Site, Claim, Coming, PiecePart, Partners, Reach, PassOn),
+    NoBase,
 )
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 _DECODERS: list[msgspec.msgpack.Decoder[Any]] = [msgspec.msgpack.Decoder(kind) for kind in KINDS]

@@ -113,7 +113,9 @@ def test_framing_puts_urgent_messages_first_and_survives_garbage(sent, size, gar
 
 @pytest.mark.parametrize("size", [1, 65_535, 65_536, 4 << 20])
 def test_a_block_sent_in_parts_is_the_same_message(size):
-    block = messages.BlockFrame(bytes(32), 7, bytes(32), memoryview(Random(0).randbytes(size)))
+    block = messages.BlockFrame(
+        bytes(32), 7, bytes(32), None, memoryview(Random(0).randbytes(size))
+    )
     outbox, joiner, received = Outbox(), Reassembler(), []
     outbox.put(Priority.BLOCK, messages.encode_in_parts(block), False)
     chunker = Chunker(outbox)

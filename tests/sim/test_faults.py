@@ -2,10 +2,13 @@
 
 import random
 
+import msgspec
 import pytest
 
 from pulsecast.sim import load_scenario, simulate
 from pulsecast.sim.regions import REGIONS
+from pulsecast.sim.scenario import Workers
+from pulsecast.sim.stores import SNAPSHOT_SHARE
 
 KINDS = ["churn", "partition", "stragglers", "silent", "liars", "publisher-restart", "joiners"]
 
@@ -42,6 +45,7 @@ def schedule(seed):
         "codec": "fast" if seed % 3 == 1 else "small",
         "network.slow_start_after_idle": rng.random() < 0.5,
         "faults": faults,
+        **({"seed_patch_mb": 0.3, "workers.seeded": rng.choice([0.5, 1])} if seed % 4 == 0 else {}),
     }
 
 
@@ -49,3 +53,16 @@ def schedule(seed):
 def test_every_worker_converges_on_signed_versions(seed):
     scenario = load_scenario("geo-1000", schedule(seed))
     assert simulate(scenario).versions == scenario.versions
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_site_that_has_the_seed_brings_in_one_difference_though_its_neighbours_lack_it(seed):
+    site = {"count": 6, "regions": REGIONS[1:2], "site_mbit": 100, "up_mbit": 1000}
+    changes = {"seed": seed, "model_mb": 3000, "seed_patch_mb": 200, "patch_mb": 1, "settle_s": 10}
+    joiners = {"kind": "joiners", "count": 6, "new_site": True, "regions": REGIONS[3:4]}
+    changes["faults"] = [joiners | {"at_s": 5}]
+    scenario = load_scenario("thin-links", changes)
+    group = msgspec.convert(site, Workers)
+    scenario.workers = [group, msgspec.structs.replace(group, seeded=0, regions=REGIONS[2:3])]
+    (new,) = (site for site in simulate(scenario).sites if "new" in site.name)
+    assert 1 <= new.snapshots_in * 3000 * SNAPSHOT_SHARE / 200 < 1.3

@@ -46,7 +46,8 @@ def test_repacked_layers_leave_the_rest_in_place_and_no_request_is_lost(
             assert gap(answer, expected_of(model)) < NOISE < gap(answer, before) / 2
         routes = server.ask_workers("pulsecast_routes")[0]["routes"]
         assert routes["model.norm.weight"] == "in place"
-        assert is_plain == (routes["model.layers.0.self_attn.o_proj.weight"] == "in place")
+        assert is_plain == (routes["model.layers.0.self_attn.q_proj.weight"] == "in place")
+        assert routes["model.layers.0.self_attn.o_proj.weight"].startswith("by the loader")
         log = server.log.read_text()
         for sign in (
             "cannot test",

@@ -46,6 +46,7 @@ def test_in_place(fleet, publisher, kind, is_tied, option, store):
         for sign in ("cannot test", "does not follow", "wants every tensor", "something else"):
             assert sign not in log
         assert "Failed to load weights" not in log
+        assert f"the seed is '{fleet.root / 'start'}'" in node.log
         assert "go through the loader" in node.status.engines[0].unverified
         for rank in server.ask_workers("pulsecast_routes"):
             experts = {route for name, route in rank["routes"].items() if ".experts." in name}

@@ -108,7 +108,7 @@ def test_a_peer_that_sends_a_wrong_block_is_dropped_and_the_rest_supply_it(
         data = np.zeros(liar.latest._local.layout.blocks[request.index].size_bytes, np.uint8)
         named = digest(data) if claim == "its own hash" else request.hash
         frame = memoryview(b"\0" + named + data.tobytes())
-        return messages.BlockFrame(request.anchor, request.index, request.anchor, frame)
+        return messages.BlockFrame(request.anchor, request.index, request.anchor, None, frame)
 
     monkeypatch.setattr(liar._thread.service.store, "serve_block", wrong_block)
     upload = publisher._thread.service.transport.upload

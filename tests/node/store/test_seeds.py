@@ -1,0 +1,207 @@
+"""Joining by differences from a checkpoint that both ends have."""
+
+import shutil
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from pulsecast.codec import CheckpointError, diff
+from pulsecast.codec.patch import frames
+from pulsecast.node import BlockingPublisher, BlockingSubscriber
+from pulsecast.node.store.seeds import Seed
+from tests.fleet import LOOPBACK, error_line, run, until
+from tests.integrations.test_engines import Engine, running
+from tests.models import Trainee, bits, files_of, save
+
+OVERHEAD_BYTES = 20_000  # of handshakes, tables and headers
+
+
+class Run:
+    """A base model of 13 MB that was never published, and what training has made of it."""
+
+    def __init__(self, root, stack):
+        self.root, self._stack, self.trainee = root, stack, Trainee(rows=5000)
+        self.first = self.trainee.weights()
+        self.base, self.weights = save(self.first, root / "base", shards=2), self.trainee.step(1e-5)
+        self.direct_bytes = len(diff(self.first, self.weights))
+
+    def publish(self, **options):
+        self.publisher = BlockingPublisher(self.root / "origin", listen=LOOPBACK, **options)
+        self._stack.enter_context(self.publisher).publish(self.weights).result()
+
+    def start(self, invite=None, **options):
+        worker = BlockingSubscriber(invite or self.publisher.invite, listen=LOOPBACK, **options)
+        return self._stack.enter_context(worker)
+
+    def join(self, invite=None, **options):
+        worker = self.start(invite, **options)
+        assert bits(worker.wait(timeout=60).weights()) == bits(self.weights)
+        return worker
+
+    def was_spared(self, worker):
+        return worker.status().bytes_received < 1.8 * self.direct_bytes + OVERHEAD_BYTES
+
+
+@pytest.fixture
+def case(tmp_path):
+    with ExitStack() as stack:
+        yield Run(tmp_path, stack)
+
+
+def test_one_source_with_the_seed_is_enough_and_its_work_is_shared(case, monkeypatch):
+    coded, real = [], frames.encode_for_nodes
+    case.publish(seed=case.base)
+    others = [case.join() for _ in range(2)]
+    assert not any(map(case.was_spared, others))
+    monkeypatch.setattr(
+        frames, "encode_for_nodes", lambda *a, **k: coded.append(a[0]) or real(*a, **k)
+    )
+    for _ in range(2):
+        worker = case.join(seed=case.base)
+        assert case.was_spared(worker)
+    blocks = worker.latest._local.layout.blocks
+    assert sorted(block for block in coded if block in blocks) == sorted(blocks)
+    case.weights = case.trainee.step()
+    version = case.publisher.publish(case.weights)
+    assert bits(worker.wait(version.step, 30).weights()) == bits(case.weights)
+
+
+def test_a_worker_gives_differences_with_the_publisher_gone(case):
+    case.publish()
+    source = case.join(seed=case.base)
+    assert not case.was_spared(source)
+    case.publisher.close()
+    assert case.was_spared(case.join(source.invite, seed=case.base))
+
+
+@pytest.mark.parametrize("whose", ["the worker's", "the publisher's", "both"])
+def test_a_wrong_seed_costs_only_time(case, whose):
+    wrong = save(Trainee(seed=1, rows=5000).weights(), case.root / "wrong")
+    case.publish(seed=case.base if whose == "the worker's" else wrong)
+    worker = case.join(seed=case.base if whose == "the publisher's" else wrong)
+    snapshot_bytes = case.join().status().bytes_received
+    assert worker.status().bytes_received < 1.6 * snapshot_bytes  # which may go uncompressed
+    assert worker.status().last_error is None
+
+
+def test_a_seed_with_other_tensors_serves_for_those_that_it_has(case):
+    fewer = {name: tensor for name, tensor in case.first.items() if name != "layers.1.bias"}
+    fewer["norm.weight"] = fewer["norm.weight"].astype(np.float32)
+    fewer["head.weight"] = fewer["embed.weight"]
+    case.publish(seed=save(fewer, case.root / "theirs"))
+    assert case.was_spared(case.join(seed=save(fewer, case.root / "ours", shards=3)))
+
+
+@pytest.mark.parametrize("fate", ["overwritten", "deleted"])
+def test_a_seed_that_changes_during_the_join_gets_nobody_blamed(case, monkeypatch, caplog, fate):
+    ours, real, spoilt = shutil.copytree(case.base, case.root / "ours"), Seed.difference, []
+
+    def difference(*given, **more):
+        for file in [] if spoilt else ours.glob("*.safetensors"):
+            with file.open("r+b") as opened:
+                size = opened.seek(0, 2)
+                opened.seek(size // 2)
+                opened.write(bytes(size // 4)) if fate == "overwritten" else opened.truncate(9)
+            spoilt.append(file)
+        return real(*given, **more)
+
+    case.publish(seed=case.base)
+    monkeypatch.setattr(Seed, "difference", difference)
+    worker = case.join(seed=ours)
+    assert spoilt and worker.status().peers == 1
+    assert "not the signed version's" not in caplog.text
+
+
+def test_a_false_difference_is_refused(case, monkeypatch):
+    case.publish()
+    liar = case.join(seed=case.base)
+    seed, lies = liar._thread.service.store.seed, []
+
+    def difference(block, base, result, read, is_fast):
+        (other := read()).view("u2")[7] ^= 1
+        lies.append(block)
+        return frames.encode_for_nodes(block, seed.read(block), other, result, is_fast)
+
+    monkeypatch.setattr(seed, "difference", difference)
+    case.join([liar.invite, case.publisher.invite], seed=case.base)
+    assert lies
+
+
+def cached(folder, cache):
+    """As huggingface_hub lays it out, with an older revision beside it."""
+    model = cache / "models--org--base"
+    for name in ("blobs", "refs", "snapshots/abc"):
+        (model / name).mkdir(parents=True)
+    for number, file in enumerate(folder.iterdir()):
+        shutil.copy(file, model / f"blobs/{number}")
+        (model / "snapshots/abc" / file.name).symlink_to(f"../../blobs/{number}")
+    (model / "refs/main").write_text("abc")
+    save(Trainee(seed=1).weights(), model / "snapshots/def")
+    return model
+
+
+def test_the_hugging_face_cache_is_taken_as_it_is(case, monkeypatch):
+    model = cached(case.base, case.root / "hub")
+    monkeypatch.setenv("HF_HUB_CACHE", str(model.parent))
+    case.publish(seed="org/base")
+    for seed in (model, model / "snapshots/abc", "org/base"):
+        assert case.was_spared(case.join(seed=seed))
+    with pytest.raises(CheckpointError, match="org/other does not exist"):
+        case.start(seed="org/other")
+
+
+def test_a_memory_node_comes_back_from_its_seed_and_a_fetch_starts_from_it(fleet):
+    fleet.trainee = Trainee(rows=5000)
+    base = save(first := fleet.trainee.weights(), fleet.root / "base")
+    fleet.train(1, 1e-5)
+    publisher = fleet.publisher("--seed", base)
+    node = fleet.worker("node", publisher.invite, "--store", "memory", "--seed", base)
+    node.until(lambda: node.status.step == 1)
+    node.stop()
+    last = fleet.train(2)
+    most_bytes = 1.8 * len(diff(first, fleet.trainee.weights())) + OVERHEAD_BYTES
+    publisher.reaches(2)
+    node.start().until(lambda: node.status.step == 2)
+    assert node.status.bytes_received < most_bytes
+
+    node.stop()
+    before, fetch = publisher.status.bytes_sent, ["fetch", "--bootstrap", publisher.invite]
+    assert run(*fetch, "--seed", base, "-o", fleet.root / "out").returncode == 0
+    assert files_of(fleet.root / "out") == files_of(last)
+    assert publisher.status.bytes_sent - before < most_bytes
+    failed = run(*fetch, "--seed", fleet.root / "typo", "-o", fleet.root / "other")
+    assert "typo does not exist" in error_line(failed)
+
+
+def test_a_seed_that_is_offered_late_serves_the_rest_of_the_join(case):
+    case.publish(seed=case.base)
+    worker = case.start(download_limit=1_000_000)
+    worker.offer_seed(case.root / "nothing")
+    until(lambda: worker.status().download)
+    worker.offer_seed(case.base)
+    assert bits(worker.wait(timeout=60).weights()) == bits(case.weights)
+    assert worker.status().bytes_received < 6_000_000  # of 9, since some were on their way
+
+
+def test_an_idle_seed_lets_go_of_its_files(case):
+    case.publish(seed=case.base)
+    block = case.join(seed=case.base).latest._local.layout.blocks[0]
+    seed = case.publisher._thread.service.store.seed
+    shutil.rmtree(case.base)
+    assert seed.read(block) is not None
+    seed._opened.expire(seed._opened.timer() + 60)
+    assert seed.read(block) is None
+
+
+def test_the_model_that_an_engine_was_started_on_is_its_nodes_seed(fleet):
+    fleet.trainee = Trainee(rows=5000)
+    base = save(first := fleet.trainee.weights(), fleet.root / "base")
+    fleet.train(1, 1e-5)
+    publisher = fleet.publisher("--seed", base)
+    with running(Engine()) as engine:
+        engine.answers["/v1/models"] = lambda: {"data": [{"id": "policy", "root": str(base)}]}
+        node = fleet.worker("node", publisher.invite, "--vllm", engine.url)
+        fleet.holds(node, 1)
+    direct_bytes = len(diff(first, fleet.trainee.weights()))
+    assert node.status.bytes_received < 1.8 * direct_bytes + OVERHEAD_BYTES
