@@ -3,3 +3,8 @@
 __all__: list[str] = []
 
 PLUG_IN = 4  # the version of the methods that a node calls on the workers of vLLM
+
+MOVES_EXPERTS = (
+    "it moves experts between ranks, and vLLM's loader would put them where they were at the "
+    "start; start it without --enable-eplb"
+)

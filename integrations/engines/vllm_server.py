@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from pulsecast.codec.files.durable import replace_file
-from pulsecast.integrations import PLUG_IN
+from pulsecast.integrations import MOVES_EXPERTS, PLUG_IN
 from pulsecast.integrations.engines import vetting
 from pulsecast.integrations.engines.interface import AsleepError, EngineError
 from pulsecast.integrations.engines.servers import (
@@ -195,6 +195,9 @@ class Vllm(Server):
                 "it has another release of pulsecast; install this one, and restart it"
             )
         parallel = settings.get("parallel_config", {})
+        if parallel.get("enable_eplb"):
+            self._let_go_if_untouched()
+            raise EngineError(MOVES_EXPERTS)
         self._has_plug_in = plug_in is not None
         self._is_on_cpu = settings.get("device_config", {}).get("device") == "cpu"
         self.reads_folders = not self._has_plug_in

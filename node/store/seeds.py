@@ -33,7 +33,7 @@ class Seed:
         self._open, self._opening = open_weights, threading.Lock()
         self._opened = TTLCache[None, Weights | None](1, OPEN_S)
         self._frames = LRUCache[tuple[bytes, bytes], bytes](SHARED_BYTES, getsizeof=len)
-        self._lock = threading.Lock()
+        self._lock, self._hashes = threading.Lock(), dict[Block, bytes]()
 
     @classmethod
     def at(cls, path: PathLike) -> "Seed":
@@ -63,7 +63,16 @@ class Seed:
     def read_exactly(self, block: Block, base: bytes) -> Bytes | None:
         """None unless it has that hash."""
         data = self.read(block)
-        return data if data is not None and digest(data) == base else None
+        if data is not None and digest(data) == base:
+            return data
+        if self._hashes.get(block) == base:  # it has changed
+            self._hashes = {}
+        return None
+
+    def hash_of(self, block: Block) -> bytes | None:
+        if (known := self._hashes.get(block)) is None and (data := self.read(block)) is not None:
+            self._hashes[block] = known = digest(data)
+        return known
 
     def difference(
         self, block: Block, base: bytes, result: bytes, read: Callable[[], Bytes], is_fast: bool

@@ -62,11 +62,11 @@ class PartialSnapshot:
             if data is not None and (name := digest(data)) in fits:
                 self.put(index, data, name, fits[name])
                 return
-        if self.seed and (data := self.seed.read(block)) is not None:
-            if (name := digest(data)) in fits:
-                self.put(index, data, name, fits[name])
-            else:
-                self.bases[index] = name
+        if self.seed and (base := self.seed.hash_of(block)):
+            if base not in fits:
+                self.bases[index] = base
+            elif (data := self.seed.read_exactly(block, base)) is not None:
+                self.put(index, data, base, fits[base])
 
     def decoded(self, index: int, frame: memoryview) -> Bytes:
         """Raises `CodecError` if the frame is at fault, and `LostError` if the seed has changed."""

@@ -1,6 +1,7 @@
 """One patch or snapshot that is being fetched: what is here, what is asked for, and who has it."""
 
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pulsecast.protocol import masks
@@ -53,7 +54,7 @@ class Download:
     have: int = 0
     hashes: list[bytes] | None = None
     bases: dict[int, bytes] = field(default_factory=dict)  # as `SnapshotOpened` has them
-    needs_bases: bool = False  # those blocks are wanted only as differences
+    needs_base: Callable[[Neighbour], bool] = lambda _: False  # see `differences.py`
     is_blocks: bool = False
     full: int = 0
     taken: int = 0  # held, being checked, or asked for and not yet late

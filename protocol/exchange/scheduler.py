@@ -223,7 +223,7 @@ class Scheduler:
         for index in indices:
             subject = version.id, index, download.hashes[index], version.manifest.layout
             base = download.bases.get(index)
-            how = context.settings.skips_steps, base, download.needs_bases and base is not None
+            how = context.settings.skips_steps, base, bool(base) and download.needs_base(neighbour)
             context.send(neighbour, WantBlock(*subject, *how))
 
     def _learn(self, neighbour: Neighbour, kind: bool, latency_s: float) -> None:

@@ -3,25 +3,19 @@
 It starts from an *anchor* version and never restarts because the head has moved: a source sends
 each block at whatever version it has by then, the patches from the anchor on are collected
 meanwhile, and every block is rolled forward at the end.
-
-A node that has a seed asks for differences from it. While any source may have the same seed, those
-that have said that they do not are left alone.
 """
 
 from pulsecast.protocol import masks
 from pulsecast.protocol.actions import StoreBlock
 from pulsecast.protocol.context import ALL, NEVER, Context, Neighbour
 from pulsecast.protocol.events import SnapshotOpened
+from pulsecast.protocol.exchange.differences import Differences
 from pulsecast.protocol.exchange.download import Download
 from pulsecast.protocol.exchange.scheduler import Scheduler
 from pulsecast.protocol.wire.messages import BlockFrame, HaveBlocks, NoBase
 from pulsecast.protocol.wire.records import Order, Version
 
 MAX_UNCHECKED = 16  # blocks in memory; past this, asking pauses
-# How long to look for a source with the same seed: no longer than whole blocks could take.
-SEARCH_S, SEARCH_BYTES_S = 3.0, 250e6
-# A source of differences is waited for so long, and earns so much more time with each block.
-PATIENCE_S, EARNED_S = 10.0, 2.0
 
 
 class Snapshot:
@@ -33,25 +27,16 @@ class Snapshot:
         self.download: Download | None = None  # once the store has opened it
         self.latest = anchor.order  # the latest version that a block is of
         self.senders: dict[int, Neighbour] = {}  # of blocks that are not checked yet
+        self.differences = Differences(context, (), 0)
         self._scheduler = scheduler
         self._early: list[BlockFrame] = []  # these came before the patches that can check them
         self._path: dict[bytes, Version] = {anchor.id: anchor}
         self._stored: tuple[Version, ...] = ()
         self._seen: dict[Neighbour, tuple[int, bytes | None, int]] = {}
-        self._based = 0  # the blocks that the seed has something in the place of
-        self._unseeded: set[Neighbour] = set()
-        self._patient_until = NEVER
 
     @property
     def paused(self) -> bool:
         return len(self.senders) >= MAX_UNCHECKED
-
-    @property
-    def is_searching(self) -> bool:
-        """For a source with the same seed."""
-        search_s = min(SEARCH_S, self.anchor.manifest.model_bytes / SEARCH_BYTES_S)
-        opened_at = self.download.known_at if self.download and self._based else -NEVER
-        return self.context.now < opened_at + search_s
 
     @property
     def needs_planning(self) -> bool:
@@ -60,8 +45,8 @@ class Snapshot:
     def opened(self, event: SnapshotOpened, latest: Version) -> None:
         count = len(event.hashes)
         self.download = Download(self.anchor, count, self.context.now, event.have, event.hashes)
-        self.download.bases, self._based = event.bases, masks.of(event.bases)
-        self._patient_until = self.context.now + PATIENCE_S
+        self.differences = Differences(self.context, event.bases, self.anchor.manifest.model_bytes)
+        self.download.bases, self.download.needs_base = event.bases, self.differences.only_from
         self.latest = latest.order
         self.context.broadcast(HaveBlocks(self.anchor.id, masks.to_bytes(event.have)))
 
@@ -75,8 +60,8 @@ class Snapshot:
             path = [version for version in path if version.order <= wanted]
         self._path = {version.id: version for version in (self.anchor, *path)}
         self._stored = stored
-        if self.download and self._based:
-            self.download.needs_bases = self._expects_differences(self.download)
+        if self.download:
+            self.differences.review(self.download.have, self._held_by)
         early, self._early = self._early, []
         for block in early:
             self._check(block)
@@ -85,8 +70,7 @@ class Snapshot:
         download = self.download
         if download is None:
             return
-        is_spared = download.needs_bases and neighbour in self._unseeded
-        offer = self._held_by(neighbour) & ~(self._based if is_spared else 0)
+        offer = self._held_by(neighbour) & ~self.differences.spared(neighbour)
         seen = offer, neighbour.applied, neighbour.blocks
         # Unless something has changed, leave out the blocks that it has said it lacks.
         if afresh or neighbour not in download.offers or self._seen.get(neighbour) != seen:
@@ -95,7 +79,7 @@ class Snapshot:
 
     def left(self, neighbour: Neighbour) -> None:
         self._seen.pop(neighbour, None)
-        self._unseeded.discard(neighbour)
+        self.differences.left(neighbour)
 
     def ask_more_of(self, neighbour: Neighbour) -> None:
         """Its offer has changed."""
@@ -117,9 +101,11 @@ class Snapshot:
         if not self._is_usable(message.at):
             self._scheduler.refused(download, index, neighbour)
             return
+        asked_at = download.requests.get(index, {}).get(neighbour, -NEVER)
+        self.differences.arrived(neighbour, message.base is not None, self.context.now - asked_at)
+        if download.bases and not neighbour.is_mirror:
+            self.update_offer(neighbour)  # which may have been on trial
         self._scheduler.arrived(download, index, neighbour)
-        if (now := self.context.now) < self._patient_until:
-            self._patient_until = min(self._patient_until + EARNED_S, now + PATIENCE_S)
         self.senders[index] = neighbour
         download.timed_bytes += len(message.frame)
         download.on_hold = self.paused
@@ -131,7 +117,7 @@ class Snapshot:
         if download is None or message.anchor != self.anchor.id:
             return False
         if is_asked := neighbour in download.requests.get(message.index, ()):
-            self._unseeded.add(neighbour)
+            self.differences.refused(neighbour)
             self.update_offer(neighbour)
             self._scheduler.declined(download, message.index, neighbour)
         return is_asked
@@ -161,12 +147,6 @@ class Snapshot:
         if is_kept or self._is_usable(neighbour.applied):
             return ALL
         return neighbour.blocks if self._is_usable(neighbour.anchor) else 0
-
-    def _expects_differences(self, download: Download) -> bool:
-        context, lacking = self.context, self._based & ~download.have
-        hopes = (self._held_by(n) for n in context.neighbours.values() if n not in self._unseeded)
-        is_hopeful = context.now < self._patient_until and any(held & lacking for held in hopes)
-        return is_hopeful or self.is_searching
 
     def _is_usable(self, name: bytes | None) -> bool:
         version = self._path.get(name or b"")

@@ -224,7 +224,7 @@ class Follower:
     def _is_starved(self, snapshot: Snapshot) -> bool:
         if (download := snapshot.download) is None:
             return not self.working and not self._blobs.is_moving()
-        is_waiting = snapshot.paused or snapshot.is_searching
+        is_waiting = snapshot.paused or snapshot.differences.is_searching
         return not (download.complete or download.obtainable or is_waiting)
 
     def _as_far_as_mirrored(self, start: Version, goal: Version) -> list[Version]:

@@ -414,3 +414,13 @@ def test_a_restarted_server_is_not_given_a_folder_that_has_rotted(fleet, engine)
     engine.restart()
     node.until(lambda: engine.weights != "base" and not engine.paused)
     assert engine.answered_with - {"base"} == {weights}
+
+
+def test_a_vllm_that_moves_its_experts_is_refused_and_left_running(fleet, engine):
+    settings = {"vllm_config": {"parallel_config": {"enable_eplb": True}}}
+    engine.answers["/server_info?config_format=json"] = lambda: settings
+    fleet.train(1)
+    node = fleet.worker("node", fleet.publisher().invite, "--vllm", engine.url)
+    node.until(lambda: "without --enable-eplb" in node.log)
+    node.stop()
+    assert (engine.weights, engine.paused) == ("base", False)

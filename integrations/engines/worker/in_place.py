@@ -73,7 +73,7 @@ class InPlace:
             is_ready = is_as_left and update.prepare(engine.model)
         try:
             if not (all(engine.share(is_ready)) and self._advance(update)):
-                self._learn(update, was_torn)
+                self._learn(update, any(engine.share(was_torn)))
         except BaseException:
             update.mark_failed()
             raise

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from pulsecast.integrations import MOVES_EXPERTS
 from pulsecast.integrations.engines.worker.trial import (
     Tensors,
     Trial,
@@ -137,6 +138,8 @@ class VllmModel:
         return found
 
     def _load(self, **source: Any) -> None:
+        if self._worker.parallel_config.enable_eplb:
+            raise UnfitError(MOVES_EXPERTS)
         self.config  # noqa: B018, since a load by path makes vLLM forget its start-up folder
         self._is_as_started = False
         with _layer_by_layer(self.model), _repacking_experts(self.model):

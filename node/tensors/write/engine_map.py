@@ -145,17 +145,16 @@ class LearnedPlacement(Placement):
 
     def advance(self, version: Source, loader: Loader, threads: int = 1) -> None:
         """Write what has changed in place, and give the loader the rest."""
-        is_due, expected = self._touched(version, self._unplaced_blocks), self.expected
-        if is_due:
-            self.forget()  # in case it fails
-            self._load_the_rest(version, loader, threads)
-            self.expected = expected
-        self.strayed = self.write(version, threads)
-        if self.strayed and self.unplaced and not is_due:  # which may have been written to as well
-            expected = self.expected
+
+        try:
+            if is_due := self._touched(version, self._unplaced_blocks):
+                self._load_the_rest(version, loader, threads)
+            self.strayed = self.write(version, threads)
+            if self.strayed and self.unplaced and not is_due:  # which may have been written to too
+                self._load_the_rest(version, loader, threads)
+        except BaseException:
             self.forget()
-            self._load_the_rest(version, loader, threads)
-            self.expected = expected
+            raise
 
     def _touched(self, version: Source, blocks: Numbers) -> bool:
         if not len(blocks):
@@ -204,9 +203,7 @@ class LearnedPlacement(Placement):
         with self._preparing:
             self._slots, self._ready = Slots(self.layout, kept), []
         self._unplaced_blocks = _blocks_of(self.layout, self.unplaced)
-        self._setting_blocks = _blocks_of(
-            self.layout, self._lesson.settings.keys() - self.unplaced.keys()
-        )
+        self._setting_blocks = _blocks_of(self.layout, self._lesson.settings)
         holders = [h for h, own in self._lesson.parts.items() if own[0].name not in self.unplaced]
         self._locate = _locator(self._model, holders)
         self._location = self._locate()

@@ -23,14 +23,17 @@ from pulsecast.node.tensors import checksums
 from pulsecast.node.tensors.write import probing
 from pulsecast.node.tensors.write.orders import Order
 from pulsecast.node.tensors.write.parts import Part
-from pulsecast.node.tensors.write.recording import LoadRecorder
+from pulsecast.node.tensors.write.recording import LoadRecorder, tensors_of
 from pulsecast.node.tensors.write.stand_ins import Pairs, StandIns
 
 MOST_ORDER_BYTES = 32 << 20  # for all orders; a placement holds them twice
 
+NOISE_VALUES = 1_000_003  # after which it repeats; a prime
+
 TRANSFORMED = "its values are transformed"
 OUT_OF_REACH = "the engine keeps it out of reach"
 IRREGULAR = "its order would take too much memory"
+UNLIKE = "it is loaded otherwise than the first layer of its shape"
 UNSEEN = "it is loaded by code that cannot be followed"
 
 Loader: TypeAlias = Callable[[Pairs], object]
@@ -69,7 +72,7 @@ class Lesson:
     parts: dict[str, list[Part]] = dataclasses.field(default_factory=dict)  # by holder
     reasons: dict[str, str] = dataclasses.field(default_factory=dict)  # why a tensor has no parts
     repacked: set[str] = dataclasses.field(default_factory=set)
-    settings: dict[str, bytes] = dataclasses.field(default_factory=dict)  # which those depend on
+    settings: dict[str, bytes] = dataclasses.field(default_factory=dict)  # which may steer it
 
 
 class Learner:
@@ -78,13 +81,14 @@ class Learner:
     def __init__(self, model: Any, load: Loader, stand_ins: StandIns) -> None:
         self._model, self._load, self._stand_ins = model, load, stand_ins
         self._specs, self._wants_all, self._room = stand_ins.layout.tensors, False, MOST_ORDER_BYTES
+        self._adopted: list[tuple[set[str], list[str], list[str]]] = []  # whose holders are alike
         recorder, lanes = LoadRecorder(), lambda name: DTYPES[self._specs[name].dtype].lane_bytes
         with recorder.watching():
             load(recorder.given(stand_ins.pairs(), lanes))
         self._found = found = recorder.findings(model)
         self.lesson = lesson = Lesson(found.layers, found.unfilled)
         unseen = stand_ins.names.keys() - found.seen
-        if unseen and (filled := self._filled_unseen()):
+        if unseen and (filled := self._filled_by(unseen)):
             lesson.unfilled = [name for name in found.unfilled if name not in filled]
             lesson.reasons = dict.fromkeys(unseen, UNSEEN)
         siblings = defaultdict[str, set[str]](set)  # a layer of the checkpoint, with its scales
@@ -94,6 +98,9 @@ class Learner:
         own = (group for group in siblings.values() if not group.isdisjoint(used))
         lesson.groups = _merged([*filter(None, found.layers.values()), *own])
         self._learn_all()
+        steering = unseen | (found.worked_on if lesson.repacked else set())
+        settings = stand_ins.settings
+        lesson.settings = {name: settings[name].tobytes() for name in steering & settings.keys()}
 
     def _learn_all(self) -> None:
         found, holders = self._found, defaultdict[str, set[str]](set)
@@ -117,6 +124,8 @@ class Learner:
                 if (shape := self._shape_of(names, own)) not in probed:
                     probed[shape] = names, own, self._probe(group, names, own)
                 self._adopt(group, names, own, *probed[shape])
+        if self._adopted:
+            self._test_adopted()
 
     def _shape_of(self, names: list[str], holders: list[str]) -> object:
         found = self._found
@@ -136,7 +145,7 @@ class Learner:
         their_holders: list[str],
         parts: Mapping[str, list[Part]] | str,
     ) -> None:
-        """What was learned of a layer of the same shape. The version's own load tests it."""
+        """What was learned of a layer of the same shape."""
         if isinstance(parts, str):
             self.lesson.reasons |= dict.fromkeys(group, parts)
             return
@@ -145,8 +154,22 @@ class Learner:
             if own := parts.get(theirs):
                 self.lesson.parts[holder] = [part._replace(name=ours[part.name]) for part in own]
         self.lesson.repacked |= group
-        settings = self._stand_ins.settings
-        self.lesson.settings |= {name: settings[name].tobytes() for name in group & settings.keys()}
+        if holders != their_holders:
+            self._adopted.append((group, holders, their_holders))
+
+    def _test_adopted(self) -> None:
+        """The same noise must leave the same in both. A version's layer may be all zeros."""
+        noisy, lesson = self.lesson.repacked, self.lesson
+        try:
+            with refusals():
+                self._load(self._stand_ins.pairs(_noise, noisy))
+            sums = self._sums(chain.from_iterable(own + theirs for _, own, theirs in self._adopted))
+        except RefusedError:
+            self._load(self._stand_ins.pairs())
+            sums = None
+        for group, own, theirs in self._adopted:
+            if not sums or [*map(sums.get, own)] != [*map(sums.get, theirs)]:
+                lesson.reasons |= dict.fromkeys(group, UNLIKE)
 
     def _probe(
         self, group: set[str], names: list[str], holders: list[str]
@@ -191,23 +214,34 @@ class Learner:
         self._room -= size_bytes
         return parts
 
-    def _filled_unseen(self) -> set[str]:
-        """The parameters that follow a load though nothing was seen to, as on another thread."""
+    def _filled_by(self, unseen: set[str]) -> set[str]:
+        """What follows these tensors though nothing was seen to read them, as on another thread."""
+        holders = [holder for _, holder, _ in tensors_of(self._model)]
+        before = self._sums(holders)
+        self._load(self._stand_ins.pairs(_other, unseen))
+        if not (moved := {h for h, found in self._sums(holders).items() if found != before.get(h)}):
+            return moved
+        self._load(self._stand_ins.pairs())  # scratch memory does not come back
+        return {
+            holder for holder, found in self._sums(moved).items() if found == before.get(holder)
+        }
 
-        def sums() -> dict[str, int]:
-            own = (name for name in self.lesson.unfilled if self._model.get_parameter(name).numel())
-            return checksums.of_tensors({n: Tensor(n, self._model.get_parameter(n)) for n in own})
-
-        if not (before := sums()):
-            return set()
-        self._load(self._stand_ins.pairs(_other))
-        return {name for name, checksum in sums().items() if checksum != before[name]}
+    def _sums(self, holders: Iterable[str]) -> dict[str, int]:
+        """Of those that the model still has."""
+        there = {holder for _, holder, _ in tensors_of(self._model)}.intersection(holders)
+        return checksums.of_tensors({h: Tensor(h, memory_of(self._model, h)) for h in there})
 
 
 def _other(_: str, sample: Any) -> Any:
     if sample.is_floating_point() and sample.itemsize > 1:
         return sample * 0.75 + 0.125
-    return sample.view(torch.uint8).roll(sample.itemsize).view(sample.dtype)
+    return (sample.view(torch.uint8) ^ 1).view(sample.dtype)
+
+
+def _noise(_: str, sample: Any) -> Any:
+    shape, generator = (NOISE_VALUES * sample.itemsize,), torch.Generator("cpu").manual_seed(0)
+    noise = torch.randint(256, shape, generator=generator, dtype=torch.uint8, device="cpu")
+    return noise.view(sample.dtype)
 
 
 def _merged(groups: Iterable[set[str]]) -> list[set[str]]:

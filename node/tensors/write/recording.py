@@ -91,20 +91,22 @@ class LoadRecorder(TorchDispatchMode):  # type: ignore[misc]
     def given(
         self, tensors: Iterable[tuple[str, Any]], lane_bytes: Callable[[str], int]
     ) -> Iterator[tuple[str, Any]]:
+        in_numpy, self._in_numpy = self._in_numpy, set()  # or ours would pass for one coming back
         for name, tensor in tensors:
             if key := _key(tensor):
                 self._sources[key] = name, lane_bytes(name)
+            self._in_numpy = in_numpy
             yield name, tensor
+            in_numpy, self._in_numpy = self._in_numpy, set()
+        self._in_numpy = in_numpy
 
     def findings(self, model: Any) -> Findings:
         gc.collect()
-        holders, layers = dict[Any, str](), dict[str, set[str]]()
-        for path, module in model.named_modules():
-            layers[path] = set()
-            for name, tensor in (module._parameters | module._buffers | vars(module)).items():
-                if (key := _key(tensor)) and (names := self._names_in(key)):
-                    holders.setdefault(key, f"{path}.{name}".removeprefix("."))
-                    layers[path] |= names
+        holders, layers = dict[Any, str](), {path: set[str]() for path, _ in model.named_modules()}
+        for path, holder, key in tensors_of(model):
+            if names := self._names_in(key):
+                holders.setdefault(key, holder)
+                layers[path] |= names
         copies = {holder: self._copies[key] for key, holder in holders.items()}
         landed = {(copy.name, copy.source) for own in copies.values() for copy in own}
         worked_on, escaped = set(self._worked_on), set(self._escaped)
@@ -249,6 +251,14 @@ class LoadRecorder(TorchDispatchMode):  # type: ignore[misc]
             elif start < whole.end and whole.offset < end:
                 return None
         return found
+
+
+def tensors_of(model: Any) -> Iterator[tuple[str, str, Any]]:
+    """Each that a module shows: the module's path, its own, and what stands for its memory."""
+    for path, module in model.named_modules():
+        for name, tensor in (module._parameters | module._buffers | vars(module)).items():
+            if key := _key(tensor):
+                yield path, f"{path}.{name}".removeprefix("."), key
 
 
 def _crossing(copies: Iterable[Copy]) -> set[str]:

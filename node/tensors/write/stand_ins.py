@@ -1,17 +1,18 @@
 """Made-up weights with a version's layout, for loads that only teach or test something.
 
 Each kind of tensor repeats a sample of a real one, so the values are valid for whatever reads
-them, and the version is hardly read at all. Importing this imports torch.
+them, and the version is hardly read at all.
 """
 
+import ctypes
+import mmap
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
-import torch
 
-from pulsecast.codec.model.arrays import Tensor, to_torch
+from pulsecast.codec.model.arrays import Tensor, address_of, to_torch
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Block, TensorSpec
 from pulsecast.codec.model.table import Bytes
@@ -19,6 +20,12 @@ from pulsecast.codec.patch.change_log import ChangeLog, Mark
 from pulsecast.node.tensors.write.placement import Source
 
 MOST_SETTING_BYTES = 1 << 20
+TILE_BYTES = (8191 * 4096 // mmap.PAGESIZE) * mmap.PAGESIZE  # which no tensor's rows divide
+_MAP_FIXED = 0x10
+
+_map = ctypes.CDLL(None).mmap
+_map.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
+_map.restype = ctypes.c_void_p
 
 Pairs: TypeAlias = Iterable[tuple[str, Any]]
 Alteration: TypeAlias = Callable[[str, Any], Any]  # of a tensor, given its name
@@ -31,7 +38,7 @@ def is_setting(spec: TensorSpec) -> bool:
 
 
 class StandIns:
-    """A `Source`. Its memory is that of the largest tensor of each kind."""
+    """A `Source`. Its memory is at most `TILE_BYTES` for each kind of tensor."""
 
     def __init__(self, version: Source, names: Iterable[str]) -> None:
         self.listing, self.layout, self.table = version.listing, version.layout, version.table
@@ -55,11 +62,12 @@ class StandIns:
             self._samples[kind] = blocks[index][start:][: spec.size_bytes].copy()
         self._files = self._tiled(None)
 
-    def pairs(self, alter: Alteration | None = None) -> Pairs:
+    def pairs(self, alter: Alteration | None = None, only: Container[str] | None = None) -> Pairs:
         """All of them, as a loader takes them. `alter` is called on the samples alone."""
-        files = self._tiled(alter) if alter else self._files
+        altered = self._tiled(alter) if alter else self._files
         for name in self.names:
             spec = self.layout.tensors[name]
+            files = altered if only is None or name in only else self._files
             yield name, to_torch(spec, self._data(spec, files))
 
     def tensors(self, names: Iterable[str]) -> Iterator[tuple[TensorSpec, Bytes]]:
@@ -82,10 +90,13 @@ class StandIns:
             return self.settings[spec.name].copy()
         if not spec.size_bytes:
             return np.zeros(spec.size_bytes, np.uint8)
-        path = f"/proc/self/fd/{files[_kind(spec)].fileno()}"
-        with torch._C.DisableTorchFunction():  # which a recorder would take for the loader's doing
-            mapped = torch.from_file(path, False, spec.size_bytes, dtype=torch.uint8, device="cpu")
-            return mapped.numpy()  # type: ignore[no-any-return]
+        data = np.frombuffer(mmap.mmap(-1, spec.size_bytes, mmap.MAP_PRIVATE), np.uint8)
+        how = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+        for start in range(0, len(data), TILE_BYTES):
+            at, size = address_of(data) + start, min(TILE_BYTES, len(data) - start)
+            if _map(at, size, *how, files[_kind(spec)].fileno(), 0) != at:
+                raise MemoryError("cannot map made-up weights")
+        return data
 
     def _tiled(self, alter: Alteration | None) -> dict[object, BinaryIO]:
         files: dict[object, BinaryIO] = {}
@@ -98,8 +109,7 @@ class StandIns:
             elif alter:
                 sample = np.roll(sample, 1)
             files[kind] = file = os.fdopen(os.memfd_create("pulsecast-stand-in"), "wb")
-            for start in range(0, spec.size_bytes, len(sample)):
-                file.write(sample[: spec.size_bytes - start].data)
+            file.write(np.resize(sample, min(spec.size_bytes, TILE_BYTES)).data)
             file.flush()
         return files
 

@@ -22,6 +22,10 @@ from tests.frameworks.vllm.policies import (
     train,
 )
 
+BY_EXPERTS = (
+    "--enable-expert-parallel=--worker-extension-cls=tests.frameworks.vllm.expert_maps.ExpertMaps"
+)
+
 
 @pytest.mark.parametrize(
     ("kind", "is_tied", "option", "store"),
@@ -30,7 +34,8 @@ from tests.frameworks.vllm.policies import (
         ("llama", True, "-tp=2", "disk"),
         ("qwen3_moe", True, "-tp=1", "disk"),
         ("qwen3_moe", False, "-tp=2", "memory"),
-        ("qwen3_moe", False, "-tp=2=--enable-expert-parallel", "memory"),
+        ("qwen3_moe", False, f"-tp=2={BY_EXPERTS}", "memory"),
+        ("qwen3_moe", False, f"-dp=2=--api-server-count=1={BY_EXPERTS}", "memory"),
         ("qwen2", True, "-pp=2", "memory"),
         ("llama", True, "--model-impl=transformers", "memory"),
         ("gemma2", True, "-tp=1", "memory"),  # whose embeddings are its head
@@ -133,7 +138,8 @@ def ask_until(done, server, name):
 
 def test_adapters_and_then_the_model_that_they_are_merged_into(fleet, publisher):
     base, targets = policy("llama"), ["q_proj", "v_proj", "up_proj"]
-    with server_on(base, fleet.root, "--enable-lora") as server:
+    # The CPU build dies if an adapter's log-probabilities are asked for in a batch of two.
+    with server_on(base, fleet.root, "--enable-lora", "--max-num-seqs", 1) as server:
         model = peft.get_peft_model(policy("llama"), peft.LoraConfig(r=8, target_modules=targets))
         node = fleet.worker("node", publisher.invite, "--vllm", server.url, "--store", "memory")
         assert_follows(server, publisher, node, model, [0.3], "pulsecast")

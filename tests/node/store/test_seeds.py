@@ -166,10 +166,11 @@ def test_a_memory_node_comes_back_from_its_seed_and_a_fetch_starts_from_it(fleet
     assert node.status.bytes_received < most_bytes
 
     node.stop()
-    before, fetch = publisher.status.bytes_sent, ["fetch", "--bootstrap", publisher.invite]
+    fetch = "fetch", "--bootstrap", publisher.invite
     assert run(*fetch, "--seed", base, "-o", fleet.root / "out").returncode == 0
     assert files_of(fleet.root / "out") == files_of(last)
-    assert publisher.status.bytes_sent - before < most_bytes
+    publisher.until(lambda: publisher.status.bytes_sent > 1.3 * most_bytes)  # all three joins
+    assert publisher.status.bytes_sent < 3 * most_bytes
     failed = run(*fetch, "--seed", fleet.root / "typo", "-o", fleet.root / "other")
     assert "typo does not exist" in error_line(failed)
 
@@ -205,3 +206,10 @@ def test_the_model_that_an_engine_was_started_on_is_its_nodes_seed(fleet):
         fleet.holds(node, 1)
     direct_bytes = len(diff(first, fleet.trainee.weights()))
     assert node.status.bytes_received < 1.8 * direct_bytes + OVERHEAD_BYTES
+
+
+def test_a_slow_source_of_differences_does_not_keep_it_from_quick_ones(case):
+    case.publish()
+    slow = case.join(seed=case.base, upload_limit=case.direct_bytes / 200)
+    worker = case.join([slow.invite, case.publisher.invite], seed=case.base)  # within 60 s
+    assert not case.was_spared(worker)

@@ -1,6 +1,7 @@
 """`apply_to` with a loader. Every version is held to a full load, bit for bit."""
 
 import gc
+import mmap
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -15,7 +16,7 @@ from pulsecast.codec import CheckpointError
 from pulsecast.node import WrongWeightsError, placement_of
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.tensors.regions import Region
-from pulsecast.node.tensors.write import learning, scattering
+from pulsecast.node.tensors.write import learning, scattering, stand_ins
 from pulsecast.node.tensors.write.orders import Order
 from pulsecast.node.tensors.write.parts import Part
 from tests.fleet import sent
@@ -63,8 +64,8 @@ KEPT = []
 @pytest.mark.parametrize(
     ("form", "repack", "why"),
     [
-        ("fp4", lambda n, t, layer: t ^ 0x88 * layer, "transformed"),
-        ("fp4", lambda n, t, layer: experts.shuffled(t, layer), "transformed"),
+        ("fp4", lambda n, t, layer: t ^ 0x88 * layer, "loaded otherwise"),
+        ("fp4", lambda n, t, layer: experts.shuffled(t, layer), "loaded otherwise"),
         ("fp4", in_second_layer(lambda t: torch.cat([t, t], 2)), "transformed"),
         ("fp4", in_second_layer(lambda t: torch.cat([t, t.sum(2, True).byte()], 2)), "transformed"),
         ("fp8", in_second_layer(lambda t: bits(t).where(bits(t) != 128, 0)[:, 1:]), "transformed"),
@@ -135,7 +136,7 @@ def test_the_first_load_reads_what_is_used_once_and_probes_one_layer(pair, monke
     assert read == sorted(
         name for name in weights if not any(f"experts.{n}." in name for n in "01")
     )
-    assert rank.given.count("layers.1.experts.2.w1.weight") == 2  # the recorded load, and the real
+    assert rank.given.count("layers.1.experts.2.w1.weight") == 4  # whole loads, and no probe
 
 
 def test_a_setting_that_changes_is_learned_again(pair):
@@ -152,6 +153,89 @@ def test_a_setting_that_changes_is_learned_again(pair):
         sent(pair, weights).apply_to(model, loader=model.load)
         assert torch.equal(model.weight, weights["w.weight"][:, weights["w.g_idx"]])
         assert not placement_of(model).unplaced
+
+
+class Pair(torch.nn.Module):
+    """Two layers. `keep(layer, tensor, given)` is what each gets."""
+
+    def __init__(self, keep):
+        super().__init__()
+        self.keep, self.layers = keep, torch.nn.ModuleList(torch.nn.Module() for _ in range(2))
+        for layer in self.layers:
+            layer.register_buffer("w", torch.zeros(64, 64))
+
+    def load(self, pairs):
+        given = {}
+        for name, tensor in pairs:
+            given[name] = tensor
+            if name.endswith(".w"):
+                number = int(name.split(".")[1])
+                self.keep(number, self.layers[number], tensor, given)
+
+
+def on_a_thread(_, layer, tensor, given):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(layer.w.copy_, tensor).result()
+
+
+def by_a_shared_order(_, layer, tensor, given):
+    layer.w.copy_(tensor[given["a.order"].tolist()])
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [on_a_thread, by_a_shared_order, lambda n, layer, tensor, _: layer.w.copy_(tensor.flip(n))],
+)
+def test_what_a_first_version_does_not_show_is_right_later(pair, keep):
+    model, weights = Pair(keep), {"a.order": torch.randperm(64), "layers.0.w": torch.randn(64, 64)}
+    weights["layers.1.w"] = torch.zeros(64, 64)
+    for number in range(4):
+        sent(pair, weights).apply_to(model, loader=model.load)
+        (fresh := Pair(keep)).load(weights.items())
+        assert same(model, fresh), number
+        for layer in range(2):
+            weights[f"layers.{layer}.w"][::9, number] += torch.randn(8)
+        weights["a.order"] = weights["a.order"].roll(number % 2)
+
+
+def test_a_copy_of_a_fused_layer_in_numpy_is_renewed(pair):
+    model, kept = torch.nn.Linear(64, 128, False), {}
+
+    def load(pairs):
+        for name, tensor in pairs:
+            model.weight.data.chunk(2)[name == "q.weight"].copy_(tensor)
+            kept[name] = tensor.numpy().copy()
+
+    weights = {"k.weight": torch.randn(64, 64), "q.weight": torch.randn(64, 64)}
+    for number in range(2):
+        for tensor in weights.values():
+            tensor[number] += 1
+        sent(pair, weights).apply_to(model, loader=load)
+        assert all(np.array_equal(kept[name], tensor) for name, tensor in weights.items())
+
+
+def test_after_a_failure_nothing_is_taken_for_granted(pair, monkeypatch):
+    make, weights = partial(Rank, in_second_layer(lambda t: t * 2)), checkpoint("bf16")
+    (first := sent(pair, weights)).apply_to(rank := make(), loader=rank.load)
+    (fresh := make()).load(weights.items())
+    step(weights, 0.01)
+    with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
+        broken.setattr(type(placement_of(rank)), "prepare", lambda *_: 1 / 0)
+        sent(pair, weights).apply_to(rank, loader=rank.load)
+    first.apply_to(rank, loader=rank.load)
+    assert same(rank, fresh)
+
+
+def test_stand_ins_take_one_tile_however_large_they_are(pair, monkeypatch):
+    monkeypatch.setattr(stand_ins, "TILE_BYTES", tile := 3 * mmap.PAGESIZE)
+    weight = torch.randn(1000, 333)
+    made_up = stand_ins.StandIns(sent(pair, {"w": weight})._local, ["w"])
+    assert [file.tell() for file in made_up._files.values()] == [tile]
+    for _ in range(2):
+        ((_, found),) = made_up.pairs()
+        expected = np.resize(weight.numpy().ravel()[: tile // 4], weight.shape)
+        assert np.array_equal(found, expected)
+        found.zero_()  # as a loader may
 
 
 def test_damage_is_named_and_put_right_and_the_model_can_be_freed(pair, device, monkeypatch):
