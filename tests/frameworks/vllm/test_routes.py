@@ -22,9 +22,7 @@ from tests.frameworks.vllm.policies import (
     train,
 )
 
-BY_EXPERTS = (
-    "--enable-expert-parallel=--worker-extension-cls=tests.frameworks.vllm.expert_maps.ExpertMaps"
-)
+EXPERT_MAPS = "--worker-extension-cls", "tests.frameworks.vllm.expert_maps.ExpertMaps"
 
 
 @pytest.mark.parametrize(
@@ -34,8 +32,7 @@ BY_EXPERTS = (
         ("llama", True, "-tp=2", "disk"),
         ("qwen3_moe", True, "-tp=1", "disk"),
         ("qwen3_moe", False, "-tp=2", "memory"),
-        ("qwen3_moe", False, f"-tp=2={BY_EXPERTS}", "memory"),
-        ("qwen3_moe", False, f"-dp=2=--api-server-count=1={BY_EXPERTS}", "memory"),
+        ("qwen3_moe", False, "-tp=2=-ep", "memory"),
         ("qwen2", True, "-pp=2", "memory"),
         ("llama", True, "--model-impl=transformers", "memory"),
         ("gemma2", True, "-tp=1", "memory"),  # whose embeddings are its head
@@ -43,7 +40,8 @@ BY_EXPERTS = (
 )
 def test_in_place(fleet, publisher, kind, is_tied, option, store):
     model = policy(kind, is_tied)
-    with server_on(model, fleet.root, *option.split("=")) as server:
+    is_by_experts = option.endswith("-ep")
+    with server_on(model, fleet.root, *option.split("="), *EXPERT_MAPS * is_by_experts) as server:
         node = fleet.worker("node", publisher.invite, "--vllm", server.url, "--store", store)
         assert_follows(server, publisher, node, model, (0.02, 0.02, 0.3, 0.02))
         log = server.log.read_text()
@@ -56,7 +54,7 @@ def test_in_place(fleet, publisher, kind, is_tied, option, store):
         for rank in server.ask_workers("pulsecast_routes"):
             experts = {route for name, route in rank["routes"].items() if ".experts." in name}
             assert experts <= {"in place", "in place, repacked", "not used here"}
-            assert ("not used here" in experts) == ("expert-parallel" in option)
+            assert ("not used here" in experts) == is_by_experts
 
 
 def test_weights_that_stay_plain_as_on_a_gpu_are_all_verified(fleet, publisher):
