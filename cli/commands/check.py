@@ -18,8 +18,9 @@ altered versions of it. Send it no other requests meanwhile. It is left on MODEL
 
 @click.command()
 @click.argument("model")
-@option("--vllm", required=True, metavar="URL", help="A vLLM server on this machine.")
-def check(model: str, vllm: str) -> None:
+@option("--vllm", metavar="URL", help="A vLLM server on this machine.")
+@option("--sglang", metavar="URL", help="An SGLang server on this machine.")
+def check(model: str, vllm: str | None, sglang: str | None) -> None:
     """Show that updates reach an engine's answers, before a run depends on it.
 
     MODEL is a checkpoint's folder, or the name of one in the Hugging Face cache. Versions that
@@ -31,6 +32,8 @@ def check(model: str, vllm: str) -> None:
     Example:
       pulsecast check Qwen/Qwen3-0.6B --vllm http://127.0.0.1:8000
     """
+    if not (url := vllm or sglang) or (vllm and sglang):
+        raise click.UsageError("Give either --vllm or --sglang.")
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise click.ClickException("it needs transformers; run it in the engine's environment")
     folder = _folder_of(model)
@@ -39,11 +42,13 @@ def check(model: str, vllm: str) -> None:
 
     from pulsecast.cli.check import run
     from pulsecast.integrations.engines.interface import KEY_VARIABLE, EngineError
+    from pulsecast.integrations.engines.sglang_server import Sglang
     from pulsecast.integrations.engines.vllm_server import Vllm
 
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory(prefix="pulsecast-check-") as root:
-        engine = Vllm(vllm, "keep", os.environ.get(KEY_VARIABLE), "pulsecast", Path(root, "node"))
+        kind = Vllm if vllm else Sglang
+        engine = kind(url, "keep", os.environ.get(KEY_VARIABLE), "pulsecast", Path(root, "node"))
         click.echo(PLAN.format(engine=engine.name))
         try:
             run.check(folder, engine, Path(root), click.echo)

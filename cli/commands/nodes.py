@@ -182,8 +182,6 @@ def _engines(given: dict[str, Any], state_dir: Path) -> "list[Engine]":
     from pulsecast.integrations.engines.vllm_server import Vllm
 
     how = given.pop("pause_mode"), os.environ.get(KEY_VARIABLE), given.pop("adapter_name")
-    if given["sglang"] and given["store"] == "memory":
-        raise click.UsageError("SGLang loads from a folder, so it needs --store disk.")
     engines: list[Engine] = [Vllm(url, *how, state_dir) for url in given.pop("vllm")]
     engines += [Sglang(url, *how, state_dir) for url in given.pop("sglang")]
     command = given.pop("on_update")

@@ -1,11 +1,14 @@
 """SGLang, driven by its HTTP routes."""
 
 import contextlib
+import json
 import logging
 import threading
+import time
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from pulsecast.integrations import PLUG_IN
 from pulsecast.integrations.engines import vetting
 from pulsecast.integrations.engines.interface import EngineError
 from pulsecast.integrations.engines.servers import (
@@ -20,11 +23,17 @@ from pulsecast.integrations.engines.servers import (
 )
 from pulsecast.node import Update
 
+POLL_S = 0.02  # while its ranks prepare
+_NO_PLUG_IN = "it does not have pulsecast's plug-in"
+
 log = logging.getLogger("pulsecast")
 
 
 class Sglang(Server):
-    """An SGLang server. One route drains it, loads, clears the cache and labels the version."""
+    """An SGLang server. One route drains it, loads, clears the cache and labels the version.
+
+    That is the plug-in's route where it can be used, and otherwise the one that reads a folder.
+    """
 
     _ADAPTER_ROUTE, _ADAPTER_HINT = "/load_lora_adapter", "start SGLang with --enable-lora"
 
@@ -33,9 +42,21 @@ class Sglang(Server):
     ) -> None:
         super().__init__("SGLang", url, api_key, adapter_name, state_dir)
         self._pause_mode, self._loading, self._is_released = pause_mode, threading.Lock(), False
+        self._why_reloading = _NO_PLUG_IN
+        self._unfit: tuple[str, str] | None = None  # a version's hash, and why it cannot be loaded
 
     def prepare(self, update: Update) -> None:
-        """It has no way to."""
+        """Ranks that have our plug-in attach to the node, and get the changes ready."""
+        if self.reads_folders or vetting.is_adapter(update):
+            return
+        given = {"state_dir": str(self._state_dir), "hash": update.hash, "name": self.name}
+        deadline = time.monotonic() + SLOW_S
+        while not self._ask_plug_in("prepare", **given):
+            if time.monotonic() > deadline:
+                raise EngineError(f"its ranks have not prepared step {update.step}")
+            self._look()
+            time.sleep(POLL_S)
+        self._heed_plug_in(update)
 
     def load(self, update: Update) -> str | None:
         found = self._look()  # so that one which is down is not taken for one whose load failed
@@ -50,15 +71,29 @@ class Sglang(Server):
             with self._loading:
                 if self._is_released:
                     raise EngineError("the node is stopping")
-                self._load_weights(update)
+                self._load_weights(update, found)
                 self._let_go()  # an earlier node may have paused it, too
         self._labelled(update)
-        return "it reloads each folder by itself"
+        if vetting.is_adapter(update):
+            return "it loads adapters by itself"
+        if self.reads_folders:
+            return f"it reloads each folder, since {self._why_reloading}"
+        return cast(str | None, self._report()["answer"].get("unverified"))
 
     def still_serves(self, update: Update) -> bool:
-        if is_current := super().still_serves(update):
-            self._call("/server_info")  # its scheduler answers this, and without /health's sleep
-        return is_current
+        if not super().still_serves(update):
+            return False
+        report = self._report()  # its scheduler answers this, and without /health's sleep
+        if report.get("is_touched") and not (self.reads_folders or vetting.is_adapter(update)):
+            self._is_torn = True
+            self._hold()
+        return not self._is_held
+
+    def routes(self) -> list[dict[str, str]]:
+        if self.reads_folders:
+            return []
+        self._ask_plug_in("routes")
+        return list(self._report()["answer"]["routes"])
 
     def log_probabilities(self, prompts: list[list[int]]) -> list[list[float]]:
         body = {"return_logprob": True, "logprob_start_len": 0}
@@ -74,17 +109,61 @@ class Sglang(Server):
         with self._loading:
             self._let_go_if_untouched()
 
+    def _objection(
+        self, update: Update, loaded: Update | None, config: dict[str, Any]
+    ) -> str | None:
+        if self._unfit and self._unfit[0] == update.hash:
+            return self._unfit[1]
+        if update.folder is None and (self.reads_folders or vetting.is_adapter(update)):
+            cause = "it is an adapter" if vetting.is_adapter(update) else self._why_reloading
+            return f"SGLang needs a folder, since {cause}; give the node --store disk"
+        return super()._objection(update, loaded, config)
+
     def _label(self) -> str:
         return str(self._call("/model_info", timeout_s=PROBE_S).get("weight_version"))
 
     def _describe(self) -> dict[str, Any]:
-        if self._call_if_there("/server_info").get("enable_memory_saver"):
+        info = self._call_if_there("/server_info")
+        report, self._unfit = _report_in(info), None
+        self._is_torn |= bool(report.get("is_torn"))
+        if info.get("enable_memory_saver"):
             self._let_go_if_untouched()
             raise EngineError(
                 "it can give up its weights, and no route shows when it has; start it without "
                 "--enable-memory-saver"
             )
+        self.reads_folders, self._why_reloading = not report, _NO_PLUG_IN
+        if report and report.get("plug_in") != PLUG_IN:
+            self._fall_back("it has another release of pulsecast")
+        elif cause := report.get("obstacle"):
+            self._fall_back(cause)
+        if not self.reads_folders:
+            return dict(report["config"])
         return config_in(self._call("/model_info", timeout_s=PROBE_S).get("model_path"))
+
+    def _report(self) -> dict[str, Any]:
+        return _report_in(self._call("/server_info"))
+
+    def _fall_back(self, cause: str) -> None:
+        log.warning("%s loads whole versions, since %s", self.name, cause)
+        self.reads_folders, self._why_reloading = True, cause
+
+    def _ask_plug_in(self, method: str, **arguments: str) -> bool:
+        """Returns whether it has finished. Its answer is then in the report."""
+        body = {"server_args": {f"pulsecast_{method} {json.dumps(arguments)}": 1}}
+        return all(json.loads(self._ask("/set_internal_state", body, SLOW_S)))
+
+    def _heed_plug_in(self, update: Update) -> None:
+        """Act on its answer to the last call."""
+        answer = self._report().get("answer", {})
+        if reason := answer.get("unfit"):  # which trying again would not change
+            self._unfit = update.hash, reason
+        if failure := reason or answer.get("error"):
+            raise EngineError(failure)
+        if cause := answer.get("obstacle"):
+            self._fall_back(cause)
+            if update.folder is None:
+                raise EngineError(f"{cause}; give the node --store disk")
 
     def _wait_for_the_engine(self) -> None:
         self._call_if_there("/server_info")
@@ -95,23 +174,39 @@ class Sglang(Server):
         self._call_if_there("/pause_generation", {"mode": mode})
 
     def _let_go(self) -> None:
-        self._call_if_there("/continue_generation", {})
+        """Freeing torch's cache would lengthen the pause, and only a reload has filled it."""
+        self._call_if_there("/continue_generation", {"torch_empty_cache": self.reads_folders})
         self._is_held = False
 
-    def _load_weights(self, update: Update) -> None:
-        body = {"model_path": str(update.folder), "weight_version": label(update)}
-        flags = {"flush_cache": True, "abort_all_requests": self._pause_mode == "abort"}
+    def _load_weights(self, update: Update, found: str) -> None:
+        """`found` is the label that it had."""
+        body = {"weight_version": label(update), "flush_cache": True}
+        body["abort_all_requests"] = self._pause_mode == "abort"
         self._is_torn = True
         try:
             if self._pause_mode != "wait":  # or else the route itself waits for the requests
                 self._pause()
-            self._call("/update_weights_from_disk", body | flags, SLOW_S)
+            if not self.reads_folders:
+                self._apply(update, body | {"payload": {"hash": update.hash, "found": found}})
+            if self.reads_folders:
+                body["model_path"] = str(update.folder)
+                self._call("/update_weights_from_disk", body, SLOW_S)
         except EngineError:
             with contextlib.suppress(EngineError):
                 self._hold()
                 self._relabel(LOADING)  # for the next node
             raise
         self._is_torn = False
+
+    def _apply(self, update: Update, body: dict[str, Any]) -> None:
+        """It may turn out that the server must read folders after all."""
+        try:
+            self._call("/plugin_weight_update", body | {"handler": "pulsecast"}, SLOW_S)
+        except ServerRefusedError:
+            self._hold()
+            self._heed_plug_in(update)
+            if not self.reads_folders:
+                raise
 
     def _load_adapter(self, update: Update) -> None:
         """Unloading waits for the adapter's requests. A new one waits too, and then loads it."""
@@ -132,3 +227,8 @@ class Sglang(Server):
             with contextlib.suppress(EngineError):
                 self._relabel(LOADING)
             raise
+
+
+def _report_in(info: dict[str, Any]) -> dict[str, Any]:
+    """What our plug-in has added to /server_info, if it is there."""
+    return dict((info.get("internal_states") or [{}])[0].get("pulsecast", {}))
