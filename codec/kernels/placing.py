@@ -42,17 +42,22 @@ def _own(row: Array, dimensions: Array, place: int) -> int:
     return own if is_inside and place == 0 else -1
 
 
-@inlined
-def _outermost(row: Array, dimensions: Array) -> tuple[int, int]:
-    """The stride of a region's first axis, and how far each index of that reaches."""
+@kernel
+def _inside(
+    row: Array, dimensions: Array, places: Array, index: int, high: int, shift: int
+) -> tuple[int, int]:
+    """The next range of changes that lies in one index of a region's first axis, as in one row."""
     size, stride = dimensions[row[FIRST_AXIS], 0], dimensions[row[FIRST_AXIS], 1]
-    return stride, row[EXTENT] - (size - 1) * stride
-
-
-@inlined
-def _is_between(place: int, stride: int, reach: int) -> bool:
-    """A quick way to pass over the columns of other ranks."""
-    return place - signed((place + 0.5) * (1 / stride)) * stride >= reach
+    while index < high:
+        start = (signed(places[index]) + shift) // stride * stride - shift
+        end, reach = index, start + row[EXTENT] - (size - 1) * stride
+        while end < high and places[unsigned(end)] < reach:
+            end += 1
+        if end > index:
+            return index, end
+        while index < high and places[unsigned(index)] < start + stride:
+            index += 1
+    return high, high
 
 
 @inlined
@@ -141,15 +146,19 @@ def sweep(
             pairs = lanes_at(slots[slot, ADDRESS], slots[slot, VOLUME], byte)
             is_run, units = row[EXTENT] == row[LANES], row[UNITS]
             is_plain = row[DIGITS] == 0 and row[OFFSET] == 0
-            stride, reach = (1, 1) if is_run else _outermost(row, dimensions)
             if high > low and states[slot] == UNCHECKED:
                 found = sums.of_lanes(lanes, keys) if units == 1 else sums.of_lanes(pairs, keys)
                 states[slot] = SOUND if found == expected[slot] else STRAYED
-            for index in range(low, high if states[slot] == SOUND else low):
+            high = high if states[slot] == SOUND else low
+            index, end = low - 1, high if is_run else low
+            while True:
+                index += 1
+                if index >= end:
+                    index, end = _inside(row, dimensions, places, index, high, shift)
+                    if index >= high:
+                        break
                 at = signed(places[unsigned(index)]) + shift
                 if not is_run:
-                    if _is_between(at, stride, reach):
-                        continue
                     at = _own(row, dimensions, at)
                 elif is_plain:
                     prefetch(lanes, signed(places[unsigned(min(index + AHEAD, high - 1))]) + shift)
@@ -211,12 +220,15 @@ def route(
             low, high, shift = _window(row, block * block_lanes, places)
             address, is_run, units = slots[slot, ADDRESS], row[EXTENT] == row[LANES], row[UNITS]
             skipped = first_index if entry == first_entry and member == first_member else 0
-            stride, reach = (1, 1) if is_run else _outermost(row, dimensions)
-            for index in range(max(low, skipped), high):
+            index, end = max(low, skipped) - 1, high if is_run else low
+            while True:
+                index += 1
+                if index >= end:
+                    index, end = _inside(row, dimensions, places, index, high, shift)
+                    if index >= high:
+                        break
                 at = signed(places[unsigned(index)]) + shift
                 if not is_run:
-                    if _is_between(at, stride, reach):
-                        continue
                     at = _own(row, dimensions, at)
                 if at < 0:
                     continue
