@@ -191,7 +191,8 @@ class SitePacer:
         assert path.source and path.ends
         (giver, taker), source, indices = path.ends, path.source, list[int]()
         offered = giver.pieces.get(version.id, 0) & source.have
-        most = max(2, 2 * site.window / path.weight / len(site.gateways))
+        ways = max(len(site.gateways), len(site.detours))  # one loss then holds up few pieces
+        most = max(2, 2 * site.window / path.weight / ways)
         while offered & ~site.covered and path.has_room and len(path.flights) < most:
             if not site.takes_detour or source.giving >= source.window:
                 break

@@ -86,7 +86,7 @@ def error_classes():
     for package in ("codec", "node", "protocol", "sim"):
         package = importlib.import_module(f"pulsecast.{package}")
         for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if "__main__" not in found.name and ".p2p" not in found.name:
+            if not any(part in found.name for part in ("__main__", ".p2p", ".triton_")):
                 for value in vars(importlib.import_module(found.name)).values():
                     is_error = isinstance(value, type) and issubclass(value, Exception)
                     if is_error and value.__module__ == found.name:

@@ -337,9 +337,10 @@ def test_what_a_gateway_passed_on_before_it_fell_silent_is_not_sent_again(monkey
     assert ran(world).origin_copies < 1.1  # some were still on their way to it
 
 
-def test_a_distant_site_of_one_worker_does_not_set_the_fleets_time():
+@pytest.mark.parametrize("seed", [0, 2, 11])
+def test_a_distant_site_of_one_worker_does_not_set_the_fleets_time(seed):
     sites = [(3, "us-west-2", 400), (8, "eu-central-1", 100), (9, "ap-south-1", 100)]
     sites += [(6, "ap-southeast-2", 250), (1, "sa-east-1", 100)]
-    changes = {"patch_mb": 60, "versions": 2, "step_s": 20, "settle_s": 20, "seed": 11}
+    changes = {"patch_mb": 60, "versions": 2, "step_s": 20, "settle_s": 20, "seed": seed}
     result = simulate(scenario([site(*each) for each in sites], origin__up_mbit=600, **changes))
     assert result.last_s < 1.4 * result.bound_s
