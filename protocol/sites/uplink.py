@@ -7,9 +7,8 @@ late. So it then has partners help, and keeps to whichever way brought the sites
 from dataclasses import dataclass, replace
 from statistics import median_low
 
-from pulsecast.protocol.sites.windows import SiteWindow
+from pulsecast.protocol.sites.windows import JUDGING_TRIPS, SiteWindow
 
-JUDGING_TRIPS = 8.0  # before which a rate says more of slow start than of the links
 FEW_SITES = 4  # that it is taken to suffice for, until a patch has shown otherwise
 # Shares of the rate that the sites get with partners.
 PROMISING = 0.5  # if it sent that much meanwhile, it tries without them

@@ -24,7 +24,7 @@ STALE_S = 0.5  # after this, an idle path's last timing says nothing of it
 PROMPT_S = 0.04  # a window grows only if all of it was lately delivered within a trip and this
 AMPLE = 2.5  # times that; a shallow queue drops what a larger window adds, and shows no delay
 LOST_S = 1.0  # a piece that is so late has been lost, or the window is far too large
-WARMING_TRIPS = 4.0  # after which connections that are all busy should bring a fair rate
+JUDGING_TRIPS = 8.0  # before which a rate says more of slow start than of the links
 SLOWED = 0.5  # of a site's rate with the last patch
 EARNED = 3  # pieces on detours, for each that it has
 RESTART = 1.3  # times its last size, since cold connections hold each piece for longer
@@ -125,7 +125,8 @@ class SiteWindow:
 
         A distant site with one gateway has few connections, and after a loss each recovers slowly.
         """
-        is_judged = now - self.began_at > WARMING_TRIPS * self.rtt_s
+        trips = JUDGING_TRIPS if len(self.gateways) > 1 else JUDGING_TRIPS / 2
+        is_judged = now - self.began_at > trips * self.rtt_s
         is_busy = not any(map(self.is_free, self.gateways))
         lately = len(self.arrivals) * self.piece_bytes / (self.rtt_s + PROMPT_S)
         self.is_slowed |= is_judged and is_busy and lately < SLOWED * self.last_rate
