@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import types
 
 import pytest
 import torch
@@ -90,7 +89,7 @@ def replica_of(group):
         pass
 
     calls = "abort_all_requests", "release_kv_cache", "resume_kv_cache", "resume_generation"
-    return types.SimpleNamespace(workers=group.workers, **dict.fromkeys(calls, nothing))
+    return type("Replica", (), {"workers": group.workers, **dict.fromkeys(calls, nothing)})
 
 
 @pytest.fixture
