@@ -10,6 +10,7 @@ import click
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path, readable=False)
+SEED_HELP = "The base model's folder or cached id; joins then send only differences from it."
 _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -132,11 +133,7 @@ running = several(
         type=Mode(),
         help="Who may read the state folder, as for chmod: 750 lets its group in.  [default: 700]",
     ),
-    option(
-        "--seed",
-        type=PATH,
-        help="The base model's folder or cached id; joins then send only differences from it.",
-    ),
+    option("--seed", type=PATH, help=SEED_HELP),
     option(
         "--keep",
         type=click.IntRange(1),

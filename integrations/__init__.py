@@ -2,7 +2,7 @@
 
 __all__: list[str] = []
 
-PLUG_IN = 4  # the version of the methods that a node calls on the workers of vLLM
+PLUG_IN = 4  # the version of the methods that a node calls on an engine's workers
 
 MOVES_EXPERTS = (
     "it moves experts between ranks, and vLLM's loader would put them where they were at the "

@@ -1,7 +1,6 @@
 """Taking an engine through some versions, by a real publisher and node, and judging its answers."""
 
 import queue
-import re
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +16,8 @@ from pulsecast.codec.text import printable
 from pulsecast.integrations.engines.driver import Driver
 from pulsecast.integrations.engines.servers import Server
 from pulsecast.node import BlockingPublisher, HostNode, Update
+from pulsecast.node.tensors.write.engine_map import UNUSED
+from pulsecast.node.tensors.write.probing import kind_of
 
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 SHARES = (0.03, 0.5, 0.03, 0.03)  # of the weights; those at either side of the second go whole
@@ -107,8 +108,8 @@ def _routes(ranks: list[dict[str, str]], unverified: str | None) -> str:
     kinds = defaultdict[str, set[str]](set)
     for routes in ranks:
         for name, route in routes.items():
-            kinds[re.sub(r"\b\d+\b", "*", name)].add(route)
-    shown = ((kind, own - {"not used here"} or own) for kind, own in sorted(kinds.items()))
+            kinds[kind_of(name)].add(route)
+    shown = ((kind, own - {UNUSED} or own) for kind, own in sorted(kinds.items()))
     rows = [(printable(kind), "; ".join(sorted(own))) for kind, own in shown]
     state = f"It is not verified: {unverified}." if unverified else "Each version is verified."
     return "\n".join([*[table([("tensors", "updated"), *rows])] * bool(rows), printable(state), ""])

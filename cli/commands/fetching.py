@@ -25,11 +25,7 @@ from pulsecast.cli.options import PATH, option
     help="Exactly this version, even one that the run has abandoned; 8 digits or more.",
 )
 @click.option("-o", "--output", type=PATH, required=True, help="The folder to make.")
-@click.option(
-    "--seed",
-    type=PATH,
-    help="The base model's folder or cached id; joins then send only differences from it.",
-)
+@click.option("--seed", type=PATH, help=options.SEED_HELP)
 @click.option(
     "--timeout",
     type=click.FloatRange(0),

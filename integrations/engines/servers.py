@@ -33,6 +33,8 @@ QUICK_S = 10.0  # for routes that load nothing, on a server that may be busy
 SLOW_S = 1800.0  # for rollouts to drain, or a large model to load
 MAX_ANSWER_BYTES = 16 << 20  # the metrics of many replicas take a few
 LOADING = "loading"  # the label of an engine whose weights may be of no version
+POLL_S = 0.02  # while workers prepare; each question costs them about a millisecond
+ADAPTER_UNVERIFIED = "it loads adapters by itself"
 HALF_LOADED = "its base model is half loaded; restart it, or publish a whole model"
 ASK_S = 2.5  # for a server's owner to answer; it looks once a second
 _NODES_LABEL = re.compile(rf"-?\d+-[0-9a-f]{{16}}|{LOADING}")
@@ -87,6 +89,7 @@ class Server(ABC):
         self._covered: str | None = None  # the label that its question has replaced
         self._config: dict[str, Any] | None = None  # that it started with; None until it is asked
         self._labels: set[str] = set()  # that this node may have left it with
+        self._unfit: tuple[str, str] | None = None  # a version's hash, and why it cannot be loaded
         self._is_held = False  # it is paused until a load succeeds, since its weights are unknown
         self._is_torn = False  # its weights may be of two versions
         self._is_paused = self._has_served = False
@@ -99,8 +102,10 @@ class Server(ABC):
             self._is_torn |= found == LOADING
             if self._is_torn or not _NODES_LABEL.fullmatch(found):  # its weights are no version
                 self._hold()
+            self._unfit = None
             self._config = self._describe()
-        reason = self._objection(update, loaded, self._config)
+        unfit = self._unfit[1] if self._unfit and self._unfit[0] == update.hash else None
+        reason = unfit or self._objection(update, loaded, self._config)
         if reason:
             self._let_go_if_untouched()
         return reason

@@ -12,8 +12,10 @@ from pulsecast.integrations import PLUG_IN
 from pulsecast.integrations.engines import vetting
 from pulsecast.integrations.engines.interface import EngineError
 from pulsecast.integrations.engines.servers import (
+    ADAPTER_UNVERIFIED,
     HALF_LOADED,
     LOADING,
+    POLL_S,
     PROBE_S,
     SLOW_S,
     Server,
@@ -23,7 +25,6 @@ from pulsecast.integrations.engines.servers import (
 )
 from pulsecast.node import Update
 
-POLL_S = 0.02  # while its ranks prepare
 _NO_PLUG_IN = "it does not have pulsecast's plug-in"
 
 log = logging.getLogger("pulsecast")
@@ -43,7 +44,6 @@ class Sglang(Server):
         super().__init__("SGLang", url, api_key, adapter_name, state_dir)
         self._pause_mode, self._loading, self._is_released = pause_mode, threading.Lock(), False
         self._why_reloading = _NO_PLUG_IN
-        self._unfit: tuple[str, str] | None = None  # a version's hash, and why it cannot be loaded
 
     def prepare(self, update: Update) -> None:
         """Ranks that have our plug-in attach to the node, and get the changes ready."""
@@ -75,7 +75,7 @@ class Sglang(Server):
                 self._let_go()  # an earlier node may have paused it, too
         self._labelled(update)
         if vetting.is_adapter(update):
-            return "it loads adapters by itself"
+            return ADAPTER_UNVERIFIED
         if self.reads_folders:
             return f"it reloads each folder, since {self._why_reloading}"
         return cast(str | None, self._report()["answer"].get("unverified"))
@@ -112,8 +112,6 @@ class Sglang(Server):
     def _objection(
         self, update: Update, loaded: Update | None, config: dict[str, Any]
     ) -> str | None:
-        if self._unfit and self._unfit[0] == update.hash:
-            return self._unfit[1]
         if update.folder is None and (self.reads_folders or vetting.is_adapter(update)):
             cause = "it is an adapter" if vetting.is_adapter(update) else self._why_reloading
             return f"SGLang needs a folder, since {cause}; give the node --store disk"
@@ -124,7 +122,7 @@ class Sglang(Server):
 
     def _describe(self) -> dict[str, Any]:
         info = self._call_if_there("/server_info")
-        report, self._unfit = _report_in(info), None
+        report = _report_in(info)
         self._is_torn |= bool(report.get("is_torn"))
         if info.get("enable_memory_saver"):
             self._let_go_if_untouched()

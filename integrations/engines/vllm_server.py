@@ -14,8 +14,10 @@ from pulsecast.integrations import MOVES_EXPERTS, PLUG_IN
 from pulsecast.integrations.engines import vetting
 from pulsecast.integrations.engines.interface import AsleepError, EngineError
 from pulsecast.integrations.engines.servers import (
+    ADAPTER_UNVERIFIED,
     HALF_LOADED,
     LOADING,
+    POLL_S,
     PROBE_S,
     QUESTION,
     SLOW_S,
@@ -28,9 +30,7 @@ from pulsecast.integrations.engines.servers import (
 from pulsecast.node import Update
 from pulsecast.node.tensors import configs
 
-POLL_S = 0.02  # while workers prepare; each question costs them about a millisecond
 KEPT_ADAPTERS = 4  # for requests that began on them; vLLM may read their folders again
-ADAPTER_UNVERIFIED = "it loads adapters by itself"
 _REPLICAS = "it is data parallel, and passes on only its first replica's answers"  # others raise
 _UNATTACHED = "its workers cannot attach to the node, so they reload each folder"
 _NO_PLUG_IN = "pulsecast is not installed in its environment, so it reloads each folder"
@@ -57,7 +57,6 @@ class Vllm(Server):
         self._pause_mode = pause_mode
         self._pause_mark = self._adapters.with_suffix(".paused")  # for the next node on the folder
         self._has_plug_in = self._is_on_cpu = self._has_replicas = False
-        self._unfit: tuple[str, str] | None = None  # a version's hash, and why it cannot be loaded
         self._resuming = threading.Lock()  # so that `release` cannot resume as a load begins
         self._is_released = self._has_slept = False
 
@@ -143,8 +142,6 @@ class Vllm(Server):
     def _objection(
         self, update: Update, loaded: Update | None, config: dict[str, Any]
     ) -> str | None:
-        if self._unfit and self._unfit[0] == update.hash:
-            return self._unfit[1]
         if self.reads_folders and update.folder is None and not vetting.is_adapter(update):
             return (
                 "vLLM cannot attach to this node, and a memory store has no folder to load; "
@@ -185,7 +182,7 @@ class Vllm(Server):
 
     def _describe(self) -> dict[str, Any]:
         """A method that workers lack must not be called: their answers would fall out of step."""
-        info, self._unfit = self._call_if_there("/server_info?config_format=json"), None
+        info = self._call_if_there("/server_info?config_format=json")
         settings, plug_in = (
             info.get("vllm_config", {}),
             info.get("vllm_env", {}).get("VLLM_PULSECAST"),

@@ -93,7 +93,7 @@ class Seed:
             self._frames[base, frames.result_hash(frame)] = frame
 
     def rest(self) -> None:
-        """Free all that it holds, unless it was used lately."""
+        """Close its files and drop its differences, unless it was used lately."""
         with self._opening, self._lock:
             if self._opened.expire():
                 self._frames.clear()

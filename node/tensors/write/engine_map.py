@@ -145,7 +145,6 @@ class LearnedPlacement(Placement):
 
     def advance(self, version: Source, loader: Loader, threads: int = 1) -> None:
         """Write what has changed in place, and give the loader the rest."""
-
         try:
             if is_due := self._touched(version, self._unplaced_blocks):
                 self._load_the_rest(version, loader, threads)
