@@ -16,6 +16,7 @@ from pulsecast.sim.regions import REGIONS
 SMALL_MODEL = {"model_mb": 2000}  # a 14 GB snapshot takes many minutes to simulate
 JOINERS = {"faults": [{"kind": "joiners", "count": 100, "at_s": -10}]}
 LATER = {"versions": 2, "step_s": 30}  # the origin learns from the first
+UNEVEN = {"patch_mb": 60, "versions": 2, "step_s": 20, "settle_s": 18}
 WARM = {"network.slow_start_after_idle": False}
 FAULTY = {"workers": 300}  # geo-1000's faults are tried on a fleet that is quicker to simulate
 NEW_SITE = {"kind": "joiners", "count": 32, "new_site": True, "regions": ["ap-south-1"], "at_s": 5}
@@ -32,6 +33,16 @@ def mix(seed: int) -> dict[str, Any]:
     sizes = [round(100 ** rng.random()) for _ in range(rng.randint(2, 20))]
     links = [100, 200, 500, 1000]
     return {"workers": [site(count, rng.choice(REGIONS), rng.choice(links)) for count in sizes]}
+
+
+def uneven(seed: int) -> dict[str, Any]:
+    """2 to 7 named sites of 1 to 12 workers. In every other fleet, the last is a lone worker."""
+    rng = random.Random(seed)
+    sizes = [round(12 ** rng.random()) for _ in range(rng.randint(2, 7))]
+    sizes[-1] = 1 if seed % 2 else sizes[-1]
+    links, facts = [100, 100, 250, 400, 1000], {"named_sites": True, "site_rtt_ms": 0}
+    workers = [site(count, rng.choice(REGIONS), rng.choice(links)) | facts for count in sizes]
+    return {"workers": workers, "origin.up_mbit": rng.choice([300, 600, 1000, 2000])}
 
 
 GEO: dict[str, dict[str, Any]] = {
@@ -53,6 +64,8 @@ SITES: dict[str, dict[str, Any]] = {
     "origin-inside": {"origin.in_site": True, "origin.region": "us-west-2"} | LATER,
     "mix": {},
     "mix-warm": WARM,
+    "uneven": UNEVEN,
+    "uneven-warm": UNEVEN | WARM,
     "slow-site": {
         "workers": [site(16, *p) for p in zip(REGIONS[1:], (10, 200, 200), strict=False)]
     },
@@ -67,13 +80,16 @@ ON_REQUEST = {"10000": TWENTY}  # joining through one address takes half of that
 
 def one(job: tuple[str, int]) -> dict[str, float]:
     name, seed = job
-    changes = (GEO | SITES | ON_REQUEST)[name] | (mix(seed) if name.startswith("mix") else {})
+    changes = (GEO | SITES | ON_REQUEST)[name]
+    if made := {"mix": mix, "uneven": uneven}.get(name.removesuffix("-warm")):
+        changes = changes | made(seed)
     started = time.process_time()
     base = "geo-1000" if name in GEO else "thin-links"
     result: Result = simulate(load_scenario(base, changes | {"seed": seed}))
     figures = {
         "p99_s": result.p99_s,
         "last_s": result.last_s,
+        "bound_s": result.bound_s,
         "last/bound": result.last_s / result.bound_s,
         "origin_copies": result.origin_copies,
         "overhead_%": 100 * (result.duplicate_bytes + result.control_bytes) / result.payload_bytes,

@@ -85,10 +85,7 @@ class _Rank:
             from pulsecast.integrations.engines.worker.in_place import InPlace
 
             known, self._in_place = self._in_place, None
-            if known and known.state_dir != state_dir:
-                known.close()
-                known = None
-            self._in_place = known or InPlace(self.engine, state_dir, name)
+            self._in_place = InPlace.attached(known, self.engine, state_dir, name)
         except Exception as error:
             return {"obstacle": f"it cannot attach to this node: {error}"}
         return {"is_busy": not self._in_place.prepare(hash=hash)}

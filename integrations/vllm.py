@@ -82,10 +82,7 @@ def prepare(worker: Any, state_dir: str, hash: str, name: str) -> dict[str, Any]
         from pulsecast.integrations.engines.worker.in_place import InPlace
 
         known = vars(worker).pop("_pulsecast", None)
-        if known and known.state_dir != state_dir:
-            known.close()
-            known = None
-        worker._pulsecast = known or InPlace(VllmModel.of(worker), state_dir, name)
+        worker._pulsecast = InPlace.attached(known, VllmModel.of(worker), state_dir, name)
     except Exception as error:
         return {"unattached": str(error)}
     return {"is_ready": worker._pulsecast.prepare(hash=hash)}

@@ -34,6 +34,13 @@ class Tuning:
     mirror_check_s: float = 60.0  # between checks that all which a new reader needs is there
     mirror_stall_s: float = 20.0  # with no file taken, before a publisher closes without it
 
+    # Writing into a model.
+    chunk_flips: int = 1 << 22  # changes that go to a device at a time, which take 34 MB
+    order_bytes: int = 32 << 20  # for all learned orders; a placement holds them twice
+    tile_pages: int = (
+        8191  # of 4 KiB, after which made-up weights repeat; no tensor's rows divide it
+    )
+
     # Workers.
     scrub_rate: float = 8e6  # bytes a second of a host copy that are hashed: 0.2% of a core
     scrub_s: float = 3600.0  # or more, so that a large model's rot is found within this time

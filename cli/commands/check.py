@@ -1,6 +1,5 @@
 """`check`: proving on the user's own hardware that updates reach an engine's answers."""
 
-import contextlib
 import importlib.util
 import os
 import tempfile
@@ -36,7 +35,10 @@ def check(model: str, vllm: str | None, sglang: str | None) -> None:
         raise click.UsageError("Give either --vllm or --sglang.")
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise click.ClickException("it needs transformers; run it in the engine's environment")
-    folder = _folder_of(model)
+    from pulsecast.node.store.seeds import find_model
+
+    if not ((folder := find_model(model)) / "config.json").is_file():
+        raise click.ClickException(f"{model} is no folder with a config.json, nor a cached model")
 
     import transformers
 
@@ -54,16 +56,3 @@ def check(model: str, vllm: str | None, sglang: str | None) -> None:
             run.check(folder, engine, Path(root), click.echo)
         except (EngineError, ValueError) as error:  # transformers raises the second
             raise click.ClickException(str(error)) from None
-
-
-def _folder_of(model: str) -> Path:
-    """Nothing is downloaded."""
-    from huggingface_hub import try_to_load_from_cache
-
-    if not (config := Path(model).expanduser() / "config.json").exists():
-        with contextlib.suppress(ValueError):  # it is no model's name either
-            if isinstance(found := try_to_load_from_cache(model, "config.json"), str):
-                config = Path(found)
-    if not config.is_file():
-        raise click.ClickException(f"{model} is no folder with a config.json, nor a cached model")
-    return config.parent.absolute()

@@ -4,7 +4,7 @@ import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from pulsecast.codec.model.layout import Block, Layout, TensorSpec
 from pulsecast.codec.model.table import BlockTable, Bytes, Weights, digest
 from pulsecast.codec.patch.change_log import Mark
 from pulsecast.codec.patch.coded import Coded
+from pulsecast.node.tuning import Tuning
 from pulsecast.protocol.wire.records import Version
 
 
@@ -34,6 +35,7 @@ class LocalVersion:
     folder: Path | None
     mark: Mark  # by which a model that holds it finds its way to a later version
     on_damage: Callable[[Version], None] = lambda _: None
+    tuning: Tuning = field(default_factory=Tuning)
 
     @property
     def layout(self) -> Layout:

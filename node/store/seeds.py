@@ -38,7 +38,7 @@ class Seed:
     @classmethod
     def at(cls, path: PathLike) -> "Seed":
         """Raises `CheckpointError` unless a checkpoint is there now."""
-        found = _newest_in_cache(_folder_of(os.fspath(path)).absolute())
+        found = find_model(path)
         Checkpoint(found).close()
         return cls(partial(Checkpoint, found))
 
@@ -109,8 +109,12 @@ class Seed:
             return weights
 
 
-def _folder_of(name: str) -> Path:
+def find_model(name: PathLike) -> Path:
     """For a path, or a model's id in the Hugging Face cache. It need not exist."""
+    return _newest_in_cache(_folder_of(os.fspath(name)).absolute())
+
+
+def _folder_of(name: str) -> Path:
     if (path := Path(name).expanduser()).is_absolute() or path.exists():
         return path
     home = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")

@@ -64,7 +64,7 @@ class Store:
         self.commits = 0  # counts the versions that have become `applied`, repairs too
         self.trainers_copy: Weights | None = None  # on a publisher: a last source of blocks
         self.stopping = threading.Event()
-        self._threads = options.threads
+        self._threads, self._tuning = options.threads, options.tuning
         self._on_damage, self._wants_changes = on_damage, wants_changes
         self.seed = Seed.at(options.seed) if options.seed else None
         self._snapshot: PartialSnapshot | None = None
@@ -326,7 +326,7 @@ class Store:
         kept.log.settle(table.hashes)
         mark = Mark(kept.log, table.version, self._wants_changes)
         return LocalVersion(
-            version, table, listing, kept.weights, kept.folder, mark, self._on_damage
+            version, table, listing, kept.weights, kept.folder, mark, self._on_damage, self._tuning
         )
 
     def _listing(self, version: Version, table: BlockTable) -> Listing:

@@ -8,7 +8,13 @@ import pytest
 from pulsecast.protocol.versions.follower import Follower
 from pulsecast.protocol.wire.parts import WIDE_CONNECTIONS
 from pulsecast.protocol.wire.records import Manifest
-from pulsecast.sim import CheckFailedError, ScenarioError, load_scenario, network, simulate
+from pulsecast.sim import (
+    CheckFailedError,
+    ScenarioError,
+    baselines,
+    load_scenario,
+    simulate,
+)
 from pulsecast.sim.loading import built_in_names
 from pulsecast.sim.run_log import RunLog
 from pulsecast.sim.world import World
@@ -78,6 +84,7 @@ def test_a_seed_replays_exactly_whatever_the_hash_seed():
 
 
 def test_the_checkers_can_fail(monkeypatch):
+    true_bound = baselines.own_bound_s
     with monkeypatch.context() as patch, pytest.raises(CheckFailedError, match="did not sign"):
         patch.setattr(Manifest, "has_piece", lambda *_: True)
         small(topology="chain", faults=[{"kind": "liars", "share": 0.3}])
@@ -85,7 +92,7 @@ def test_the_checkers_can_fail(monkeypatch):
         patch.setattr(Follower, "_start_work", lambda *_: None)
         small(workers=2)
     with monkeypatch.context() as patch, pytest.raises(CheckFailedError, match="beats the bound"):
-        patch.setattr(network, "WIRE_FACTOR", 0.1)
+        patch.setattr(baselines, "own_bound_s", lambda *given: 10 * true_bound(*given))
         small(workers=1, patch_mb=30)
     propagations = World(load_scenario("geo-1000", SMALL)).run_log.propagations
     (version,) = (spread.version for spread in propagations.values())

@@ -46,6 +46,17 @@ class InPlace:
         self._passed: object = None
         self._next: tuple[dict[str, Any], Future[Update]] | None = None
 
+    @classmethod
+    def attached(
+        cls, known: "InPlace | None", engine: LiveModel, state_dir: str, name: str
+    ) -> "InPlace":
+        """The `known` one, unless it is attached to another node."""
+        if known and known.state_dir == state_dir:
+            return known
+        if known:
+            known.close()
+        return cls(engine, state_dir, name)
+
     def prepare(self, **wanted: Any) -> bool:
         """Start on the version that `wait` would give for these. Returns whether it is ready."""
         if self._next is None or self._next[0] != wanted:

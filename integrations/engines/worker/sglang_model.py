@@ -6,7 +6,6 @@ It needs only torch and SGLang.
 import contextlib
 import functools
 import json
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,10 +20,14 @@ from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.model_loader.weight_utils import safetensors_weights_iterator
 
 from pulsecast.integrations.engines.worker.outputs import Outputs
-from pulsecast.integrations.engines.worker.trial import Tensors, UnfitError, together
+from pulsecast.integrations.engines.worker.trial import (
+    Tensors,
+    UnfitError,
+    are_as_at_start,
+    together,
+)
 
 TRIAL_TOKENS = 16
-_IMPORTED_AT = time.time()  # in a rank that has the plug-in, before it reads its weights
 
 
 class SglangModel:
@@ -81,12 +84,7 @@ class SglangModel:
         files, folder = self._files, Path(self._folder).absolute()
         if not (self._is_as_started and files and files[0].endswith(".safetensors")):
             return None
-        try:
-            links = [path for path in (folder, *folder.parents) if path.is_symlink()]
-            stats = [Path(file).stat() for file in files] + [link.lstat() for link in links]
-        except OSError:
-            return None
-        is_same = all(stat.st_ctime < _IMPORTED_AT for stat in stats)
+        is_same = are_as_at_start(folder, files)
         return (lambda: self.load(safetensors_weights_iterator(files))) if is_same else None
 
     def run(self) -> None:

@@ -6,12 +6,16 @@ in another order. So the engine is given altered weights, and every layer must b
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 import torch
 
 from pulsecast.integrations.engines.worker.outputs import WIDE_FLOATS, Outputs
+
+_IMPORTED_AT = time.time()  # in a worker that has the plug-in, before it reads its weights
 
 Tensors: TypeAlias = Iterable[tuple[str, Any]]
 # A whole model's, each passed with its name through a function that may alter it.
@@ -172,3 +176,13 @@ def _altered(tensor: Any) -> Any:
 
 def _some(modules: set[str]) -> str:
     return f"{min(modules)!r}" + f" (and {len(modules) - 1} more)" * (len(modules) > 1)
+
+
+def are_as_at_start(folder: Path, files: Sequence[str | Path]) -> bool:
+    """Whether these files, and the links on the way to their folder, are what the engine read."""
+    try:
+        links = [path for path in (folder, *folder.parents) if path.is_symlink()]
+        stats = [Path(file).stat() for file in files] + [link.lstat() for link in links]
+    except OSError:
+        return False
+    return bool(files) and all(stat.st_ctime < _IMPORTED_AT for stat in stats)

@@ -8,7 +8,6 @@ import functools
 import inspect
 import json
 import logging
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,12 +20,12 @@ from pulsecast.integrations.engines.worker.trial import (
     Trial,
     UnfitError,
     Variants,
+    are_as_at_start,
     together,
 )
 
 TRIAL_TOKENS = 16
 _FINISH = "process_weights_after_loading"
-_IMPORTED_AT = time.time()  # in a worker that has the plug-in, before it reads its weights
 
 workers: list[Any] = []  # of this process; a weight transfer engine is not told its own
 
@@ -96,13 +95,7 @@ class VllmModel:
         folder = self._start_up_folder() if self._is_as_started else None
         if folder is None or not self.reads_folders:
             return None
-        try:
-            files = [*folder.glob("*.safetensors")]
-            links = [path for path in (folder, *folder.parents) if path.is_symlink()]
-            changed_at = [f.stat().st_ctime for f in files] + [p.lstat().st_ctime for p in links]
-        except OSError:
-            return None
-        is_same = bool(files) and max(changed_at) < _IMPORTED_AT
+        is_same = are_as_at_start(folder, [*folder.glob("*.safetensors")])
         return functools.partial(self.load_folder, str(folder)) if is_same else None
 
     def run(self) -> None:

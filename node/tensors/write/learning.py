@@ -26,8 +26,6 @@ from pulsecast.node.tensors.write.parts import Part
 from pulsecast.node.tensors.write.recording import LoadRecorder, tensors_of
 from pulsecast.node.tensors.write.stand_ins import Pairs, StandIns
 
-MOST_ORDER_BYTES = 32 << 20  # for all orders; a placement holds them twice
-
 NOISE_VALUES = 1_000_003  # after which it repeats; a prime
 
 TRANSFORMED = "its values are transformed"
@@ -80,7 +78,8 @@ class Learner:
 
     def __init__(self, model: Any, load: Loader, stand_ins: StandIns) -> None:
         self._model, self._load, self._stand_ins = model, load, stand_ins
-        self._specs, self._wants_all, self._room = stand_ins.layout.tensors, False, MOST_ORDER_BYTES
+        self._specs, self._wants_all = stand_ins.layout.tensors, False
+        self._room = stand_ins.tuning.order_bytes
         self._adopted: list[tuple[set[str], list[str], list[str]]] = []  # whose holders are alike
         recorder, lanes = LoadRecorder(), lambda name: DTYPES[self._specs[name].dtype].lane_bytes
         with recorder.watching():

@@ -22,7 +22,6 @@ from pulsecast.codec.model.table import BlockTable, Bytes
 from pulsecast.codec.parallel import for_each
 from pulsecast.codec.patch.change_log import Mark
 from pulsecast.node.tensors import checksums
-from pulsecast.node.tensors.write import scattering
 from pulsecast.node.tensors.write.parts import Slot, Slots, blocks_of
 
 if TYPE_CHECKING:
@@ -31,6 +30,19 @@ if TYPE_CHECKING:
 SCATTER_UP_TO = 1 / 10  # of a block's weights; past that, hashing and copying all of it is faster
 
 Mask = NDArray[np.bool_]
+
+
+class Limits(Protocol):
+    """The part of a node's `Tuning` that bounds the memory which writing takes."""
+
+    @property
+    def chunk_flips(self) -> int: ...
+
+    @property
+    def order_bytes(self) -> int: ...
+
+    @property
+    def tile_pages(self) -> int: ...
 
 
 class Source(Protocol):
@@ -44,6 +56,9 @@ class Source(Protocol):
 
     @property
     def table(self) -> BlockTable: ...
+
+    @property
+    def tuning(self) -> Limits: ...
 
     @property
     def mark(self) -> Mark: ...
@@ -107,7 +122,8 @@ class Placement:
             if not ready:
                 plan = self._plan(version, slots)
                 for reach in slots.reaches:
-                    plan.scatters.append(reach.stage(partial(_route, slots, plan, reach.slots)))
+                    routing = partial(_route, slots, plan, reach.slots)
+                    plan.scatters.append(reach.stage(routing, version.tuning.chunk_flips))
                 ready.append(plan)
             return ready[0]
 
@@ -133,7 +149,7 @@ class Placement:
         """The tensors that are not this version's. It writes nothing, and then expects them."""
         plan, every = self._plan(version, self._slots), np.ones(len(self._slots), bool)
         self._read(version, plan.dense, plan.sums, threads, lambda *_: None)
-        room = np.empty(scattering.CHUNK_FLIPS // 64 + 8, np.int64)
+        room = np.empty(version.tuning.chunk_flips // 64 + 8, np.int64)
         deque(_route(self._slots, plan, every.nonzero()[0], lambda: room), maxlen=0)
         self.expected = Expected(plan.mark, self._slots.keys, plan.sums)
         return self._names_in(self._differing(every, plan.sums, threads))

@@ -18,7 +18,6 @@ from pulsecast.codec.model.arrays import Tensor
 from pulsecast.codec.model.layout import Numbers
 from pulsecast.node.tensors import checksums, devices, twins
 
-CHUNK_FLIPS = 1 << 22  # which take 34 MB
 SENT_AHEAD = 5  # chunks; with two more on their way in the pause, a device holds 235 MB
 
 # It fills each buffer that it asks for, and yields how many flips that has.
@@ -33,9 +32,9 @@ class ByTorch:
         sizes = -(-rows[self.slots, 1:].prod(1) // 8) * 8
         self._starts = rows[self.slots, 0] = sizes.cumsum() - sizes
 
-    def stage(self, routing: Routing) -> Callable[[], None]:
+    def stage(self, routing: Routing, chunk_flips: int) -> Callable[[], None]:
         """Returns what writes the changes."""
-        room, arrays = np.empty(CHUNK_FLIPS, np.int64), [each.array for each in self._targets]
+        room, arrays = np.empty(chunk_flips, np.int64), [each.array for each in self._targets]
         found = [twins.sorted_out(room[:n], self._starts, arrays) for n in routing(lambda: room)]
         return partial(twins.flip, [piece for pieces in found for piece in pieces])
 
@@ -53,13 +52,13 @@ class ByAddress:
         rows[self.slots, 0] = [target.address for target in targets.values()]
         self._rows, self._kernels = rows[self.slots], twins.kernels_for(device)
 
-    def stage(self, routing: Routing) -> Callable[[], None]:
+    def stage(self, routing: Routing, chunk_flips: int) -> Callable[[], None]:
         """The first chunks go to the device now, and the others wait in pinned memory."""
         torch, device, rooms = sys.modules["torch"], self._device, list[Any]()
         pinned = {"device": "cpu", "pin_memory": device.type in devices.STREAMED}
 
         def room() -> Numbers:
-            rooms.append(torch.empty(CHUNK_FLIPS, dtype=torch.int64, **pinned))
+            rooms.append(torch.empty(chunk_flips, dtype=torch.int64, **pinned))
             return rooms[-1].numpy()  # type: ignore[no-any-return]
 
         chunks = [rooms[-1][:count] for count in routing(room) if count]

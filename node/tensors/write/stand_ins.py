@@ -20,7 +20,6 @@ from pulsecast.codec.patch.change_log import ChangeLog, Mark
 from pulsecast.node.tensors.write.placement import Source
 
 MOST_SETTING_BYTES = 1 << 20
-TILE_BYTES = (8191 * 4096 // mmap.PAGESIZE) * mmap.PAGESIZE  # which no tensor's rows divide
 _MAP_FIXED = 0x10
 
 _map = ctypes.CDLL(None).mmap
@@ -38,10 +37,12 @@ def is_setting(spec: TensorSpec) -> bool:
 
 
 class StandIns:
-    """A `Source`. Its memory is at most `TILE_BYTES` for each kind of tensor."""
+    """A `Source`. Its memory is at most one tile for each kind of tensor."""
 
     def __init__(self, version: Source, names: Iterable[str]) -> None:
         self.listing, self.layout, self.table = version.listing, version.layout, version.table
+        self.tuning = version.tuning
+        self._tile_bytes = -(-self.tuning.tile_pages * 4096 // mmap.PAGESIZE) * mmap.PAGESIZE
         self.mark, self.names = (
             Mark(ChangeLog(self.layout), b"stand-ins"),
             dict.fromkeys(sorted(names)),
@@ -92,8 +93,8 @@ class StandIns:
             return np.zeros(spec.size_bytes, np.uint8)
         data = np.frombuffer(mmap.mmap(-1, spec.size_bytes, mmap.MAP_PRIVATE), np.uint8)
         how = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
-        for start in range(0, len(data), TILE_BYTES):
-            at, size = address_of(data) + start, min(TILE_BYTES, len(data) - start)
+        for start in range(0, len(data), self._tile_bytes):
+            at, size = address_of(data) + start, min(self._tile_bytes, len(data) - start)
             if _map(at, size, *how, files[_kind(spec)].fileno(), 0) != at:
                 raise MemoryError("cannot map made-up weights")
         return data
@@ -109,7 +110,7 @@ class StandIns:
             elif alter:
                 sample = np.roll(sample, 1)
             files[kind] = file = os.fdopen(os.memfd_create("pulsecast-stand-in"), "wb")
-            file.write(np.resize(sample, min(spec.size_bytes, TILE_BYTES)).data)
+            file.write(np.resize(sample, min(spec.size_bytes, self._tile_bytes)).data)
             file.flush()
         return files
 

@@ -16,10 +16,11 @@ from pulsecast.codec import CheckpointError
 from pulsecast.node import WrongWeightsError, placement_of
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.tensors.regions import Region
-from pulsecast.node.tensors.write import learning, scattering, stand_ins
+from pulsecast.node.tensors.write import stand_ins
 from pulsecast.node.tensors.write.orders import Order
 from pulsecast.node.tensors.write.parts import Part
-from tests.fleet import sent
+from pulsecast.node.tuning import Tuning
+from tests.fleet import sent, with_options
 from tests.integrations.tiny import model_of, nudge, same
 from tests.node.tensors import experts
 from tests.node.tensors.experts import Rank, bits, checkpoint, follow, step
@@ -120,8 +121,8 @@ def test_loaders_that_cannot_take_one_layer_or_cannot_be_seen(pair, kind, is_tra
     assert route in routes["layers.0.experts.2.w1.weight"]
 
 
-def test_an_order_that_is_too_large_to_keep_is_left_to_the_loader(pair, monkeypatch):
-    monkeypatch.setattr(learning, "MOST_ORDER_BYTES", 1000)
+@with_options({}, {"tuning": Tuning(order_bytes=1000)})
+def test_an_order_that_is_too_large_to_keep_is_left_to_the_loader(pair):
     routes, _ = follow(pair, checkpoint("fp4"), partial(Rank, experts.swizzled), [0.01])
     assert "too much memory" in routes["layers.0.experts.2.w1.weight"]
 
@@ -226,8 +227,9 @@ def test_after_a_failure_nothing_is_taken_for_granted(pair, monkeypatch):
     assert same(rank, fresh)
 
 
-def test_stand_ins_take_one_tile_however_large_they_are(pair, monkeypatch):
-    monkeypatch.setattr(stand_ins, "TILE_BYTES", tile := 3 * mmap.PAGESIZE)
+@with_options({}, {"tuning": Tuning(tile_pages=3 * mmap.PAGESIZE // 4096)})
+def test_stand_ins_take_one_tile_however_large_they_are(pair):
+    tile = 3 * mmap.PAGESIZE
     weight = torch.randn(1000, 333)
     made_up = stand_ins.StandIns(sent(pair, {"w": weight})._local, ["w"])
     assert [file.tell() for file in made_up._files.values()] == [tile]
@@ -238,8 +240,8 @@ def test_stand_ins_take_one_tile_however_large_they_are(pair, monkeypatch):
         found.zero_()  # as a loader may
 
 
-def test_damage_is_named_and_put_right_and_the_model_can_be_freed(pair, device, monkeypatch):
-    monkeypatch.setattr(scattering, "CHUNK_FLIPS", 1000)  # so that there are many
+@with_options({}, {"tuning": Tuning(chunk_flips=1000)})  # so that there are many
+def test_damage_is_named_and_put_right_and_the_model_can_be_freed(pair, device):
     weights, rank = checkpoint("int4"), Rank(experts.marlin, device)
     sent(pair, weights).apply_to(rank, loader=rank.load)
     step(weights, 0.01)

@@ -12,7 +12,8 @@ import torch
 from pulsecast.codec.model.arrays import Tensor
 from pulsecast.node.tensors import checksums, devices, twins
 from pulsecast.node.tensors.write import scattering
-from tests.fleet import sent
+from pulsecast.node.tuning import Tuning
+from tests.fleet import sent, with_options
 from tests.node.tensors import experts
 
 triton_kernels = pytest.importorskip("pulsecast.node.tensors.triton_kernels")
@@ -75,8 +76,8 @@ def test_versions_take_one_launch_to_scatter(pair, kernels, device, launches, fo
     assert launches.count("flip_kernel") == 2
 
 
+@with_options({}, {"tuning": Tuning(chunk_flips=500)})
 def test_a_device_holds_only_so_many_changes(pair, kernels, device, monkeypatch):
-    monkeypatch.setattr(scattering, "CHUNK_FLIPS", 500)
     uploads, real = [], devices.upload
     monkeypatch.setattr(
         devices, "upload", lambda t, *a, **k: uploads.append(len(t)) or real(t, *a, **k)
