@@ -27,6 +27,7 @@ _GAUGES = {
     "heartbeat_age_seconds": ("heartbeat_age_s", "Since the newest head was signed."),
     "peers": ("peers", "Connected neighbours."),
     "model_bytes": ("model_bytes", "Size of the applied version."),
+    "part_bytes": ("part_bytes", "How much of it this node holds, if it holds only a part."),
     "patch_bytes": ("patch_bytes", "Size of the applied version's patch."),
     "owed_weights": ("owed_weights", "Weights that the publisher's budget has held back."),
 }

@@ -123,10 +123,10 @@ running = several(
     ),
     option(
         "--store",
-        type=click.Choice(["disk", "memory"]),
-        default="disk",
-        show_default=True,
-        help="Where weights are kept. In memory there is no `current` folder.",
+        type=click.Choice(["disk", "on-demand", "memory"]),
+        help="`disk` writes the folder `current` for each version. The others keep the weights in "
+        "memory, and write it only when it is needed, or never.  [default: disk; on-demand with "
+        "--vllm or --sglang; memory with --only]",
     ),
     option(
         "--dir-mode",

@@ -34,6 +34,10 @@ class DamagedBlockError(CheckpointError):
     """Stored bytes no longer match their hash."""
 
 
+class OutsidePartError(CheckpointError):
+    """The node holds only a part of the model, and this is not in it."""
+
+
 class PatchError(CodecError):
     """The patch is damaged, or is not a patch."""
 

@@ -5,13 +5,16 @@ import socket
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias, TypedDict
+from typing import Literal, TypeAlias, TypedDict, get_args
 
+from pulsecast.codec.errors import CheckpointError
+from pulsecast.codec.model.selection import Only, as_patterns
 from pulsecast.codec.parallel import usable_cores
 from pulsecast.node.errors import NodeError
 from pulsecast.node.tuning import Tuning
 
 Strings: TypeAlias = str | Sequence[str]
+StoreKind: TypeAlias = Literal["disk", "memory", "on-demand"]  # the last writes folders when asked
 PathLike: TypeAlias = str | os.PathLike[str]
 KEEP_PATCHES = 64  # at 1% changed, a third of a model: half of what a snapshot costs
 MAX_KEEP_PATCHES = 1024  # as many as one `Holdings` message lists
@@ -24,7 +27,7 @@ class Keywords(TypedDict, total=False):
     announce: Strings
     name: str
     site: str | None
-    store: Literal["disk", "memory"]
+    store: StoreKind
     seed: PathLike | None
     keep: int
     keep_patches: int
@@ -45,7 +48,7 @@ class Options:
     announce: Strings = ()  # addresses to give out instead of those listened on
     name: str = field(default_factory=socket.gethostname)
     site: str | None = None  # shared by the nodes behind one link; by default, found by round trips
-    store: Literal["disk", "memory"] = "disk"
+    store: StoreKind = "disk"
     seed: PathLike | None = None  # a checkpoint that joiners and sources trade differences from
     keep: int = 2  # version folders: the one that engines load, and the one that they still map
     keep_patches: int = KEEP_PATCHES
@@ -55,7 +58,8 @@ class Options:
     download_limit: float | None = None
     mirror: PathLike | None = field(default=None, repr=False)  # its query may be a token
     dir_mode: int | None = None  # of the state folder, which is otherwise private
-    pin: int | None = None  # this and `every` are for workers only
+    only: Strings | None = None  # this, `pin` and `every` are for workers only
+    pin: int | None = None
     every: int | None = None
     pin_hash: str | None = None  # for `fetch`
     tuning: Tuning = field(default_factory=Tuning, repr=False)
@@ -73,12 +77,21 @@ class Options:
             raise NodeError(f"keep_patches can be at most {MAX_KEEP_PATCHES}")
         if self.dir_mode is not None and self.dir_mode not in range(0o700, 0o1000):
             raise NodeError("dir_mode must be octal, and let the owner do all: 0o750, for one")
-        if self.store not in ("disk", "memory"):
-            raise NodeError(f"store must be 'disk' or 'memory', not {self.store!r}")
+        if self.store not in get_args(StoreKind):
+            raise NodeError(f"store must be 'disk', 'memory' or 'on-demand', not {self.store!r}")
+        if self.patterns and self.store != "memory":
+            raise NodeError("a part (--only) is no checkpoint, so it needs --store memory")
         if not 0 < len(self.name) <= 100 or not self.name.isprintable():
             raise NodeError("name must be 1 to 100 printable characters")
         if len(self.site_name) > 100 or not self.site_name.isprintable():
             raise NodeError("site must be at most 100 printable characters")
+
+    @property
+    def patterns(self) -> Only:
+        try:
+            return as_patterns(self.only)
+        except CheckpointError as error:
+            raise NodeError(str(error)) from None
 
     @property
     def site_name(self) -> str:

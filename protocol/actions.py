@@ -58,6 +58,7 @@ class ServeBlock(Action, frozen=True):
     peer: PeerId
     request: WantBlock
     exactly: Version | None = None  # the anchor, if only that will do
+    to_base: tuple[Version, ...] = ()  # from a kept version to the request's `base_of`
 
 
 class ServeBlob(Action, frozen=True):
@@ -87,6 +88,7 @@ class OpenSnapshot(Action, frozen=True):
 
     anchor: Version
     chain: tuple[Version, ...]  # stored patches that follow it, for blocks at later versions
+    is_from_applied: bool = False  # differences are to be from that version, and not from the seed
 
 
 class StoreBlock(Action, frozen=True):
@@ -114,6 +116,12 @@ class DecodeAhead(Action, frozen=True):
 
     version: Version  # which may be provisional
     frames: list[FrameRun]
+
+
+class Locate(Action, frozen=True):
+    """Both ends of this patch are stored. Read its index, and answer with `Located`."""
+
+    version: Version
 
 
 class Apply(Action, frozen=True):

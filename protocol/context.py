@@ -10,6 +10,7 @@ from pulsecast.protocol.actions import Action, Send
 from pulsecast.protocol.settings import Settings
 from pulsecast.protocol.wire.identity import PeerId
 from pulsecast.protocol.wire.messages import Message, Site
+from pulsecast.protocol.wire.records import Order
 
 State = TypeVar("State")
 
@@ -51,6 +52,19 @@ class Neighbour:
     blocks: int = 0
     kept: tuple[bytes, ...] = ()  # other versions that it can serve blocks of
     is_selective: bool = False  # it applies only some steps
+    oldest: Order | None = None  # the first version that it can code differences from
+    has_seed: bool = False
+
+    # If it holds only a part of the model, which `exchange/carrying.py` keeps.
+    layout: bytes | None = None  # whose blocks these are
+    part: int = ALL
+    carried: int = ALL  # the blocks whose frames it fetches: its own, and some neighbours'
+
+    def holds(self, layout: bytes) -> int:
+        return self.part if self.part == ALL or layout == self.layout else 0
+
+    def carries(self, layout: bytes | None) -> int:
+        return self.carried if self.carried == ALL or layout == self.layout else 0
 
     @property
     def is_fed_at_home(self) -> bool:

@@ -13,9 +13,10 @@ from typing import Any
 from pulsecast.protocol import events
 from pulsecast.protocol.actions import Action, Drop, ServeBlob, Upgrade
 from pulsecast.protocol.address_book import AddressBook
-from pulsecast.protocol.context import MIRROR, Context, Neighbour
+from pulsecast.protocol.context import ALL, MIRROR, Context, Neighbour
 from pulsecast.protocol.errors import PeerError, TooNewError
 from pulsecast.protocol.exchange.blobs import Blobs
+from pulsecast.protocol.exchange.carrying import Carrying
 from pulsecast.protocol.exchange.mirroring import Mirroring
 from pulsecast.protocol.exchange.patches import Patches
 from pulsecast.protocol.exchange.scheduler import Scheduler
@@ -57,6 +58,7 @@ class Saved:
     anchor: bytes | None = None  # of an unfinished snapshot
     contacts: list[Contact] = field(default_factory=list)
     floor: Order = NO_ORDER  # the furthest that an earlier run got, even if it stored no weights
+    part: int = ALL  # the blocks that it has of `applied`
 
 
 class Core:
@@ -86,12 +88,15 @@ class Core:
         self.mirroring = mirroring = Mirroring(context, history, sites)
         self.scheduler = scheduler = Scheduler(context, Sources(context, sites, mirroring))
         self.uploads = uploads = Uploads(context)
-        self.seeding = seeding = Seeding(context, uploads, links, lambda n: self.inventory.offer(n))
-        trading = scheduler, uploads, links
+        self.carrying = carrying = Carrying(context, history, sites, saved.part)
+        trading = scheduler, uploads, links, carrying
         patches = Patches(context, history, *trading, saved.pieces, reports.downloaded)
+        self.seeding = seeding = Seeding(
+            context, uploads, links, patches.pieces_for, lambda name: self.inventory.offer(name)
+        )
         self.patches, self.blobs = patches, (blobs := Blobs(context, saved.blobs))
         self.streams = streams = Streams(context, history, patches)
-        fetching = patches, blobs, scheduler, streams, mirroring, reports.stopwatch
+        fetching = patches, blobs, scheduler, streams, mirroring, carrying, reports.stopwatch
         self.follower = follower = Follower(context, history, *fetching, saved.anchor)
         known, ban = (context, history, follower), partial(self._drop, blamed=True)
         self.blocks = Blocks(*known, scheduler, uploads, mirroring, reports, ban)
@@ -144,6 +149,8 @@ class Core:
             events.Failed: then_plan(follower.failed),
             events.Damaged: then_plan(lambda _: follower.found_damage()),
             events.BlocksFound: then_plan(lambda _: follower.found_blocks()),
+            events.PartGrew: then_plan(lambda _: follower.grow()),
+            events.Located: then_plan(self.patches.located),
             events.Retry: then_plan(lambda _: follower.hurry()),
             events.MirrorRead: then_plan(self._mirror_read),
         }
@@ -163,6 +170,8 @@ class Core:
             messages.Piece: self.arrivals.on_piece,
             messages.WantManifests: self._on_want_manifests,
             messages.Holdings: strict(self.inventory.on_holdings, 1),
+            messages.Part: strict(self._on_part, 10),
+            messages.Lean: strict(self.carrying.on_lean, 10),
             messages.Have: self.inventory.on_have,
             messages.Missing: self.inventory.on_missing,
             messages.Want: self.patches.on_want,
@@ -193,7 +202,13 @@ class Core:
         if self.signer and not busy:
             self.links.weigh_routes(self.reports.live(context.now))
         self.links.tick()
-        self.membership.tick(history.is_stale, busy, bool(self.follower.working))
+        follower, is_among_parts = self.follower, self.carrying.is_among_parts
+        vital = follower.sole_sources() if is_among_parts else set()
+        self.membership.tick(history.is_stale, busy, bool(follower.working), vital)
+        if is_among_parts and follower.is_stuck:
+            self.membership.seek_sources()
+        start = follower.snapshot.anchor if follower.snapshot else history.applied or history.newest
+        self.carrying.tick(self.scheduler.downloads, start.order if start else NO_ORDER)
         self.mirroring.tick()
         self.scheduler.tick()
         has_expired = self.streams.expire()
@@ -209,7 +224,7 @@ class Core:
             facts = event.addresses, event.dialled, peer == context.publisher, now, event.via
             context.neighbours[peer] = neighbour = Neighbour(peer, *facts, heard_at=now)
             self.membership.joined(neighbour)
-            for part in (self.links, self.history, self.inventory):
+            for part in (self.links, self.history, self.carrying, self.inventory):
                 part.greet(neighbour)
 
     def _disconnected(self, event: events.Disconnected) -> None:
@@ -232,6 +247,7 @@ class Core:
         self.membership.left(neighbour.id, neighbour)
         for part in (self.sites, self.scheduler, self.seeding, self.uploads, self.follower):
             part.left(neighbour)
+        self.carrying.left(neighbour)
         self.context.clear_tables()
         self._replan = True
 
@@ -266,7 +282,7 @@ class Core:
                 self.seeding.drained(neighbour)
 
     def _published(self, event: events.Published) -> None:
-        self.arrivals.signed(event.version)
+        self.arrivals.signed(event.version, event.located)
         if self.signer:
             self.signer.published()
         if event.applied:
@@ -275,6 +291,11 @@ class Core:
     def _mirror_read(self, event: events.MirrorRead) -> None:
         self.mirroring.listed(event.entries, event.with_hash)
         self._received(events.Received(MIRROR, event.announce))
+
+    def _on_part(self, neighbour: Neighbour, message: messages.Part) -> bool:
+        self.carrying.on_part(neighbour, message)
+        self.seeding.share_out()
+        return True
 
     def _on_want_manifests(self, neighbour: Neighbour, message: messages.WantManifests) -> None:
         self._limiter.charge(neighbour, 1 + 2 * self.history.on_want_manifests(neighbour, message))

@@ -69,11 +69,20 @@ class Abandoned(Event, frozen=True):
     """No manifest will follow the segments that this node has signed."""
 
 
+class Located(Event, frozen=True):
+    """Where a patch's frames lie. With no bounds, its index cannot be read from its end alone."""
+
+    version: bytes
+    bounds: list[int]  # where each block's own frame begins, and where the last ends
+    repeats: list[tuple[int, int]] = []  # a block, and the earlier one whose frame it shares
+
+
 class Published(Event, frozen=True):
     """This node has signed a version, and stored its manifest, patch and blobs."""
 
     version: Version
     applied: bool  # its weights are stored too
+    located: Located | None = None  # for the sake of neighbours that are parts
 
 
 class SnapshotOpened(Event, frozen=True):
@@ -84,6 +93,7 @@ class SnapshotOpened(Event, frozen=True):
     have: int
     latest: bytes  # the latest version that any held block is of
     bases: dict[int, bytes] = {}  # the hashes of what the seed has in the place of the others
+    part: int = -1  # the blocks that this node is to hold, which by default are all
 
 
 class BlockChecked(Event, frozen=True):
@@ -120,6 +130,7 @@ class Kept(Event, frozen=True):
     """The versions that the store could serve whole."""
 
     orders: list[Order]
+    has_seed: bool = False
 
 
 class MirrorRead(Event, frozen=True):
@@ -155,6 +166,10 @@ class Damaged(Event, frozen=True):
 
 class BlocksFound(Event, frozen=True):
     """The store has a new source of blocks on this machine, which an open snapshot may use."""
+
+
+class PartGrew(Event, frozen=True):
+    """The store now wants more blocks than it holds."""
 
 
 class Lost(Event, frozen=True):

@@ -39,6 +39,8 @@ class History:
         self.applied = self.versions[applied] if applied else None
         self.newest = max(self.versions.values(), key=lambda v: v.order, default=None)
         self.own: Version | None = None
+        self.kept: tuple[bytes, ...] = ()  # the versions that the store has whole, oldest first
+        self.has_seed = False
         self.head: Head | None = None
         self.signed_head = b""
         self.upstream = ""  # the neighbour that was first with the head
@@ -81,6 +83,20 @@ class History:
         """Whether the publisher's heartbeat has stopped reaching this node."""
         heard_at = max(self.signed_at, self._started_at)
         return self.context.now - heard_at > self.context.settings.stale_s
+
+    def order_of(self, name: bytes | None) -> Order:
+        version = self.versions.get(name or b"")
+        return version.order if version else NO_ORDER
+
+    def from_kept(self, name: bytes | None) -> tuple[Version, ...]:
+        """The versions from the last that the store has whole up to this one, if there are such."""
+        way: list[Version] = []
+        while (version := self.versions.get(name or b"")) and len(way) <= MANIFESTS_PER_ANSWER:
+            way.append(version)
+            if name in self.kept:
+                return tuple(way[::-1])
+            name = version.manifest.previous
+        return ()
 
     def lag_of(self, version: Version) -> int:
         target = self.target if self.context.settings.is_selective else self.newest

@@ -1,6 +1,8 @@
 """Sets of pieces or blocks, as the bits of an integer."""
 
+import re
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from random import Random
 
 
@@ -20,6 +22,12 @@ def pick(mask: int, rng: Random) -> int:
     start = int(rng.random() * mask.bit_length())
     rest = mask >> start
     return start + (rest & -rest).bit_length() - 1
+
+
+@lru_cache(maxsize=64)
+def runs(mask: int) -> list[tuple[int, int]]:
+    """Where each run of members begins, and where it ends."""
+    return [match.span() for match in re.finditer("1+", bin(mask)[:1:-1])]
 
 
 class Tally:

@@ -17,6 +17,7 @@ class Settings:
     pin_hash: str | None = None  # or the one version, by the start of its hash in hex
     every: int | None = None  # apply only steps that are multiples of this
 
+    is_part: bool = False  # it holds only some of the model's blocks
     site: str = ""  # its name; without one, a site is found from round trips
     long_link_s: float = 0.02  # a round trip over which slow start outlasts a few pieces
     site_rtt_s: float = 0.01  # zones of a cloud region are 1 to 2 ms apart, and regions over 10
@@ -43,6 +44,10 @@ class Settings:
     report_s: float = 5.0  # 1,000 workers then send the publisher about 15 kB a second
     doubt_s: float = 6.0  # of what a mirror failed to give: time to look for a way round
 
+    lean_s: float = 600.0  # that a part goes on carrying pieces for a neighbour which lacked them
+    many_patches: int = 8  # from which one difference may be worth a source's time,
+    long_chain_bytes: int = 4 << 20  # unless they are so small that they come in a moment
+
     have_s: float = 0.04  # how long haves are collected before they are sent
     queue_s: float = 0.015  # the wait at a peer, beyond the round trip, that a window aims for
     max_window: int = 64  # 8 MiB of pieces, which fills 200 Mbit/s at a round trip of 300 ms
@@ -60,6 +65,11 @@ class Settings:
     @property
     def is_selective(self) -> bool:
         return self.is_pinned or self.every is not None
+
+    @property
+    def reads_mirror_for_site(self) -> bool:
+        """Whether it would fetch from the mirror all that its mates need."""
+        return self.has_mirror and not (self.is_selective or self.is_part)
 
     @property
     def skips_steps(self) -> bool:

@@ -33,7 +33,7 @@ def _some(world: World, fault: FaultSpec) -> list[SimHost]:
 def _churn(world: World, fault: FaultSpec) -> None:
     for host in _some(world, fault):
         host.stop()
-        world.add_worker(world.group_of[host.number], host.place.region).start()
+        world.add_worker(world.group_of[host.number], host.place.region, host.share).start()
 
 
 def _deaths(world: World, fault: FaultSpec) -> None:
@@ -76,6 +76,12 @@ def _partition(world: World, fault: FaultSpec) -> None:
             host.place.mute_until = host.place.deaf_until
 
 
+def _rot(world: World, fault: FaultSpec) -> None:
+    for host in _some(world, fault):
+        host.store.rot(world.rng)
+        host.scrub()
+
+
 def _stragglers(world: World, fault: FaultSpec) -> None:
     for host in _some(world, fault):
         host.slowdown *= fault.slowdown
@@ -107,6 +113,7 @@ _KINDS: dict[str, Callable[[World, FaultSpec], None]] = {
     "joiners": _joiners,
     "partition": _partition,
     "stragglers": _stragglers,
+    "rot": _rot,
     "silent": _misbehave,
     "liars": _misbehave,
     "publisher-restart": _restart_publisher,

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 from random import Random
 from typing import Any, Protocol
 
 import msgspec
 
+from pulsecast.codec.errors import DamagedBlockError
 from pulsecast.node.store.content import LostError
 from pulsecast.protocol import actions, events
 from pulsecast.protocol.context import NEVER
@@ -25,11 +27,11 @@ from pulsecast.sim.costs import Costs
 from pulsecast.sim.network import PACKET_OVERHEAD_BYTES, Location, Network
 from pulsecast.sim.run_log import RunLog
 from pulsecast.sim.scenario import RATED_CORES, Scenario
-from pulsecast.sim.stores import SimulatedStore
+from pulsecast.sim.stores import WHOLE, Share, SimulatedStore
 
 HANDSHAKE_TRIPS = 10  # TCP, multistream, Noise, yamux, our hello, and TCP and TLS again
 HANDSHAKE_BYTES = 2500  # each way
-DIAL_TIMEOUT_S = 5.0
+DIAL_TIMEOUT_S, SCRUB_S = 5.0, 0.5
 _TICK = events.Tick()
 
 
@@ -54,11 +56,19 @@ class SimHost:
     """One simulated machine, which stands where `Service` does in a real node."""
 
     def __init__(
-        self, world: Environment, number: int, name: str, place: Location, store: SimulatedStore
+        self,
+        world: Environment,
+        number: int,
+        name: str,
+        place: Location,
+        store: SimulatedStore,
+        share: Share,
     ) -> None:
+        self.share = share
         self.world, self.clock, self.run_log = world, world.clock, world.run_log
         self.number, self.id, self.place, self.store = number, name, place, store
-        self.settings, self.network = world.settings, world.network
+        self.settings = replace(world.settings, is_part=share != WHOLE)
+        self.network = world.network
         self.bootstrap: list[Contact] = []
         self.core: Core | None = None
         self.ends: dict[str, End] = {}
@@ -82,6 +92,7 @@ class SimHost:
             actions.StorePiece: self._store_piece,
             actions.StoreBlob: lambda action: store.content.put_blob(action.name, action.data),
             actions.OpenSnapshot: self._open_snapshot,
+            actions.Locate: lambda action: self.later(0.0, lambda: store.locate(action.version)),
             actions.StoreBlock: self._store_block,
             actions.DecodeAhead: self._decode_ahead,
             actions.Apply: self._apply,
@@ -99,6 +110,12 @@ class SimHost:
         self.core = Core(*known, rng, now, saved, None if self.number else (world.key, now))
         self.started_at, self._timer_at, self.frozen = now, NEVER, False
         self.handle(_TICK)
+        self.scrub()
+
+    def scrub(self) -> None:
+        """As a real node does in time, it finds a block that has rotted."""
+        if self.store.is_rotten:
+            self.later(SCRUB_S, lambda: events.Damaged() if self.store.is_rotten else _TICK)
 
     def stop(self) -> Saved:
         """Kill the process. Returns what its disk would hold."""
@@ -115,6 +132,7 @@ class SimHost:
             blobs=core.blobs.have,
             anchor=snapshot.anchor.id if snapshot else None,
             contacts=core.address_book.remembered(),
+            part=self.store.part,
         )
 
     def handle(self, event: events.Event) -> None:
@@ -280,13 +298,14 @@ class SimHost:
             self._count_payload(sound * self.store.size_of(action.frame))
             return events.BlockChecked(anchor.id, action.index, sound)
 
-        self.later(self._apply_s([]) / manifest.blocks, store)
+        self.later(self._apply_s([]) * self.share.parts / manifest.blocks, store)
 
     def _decode_ahead(self, action: actions.DecodeAhead) -> None:
         name, now = action.version.patch_name, self.clock.now
         self.store.decode_ahead(action.version, action.frames)
         size = self.run_log.streams[name].version.manifest.patch_bytes
-        work_s = self._apply_s([size]) * sum(sum(run.sizes) for run in action.frames) / size
+        share = sum(sum(run.sizes) for run in action.frames) * self.share.parts / size
+        work_s = self._apply_s([size]) * share
         self._ahead_s = {name: self._ahead_s.get(name, 0.0) + work_s}
         self._busy_until = max(self._busy_until, now) + work_s * self.slowdown
 
@@ -295,19 +314,29 @@ class SimHost:
         assert version
 
         def apply() -> events.Event:
-            weights_hash = self.store.apply(action.anchor, action.chain)
+            try:
+                weights_hash = self.store.apply(action.anchor, action.chain)
+            except DamagedBlockError:
+                return events.Failed(version.id, events.Fault.DAMAGE)
+            if self.store.is_rotten:  # so a reader would get an error, and no weights
+                self.scrub()
+                return events.Applied(version.id)
             self.run_log.expose(self.number, version, weights_hash, self.clock.now)
             if self.number:
                 self.handle(events.Serving(self.id, version))
             return events.Applied(version.id)
 
+        for link in action.chain:  # a part never has all pieces
+            self.run_log.streams[link.patch_name].delivered_at.setdefault(
+                self.number, self.clock.now
+            )
         sizes = [link.manifest.patch_bytes for link in action.chain]
         done_s = sum(self._ahead_s.pop(link.patch_name, 0.0) for link in action.chain)
         wait_s = max(self._busy_until - self.clock.now, 0.0) / self.slowdown
         self.later(wait_s + max(self._apply_s(sizes) - done_s, 0.0) if sizes else 0.0, apply)
 
     def _apply_s(self, patch_sizes: Sequence[int]) -> float:
-        return self.world.costs.apply_s(patch_sizes, self.cores)
+        return self.world.costs.apply_s(patch_sizes, self.cores) / self.share.parts
 
     def _count_payload(self, size: int) -> None:
         self.run_log.payload_bytes += size

@@ -109,6 +109,8 @@ def details(result: Result) -> list[tuple[str, ...]]:
         ("control bytes", f"{result.control_bytes / payload:.1%} of payload"),
         ("staleness", f"{result.staleness_versions:.2f} versions behind the trainer, on average"),
     ]
+    if result.part_copies:
+        rows.append(("a part takes", f"{result.part_copies:.2f} of each patch"))
     if joiners := result.joiners:
         text = f"{joiners.count}, the last in {seconds(joiners.last_s)}"
         text += f" (at worst {joiners.worst_over_bound:.2f}x its own bound)"

@@ -4,13 +4,15 @@ import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from statistics import mean
+from statistics import mean, median
 
 from pulsecast.codec.collector import collector_paused
 from pulsecast.sim import baselines, faults
 from pulsecast.sim.costs import Stage, stages_of
+from pulsecast.sim.host import SimHost
 from pulsecast.sim.run_log import CheckFailedError, Propagation
 from pulsecast.sim.scenario import Scenario
+from pulsecast.sim.stores import MAX_BLOCKS, WHOLE
 from pulsecast.sim.world import World
 
 PULSE_FACTOR = 3.6
@@ -94,6 +96,7 @@ class Result:
     usd_per_version: float = 0.0
     projection: str = ""  # what it assumes, if no such hardware was measured
     last_s_by_version: list[float] = field(default_factory=list)  # `last_s` is the longest
+    part_copies: float | None = None  # of each patch, that the middle one of the parts has taken
 
 
 def simulate(scenario: Scenario, on_progress: Callable[[float], None] = lambda _: None) -> Result:
@@ -121,14 +124,33 @@ def _checked_bound_s(world: World, spread: Propagation) -> float:
         n for n in _counted(world, spread) if spread.pieces.get(n, 0).bit_count() == manifest.pieces
     ]
     places, helpers = [world.hosts[n].place for n in patched], [h.place for h in world.hosts[1:]]
+    parts_s = _parts_bound_s(world, spread)
     if not patched:
-        return 0.0
+        return parts_s
     bound_s = baselines.bound_s(world.network, origin, places, helpers, manifest.patch_bytes)
     last_s = max(spread.delivered_at[n] for n in patched) - spread.signed_at
     slowed_later = any(f.kind == "stragglers" and f.at_s > 0 for f in world.scenario.faults)
     if last_s < bound_s and not slowed_later:
         raise CheckFailedError(f"delivery took {last_s} s, which beats the bound of {bound_s} s")
-    return bound_s
+    return max(bound_s, parts_s)
+
+
+def _parts_bound_s(world: World, spread: Propagation) -> float:
+    """A site's link carries what its members hold between them, and the origin's what all do."""
+    hosts, origin = [world.hosts[n] for n in _counted(world, spread)], world.origin.place
+    if not (parts := [host for host in hosts if host.share != WHOLE]):
+        return 0.0
+    delays = baselines.shortest_delays_s(world.network, origin, [h.place for h in world.hosts[1:]])
+
+    def time_s(members: list[SimHost], rate: float) -> float:
+        held = {n for share in {h.share for h in members} for n in share.members(MAX_BLOCKS)}
+        delay_s = min(baselines.own_bound_s(origin, h.place, 0, delays) for h in members)
+        return delay_s + spread.version.manifest.patch_bytes * len(held) / MAX_BLOCKS / rate
+
+    links = [(hosts, origin.up.rate), *(([host], host.place.down.rate) for host in parts)]
+    for site in {host.place.site for host in parts} - {origin.site}:
+        links += [([h for h in hosts if h.place.site is site], site.into.rate)] if site else []
+    return max(time_s(*link) for link in links)
 
 
 def _summary(world: World) -> Result:
@@ -157,6 +179,12 @@ def _summary(world: World) -> Result:
     home = world.origin.place.site
     copies = [
         site.copies_in for site in sites if site.workers and not (home and home.name == site.name)
+    ]
+    taken = [
+        spread.pieces.get(n, 0).bit_count() / spread.version.manifest.pieces
+        for spread in propagations
+        for n in _counted(world, spread)
+        if world.hosts[n].share != WHOLE
     ]
     crossing_bytes = run_log.cross_site_bytes / len(propagations)
     return Result(
@@ -203,6 +231,7 @@ def _summary(world: World) -> Result:
         cross_site_bytes=crossing_bytes,
         usd_per_version=crossing_bytes / 1e9 * scenario.network.usd_per_gb,
         projection=scenario.projection,
+        part_copies=median(taken) if taken else None,
         last_s_by_version=[
             max((s.delivered_at[n] - s.signed_at for n in _counted(world, s)), default=0.0)
             for s in propagations
@@ -259,6 +288,7 @@ def _joiners(world: World) -> Joiners | None:
     rates = [
         min(h.place.down.rate, h.place.site.into.rate if h.place.site else math.inf) for h in late
     ]
+    rates = [rate * host.share.parts for rate, host in zip(rates, late, strict=True)]
     worst = max(s * rate / world.snapshot_bytes for s, rate in zip(times_s, rates, strict=True))
     return Joiners(
         len(late), max(times_s), worst, world.run_log.origin_snapshot_bytes / world.snapshot_bytes

@@ -23,6 +23,7 @@ FaultKind: TypeAlias = Literal[
     "liars",
     "publisher-restart",
     "joiners",
+    "rot",
 ]
 RATED_CORES = 2  # that the rates of a `Machine` are for
 
@@ -59,6 +60,8 @@ class Workers(_Table):
     extra_rtt_ms: NotNegative = 0  # of the last mile
     cores: Count = RATED_CORES
     dial_out_only: Share = 0
+    parts: Annotated[int, Meta(ge=1, le=1024)] = 1  # those in a region take turns to hold each
+    part_runs: Annotated[int, Meta(ge=1, le=1024)] = 1  # stretches of the model that a part is in
     seeded: Share = 1  # of them that have the origin's seed, if it has one
     site_mbit: Positive | None = None  # those in one region share one such link to the world
     site_rtt_ms: NotNegative = 0  # that this link adds to a round trip
@@ -142,6 +145,10 @@ class Scenario(_Table, kw_only=True):
         return next(
             (g for g in self.workers if g.site_mbit and self.origin.region in g.regions), None
         )
+
+    @property
+    def part_runs(self) -> int:
+        return max((group.part_runs for group in self.workers if group.parts > 1), default=0)
 
     @property
     def code_mb_s(self) -> float:

@@ -1,9 +1,12 @@
 """One run: the hosts that a scenario describes, its publisher's schedule, and its end."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import count
 from random import Random
 
+from pulsecast.codec.model.table import BlockTable
 from pulsecast.protocol import events
 from pulsecast.protocol.core import Saved
 from pulsecast.protocol.settings import Settings
@@ -16,7 +19,7 @@ from pulsecast.sim.host import SimHost
 from pulsecast.sim.network import Location, Network, Queue, SimSite
 from pulsecast.sim.run_log import CheckFailedError, Propagation, RunLog
 from pulsecast.sim.scenario import Scenario, Workers
-from pulsecast.sim.stores import SNAPSHOT_SHARE, RealStore, SimulatedStore, TokenStore
+from pulsecast.sim.stores import SNAPSHOT_SHARE, WHOLE, RealStore, Share, SimulatedStore, TokenStore
 
 MBIT = 1e6 / 8
 SLICE_S = 0.05
@@ -44,6 +47,8 @@ class World:
         self.published = 0
         self.calm_at = 0.0  # when the last fault has ended
         self.sites: dict[str, SimSite] = {}
+        self._turns = defaultdict[str, Iterator[int]](count)
+        self._tables: dict[bytes, BlockTable] = {}
         self._populate()
 
     @property
@@ -55,10 +60,13 @@ class World:
         """Those that are running."""
         return [host for host in self.hosts[1:] if host.core]
 
-    def add_worker(self, group: Workers, region: str) -> SimHost:
+    def add_worker(self, group: Workers, region: str, share: Share | None = None) -> SimHost:
+        """By default it holds the part after that of the last which was added there."""
+        turn = next(self._turns[self._site_name(group, region)]) % group.parts
+        share = share or (Share(turn, group.parts, group.part_runs) if group.parts > 1 else WHOLE)
         links = Queue(group.up_mbit * MBIT), Queue(group.down_mbit * MBIT)
         place = Location(region, *links, group.extra_rtt_ms / 1000, self._site(group, region))
-        host = self._add(f"w{len(self.hosts)}", place)
+        host = self._add(f"w{len(self.hosts)}", place, share)
         self._name_site(host, group)
         host.cores = group.cores
         if self.scenario.seed_patch_mb and self.rng.random() < group.seeded:
@@ -107,17 +115,20 @@ class World:
 
     def _name_site(self, host: SimHost, group: Workers) -> None:
         if group.named_sites:
-            host.settings = replace(self.settings, site=self._site_name(group, host.place.region))
+            host.settings = replace(host.settings, site=self._site_name(group, host.place.region))
 
     def _behind(self) -> list[SimHost]:
         newest, exposed = self._newest.order, self.run_log.exposed
-        return [h for h in self.workers if h.honest and exposed.get(h.number) != newest]
+        return [
+            h
+            for h in self.workers
+            if h.honest and (exposed.get(h.number) != newest or h.store.is_rotten)
+        ]
 
-    def _add(self, name: str, place: Location) -> SimHost:
-        store: SimulatedStore = (RealStore if self.scenario.real_bytes else TokenStore)(
-            self.scenario
-        )
-        self.by_id[name] = host = SimHost(self, len(self.hosts), name, place, store)
+    def _add(self, name: str, place: Location, share: Share = WHOLE) -> SimHost:
+        given, is_real = (self.scenario, share), self.scenario.real_bytes
+        store: SimulatedStore = RealStore(*given, self._tables) if is_real else TokenStore(*given)
+        self.by_id[name] = host = SimHost(self, len(self.hosts), name, place, store, share)
         self.hosts.append(host)
         return host
 
@@ -146,7 +157,9 @@ class World:
         for host in self.hosts:
             host.store.copy_from(origin.store, base)
             self.run_log.expose(host.number, base, base.manifest.result, 0.0)
-            saved = Saved([base], base.id, blobs=set(host.store.content.blobs.names()))
+            saved = Saved(
+                [base], base.id, blobs=set(host.store.content.blobs.names()), part=host.store.part
+            )
             joins_at = self.rng.random() * scenario.settle_s / 3 if host.number else 0.0
             self.clock.at(joins_at, host.start, saved)
 
@@ -197,7 +210,11 @@ class World:
             if not scenario.real_bytes:  # a real store has changed its host copy already
                 origin.store.apply(None, [version])
             self.run_log.expose(0, version, version.manifest.result, clock.now)
-            origin.handle(events.Published(version, True))
+            origin.handle(
+                events.Published(
+                    version, True, origin.store.locate(version) if scenario.part_runs else None
+                )
+            )
             if self.published < scenario.versions:
                 next_s = self.costs.encode_s(scenario.patch_bytes(self.published)) * (
                     not can_stream

@@ -33,7 +33,6 @@ def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
     from pulsecast.codec import CodecError, hash_checkpoint
     from pulsecast.codec.parallel import usable_cores
     from pulsecast.node import read_status
-    from pulsecast.node.publish.commands import ask_for_folder
     from pulsecast.node.runtime.state import is_running, read_facts, require_folders
     from pulsecast.node.store import leases
     from pulsecast.node.store.content import has_signed_files
@@ -59,7 +58,10 @@ def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
         return None
 
     def look() -> "VersionFolder | None":
-        ask_for_folder(state_dir, timeout_s=timeout)
+        found = current_folder(state_dir)
+        newest = read_status(state_dir).step if found and step is not None else None
+        if newest is None or step is None or newest >= step:  # or each step would be written
+            _ask_for_folder(state_dir, None, timeout)
         return current_folder(state_dir)
 
     started = time.monotonic()
@@ -176,14 +178,26 @@ def rollback(
     click.echo(commands.ask(state_dir, command))
 
 
+def _ask_for_folder(state_dir: Path, step: int | None, timeout_s: float | None) -> None:
+    """A node that has its version in memory writes a folder only when it is asked."""
+    from pulsecast.node.publish import commands
+    from pulsecast.node.runtime.state import is_running, read_facts
+    from pulsecast.node.subscribe.attaching import reader
+
+    if facts := is_running(state_dir) and read_facts(state_dir):
+        if facts.role == "publisher":
+            commands.ask_for_folder(state_dir, step, timeout_s)
+        else:
+            reader.ask_for_folder(state_dir, timeout_s)
+
+
 def _kept(state_dir: Path, step: int | None = None) -> "list[VersionFolder]":
-    """Oldest first, and the current one last. A publisher first writes that step's, if it can."""
-    from pulsecast.node.publish.commands import ask_for_folder
+    """Oldest first, and the current one last. The node first writes that step's, if it can."""
     from pulsecast.node.runtime.state import require_folders
     from pulsecast.node.store.folders import current_folder, version_folders
 
     require_folders(state_dir)
-    ask_for_folder(state_dir, step)
+    _ask_for_folder(state_dir, step, None)
     current = current_folder(state_dir)
     if current is None:
         return []

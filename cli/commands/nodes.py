@@ -92,7 +92,7 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
             raise click.UsageError("--budget-exempt and --budget-weight need a --budget.")
         if given["budget"]:
             given["budget"] = Budget(**given["budget"], exempt=exempt, weights=weights)
-        http = given.pop("http")
+        http, given["store"] = given.pop("http"), given["store"] or "disk"
         with (
             BlockingPublisher(state_dir, **_chosen(given)) as publisher,
             serving(http, publisher.status),
@@ -115,6 +115,13 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
 )
 @options.state_dir
 @options.sources
+@option(
+    "--only",
+    multiple=True,
+    metavar="PATTERN",
+    help="Hold and fetch just these tensors, or rows such as 'NAME[0:16]'; repeatable. "
+    "With `auto`, also whatever engines and attached processes ask for.",
+)
 @option("--pin", type=int, metavar="STEP", help="Hold this step, and only pass later ones on.")
 @option("--every", type=click.IntRange(1), metavar="K", help="Take only steps that K divides.")
 @option(
@@ -155,6 +162,7 @@ def node(
       pulsecast node --bootstrap pulsecast1_... --dir state
       pulsecast node --bootstrap /ip4/192.0.2.7/tcp/4100/p2p/12D3Koo... --dir state
       pulsecast node --bootstrap invite --dir state --mirror s3://bucket/run --pin 400
+      pulsecast node --bootstrap invite --dir state --only 'model.layers.3.*'
     """
     logs.set_up(log_format, verbose)
     with _until_signalled() as last_calls:
@@ -164,6 +172,8 @@ def node(
         from pulsecast.integrations.engines.driver import Driver
         from pulsecast.node import HostNode
 
+        given["only"] = given["only"] or None
+        given["store"] = given["store"] or _usual_store(given)
         engines, http = _engines(given, state_dir), given.pop("http")
         with (
             HostNode(bootstrap, state_dir, **_chosen(given)) as subscriber,
@@ -173,6 +183,13 @@ def node(
             last_calls.append(driver.release)
             spare_what_is_loaded()
             follow(subscriber, driver.arrived, with_bar=log_format == "text")
+
+
+def _usual_store(given: dict[str, Any]) -> str:
+    """An engine that is changed in place has no use for a folder of each version."""
+    if given["only"]:
+        return "memory"
+    return "on-demand" if (given["vllm"] or given["sglang"]) and not given["on_update"] else "disk"
 
 
 def _engines(given: dict[str, Any], state_dir: Path) -> "list[Engine]":

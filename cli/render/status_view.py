@@ -5,6 +5,7 @@ from itertools import groupby
 from pulsecast.cli.render.tables import table
 from pulsecast.codec.units import human_bytes
 from pulsecast.node import Status
+from pulsecast.node.runtime.status import WorkerStatus
 
 MAX_SITES = 20  # the largest; --json has all
 
@@ -27,6 +28,11 @@ def describe(status: Status) -> str:
     if status.pin is not None or status.every:
         steps = f"multiples of {status.every}" if status.every else f"step {status.pin}"
         rows.append(("pinned", f"to {steps}"))
+    if status.only:
+        size = f"{human_bytes(status.part_bytes or 0)} of {human_bytes(status.model_bytes)}"
+        rows.append(
+            ("part", f"{size}: {' '.join(status.only)}" if status.hash else " ".join(status.only))
+        )
     if status.rollback_held:
         rows.append(("ROLLBACK", "held until `pulsecast rollback --release`"))
     if mirror := status.mirror:
@@ -81,7 +87,7 @@ def describe(status: Status) -> str:
         fleet = [("serving", "workers", "verified")]
         workers = sorted(status.fleet, key=lambda w: (w.held, w.held and -(w.step or 0)))
         for (step, held), group in groupby(workers, key=lambda w: (w.step, w.held)):
-            names, verdicts = zip(*((w.name, w.verified) for w in group), strict=True)
+            names, verdicts = zip(*((_named(w, status), w.verified) for w in group), strict=True)
             served = "nothing" if step is None else f"step {step}"
             fleet.append((served + " (pinned)" * held, _some([*names]), str(sum(verdicts))))
         parts.append(table(fleet))
@@ -112,6 +118,12 @@ def _sites(status: Status) -> str:
     return table([("site", "workers", "behind", "in", "out"), *rows]) + (
         f"\nand {more} more" if more > 0 else ""
     )
+
+
+def _named(worker: WorkerStatus, status: Status) -> str:
+    if worker.part_bytes is None:
+        return worker.name
+    return f"{worker.name} ({worker.part_bytes / max(status.model_bytes, 1):.0%} of it)"
 
 
 def _some(names: list[str]) -> str:

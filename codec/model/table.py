@@ -62,6 +62,10 @@ class Hashes:
     def __iter__(self) -> Iterator[bytes]:
         yield from self.words.view(f"V{HASH_BYTES}").ravel().tolist()
 
+    @property
+    def known(self) -> NDArray[np.bool_]:
+        return (self.words != 0).view(np.uint32).ravel() != 0  # type: ignore[no-any-return]
+
     def copy(self) -> "Hashes":
         return Hashes(self.words.copy())
 
@@ -80,6 +84,15 @@ class BlockTable:
     def __init__(self, layout: Layout, hashes: Hashes) -> None:
         """It takes over `hashes`, which must not change."""
         self.layout, self.hashes = layout, hashes
+        self.held: NDArray[np.bool_] | None = None  # which blocks, if it is of a part
+
+    def cut_to(self, held: NDArray[np.bool_] | None, version: bytes | None = None) -> "BlockTable":
+        """The table of a part, whose other hashes are unknown. It is still of the same version."""
+        if held is None:
+            return self
+        table = BlockTable(self.layout, Hashes(self.hashes.words * held[:, None]))
+        table.held, table.version = held, version or self.version
+        return table
 
     @classmethod
     def of(cls, weights: Weights, threads: int = 1) -> "BlockTable":

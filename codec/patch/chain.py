@@ -82,7 +82,10 @@ class Chain:
         if patch.index.base != self._version:
             raise PatchError("the patch does not follow from the version before it")
         layout, before = patch.result_layout(self.table.layout), self.table.hashes
-        headers, has_frame = patch.headers(threads), patch.sizes > 0
+        if (held := self.table.held) is not None and layout.hash != self.table.layout.hash:
+            raise PatchError("a part cannot follow a patch to another layout")
+        has_frame = patch.sizes > 0 if held is None else (patch.sizes > 0) & held
+        headers = patch.headers(threads, has_frame)
         needs_base = ~has_frame | (headers[:, 0] >= frames.Method.XOR)
         if layout.hash != self.table.layout.hash:
             known = {**self._aliases, **dict(zip(self.table.layout.blocks, before, strict=True))}
@@ -91,6 +94,7 @@ class Chain:
             before = Hashes.of(known.get(block, UNKNOWN) for block in layout.blocks)
         table = BlockTable(layout, before.copy())
         table.hashes.words.view(np.uint8)[has_frame] = headers[has_frame, 1:]
+        table = table.cut_to(held, patch.index.result)  # a part has only the signed frames to go by
         if table.version != patch.index.result:
             raise PatchError("the patch is malformed: it does not give the version that it names")
         self.hops.append(Hop(patch, before, table, needs_base))

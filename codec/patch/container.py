@@ -126,7 +126,16 @@ class Patch:
         """A row for each of these blocks: itself, and its frame's offset and size."""
         return np.stack([blocks, self.offsets[blocks], self.sizes[blocks]], axis=1)
 
-    def headers(self, threads: int = 1) -> Bytes:
+    def bounds(self) -> tuple[list[int], list[tuple[int, int]]]:
+        """Where each block's own frame begins and the last ends; and which blocks share frames."""
+        numbers = np.array(self.index.frames, np.int64)
+        bounds = np.append(0, np.maximum(numbers, 0)).cumsum() + START_BYTES
+        repeats = (numbers < 0).nonzero()[0]
+        return bounds.tolist(), [
+            *zip(repeats.tolist(), (-1 - numbers[repeats]).tolist(), strict=True)
+        ]
+
+    def headers(self, threads: int = 1, wanted: np.ndarray | bool = True) -> Bytes:
         """A row for each block: its frame's method and hash, or zeros if it has none."""
         found = np.zeros((len(self.sizes), HEADER_BYTES), np.uint8)
 
@@ -139,7 +148,8 @@ class Patch:
             windows = np.ndarray(shape, np.uint8, data, strides=(1, 1))
             found[places[:, 0]] = windows[places[:, 1]]
 
-        for_each(read, in_runs(self.places(self.sizes.nonzero()[0]), BLOCK_BYTES), threads)
+        blocks = (self.sizes * wanted).nonzero()[0]
+        for_each(read, in_runs(self.places(blocks), BLOCK_BYTES), threads)
         if (newest := found[:, 0].max(initial=0)) >= len(Method):
             method_of(bytes([newest]) * HEADER_BYTES)  # which raises
         return found
@@ -224,11 +234,12 @@ class Patch:
 
 
 def in_runs(places: Numbers, run_bytes: int) -> Iterator[Numbers]:
-    """Rows as `Patch.places` gives them, in groups that each lie in one stretch of the patch."""
+    """Rows as `Patch.places` gives them, in groups that each lie end to end in the patch."""
     if len(places):
         places = places[places[:, 1].argsort(kind="stable")]
         stretches = (places[:, 1] - places[0, 1]) // run_bytes
-        ends = ((stretches[1:] != stretches[:-1]).nonzero()[0] + 1).tolist()
+        is_apart = places[1:, 1] > places[:-1, 1] + places[:-1, 2]  # what is between may be absent
+        ends = (((stretches[1:] != stretches[:-1]) | is_apart).nonzero()[0] + 1).tolist()
         yield from map(places.__getitem__, map(slice, [0, *ends], [*ends, None]))
 
 

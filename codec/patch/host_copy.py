@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pulsecast.codec.model.arrays import address_of, bytes_at
-from pulsecast.codec.model.layout import Block, Layout, Numbers
+from pulsecast.codec.model.layout import BLOCK_BYTES, Block, Layout, Numbers
 from pulsecast.codec.model.table import UNKNOWN, Bytes, Hashes, Weights
 from pulsecast.codec.patch import frames
 from pulsecast.codec.patch.change_log import ChangeLog, LogEntry, Mark
@@ -52,6 +53,17 @@ class HostCopy(ChangeLog):
         arena = Arena()
         self.blocks = blocks or [arena.take(block.size_bytes) for block in layout.blocks]
         self.addresses = np.array([*map(address_of, self.blocks)], np.int64)
+
+    @classmethod
+    def of_part(cls, layout: Layout, held: NDArray[np.bool_] | None) -> "HostCopy":
+        """Only these blocks take memory. The others share some that nothing should touch."""
+        if held is None:
+            return cls(layout)
+        arena, spare = Arena(), np.zeros(BLOCK_BYTES, np.uint8)
+        pairs = zip(layout.block_sizes.tolist(), held.tolist(), strict=True)
+        return cls(
+            layout, [arena.take(size) if is_held else spare[:size] for size, is_held in pairs]
+        )
 
     def replace(
         self, index: int, data: Bytes, name: bytes = UNKNOWN, besides: "View | None" = None

@@ -112,9 +112,9 @@ class Sglang(Server):
     def _objection(
         self, update: Update, loaded: Update | None, config: dict[str, Any]
     ) -> str | None:
-        if update.folder is None and (self.reads_folders or vetting.is_adapter(update)):
+        if (self.reads_folders or vetting.is_adapter(update)) and not update.write_folder():
             cause = "it is an adapter" if vetting.is_adapter(update) else self._why_reloading
-            return f"SGLang needs a folder, since {cause}; give the node --store disk"
+            return f"SGLang needs a folder, since {cause}; leave out --store memory and --only"
         return super()._objection(update, loaded, config)
 
     def _label(self) -> str:
@@ -160,8 +160,8 @@ class Sglang(Server):
             raise EngineError(failure)
         if cause := answer.get("obstacle"):
             self._fall_back(cause)
-            if update.folder is None:
-                raise EngineError(f"{cause}; give the node --store disk")
+            if update.write_folder() is None:
+                raise EngineError(f"{cause}; leave out --store memory and --only")
 
     def _wait_for_the_engine(self) -> None:
         self._call_if_there("/server_info")

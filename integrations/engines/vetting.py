@@ -62,7 +62,7 @@ def _misfit(update: Update, started_with: Mapping[str, Any]) -> str | None:
     if configs.is_tied(started_with) and update.is_head_tied is False:
         return "it has an output head of its own, and the engine's is tied to the embeddings"
     is_untied = started_with.get(configs.TIED) is False
-    if is_untied and configs.is_tied(config) and update.is_head_tied is None:
+    if is_untied and configs.is_tied(config) and not update.has_own_head:
         return "its output head is tied to the embeddings, and the engine has one of its own"
     return None
 

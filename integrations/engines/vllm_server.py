@@ -72,7 +72,7 @@ class Vllm(Server):
             if cause := next(filter(None, (each.get("unattached") for each in answers)), None):
                 log.warning("%s loads whole versions, since it cannot attach: %s", self.name, cause)
                 self.reads_folders = True
-                if update.folder is None:
+                if update.write_folder() is None:
                     raise EngineError(f"its workers cannot attach to this node: {cause}")
             elif all(each.get("is_ready") for each in answers):
                 return
@@ -142,11 +142,11 @@ class Vllm(Server):
     def _objection(
         self, update: Update, loaded: Update | None, config: dict[str, Any]
     ) -> str | None:
-        if self.reads_folders and update.folder is None and not vetting.is_adapter(update):
+        if self.reads_folders and not vetting.is_adapter(update) and not update.write_folder():
             return (
                 "vLLM cannot attach to this node, and a memory store has no folder to load; "
                 "install pulsecast in its environment and run both as one user in one network "
-                "namespace, or give the node --store disk"
+                "namespace, or leave out --store memory and --only"
             )
         if self._is_on_cpu and not self._has_plug_in and not vetting.is_adapter(update):
             has_experts = any(".experts." in name for name in update.specs)

@@ -73,9 +73,10 @@ class Bucket(WritablePlace):
     def delete_folder(self, folder: str) -> None:
         self.delete(f"{folder}/{name}" for name in self.names(folder))
 
-    def _chunks(self, path: str) -> Iterator[bytes]:
+    def _chunks(self, path: str, span: range | None) -> Iterator[bytes]:
         with self._store("read") as store:
-            yield from store.get(path).stream(CHUNK_BYTES)
+            options = {"range": (span.start, span.stop)} if span else {}
+            yield from store.get(path, options=options).stream(CHUNK_BYTES)
 
     @contextlib.contextmanager
     def _store(self, done: str) -> Iterator[Any]:

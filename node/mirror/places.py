@@ -14,6 +14,7 @@ import urllib.request
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -59,14 +60,19 @@ class Place(ABC):
     """Files that can be read."""
 
     shown: str  # its address, with nothing secret in it
+    has_ranges = True  # or else reading some bytes of a file costs all that come before them
 
     def read(
-        self, path: str, most_bytes: int, on_bytes: Callable[[int], None] = lambda _: None
+        self,
+        path: str,
+        most_bytes: int,
+        on_bytes: Callable[[int], None] = lambda _: None,
+        span: range | None = None,
     ) -> bytes | None:
-        """The whole file, or None if it is not there."""
+        """The whole file, or those of its bytes; None if it is not there."""
         data = bytearray()
         try:
-            for chunk in self._chunks(path):
+            for chunk in self._chunks(path, span):
                 data += chunk
                 on_bytes(len(chunk))
                 if len(data) > most_bytes:
@@ -76,7 +82,7 @@ class Place(ABC):
         return bytes(data)
 
     @abstractmethod
-    def _chunks(self, path: str) -> Iterator[bytes]:
+    def _chunks(self, path: str, span: range | None) -> Iterator[bytes]:
         """Raises `FileNotFoundError` or `MirrorError`."""
 
 
@@ -144,10 +150,13 @@ class Folder(WritablePlace):
         with _failing("pruned"), contextlib.suppress(FileNotFoundError):
             shutil.rmtree(self._root / folder)
 
-    def _chunks(self, path: str) -> Iterator[bytes]:
+    def _chunks(self, path: str, span: range | None) -> Iterator[bytes]:
         try:
             with (self._root / path).open("rb") as file:
-                yield from iter(partial(file.read, CHUNK_BYTES), b"")
+                if span:
+                    yield os.pread(file.fileno(), len(span), span.start)
+                else:
+                    yield from iter(partial(file.read, CHUNK_BYTES), b"")
         except FileNotFoundError:
             raise
         except OSError as error:
@@ -179,20 +188,25 @@ class WebServer(Place):
         else:
             self._pool = urllib3.PoolManager(**options)
 
-    def _chunks(self, path: str) -> Iterator[bytes]:
-        response = self._get(path)
+    def _chunks(self, path: str, span: range | None) -> Iterator[bytes]:
+        response = self._get(path, span)
         try:
-            yield from response.stream(CHUNK_BYTES)
+            if span and response.status != HTTPStatus.PARTIAL_CONTENT:
+                self.has_ranges = False
+                yield response.read(span.stop)[span.start :]
+            else:
+                yield from response.stream(CHUNK_BYTES)
         except (OSError, urllib3.exceptions.HTTPError) as error:
             raise MirrorError(f"broke off: {_cause(error)}") from None
         finally:
             response.close()  # which ends the connection only if some of the answer is unread
             response.release_conn()
 
-    def _get(self, path: str) -> urllib3.BaseHTTPResponse:
+    def _get(self, path: str, span: range | None) -> urllib3.BaseHTTPResponse:
         # Cloudflare, and so R2, may refuse the User-Agent of a Python library.
         headers = {"User-Agent": f"pulsecast/{RELEASE}"}
         headers |= {} if "/" in path else {"Cache-Control": "no-cache"}  # only the head changes
+        headers |= {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
         url = f"{self._base}/{path}{self._query}"
         try:
             response = self._pool.request(

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -12,7 +13,7 @@ from blake3 import blake3
 
 from pulsecast.node.mirror.opening import AT_ONCE, apart, read_index, read_pointer
 from pulsecast.node.mirror.places import MirrorError, Place
-from pulsecast.protocol import events
+from pulsecast.protocol import events, masks
 from pulsecast.protocol.context import MIRROR
 from pulsecast.protocol.core import Core
 from pulsecast.protocol.errors import MALFORMED
@@ -54,6 +55,7 @@ class MirrorReader:
         self._turns = itertools.count()
         self._wanted: set[tuple[bytes, int, bool]] = set()  # as `Cancel` names them
         self._listing: set[bytes] = set()  # manifests that are on their way
+        self._differences = Counter[bytes]()  # how looking for them has gone, in each snapshot
         self._pointer: Pointer | None = None
         self._manifest = b""  # that the head names
         self._look_at = 0.0  # at the latest
@@ -161,27 +163,55 @@ class MirrorReader:
             self._queue(Priority.PIECE, partial(self._send_part, message.version, manifest, part))
 
     async def _send_part(self, name: bytes, manifest: Manifest, part: int) -> None:
+        """A node that holds only some of the model reads only its own runs of pieces."""
         count, size = catalogue.pieces_per_part(manifest), manifest.piece_bytes
-        indices = range(part * count, (part + 1) * count)
-        if self._wanted.isdisjoint((name, index, False) for index in indices):
-            return
-        data = await self._file_of(name, f"patch.{part}")
-        for place, index in enumerate(indices):
-            if self._is_still_wanted(name, index, False):
-                piece = data and data[place * size : (place + 1) * size]
-                self._answer(
-                    messages.Piece(name, index, piece) if piece else Missing(name, index, False)
-                )
+        first = part * count
+        wanted = [n for n in range(count) if (name, first + n, False) in self._wanted]
+        is_choosy = self._core.context.settings.is_part and self._place.has_ranges
+        runs = masks.runs(masks.of(wanted)) if is_choosy else [(0, count)] * bool(wanted)
+
+        async def send(start: int, end: int) -> None:
+            span = range(start * size, min(end * size, manifest.patch_bytes - first * size))
+            data = await self._file_of(name, f"patch.{part}", span if is_choosy else None)
+            for place, index in enumerate(range(first + start, first + end)):
+                if self._is_still_wanted(name, index, False):
+                    piece = data and data[place * size : (place + 1) * size]
+                    self._answer(
+                        messages.Piece(name, index, piece) if piece else Missing(name, index, False)
+                    )
+
+        for run in runs[1:]:
+            self._queue(Priority.PIECE, partial(send, *run))
+        if runs:
+            await send(*runs[0])
 
     async def _send_block(self, request: messages.WantBlock) -> None:
         anchor, index = request.anchor, request.index
-        if (anchor, index, True) in self._wanted:
-            frame = await self._file_of(anchor, f"block.{index}")
-            if self._is_still_wanted(anchor, index, True):
-                block = frame and messages.BlockFrame(
-                    anchor, index, anchor, None, memoryview(frame)
-                )
-                self._answer(block or Missing(anchor, index, True))
+        if (anchor, index, True) not in self._wanted:
+            return
+        base = request.base if (frame := await self._difference(request)) else None
+        if request.needs_base and not frame:
+            answer: Message = messages.NoBase(anchor, index)
+        elif frame := frame or await self._file_of(anchor, f"block.{index}"):
+            answer = messages.BlockFrame(anchor, index, anchor, base, memoryview(frame))
+        else:
+            answer = Missing(anchor, index, True)
+        if self._is_still_wanted(anchor, index, True):
+            self._answer(answer)
+
+    async def _difference(self, request: messages.WantBlock) -> bytes | None:
+        """Its snapshots have these if the publisher has the same seed. A few looks show that."""
+        entry, score = self._core.mirroring.entries.get(request.anchor), self._differences
+        if not (entry and request.base) or request.base_of or score[entry.id] < -AT_ONCE:
+            return None
+        path, frame = (
+            f"{entry.folder}/{catalogue.difference_name(request.index, request.base)}",
+            None,
+        )
+        with contextlib.suppress(MirrorError):
+            frame = await apart(self._place.read, path, MAX_FILE_BYTES, self._on_bytes)
+        score[entry.id] += AT_ONCE if frame else -1
+        return frame
 
     async def _send_blob(self, request: messages.WantBlob) -> None:
         try:
@@ -197,10 +227,10 @@ class MirrorReader:
         self._wanted.discard((name, index, is_block))
         return was_wanted
 
-    async def _file_of(self, version: bytes, name: str) -> bytes | None:
+    async def _file_of(self, version: bytes, name: str, span: range | None = None) -> bytes | None:
         try:
             entry = self._core.mirroring.entries.get(version)
-            return await self._read(f"{entry.folder}/{name}") if entry else None
+            return await self._read(f"{entry.folder}/{name}", span=span) if entry else None
         except MirrorError as error:
             self._failed(error)
             return None
@@ -215,13 +245,15 @@ class MirrorReader:
             raise MirrorError(f"has a damaged manifest for step {entry.step}")
         return record
 
-    async def _read(self, path: str, most_bytes: int = MAX_FILE_BYTES) -> bytes:
-        def on_bytes(size_bytes: int) -> None:
-            with contextlib.suppress(RuntimeError):  # the node has stopped
-                self._loop.call_soon_threadsafe(self._emit, events.Receiving(MIRROR))
-            time.sleep(self._book(size_bytes))
+    def _on_bytes(self, size_bytes: int) -> None:
+        with contextlib.suppress(RuntimeError):  # the node has stopped
+            self._loop.call_soon_threadsafe(self._emit, events.Receiving(MIRROR))
+        time.sleep(self._book(size_bytes))
 
-        if not (data := await apart(self._place.read, path, most_bytes, on_bytes)):
+    async def _read(
+        self, path: str, most_bytes: int = MAX_FILE_BYTES, span: range | None = None
+    ) -> bytes:
+        if not (data := await apart(self._place.read, path, most_bytes, self._on_bytes, span)):
             self._look_at = min(self._look_at, self._loop.time() + 1)  # it may have been pruned
             raise MirrorError(f"lacks {path}")
         return data

@@ -9,7 +9,7 @@ import msgspec
 
 from pulsecast.node.errors import NodeError
 from pulsecast.node.runtime import sockets
-from pulsecast.node.runtime.state import is_running, read_facts
+from pulsecast.node.runtime.state import is_running
 
 MAX_BYTES = 1 << 20
 STARTING_S = 10.0  # that a publisher may have its folder's lock before it listens
@@ -47,13 +47,11 @@ def ask_for_folder(
     state_dir: Path, step: int | None = None, timeout_s: float | None = None
 ) -> None:
     """Have a publisher write the folder of that step, or of its last, if it runs and has none."""
-    facts = is_running(state_dir) and read_facts(state_dir)
-    if facts and facts.role == "publisher":
-        with contextlib.suppress(NodeError, OSError):  # the folders that are there will have to do
-            channel = sockets.connect(state_dir)
-            channel.send(Command("export", step=step))
-            if channel.is_readable(timeout_s):
-                channel.receive(Outcome)
+    with contextlib.suppress(NodeError, OSError):  # the folders that are there will have to do
+        channel = sockets.connect(state_dir)
+        channel.send(Command("export", step=step))
+        if channel.is_readable(timeout_s):
+            channel.receive(Outcome)
 
 
 def _connect(state_dir: Path) -> sockets.Channel:

@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from pulsecast.codec.errors import CodecError, IncompleteCheckpointError
 from pulsecast.codec.files.listing import Listing
@@ -142,17 +143,24 @@ class Producer:
                     return None
                 return encoded
 
+            has_parts = self._core.carrying.is_among_parts
+
+            def sign(encoded: EncodedVersion, *rest: Any) -> tuple[Version, events.Located | None]:
+                version = self._encoder.sign(encoded, listing, step, *rest)
+                return version, self._store.content.locate(version) if has_parts and base else None
+
             try:
                 if (encoded := await run(encode)) is None:
                     assert base
                     log.info("step %d is already published", step)
                     return describe(base.version)
                 order, heartbeat = self._signer.next_order(), self._signer.next_heartbeat()
-                version = await run(self._encoder.sign, encoded, listing, step, order, heartbeat)
+                version, located = await run(sign, encoded, order, heartbeat)
             except OSError as error:
                 raise NodeError(f"cannot store step {step}: {error.strerror or error}") from None
             applied = self._store.applied
-            service.emit(events.Published(version, bool(applied and applied.version is version)))
+            is_applied = bool(applied and applied.version is version)
+            service.emit(events.Published(version, is_applied, located))
             self._offer_for_repair(weights)  # the new patch may vouch for more of its blocks
             service.reporter.save()
             service.storage.warm_up(weights.layout.dtypes)

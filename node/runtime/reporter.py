@@ -112,10 +112,14 @@ class StatusReporter:
         manifest, count = local.version.manifest, len(action.chain)
         self._patches += count
         self._snapshots += action.anchor is not None
-        self._full_sync_bytes += manifest.model_bytes
+        part = self.core.reports.part if self.core else None
+        self._full_sync_bytes += part[0] if part else manifest.model_bytes
         patch_bytes = sum(version.manifest.patch_bytes for version in action.chain)
         size = human_bytes(patch_bytes)
-        ways = ["a snapshot"] if action.anchor else []
+        ways = ["a snapshot" + (f" of its part ({human_bytes(part[0])})" if part else "")] * bool(
+            action.anchor
+        )
+        size += " for the whole model" * bool(part)
         ways += [f"{count} patch{'es' if count > 1 else ''} ({size})"] if count else []
         if self._endpoint.state.facts.role == "worker" or action.anchor:
             step, name = manifest.step, manifest.result.hex()
@@ -204,6 +208,7 @@ class StatusReporter:
             last_error=self.last_error,
             alarm=self._alarm,
             engines=self.engines,
+            only=self._store.part.shown if self._store.part else [],
             rollback_held=endpoint.state.facts.is_held,
         )
         if local:
@@ -238,8 +243,10 @@ class StatusReporter:
                         lag=0 if report.is_selective else lag,
                         held=report.is_selective,
                         verified=report.is_verified,
+                        part_bytes=report.part[0] if report.part else None,
                     )
                 )
+        status.part_bytes = core.reports.part[0] if core.reports.part else None
         status.pin, status.every = core.context.settings.pin, core.context.settings.every
         if mirror := self.mirror:
             last = mirror.entries[-1] if mirror.entries else None
@@ -265,11 +272,12 @@ class StatusReporter:
             download = max(core.scheduler.downloads, key=lambda download: download.is_blocks)
             manifest = download.version.manifest
             total = manifest.model_bytes if download.is_blocks else manifest.patch_bytes
+            wanted = download.full & download.wanted
             status.download = Progress(
                 kind="snapshot" if download.is_blocks else "patch",
                 step=manifest.step,
-                done_bytes=total * download.have.bit_count() // download.count,
-                total_bytes=total,
+                done_bytes=total * (download.have & wanted).bit_count() // max(download.count, 1),
+                total_bytes=total * wanted.bit_count() // max(download.count, 1),
             )
         for peer, link in self._transport.links.items():
             neighbour = core.context.neighbours.get(peer)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeAlias
 
 from pulsecast.node.runtime.sockets import Channel
-from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.store.local import LocalVersion, refuse_to_grow
 from pulsecast.protocol.wire.catalogue import Entry
 
 Task: TypeAlias = Callable[[], Coroutine[Any, Any, None]]
@@ -37,6 +37,10 @@ class Role:
 
     def damaged(self) -> None:
         """The applied version cannot be, until it has been repaired."""
+
+    def grow(self, local: LocalVersion, name: str, blocks: Any) -> LocalVersion:
+        """On a reader's thread, as `LocalVersion.grow`."""
+        return refuse_to_grow(local, name, blocks)
 
     def outranked(self) -> None:
         """The swarm follows a later head than this publisher's."""

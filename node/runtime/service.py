@@ -26,8 +26,9 @@ from pulsecast.node.runtime.role import Role, Task
 from pulsecast.node.runtime.status import EngineStatus
 from pulsecast.node.runtime.storage import LOOK_S, StorageDriver
 from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.store.part import as_mask
 from pulsecast.node.store.store import Store
-from pulsecast.protocol import actions, events
+from pulsecast.protocol import actions, events, masks
 from pulsecast.protocol.context import MIRROR, NEVER
 from pulsecast.protocol.core import Core, Saved
 from pulsecast.protocol.events import NOTHING_SPENT, Spent
@@ -67,12 +68,18 @@ class Service:
         make_role: Callable[["Service"], Role],
     ) -> None:
         self.endpoint, self.options = endpoint, options
-        self.settings = _settings(options, endpoint.state.facts.role == "worker")
+        self.settings = _settings(options, is_worker := endpoint.state.facts.role == "worker")
         self.core: Core | None = None  # once the publisher is known
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[None] = self._loop.create_future()
-        folder = endpoint.state.path if options.store == "disk" else None
-        self.store = Store(folder, options, self._met_damage, lambda: self.role.wants_changes)
+        self.store = Store(
+            None if options.store == "memory" else endpoint.state.path,
+            options,
+            self._met_damage,
+            lambda: self.role.wants_changes,
+            lambda *given: self.role.grow(*given),
+            applies_in_memory=is_worker and options.store == "on-demand",
+        )
         self.transport = Transport(
             endpoint.state.key,
             endpoint.credentials,
@@ -121,6 +128,7 @@ class Service:
             actions.StorePiece: self.storage.store_piece,
             actions.StoreBlob: self.storage.store_blob,
             actions.OpenSnapshot: self.storage.open_snapshot,
+            actions.Locate: self.storage.locate,
             actions.StoreBlock: self.storage.store_block,
             actions.DecodeAhead: self.storage.decode_ahead,
             actions.Upgrade: lambda action: self.reporter.error(
@@ -306,6 +314,9 @@ class Service:
         self.emit(events.Tick())
 
     def _applied(self, local: LocalVersion, action: actions.Apply) -> None:
+        if self.core and (held := local.table.held) is not None and action.anchor:
+            size_bytes = int(local.layout.block_sizes[held].sum())
+            self.core.reports.part = size_bytes, len(masks.runs(as_mask(held)))
         self.reporter.applied(local, action)
         self._announce(local)
 
@@ -374,6 +385,7 @@ def _settings(options: Options, is_worker: bool) -> Settings:
         patch_share=share,
         cores=options.threads,
         site=options.site_name,
+        is_part=options.only is not None,
         has_mirror=is_worker and options.mirror is not None,
         pin=options.pin,
         pin_hash=options.pin_hash,

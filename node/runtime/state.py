@@ -192,7 +192,9 @@ def require_facts(path: Path) -> Facts:
 
 def require_folders(path: Path) -> None:
     if require_facts(path).in_memory:
-        raise NodeError(f"the node on {path} has --store memory, so it has no folders of weights")
+        raise NodeError(
+            f"the node on {path} has --store memory or --only, so it has no folders of weights"
+        )
 
 
 def require_publisher(path: Path) -> None:

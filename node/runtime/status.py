@@ -42,6 +42,7 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     verified: bool = False
     site: str | None = None
     held: bool = False  # it takes only some steps, so its lag is 0
+    part_bytes: int | None = None  # that it holds, if that is only a part of the model
 
 
 class MirrorStatus(msgspec.Struct, kw_only=True):
@@ -127,6 +128,8 @@ class Status(msgspec.Struct, kw_only=True):
     patches_applied: int = 0
     snapshots_applied: int = 0
     model_bytes: int = 0
+    only: list[str] = []  # the patterns of its part, if it holds only one
+    part_bytes: int | None = None
     patch_bytes: int = 0  # of the applied version
     owed_weights: int = 0
     last_error: str | None = None

@@ -29,7 +29,7 @@ from pulsecast.protocol import actions, events
 from pulsecast.protocol.events import Fault
 from pulsecast.protocol.exchange import blobs
 from pulsecast.protocol.wire.messages import Message, Missing, Piece, Priority
-from pulsecast.protocol.wire.records import Order, Version
+from pulsecast.protocol.wire.records import Version
 
 Result = TypeVar("Result")
 
@@ -100,10 +100,11 @@ class StorageDriver:
             local = self.store.applied
             return local if local and not self.store.is_sound(local) else None
 
-        told: list[Order] = []
+        told = events.Kept([])
         while True:
-            if (orders := await self.in_turn(self.store.kept.orders)) != told:
-                self._emit(events.Kept(told := orders))
+            kept = events.Kept(await self.in_turn(self.store.kept.orders), bool(self.store.seed))
+            if kept != told:
+                self._emit(told := kept)
             await asyncio.sleep(LOOK_S)
             if seed := self.store.seed:
                 await self._run(self._differing, seed.rest)
@@ -151,9 +152,11 @@ class StorageDriver:
         self._write(partial(self.store.content.forget, action.versions, action.blobs), None)
 
     def open_snapshot(self, action: actions.OpenSnapshot) -> None:
-        self._submit(
-            self._serial, action.anchor, self.store.open_snapshot, action.anchor, action.chain
-        )
+        given = action.anchor, action.chain, action.is_from_applied
+        self._submit(self._serial, action.anchor, self.store.open_snapshot, *given)
+
+    def locate(self, action: actions.Locate) -> None:
+        self._submit(self._pool, action.version, self.store.content.locate, action.version)
 
     def store_block(self, action: actions.StoreBlock) -> None:
         def job() -> events.Event:
@@ -237,8 +240,10 @@ class StorageDriver:
 
     def serve_block(self, action: actions.ServeBlock, link: Link) -> None:
         request, compress = action.request, not link.outruns_compression
-        job = partial(self.store.serve_block, request, compress, action.exactly)
-        pool = self._differing if request.base and self.store.seed else self._pool
+        job = partial(self.store.serve_block, request, compress, action.exactly, action.to_base)
+        pool = (
+            self._differing if request.base and (self.store.seed or action.to_base) else self._pool
+        )
         self._serve(pool, job, link, Missing(request.anchor, request.index, True), Priority.BLOCK)
 
     def _serve(

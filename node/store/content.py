@@ -1,5 +1,6 @@
 """Manifests, patches and blobs. Whatever a crash or a bad disk has spoilt counts as absent."""
 
+import contextlib
 import threading
 from collections.abc import Mapping
 from functools import partial
@@ -8,7 +9,7 @@ from pathlib import Path
 import msgspec
 from cachetools import LRUCache
 
-from pulsecast.codec.errors import MALFORMED, CheckpointError, PatchError, PortableError
+from pulsecast.codec.errors import MALFORMED, CheckpointError, CodecError, PatchError, PortableError
 from pulsecast.codec.files.listing import WEIGHTS_SUFFIX, Listing
 from pulsecast.codec.model.table import BlockTable, digest
 from pulsecast.codec.patch.container import Patch
@@ -16,6 +17,7 @@ from pulsecast.node.store.byte_stores import ByteStore, DiskByteStore, MemoryByt
 from pulsecast.node.store.folders import VersionFolder
 from pulsecast.protocol.core import Saved
 from pulsecast.protocol.errors import PeerError
+from pulsecast.protocol.events import Located
 from pulsecast.protocol.wire.identity import PeerId
 from pulsecast.protocol.wire.messages import BLOB_PART_BYTES, WantBlob
 from pulsecast.protocol.wire.records import Version, piece_hash, unverified_manifest
@@ -91,7 +93,8 @@ class ContentStore:
 
     def remember(self, table: BlockTable) -> None:
         with self._tables_lock:
-            self._tables[table.version] = table
+            if table.held is None:
+                self._tables[table.version] = table
 
     def piece(self, version: Version, index: int) -> bytes:
         manifest = version.manifest
@@ -131,9 +134,22 @@ class ContentStore:
             raise PatchError("its patch is for other versions")
         return patch
 
-    def blame(self, version: Version, cause: object) -> LostError | BadVersionError:
+    def locate(self, version: Version) -> Located:
+        """It reads only the patch's two ends."""
+        with contextlib.suppress(CodecError, OSError):
+            bounds, repeats = self.patch(version).bounds()
+            if len(bounds) == version.manifest.blocks + 1:
+                return Located(version.id, bounds, repeats)
+        return Located(version.id, [])
+
+    def blame(self, version: Version, cause: object, is_part: bool) -> LostError | BadVersionError:
         """For a patch that has failed: whether it is only our copy that is at fault."""
-        is_sound = self._sound_pieces(version).bit_count() == version.manifest.pieces
+        size, count = version.manifest.piece_bytes, version.manifest.pieces
+        if is_part:
+            count = sum(
+                bool(self.patches.read(version.patch_name, n * size, 1)) for n in range(count)
+            )
+        is_sound = self._sound_pieces(version).bit_count() == count
         return BadVersionError(version, cause) if is_sound else LostError(version.id)
 
     def table(self, version: Version) -> BlockTable:

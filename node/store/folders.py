@@ -13,7 +13,7 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.files import durable
@@ -25,7 +25,7 @@ from pulsecast.codec.model.table import Weights
 from pulsecast.codec.patch.change_log import ChangeLog
 from pulsecast.node.errors import NodeError
 from pulsecast.node.store import leases
-from pulsecast.node.store.staging import DiskStaging, Staging
+from pulsecast.node.store.staging import DiskStaging, MemoryStaging, Staging
 from pulsecast.node.store.weights import Committed, WeightStore
 from pulsecast.protocol.core import Saved
 from pulsecast.protocol.wire.records import Order, Version
@@ -72,13 +72,15 @@ class Folders(WeightStore):
             shutil.rmtree(folder, ignore_errors=True)
             raise
 
-    def stage_snapshot(self, listing: Listing, anchor: Version, earlier: Staging | None) -> Staging:
+    def stage_snapshot(
+        self, listing: Listing, anchor: Version, earlier: Staging | None, held: Any = None
+    ) -> Staging:
         self._make_folders()
         folder = self._drafts / f"snapshot-{anchor.id.hex()}"  # where a later run finds it
         return DiskStaging(folder, listing, self.log_for(listing.layout))
 
     def donors(self, listing: Listing, earlier: Staging | None) -> list[Weights]:
-        found: list[Weights] = []
+        found: list[Weights] = [earlier] if isinstance(earlier, MemoryStaging) else []
         for folder in [*self._drafts.glob("snapshot-*"), self._root / "current"]:
             for known in (None, listing):  # its own headers, unless those are what is damaged
                 with contextlib.suppress(CheckpointError, OSError):

@@ -2,22 +2,33 @@
 
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pulsecast.codec.errors import CheckpointError, DamagedBlockError
+from pulsecast.codec.errors import CheckpointError, DamagedBlockError, OutsidePartError
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Block, Layout, TensorSpec
-from pulsecast.codec.model.table import BlockTable, Bytes, Weights, digest
+from pulsecast.codec.model.selection import Needs, mask_of
+from pulsecast.codec.model.table import UNKNOWN, BlockTable, Bytes, Weights, digest
 from pulsecast.codec.patch.change_log import Mark
 from pulsecast.codec.patch.coded import Coded
 from pulsecast.node.tuning import Tuning
 from pulsecast.protocol.wire.records import Version
+
+
+def refuse_to_grow(local: "LocalVersion", name: str, _: NDArray[np.bool_]) -> "LocalVersion":
+    raise OutsidePartError(
+        f"{name!r} is outside the part of the model that this node holds; add it to the node's "
+        "--only, or ask for less with only="
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +47,8 @@ class LocalVersion:
     mark: Mark  # by which a model that holds it finds its way to a later version
     on_damage: Callable[[Version], None] = lambda _: None
     tuning: Tuning = field(default_factory=Tuning)
+    # Given a tensor and some blocks that a part lacks, the same version with them.
+    grow: "Callable[[LocalVersion, str, NDArray[np.bool_]], LocalVersion]" = refuse_to_grow
 
     @property
     def layout(self) -> Layout:
@@ -48,15 +61,31 @@ class LocalVersion:
 
     @cached_property
     def index_by_hash(self) -> dict[bytes, int]:
-        return {name: index for index, name in enumerate(self.table.hashes)}
+        return {name: index for index, name in enumerate(self.table.hashes) if name != UNKNOWN}
+
+    def lacks(self, blocks: Any) -> bool:
+        """Whether any of these, in whatever form numpy takes as an index, is outside its part."""
+        return self.table.held is not None and not self.table.held[blocks].all()
+
+    def require(self, needs: Needs) -> None:
+        """Raises `OutsidePartError`, naming a tensor, unless its part has these or grows to."""
+        if (held := self.table.held) is None:
+            return
+        if lacking := [(name, b) for name, b in needs if not held[b.start : b.stop].all()]:
+            grown = self.grow(self, lacking[0][0], mask_of(self.layout, lacking))
+            vars(self).pop("index_by_hash", None)
+            # At one stroke. Both stay alive, since others may find the version by either.
+            vars(self).update(vars(grown), grown=grown)
 
     def read(self, block: Block) -> Bytes:
         """The block, checked against its hash."""
-        return read_checked(self.weights, block, self.table.hashes[self.layout.block_index[block]])
+        index = self._held(block)
+        return read_checked(self.weights, block, self.table.hashes[index])
 
     def fetch(self, block: Block) -> Bytes:
         """`read` for a reader: damage is repaired."""
         if getattr(self.weights, "is_checked", False):
+            self._held(block)
             return self.weights.read(block)
         with self._repairing():
             return self.read(block)
@@ -80,24 +109,30 @@ class LocalVersion:
     @contextmanager
     def borrow(self, block: Block) -> Iterator[Bytes]:
         """`fetch`, without a copy where there need be none. Read no other block meanwhile."""
+        index = self._held(block)
         if (lend := getattr(self.weights, "borrow", None)) is None:
             yield self.fetch(block)
             return
         with lend(block) as data:
             if not getattr(self.weights, "is_checked", False):
                 with self._repairing():
-                    _check(data, block, self.table.hashes[self.layout.block_index[block]])
+                    _check(data, block, self.table.hashes[index])
             yield data
 
-    def tensors(self, names: Iterable[str]) -> Iterator[tuple[TensorSpec, Bytes]]:
+    def tensors(
+        self, names: Iterable[str], may_lack: Container[str] = ()
+    ) -> Iterator[tuple[TensorSpec, Bytes]]:
         """A copy of each of these tensors' bytes, reading each block once.
 
-        They come in order of name, so that a loader can finish each layer before the next.
+        They come in order of name, so that a loader can finish each layer before the next. Of those
+        that it `may_lack`, what is outside its part is zeros.
         """
         layout, shared = self.layout, dict[str, tuple[int, Bytes]]()  # a block for each dtype
-        for name in sorted(set(names)):
-            spec, data = layout.tensors[name], np.empty(layout.sizes[name], np.uint8)
-            for index in layout.blocks_of(name):
+        names = sorted(set(names))
+        self.require((name, layout.blocks_of(name)) for name in names if name not in may_lack)
+        for name in names:
+            spec, data = layout.tensors[name], np.zeros(layout.sizes[name], np.uint8)
+            for index in filterfalse(self.lacks, layout.blocks_of(name)):
                 if len((block := layout.blocks[index]).spans) == 1:
                     with self.borrow(block) as lent:
                         data[block.spans[0].start :][: len(lent)] = lent
@@ -106,6 +141,11 @@ class LocalVersion:
                     shared[spec.dtype] = index, self.fetch(block)
                 data[:] = shared[spec.dtype][1][layout.places[name][1] :][: len(data)]
             yield spec, data
+
+    def _held(self, block: Block) -> int:
+        index = self.layout.block_index[block]
+        self.require([(block.spans[0].name, range(index, index + 1))])
+        return index
 
     @contextmanager
     def _repairing(self) -> Iterator[None]:

@@ -5,16 +5,21 @@ import threading
 from collections.abc import Sequence
 from functools import partial
 
+from cachetools import LRUCache
+
 from pulsecast.codec.errors import DamagedBlockError
-from pulsecast.codec.model.table import BlockTable, Bytes, Weights, digest
+from pulsecast.codec.model.table import UNKNOWN, BlockTable, Bytes, Hashes, Weights, digest
 from pulsecast.codec.patch import frames
 from pulsecast.node.store.content import LostError
 from pulsecast.node.store.local import LocalVersion, read_checked, read_or_none
+from pulsecast.node.store.part import as_mask
 from pulsecast.node.store.seeds import Seed
 from pulsecast.node.store.staging import Staging
 from pulsecast.protocol import events, masks
 from pulsecast.protocol.wire import messages
 from pulsecast.protocol.wire.records import Version
+
+LATER_TABLES = 4  # sources are seldom further apart than that
 
 
 class PartialSnapshot:
@@ -26,6 +31,8 @@ class PartialSnapshot:
         self.anchor, self.table, self.staging = anchor, table, staging
         self.blocks: dict[int, tuple[bytes, Version]] = {}  # each one's hash, and its version
         self.seed, self.bases = seed, dict[int, bytes]()  # the hashes of its blocks that differ
+        self.later = LRUCache[bytes, BlockTable](LATER_TABLES)  # by their versions' ids
+        self.later_lock = threading.Lock()
         self._writers, self._is_closed = 0, False
         self._changed = threading.Condition()
 
@@ -43,12 +50,15 @@ class PartialSnapshot:
                 self._writers -= 1
                 self._changed.notify_all()
 
-    def close(self) -> list[bytes]:
+    def close(self) -> Hashes:
         """Let no late block be written over one that has moved on. Returns the blocks' hashes."""
         with self._changed:
             self._is_closed = True
             self._changed.wait_for(lambda: not self._writers)
-        return [self.blocks[index][0] for index in sorted(self.blocks)]
+        indices = range(len(self.table.hashes))
+        return Hashes.of(
+            self.blocks[index][0] if index in self.blocks else UNKNOWN for index in indices
+        )
 
     def take_from(
         self, donors: Sequence[Weights], index: int, versions: Sequence[tuple[Version, BlockTable]]
@@ -83,7 +93,8 @@ class PartialSnapshot:
         versions = (self.anchor, *(version for _, version in self.blocks.values()))
         latest = max(versions, key=lambda version: version.order)
         hashes, mask = [*self.table.hashes], masks.of(self.blocks)
-        return events.SnapshotOpened(self.anchor.id, hashes, mask, latest.id, self.bases)
+        part = as_mask(self.table.held)
+        return events.SnapshotOpened(self.anchor.id, hashes, mask, latest.id, self.bases, part)
 
 
 def serve_block(
@@ -107,6 +118,8 @@ def serve_block(
         at = request.anchor if name == request.hash else version.id
         read, is_unfinished = partial(read_checked, snapshot.staging, block, name), True
     elif local and local.layout.hash == request.layout and index < len(local.table.hashes):
+        if local.lacks(index):
+            return None
         block = local.layout.blocks[index]
         read, name, at = partial(local.read, block), local.table.hashes[index], local.version.id
     else:

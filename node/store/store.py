@@ -7,11 +7,16 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
-from pulsecast.codec.errors import CodecError, DamagedBlockError, UnknownMethodError
+from pulsecast.codec.errors import (
+    CheckpointError,
+    CodecError,
+    DamagedBlockError,
+    UnknownMethodError,
+)
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Numbers
 from pulsecast.codec.model.table import UNKNOWN, BlockTable, Hashes, Weights
@@ -19,12 +24,13 @@ from pulsecast.codec.parallel import for_each
 from pulsecast.codec.patch import frames
 from pulsecast.codec.patch.chain import BadFrameError, Chain
 from pulsecast.codec.patch.change_log import ChangeLog, Mark
-from pulsecast.node.errors import ClosedError
+from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.options import Options
 from pulsecast.node.store.content import BadVersionError, ContentStore, LostError
 from pulsecast.node.store.folders import Folders
 from pulsecast.node.store.kept import KeptVersions, reopened
-from pulsecast.node.store.local import LocalVersion, RemoteWeights
+from pulsecast.node.store.local import LocalVersion, RemoteWeights, refuse_to_grow
+from pulsecast.node.store.part import ModelPart
 from pulsecast.node.store.seeds import Seed
 from pulsecast.node.store.snapshots import PartialSnapshot, serve_block
 from pulsecast.node.store.staging import MemoryStaging, Staging
@@ -53,11 +59,15 @@ class Store:
         options: Options,
         on_damage: Callable[[Version], None] = lambda _: None,
         wants_changes: Callable[[], bool] = lambda: False,
+        grow: Callable[[LocalVersion, str, Any], LocalVersion] = refuse_to_grow,
+        applies_in_memory: bool = False,
     ) -> None:
-        """Any thread may call these two: when a reader meets damage, and as a block changes."""
+        """Any thread may call these three: at damage, as a block changes, and for one it lacks."""
         self.is_on_disk = folder is not None
         self.content = ContentStore(folder)
         self.weights = Folders(folder, options.keep) if folder else WeightStore()
+        self._room = WeightStore() if applies_in_memory else self.weights  # for what arrives
+        self.part, self._grow = ModelPart(options.patterns) if options.patterns else None, grow
         self.kept = KeptVersions(folder, self.content, options.tuning.lent_s)
         self.applied: LocalVersion | None = None
         self.in_folder: LocalVersion | None = None  # the version that `current` is
@@ -83,38 +93,38 @@ class Store:
             self.content.remember(old.table)
         return saved
 
-    def open_snapshot(self, anchor: Version, chain: Sequence[Version]) -> events.SnapshotOpened:
-        table = self.content.table(anchor)
-        listing = self.content.listing(anchor, table)
-        versions = list(
-            zip(
-                (anchor, *chain),
-                (table, *[hop.table for hop in self._chain(table, chain).hops]),
-                strict=True,
-            )
-        )
+    def open_snapshot(
+        self, anchor: Version, chain: Sequence[Version], is_from_applied: bool = False
+    ) -> events.SnapshotOpened:
+        whole = self.content.table(anchor)
+        listing, table = self.content.listing(anchor, whole), self._own_part(anchor, whole)
+        tables = table, *(hop.table for hop in self._chain(table, chain).hops)
+        versions = [*zip((anchor, *chain), tables, strict=True)]
         earlier, self._snapshot, self._next = self._snapshot, None, None
         if earlier:
             earlier.close()
-        donors = self.weights.donors(listing, earlier.staging if earlier else None)
+        before = earlier.staging if earlier else None
+        donors = self.weights.donors(listing, before)
         local = self.applied and self.applied.weights
         donors += filter(None, (local, self.trainers_copy))
-        staging = self.weights.stage_snapshot(listing, anchor, earlier.staging if earlier else None)
-        snapshot = PartialSnapshot(anchor, table, staging, self.seed)
-        self.content.sync(anchor, table)
+        staging = self._room.stage_snapshot(listing, anchor, before, table.held)
+        seed = Seed(lambda: local) if is_from_applied and local else self.seed
+        snapshot = PartialSnapshot(anchor, table, staging, seed)
+        self.content.sync(anchor, whole)
 
         def reuse(index: int) -> None:
             self.check_running()
             snapshot.take_from(donors, index, versions)
 
-        for_each(reuse, range(len(table.hashes)), self._threads)
+        own = table.hashes.known.nonzero()[0].tolist()
+        for_each(reuse, own, self._threads)
         self.weights.tidy(staging)
         self._snapshot = snapshot
         is_retry = earlier and earlier.anchor.id == anchor.id  # as while the disk is full
         if snapshot.blocks and not is_retry:
-            counts = len(snapshot.blocks), len(table.hashes)
+            counts = len(snapshot.blocks), len(own)
             log.info("%d of the snapshot's %d blocks are already on this machine", *counts)
-        if self.seed and not (snapshot.blocks or snapshot.bases or is_retry):
+        if seed and own and not (snapshot.blocks or snapshot.bases or is_retry):
             log.warning("the seed has none of this model's tensors in its dtypes")
         return snapshot.opened()
 
@@ -130,7 +140,7 @@ class Store:
             raise LostError(anchor.id)
         table = self._table_after(snapshot, chain) if chain else snapshot.table
         try:
-            if frames.result_hash(frame) != table.hashes[index]:
+            if not UNKNOWN != frames.result_hash(frame) == table.hashes[index]:
                 return False
             data = snapshot.decoded(index, frame)
         except UnknownMethodError:
@@ -141,17 +151,22 @@ class Store:
         return True
 
     def serve_block(
-        self, request: messages.WantBlock, compress: bool, exactly: Version | None = None
+        self,
+        request: messages.WantBlock,
+        compress: bool,
+        exactly: Version | None = None,
+        to_base: Sequence[Version] = (),
     ) -> messages.BlockFrame | messages.NoBase | None:
         """Raises `DamagedBlockError` if the applied version has rotted."""
         applied, exported = self.applied, self.in_folder
         is_remote = applied and isinstance(applied.weights, RemoteWeights)
         if applied and is_remote and exported and exported.version is applied.version:
             applied = exported  # which spares the trainer's ranks
+        seed = self.kept.as_seed(to_base, applied) if to_base else self.seed
         if exactly and (kept := self.kept.borrow(exactly, applied)) and kept is not applied:
             with contextlib.suppress(DamagedBlockError):
-                return serve_block(request, kept, None, self.seed, compress)
-        return serve_block(request, applied, self._snapshot, self.seed, compress)
+                return serve_block(request, kept, None, seed, compress)
+        return serve_block(request, applied, self._snapshot, seed, compress)
 
     def decode_ahead(self, version: Version, runs: Sequence[FrameRun]) -> None:
         """Decode some frames of the next patch. Whatever goes wrong, `apply` will find again."""
@@ -161,6 +176,7 @@ class Store:
         read_at = functools.partial(self.content.patches.read, version.patch_name)
         places, bases = np.concatenate([*map(_places, runs)]), local.table.hashes
         places = places[(places[:, 2] > 0) & (places[:, 0] < len(bases))]
+        places = places[bases.known[places[:, 0]]]  # which leaves out what a part lacks
 
         def roll(place: list[int]) -> None:
             self.check_running()
@@ -173,7 +189,7 @@ class Store:
             staging = self._stage_next(local, local.listing)
             staging.advance(read_at, places, bases, self._threads)
             held = Hashes(staging.hashes.words[places[:, 0]])
-            is_left = ~held.differ_from(Hashes(bases.words[places[:, 0]])) | ~held.words.any(1)
+            is_left = ~held.differ_from(Hashes(bases.words[places[:, 0]])) | ~held.known
             for_each(roll, places[is_left].tolist(), self._threads)
 
     def apply(self, anchor: Version | None, versions: Sequence[Version]) -> LocalVersion:
@@ -181,7 +197,7 @@ class Store:
         snapshot, local = self._snapshot if anchor else None, self.applied
         if snapshot:
             source: Weights = snapshot.staging
-            base, hashes = snapshot.table, Hashes.of(snapshot.close())
+            base, hashes = snapshot.table, snapshot.close()
         elif local and anchor is None:
             source, base, hashes = local.weights, local.table, local.table.hashes
         else:
@@ -198,7 +214,7 @@ class Store:
         listing = self._listing(target, chain.table)
         if snapshot:
             fits = snapshot.staging.fits(listing)
-            staging = snapshot.staging if fits else self.weights.stage(listing)
+            staging = snapshot.staging if fits else self._room.stage(listing)
         else:
             staging = self._stage_next(local, listing)
             if local:
@@ -230,8 +246,10 @@ class Store:
         self, version: Version, table: BlockTable, listing: Listing, staging: Staging
     ) -> LocalVersion:
         """Make `staging`, all of whose blocks are those of `table`, last."""
-        self.content.sync(version, table if self.is_on_disk else None)
-        local = self._local(version, table, listing, self.weights.commit(staging, version))
+        keeper = self._room if isinstance(staging, MemoryStaging) else self.weights
+        if keeper is self.weights:
+            self.content.sync(version, table if self.is_on_disk else None)
+        local = self._local(version, table, listing, keeper.commit(staging, version))
         if local.folder and not (self.in_folder and self.in_folder.version.order > version.order):
             self.in_folder = local
         return local
@@ -252,13 +270,16 @@ class Store:
             self._local(version, table, listing, Committed(weights, ChangeLog(table.layout)))
         )
 
-    def export(self, is_due: bool) -> None:
-        """Write `current` of an applied version that is elsewhere: if that is due, or is spoilt."""
-        local, last = self.applied, self.in_folder
+    def export(self, is_due: bool, local: LocalVersion | None = None) -> LocalVersion | None:
+        """Write the folder of a version that is elsewhere: if that is due, or `current` is spoilt.
+
+        By default that is the applied one. Returns the version as a folder has it.
+        """
+        local, last = local or self.applied, self.in_folder
         if not (self.is_on_disk and local) or local.folder:
-            return
+            return local if self.is_on_disk else None
         if last and (last.version is local.version or not is_due) and self.is_sound(last):
-            return
+            return last
         staging = self.weights.stage(local.listing)
 
         def copy(index: int) -> None:
@@ -268,7 +289,7 @@ class Store:
 
         try:
             for_each(copy, range(len(local.table.hashes)), self._threads)
-            self.commit(local.version, local.table, local.listing, staging)
+            return self.commit(local.version, local.table, local.listing, staging)
         finally:
             self.tidy()
 
@@ -304,7 +325,7 @@ class Store:
         """Get the next version's room ready while nothing waits for it."""
         if (local := self.applied) and not (self._next or self._snapshot):
             try:
-                self.weights.reserve(self._stage_next(local, local.listing))
+                self._room.reserve(self._stage_next(local, local.listing))
             except OSError:
                 self._drop_next()
 
@@ -325,9 +346,17 @@ class Store:
     ) -> LocalVersion:
         kept.log.settle(table.hashes)
         mark = Mark(kept.log, table.version, self._wants_changes)
-        return LocalVersion(
-            version, table, listing, kept.weights, kept.folder, mark, self._on_damage, self._tuning
-        )
+        calls = self._on_damage, self._tuning, self._grow
+        return LocalVersion(version, table, listing, kept.weights, kept.folder, mark, *calls)
+
+    def _own_part(self, version: Version, table: BlockTable) -> BlockTable:
+        """A pattern that has never matched is the user's mistake, and stops the node."""
+        try:
+            return table.cut_to(self.part.blocks(table.layout) if self.part else None)
+        except CheckpointError as error:
+            raise (
+                BadVersionError(version, error) if self.applied else NodeError(str(error))
+            ) from None
 
     def _listing(self, version: Version, table: BlockTable) -> Listing:
         """Files seldom change, and the header of a large model takes long to read."""
@@ -350,9 +379,7 @@ class Store:
             self.check_running()
             self.content.remember(table)
             if table.layout.hash == staging.layout.hash:
-                is_due = (
-                    (patch.sizes > 0) & ~staging.hashes.differ_from(before) & before.words.any(1)
-                )
+                is_due = (patch.sizes > 0) & ~staging.hashes.differ_from(before) & before.known
                 staging.advance(
                     patch.read_at, patch.places(is_due.nonzero()[0]), before, self._threads
                 )
@@ -370,7 +397,8 @@ class Store:
             try:
                 staging.roll(index, origin, start, [each.frame() for each in path])
             except BadFrameError as error:
-                raise self.content.blame(versions[path[error.position].position], error) from None
+                version = versions[path[error.position].position]
+                raise self.content.blame(version, error, bool(self.part)) from None
 
         left = staging.hashes.differ_from(chain.table.hashes).nonzero()[0]
         for_each(roll, left.tolist(), self._threads)
@@ -381,22 +409,21 @@ class Store:
             try:
                 chain.extend(self.content.patch(version), self._threads)
             except CodecError as error:
-                raise self.content.blame(version, error) from None
+                raise self.content.blame(version, error, bool(self.part)) from None
         return chain
 
     def _table_after(self, snapshot: PartialSnapshot, chain: Sequence[Version]) -> BlockTable:
-        """Each table is worked out once, from the one before it, and then remembered."""
-        with contextlib.suppress(LostError):
-            return self.content.table(chain[-1])
-        base = self._table_after(snapshot, chain[:-1]) if len(chain) > 1 else snapshot.table
-        table = self._chain(base, chain[-1:]).table
-        self.content.remember(table)
-        return table
+        """Each table is worked out once, from the latest before it that is at hand."""
+        with snapshot.later_lock:
+            known = max((n for n, v in enumerate(chain, 1) if v.id in snapshot.later), default=0)
+            table = snapshot.later[chain[known - 1].id] if known else snapshot.table
+            snapshot.later[chain[-1].id] = table = self._chain(table, chain[known:]).table
+            return table
 
     def _stage_next(self, local: LocalVersion | None, listing: Listing) -> Staging:
         if self._next and not self._next.fits(listing):
             self._drop_next()
-        self._next = self._next or self.weights.stage(listing, local.weights if local else None)
+        self._next = self._next or self._room.stage(listing, local.weights if local else None)
         return self._next
 
     def _drop_next(self) -> None:

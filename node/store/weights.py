@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Layout
@@ -35,9 +35,13 @@ class WeightStore:
             return MemoryStaging(base.host)
         return MemoryStaging(HostCopy(listing.layout))
 
-    def stage_snapshot(self, listing: Listing, anchor: Version, earlier: Staging | None) -> Staging:
-        """Room for a snapshot, in place of an `earlier` one."""
-        return earlier if earlier and earlier.fits(listing) else self.stage(listing)
+    def stage_snapshot(
+        self, listing: Listing, anchor: Version, earlier: Staging | None, held: Any = None
+    ) -> Staging:
+        """Room for a snapshot, or for the blocks that are `held`, in place of an `earlier` one."""
+        if earlier and earlier.fits(listing) and held is None:
+            return earlier
+        return MemoryStaging(HostCopy.of_part(listing.layout, held))
 
     def donors(self, listing: Listing, earlier: Staging | None) -> list[Weights]:
         """What earlier tries have left, any block of which may be damaged or missing."""

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+from pulsecast.codec.model.selection import Only
 from pulsecast.codec.patch.change_log import Mark
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.subscribe.reading import ReaderState
@@ -20,9 +21,14 @@ class Inbox(ReaderState):
     """What a subscriber and an attached process both read through. Any thread may use it."""
 
     def __init__(
-        self, threads: int, tell_node: Callable[[Order | None, bool, Spent], None]
+        self,
+        threads: int,
+        only: Only,
+        tell_node: Callable[[Order | None, bool, Spent], None],
+        export: Callable[[LocalVersion], LocalVersion | None] = lambda _: None,
     ) -> None:
-        super().__init__()
+        super().__init__(only)
+        self._export = export
         self.latest: Update | None = None
         self.taken: Order | None = None
         self.furthest = NO_ORDER
@@ -62,6 +68,9 @@ class Inbox(ReaderState):
                 self._recent.popleft()
             self.taken = self.furthest = update.order
             return update
+
+    def write_folder(self, local: LocalVersion) -> LocalVersion | None:
+        return self._export(local)
 
     def _tell_node(self, local: LocalVersion | None, is_verified: bool, spent: Spent) -> None:
         self._tell(local.version.order if local else None, is_verified, spent)

@@ -9,6 +9,7 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from cachetools import LRUCache
@@ -103,6 +104,20 @@ class Outlet(Role):
         if (found := ready()) is None:
             raise TimeoutError(f"{wanted} within {timeout_s} s: {self._cause()}")
         return found
+
+    async def export(self, local: LocalVersion | None) -> LocalVersion | None:
+        """Have the folder of that version written, if the node has a disk. It may be there."""
+        store = self._service.store
+
+        def spoilt(_: Version) -> None:
+            store.in_folder = None  # so that it is written again
+
+        try:
+            found = local and await self._service.storage.in_turn(store.export, True, local)
+        except OSError as error:
+            self._service.storage.cannot_write(error)
+            raise
+        return found if found is local or not found else replace(found, on_damage=spoilt)
 
     def hear(self, reader: object, report: ReaderReport | None) -> None:
         """None once the reader has gone."""

@@ -4,6 +4,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 
+from pulsecast.codec.model.selection import Only
 from pulsecast.codec.patch.change_log import Mark
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.tensors.write.mappings import MappingPlacements
@@ -17,10 +18,11 @@ class ReaderState(ABC):
     One that was read, even to its end, may have been dropped or loaded in part.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, only: Only = None) -> None:
+        self.only = only  # the part of the model that it has said it wants
         self.marks = weakref.WeakValueDictionary[bytes, Mark]()  # by their versions' hashes
         self.verified = Expected()  # the checksums that `verify` last worked out
-        self.mappings = MappingPlacements()
+        self.mappings, self.checked = MappingPlacements(), MappingPlacements(writes=False)
         self.served: bytes | None = None  # the hash of what the node was last told
         self._whole: Mark | None = None  # None while another version is being read
         self._reading: weakref.ref[LocalVersion] | None = None
@@ -44,6 +46,10 @@ class ReaderState(ABC):
         self.served = local.table.version if local else None
         self._whole = self._whole if local else None
         self._tell_node(local, is_verified, spent)
+
+    @abstractmethod
+    def write_folder(self, local: LocalVersion) -> LocalVersion | None:
+        """That version as a folder has it, if its node can write one."""
 
     @abstractmethod
     def _tell_node(self, local: LocalVersion | None, is_verified: bool, spent: Spent) -> None: ...

@@ -28,10 +28,11 @@ class Scrubber:
             del local
 
     def _check(self, local: LocalVersion, size_bytes: float) -> None:
-        blocks, size_bytes = local.layout.blocks, min(size_bytes, local.layout.size_bytes)
+        held = local.table.hashes.known.nonzero()[0]
+        size_bytes = min(size_bytes, local.layout.block_sizes[held].sum())
         while size_bytes > 0 and not self._service.store.stopping.is_set():
-            self._next = (self._next + 1) % len(blocks)
-            size_bytes -= blocks[self._next].size_bytes
+            self._next = (self._next + 1) % len(held)
+            size_bytes -= (block := local.layout.blocks[held[self._next]]).size_bytes
             # Reading it has a damaged block repaired.
-            with contextlib.suppress(DamagedBlockError), local.borrow(blocks[self._next]):
+            with contextlib.suppress(DamagedBlockError), local.borrow(block):
                 pass

@@ -6,7 +6,7 @@ import logging
 import os
 from concurrent.futures import CancelledError, Future
 from functools import partial
-from typing import Literal, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.node.errors import ClosedError, NodeError
@@ -19,8 +19,10 @@ from pulsecast.node.runtime.service import Service
 from pulsecast.node.runtime.sockets import Channel
 from pulsecast.node.runtime.thread import NodeThread
 from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.store.part import AUTO
 from pulsecast.node.store.seeds import Seed
 from pulsecast.node.subscribe.attaching.host import AttachServer
+from pulsecast.node.subscribe.growing import Growth
 from pulsecast.node.subscribe.inbox import Inbox
 from pulsecast.node.subscribe.outlet import Outlet, ReaderReport
 from pulsecast.node.subscribe.pinning import PinWatch
@@ -43,6 +45,7 @@ class WorkerRole(Outlet):
         self.wants_changes, self.prepares_folders = purpose == "models", purpose != "fetch"
         self.pin_watch = PinWatch(service)
         self._inbox, self._server = inbox, AttachServer(self)
+        self._growth = Growth(service, lambda: self.latest)
 
     def tasks(self) -> list[Task]:
         return [self.pin_watch.run, Scrubber(self._service).run]
@@ -60,6 +63,9 @@ class WorkerRole(Outlet):
         self._inbox.withdraw()
         super().damaged()
 
+    def grow(self, local: LocalVersion, name: str, blocks: Any) -> LocalVersion:
+        return self._growth(local, name, blocks)
+
     def answer(self, channel: Channel) -> None:
         self._server.answer(channel)
 
@@ -76,21 +82,22 @@ class _SubscriberBase(NodeHandle):
         *,
         publisher: str | None = None,
         join_timeout: float | None = None,
+        only: Strings | None = None,
         pin: int | None = None,
         every: int | None = None,
         **options: Unpack[Keywords],
     ) -> None:
         options.setdefault("store", "memory")
-        self._options = Options(pin=pin, every=every, **options)
+        self._options = Options(only=only, pin=pin, every=every, **options)
         if self._options.mirror is not None:
             open_place(self._options.mirror)  # so that a bad one is refused before anything is made
-        if self._options.store == "disk" and state_dir is None:
-            raise NodeError("store='disk' needs a state_dir")
+        if self._options.store != "memory" and state_dir is None:
+            raise NodeError(f"store={self._options.store!r} needs a state_dir")
         self._open_endpoint = partial(
             open_worker_endpoint, state_dir, self._options, invite, publisher
         )
         self._join_timeout_s = join_timeout
-        self._inbox = Inbox(self._options.threads, self._served)
+        self._inbox = self._new_inbox()
 
     @property
     def latest(self) -> Update | None:
@@ -136,8 +143,16 @@ class _SubscriberBase(NodeHandle):
             self._role = WorkerRole(service, self._inbox, self._purpose)
             return self._role
 
-        self._inbox = Inbox(self._options.threads, self._served)  # it starts from its store
+        self._inbox = self._new_inbox()  # it starts from its store
         return NodeThread(self._open_endpoint(), self._options, make_role, self._join_timeout_s)
+
+    def _new_inbox(self) -> Inbox:
+        def export(local: LocalVersion) -> LocalVersion | None:
+            return self._running().call(lambda _: self._role.export(local)).result()
+
+        patterns = self._options.patterns
+        only = None if AUTO in (patterns or ()) else patterns
+        return Inbox(self._options.threads, only, self._served, export)
 
     def _served(self, serving: Order | None, is_verified: bool, spent: Spent) -> None:
         self._tell(None, ReaderReport(None, serving, is_verified, spent))

@@ -17,8 +17,10 @@ from numpy.typing import NDArray
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.files.checkpoint import CheckpointWriter
+from pulsecast.codec.model import selection
 from pulsecast.codec.model.arrays import to_numpy, to_torch
 from pulsecast.codec.model.layout import TensorSpec
+from pulsecast.codec.model.selection import Only, checked_patterns
 from pulsecast.node.options import PathLike
 from pulsecast.node.store.folders import locked
 from pulsecast.node.store.local import LocalVersion
@@ -27,7 +29,7 @@ from pulsecast.node.subscribe.reading import ReaderState
 from pulsecast.node.tensors import adapters, modules, ties
 from pulsecast.node.tensors.write import fitting, verifying
 from pulsecast.node.tensors.write.binding import PlainPlacement, count_as_written
-from pulsecast.node.tensors.write.matching import Match, Only, checked_patterns
+from pulsecast.node.tensors.write.matching import Choice
 from pulsecast.protocol.events import Spent
 from pulsecast.protocol.wire.records import Order
 
@@ -56,7 +58,7 @@ class Update:
         self.sequence: int = manifest.sequence
         self.order: Order = local.version.order
         self.owed_weights: int = manifest.owed
-        self.folder = folder
+        self.folder, self._in_folder = folder, local
         self._local, self._reader, self._threads, self._pause_s = local, reader, threads, 0.0
         self._in_mappings: dict[tuple[int, int], Only] = {}  # by each one's identity and length
 
@@ -73,12 +75,19 @@ class Update:
         """The files of its folder. Of a safetensors file there is only the header."""
         return MappingProxyType(self._local.listing.contents)
 
+    @property
+    def has_own_head(self) -> bool:
+        """Whether it has an output head beside its embeddings, equal to them or not."""
+        return ties.head_and_embeddings(self._local.layout) is not None
+
     @cached_property
     def is_head_tied(self) -> bool | None:
         """Whether its output head equals its embeddings; None unless it has both."""
         local = self._local
-        pair = ties.head_and_embeddings(local.layout)
-        return pair and ties.are_equal(local, local.table, *pair)
+        if (pair := ties.head_and_embeddings(local.layout)) is None:
+            return None
+        local.require((name, local.layout.blocks_of(name)) for name in pair)
+        return ties.are_equal(local, local.table, *pair)
 
     def apply_to(
         self,
@@ -106,18 +115,20 @@ class Update:
         model = modules.unwrap(model) if is_module else model
         fitting.check(model, local.listing)
         patterns = checked_patterns(only, local.layout)
+        choice = Choice(patterns, False) if patterns else Choice(self._own_part(), True)
         if is_module:
             active, placement = (
                 adapters.active_names(modules.innermost(model)),
                 _placement_of(model),
             )
-            if not (placement and placement.suits(local.layout, patterns, active)):
-                placement = PlainPlacement(model, local.listing, patterns, active)
+            if not (placement and placement.suits(local.layout, choice, active)):
+                placement = PlainPlacement(model, local.listing, choice, active)
             with _placements_lock:
                 _placements[model] = placement
         else:
             tensors = dict(model) if isinstance(model, Mapping) else model  # it may make them anew
-            key, placement = self._reader.mappings.take(tensors, local.listing, patterns)
+            key, placement = self._reader.mappings.take(tensors, local.listing, choice)
+        placement.require(local)
         placement.check_ties(local)
         torch = sys.modules.get("torch")
         try:
@@ -131,7 +142,7 @@ class Update:
         else:
             count_as_written(tensors.values())
             self._reader.mappings.give_back(key, placement)
-            self._in_mappings[id(model), len(model)] = patterns
+            self._in_mappings[id(model), len(model)] = choice.only
         self.mark_served(pause_s=time.monotonic() - started_at)
 
     def _apply_by(self, loader: "Loader", model: Any, only: Any, trial: Any) -> None:
@@ -162,6 +173,9 @@ class Update:
         self._warn_of(known.strayed)
         self.mark_served(pause_s=time.monotonic() - started_at)
 
+    def _own_part(self) -> Only:
+        return checked_patterns(self._reader.only, self._local.layout)
+
     def _warn_of(self, strayed: set[str]) -> None:
         if strayed:
             text = "something else has written to the model's %r; step %d has replaced that"
@@ -179,25 +193,30 @@ class Update:
         if learned := placement_of(model):
             self._verify_learned(learned, only)
             return
-        placement, is_ours, applied, known = None, False, None, reader.verified
+        placement, is_ours, applied, known = None, False, self._own_part(), reader.verified
         if modules.is_module(model):
             if placement := _placement_of(model := modules.unwrap(model)):
-                mark, applied = placement.expected.mark, placement.only
+                mark, applied = placement.expected.mark, placement.choice.only
                 is_ours = mark is not None and mark.version == local.table.version
         elif isinstance(model, Mapping) and (id(model), len(model)) in self._in_mappings:
             is_ours, applied = True, self._in_mappings[id(model), len(model)]
-        patterns, optional = checked_patterns(only, local.layout), local.listing.side_tensors
+        patterns = checked_patterns(only, local.layout)
         try:
             fitting.check(model, local.listing)
-            is_whole = is_ours and not (patterns or applied)
-            if placement and is_whole and placement.is_plain(model):
-                wrong = sorted(placement.differing(local, self._threads))
-                reader.verified = placement.expected
+            choice = Choice(patterns, False) if patterns else Choice(applied, True)
+            known = placement.expected if placement and is_ours else known
+            if modules.is_module(model):
+                if placement and is_ours:
+                    checker = placement.checker_for(model, local.listing, choice)
+                else:
+                    checker = PlainPlacement(model, local.listing, choice, None, writes=False)
+                wrong = checker.wrong_tensors(local, known, self._threads)
             else:
-                purpose: Any = "read" if patterns else "read all that is there"
-                match = Match(model, local.layout, optional, patterns or applied, purpose)
-                known = placement.expected if placement and is_ours else known
-                wrong, reader.verified = verifying.differing(match, local, known, self._threads)
+                tensors = dict(model) if isinstance(model, Mapping) else model
+                key, checker = reader.checked.take(tensors, local.listing, choice)
+                wrong = checker.wrong_tensors(local, known, self._threads)
+                reader.checked.give_back(key, checker)
+            reader.verified = checker.expected
             if wrong:
                 raise verifying.WrongWeightsError.of(self.step, wrong)
         except CheckpointError:
@@ -238,7 +257,7 @@ class Update:
         """
         local, previous = self._local, self._reader.begin(self._local)
         previous = self._reader.marks.get(bytes.fromhex(since)) if since else previous
-        yield from listed_changes(local, local.mark.since(previous))
+        yield from listed_changes(local, local.mark.since(previous), self._own_part())
 
     def weights(self) -> dict[str, NDArray[Any]]:
         """A copy of every tensor, as numpy arrays."""
@@ -247,21 +266,53 @@ class Update:
     def tensors(
         self, names: Iterable[str] | None = None, *, as_torch: bool = False
     ) -> Iterator[tuple[str, Any]]:
-        """A copy of each of these tensors, or of all, one at a time."""
+        """A copy of each of these tensors, one at a time; by default, of all that the reader takes.
+
+        Rows of a tensor come under a name that says so, such as `experts.w1[16:32]`.
+        """
         local, convert = self._local, to_torch if as_torch else to_numpy
         self._reader.begin(local)
-        for spec, data in local.tensors(local.layout.tensors if names is None else names):
-            yield spec.name, convert(spec, data)
+        layout, only = local.layout, self._own_part() if names is None else None
+        chosen = (
+            selection.rows_of(only, layout)
+            if only
+            else dict.fromkeys(layout.tensors if names is None else names, ())
+        )
+        local.require(selection.needs_of(layout, chosen))
+        for spec, data in local.tensors(chosen, may_lack=chosen):
+            if not chosen[spec.name]:
+                yield spec.name, convert(spec, data)
+            for rows in chosen[spec.name]:
+                span, cut = (
+                    selection.bytes_of(layout, spec.name, rows),
+                    (len(rows), *spec.shape[1:]),
+                )
+                found = convert(spec._replace(shape=cut), data[span.start : span.stop].copy())
+                yield f"{spec.name}[{rows.start}:{rows.stop}]", found
+
+    def stand_ins(self) -> Iterable[tuple[str, Any]]:
+        """A whole model of made-up torch tensors like its own, which takes next to no memory."""
+        from pulsecast.node.tensors.write.stand_ins import StandIns
+
+        return StandIns(self._local, self.specs).pairs()
 
     def save(self, folder: PathLike) -> None:
         """Write it as a checkpoint folder, whichever store the node has."""
+        layout = self._local.layout
+        self._local.require((name, layout.blocks_of(name)) for name in layout.tensors)
         with CheckpointWriter(Path(folder), self._local.listing) as files:
             for block in self._local.layout.blocks:
                 files.write(block, self._local.fetch(block))
 
+    def write_folder(self) -> Path | None:
+        """`folder`. A node that writes its folders on demand first writes it, if need be."""
+        if not self._local.folder and (found := self._reader.write_folder(self._local)):
+            self.folder, self._in_folder = found.folder, found
+        return self.folder
+
     def check_folder(self) -> None:
         """Read all of `folder`. If it is damaged this raises, and the node repairs it."""
-        self._local.check_folder()
+        self._in_folder.check_folder()
 
     def keeping_folder(self) -> contextlib.AbstractContextManager[None]:
         """Within this, the node does not delete `folder`."""

@@ -1,5 +1,6 @@
 """Fetching blobs (block tables, safetensors headers, side files) by hash, in compressed parts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import zstandard
@@ -38,7 +39,12 @@ class Blobs:
         self.have = have
         self._fetches: dict[bytes, _Fetch] = {}
 
-    def want(self, sizes: dict[bytes, int], likely: list[Neighbour]) -> None:
+    def want(
+        self,
+        sizes: dict[bytes, int],
+        likely: list[Neighbour],
+        only_from: Mapping[bytes, list[Neighbour]],
+    ) -> None:
         """Fetch those of `sizes` that are not held, and stop fetching any others."""
         context = self.context
         missing = [name for name in sizes if name not in self.have][:MAX_FETCHES]
@@ -49,9 +55,8 @@ class Blobs:
                 alive = context.source(source.id) is source
                 if alive and quiet_s < context.settings.request_timeout_s / 2:
                     continue
-            fresh = [n for n in likely if n.id not in fetch.tried] or [
-                n for n in context.sources if n.id not in fetch.tried
-            ]
+            fresh = [n for n in only_from.get(name, context.sources) if n.id not in fetch.tried]
+            fresh = [n for n in fresh if n in likely] or fresh
             if not fresh:
                 fetch.source, fetch.went_round = None, bool(fetch.tried)
                 if context.now - fetch.asked_at > RETRY_S:

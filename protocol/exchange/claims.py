@@ -36,9 +36,11 @@ class Claims:
             return 0
         if not self._sites.mates:
             return ALL
-        if self._sites.rank is None and not inflow.stalls:
-            return 0
         mine = self._sites.own(download.count) | (inflow.ripe if may_steal else 0)
+        if download.is_blocks and download.wanted != ALL:  # which no gateway may have a use for
+            mine = ALL
+        elif self._sites.rank is None and not inflow.stalls:
+            return 0
         return mine & ~(inflow.inside & ~inflow.doubted | inflow.claimed)
 
     def claim(self, download: Download, indices: list[int]) -> None:
@@ -138,7 +140,7 @@ class Claims:
     def _watch(self, download: Download) -> None:
         """Once nothing has come for a while the link is idle, and asking twice costs no time."""
         now, inflow, kind = self.context.now, download.inflow, download.is_blocks
-        is_expected = inflow.is_fed or inflow.claimed & ~download.have or download.obtainable
+        is_expected = inflow.is_fed or inflow.claimed & download.lacking or download.obtainable
         if download.version.is_provisional or download.on_hold or not is_expected:
             inflow.moved_at = now
         inflow.moved_at = min(inflow.moved_at, now)

@@ -5,7 +5,7 @@ that have said that they do not are *spared*. But they may be far quicker, so no
 asked for one whole block. If that wins clearly, nobody is spared any more.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 
 from pulsecast.protocol import masks
 from pulsecast.protocol.context import Context, Neighbour
@@ -14,6 +14,7 @@ from pulsecast.protocol.context import Context, Neighbour
 SEARCH_S, SEARCH_BYTES_S = 3.0, 250e6
 TRIAL_S = 5.0  # until the first, and without any difference; later ones come ever more rarely
 TRIAL_GROWTH = 4
+SAMPLE = 8
 CLEAR_WIN = 2  # times as quick as all sources of differences together
 
 
@@ -28,11 +29,17 @@ class Differences:
         self._on_trial: set[Neighbour] = set()
         self._opened_at = self._came_at = self._tried_at = now = context.now
         self._search_until = now + bool(based) * min(SEARCH_S, model_bytes / SEARCH_BYTES_S)
+        self._size_bytes = 0
         self._count, self._next_trial_s, self._are_slow = 0, TRIAL_S, False
 
     @property
     def is_searching(self) -> bool:
         return self.context.now < self._search_until
+
+    @property
+    def mean_bytes(self) -> float:
+        """Of a difference; or 0 until there have been enough to tell."""
+        return self._size_bytes / self._count if self._count >= SAMPLE else 0.0
 
     def only_from(self, source: Neighbour) -> bool:
         """Whether it should rather refuse than send a whole block."""
@@ -43,9 +50,9 @@ class Differences:
         is_spared = self.are_expected and source in self._unseeded.keys() - self._on_trial
         return self._based if is_spared else 0
 
-    def review(self, have: int, held_by: Callable[[Neighbour], int]) -> None:
-        now, lacking = self.context.now, self._based & ~have
-        useful = [n for n in self.context.neighbours.values() if lacking and held_by(n) & lacking]
+    def review(self, lacking: int, held: Mapping[Neighbour, int]) -> None:
+        now, lacking = self.context.now, self._based & lacking
+        useful = [source for source, blocks in held.items() if blocks & lacking]
         others = [n for n in useful if n in self._unseeded]
         self.are_expected = not self._are_slow and (len(others) < len(useful) or self.is_searching)
         is_due = now > self._opened_at + self._next_trial_s
@@ -59,8 +66,9 @@ class Differences:
     def refused(self, source: Neighbour) -> None:
         self._unseeded.setdefault(source, self._opened_at)
 
-    def arrived(self, source: Neighbour, is_difference: bool, latency_s: float) -> None:
-        if is_difference:
+    def arrived(self, source: Neighbour, difference_bytes: int | None, latency_s: float) -> None:
+        if difference_bytes is not None:
+            self._size_bytes += difference_bytes
             self._count, self._came_at = self._count + 1, self.context.now
         elif source in self._on_trial:
             self._on_trial.remove(source)

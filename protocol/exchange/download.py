@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pulsecast.protocol import masks
-from pulsecast.protocol.context import NEVER, Neighbour
+from pulsecast.protocol.context import ALL, NEVER, Neighbour
 from pulsecast.protocol.wire.records import Version
 
 
@@ -55,8 +55,14 @@ class Download:
     hashes: list[bytes] | None = None
     bases: dict[int, bytes] = field(default_factory=dict)  # as `SnapshotOpened` has them
     needs_base: Callable[[Neighbour], bool] = lambda _: False  # see `differences.py`
+    base_of: bytes | None = None  # the version that those are of, if they are no seed's
+    is_exact: bool = False  # sources should keep this very version at hand
     is_blocks: bool = False
     full: int = 0
+    needed: int = ALL  # by this node itself, which is less if it is a part
+    wanted: int = ALL  # those, and what it carries for others
+    aim: tuple[int, int] = (ALL, ALL)  # the blocks that those two were worked out for
+    is_located: bool = True  # or else more may turn out to be needed
     taken: int = 0  # held, being checked, or asked for and not yet late
     unannounced: int = 0
     untold: int = 0  # to other sites
@@ -87,19 +93,25 @@ class Download:
 
     @property
     def complete(self) -> bool:
-        return self.have == self.full
+        """Whether all that this node itself needs is here."""
+        return self.is_located and not self.full & self.needed & ~self.have
+
+    @property
+    def lacking(self) -> int:
+        return self.full & self.wanted & ~self.have
 
     @property
     def is_finished(self) -> bool:
         """Whether it is complete, and cannot grow."""
-        return self.have == self.full and not self.version.is_provisional
+        return self.complete and not self.version.is_provisional
 
     @property
     def unclaimed(self) -> int:
         """What is neither in this node's site nor on its way there."""
-        return self.full & ~(self.have | self.inflow.inside | self.inflow.claimed)
+        return self.lacking & ~(self.inflow.inside | self.inflow.claimed)
 
     @property
     def obtainable(self) -> bool:
         """Whether some neighbour offers any of what is missing."""
-        return any(offer & ~self.have for offer in self.offers.values())
+        lacking = self.lacking
+        return any(offer & lacking for offer in self.offers.values())

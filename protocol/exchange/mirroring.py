@@ -31,7 +31,7 @@ class Mirroring:
     def is_reader(self) -> bool:
         """Whether no mate that would read it for the site outranks this node."""
         first = next((n for n in self._sites.mates if n.site and n.site.reads_mirror), None)
-        is_own_reader = first is None or self.context.settings.is_selective
+        is_own_reader = first is None or not self.context.settings.reads_mirror_for_site
         return is_own_reader or (first is not None and rank_of(self.context.me) < rank_of(first.id))
 
     @property
@@ -67,12 +67,17 @@ class Mirroring:
 
     def doubt(self, name: bytes, index: int, is_block: bool) -> None:
         assert self.context.mirror
-        mask = self.doubted_blocks(name) | 1 << index if is_block else ALL
+        mask = self._doubted_blocks(name) | 1 << index if is_block else ALL
         self._doubts[name, is_block] = mask, self.context.now + self.context.settings.doubt_s
         if not is_block:
             self.context.mirror.pieces.pop(name, None)
 
-    def doubted_blocks(self, anchor: bytes) -> int:
+    def blocks_of(self, anchor: bytes) -> int:
+        """Those of that version which it can be asked for."""
+        entry = self.entries.get(anchor)
+        return ~self._doubted_blocks(anchor) if entry and entry.has_snapshot else 0
+
+    def _doubted_blocks(self, anchor: bytes) -> int:
         return self._doubts.get((anchor, True), (0, NEVER))[0]
 
     def tick(self) -> None:

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Mapping
 
 from pulsecast.protocol import masks
-from pulsecast.protocol.actions import ServePiece, StorePiece
+from pulsecast.protocol.actions import Locate, ServePiece, StorePiece
 from pulsecast.protocol.context import ALL, NEVER, Context, Neighbour
 from pulsecast.protocol.errors import PeerError
+from pulsecast.protocol.events import Located
+from pulsecast.protocol.exchange.carrying import Carrying
 from pulsecast.protocol.exchange.download import Download, Inflow
+from pulsecast.protocol.exchange.frame_map import FrameMap, ends_of
 from pulsecast.protocol.exchange.scheduler import Scheduler
 from pulsecast.protocol.exchange.uploads import Uploads
 from pulsecast.protocol.history import History
@@ -17,6 +20,7 @@ from pulsecast.protocol.wire.records import MIN_PIECE_BYTES, Version
 
 HAVES_ABROAD, ABROAD_S = 32, 0.15  # to a neighbour in another site: for each patch, or this often
 LEISURE_PIECES, MAX_LEISURE_S = 12, 0.15  # well short of the silence that marks a gateway dead
+MAX_MAPS = 10  # more than are fetched at once; a large model's takes megabytes
 MAX_FORWARDS = 8  # sites, the farthest; that is half a copy from each gateway, and the rest pull
 
 
@@ -30,6 +34,7 @@ class Patches:
         scheduler: Scheduler,
         uploads: Uploads,
         links: SiteLinks,
+        carrying: Carrying,
         have: Mapping[bytes, int],
         on_downloaded: Callable[[int, float], None],
     ) -> None:
@@ -38,6 +43,9 @@ class Patches:
         self.deadline = NEVER
         self._history, self._scheduler, self._uploads = history, scheduler, uploads
         self._links, self._on_downloaded = links, on_downloaded
+        self._carrying = carrying
+        self._maps: dict[bytes, FrameMap] = {}  # by the patch's name
+        self._locating: set[bytes] = set()
         self._unannounced: dict[bytes, Download] = {}
         self._announced_at = -NEVER
         for name, mask in have.items():
@@ -46,7 +54,50 @@ class Patches:
     def of(self, version: Version) -> Download:
         if version.id not in self.downloads:
             self.hold(version, 0)
-        return self.downloads[version.id]
+        if (download := self.downloads[version.id]).aim != self._carrying.aim:
+            self._aim(download)
+        return download
+
+    def place_frames(self, version: Version, frames: FrameMap) -> None:
+        self._maps[version.patch_name] = frames
+        if len(self._maps) > MAX_MAPS:
+            del self._maps[next(iter(self._maps))]
+
+    def located(self, event: Located) -> None:
+        self._locating.discard(event.version)
+        if version := self.version(event.version):
+            self.place_frames(version, FrameMap(event.bounds, event.repeats, is_final=True))
+            self._aim(download := self.of(version))
+            if download.is_finished and not self.context.is_publisher:
+                self._finished(download)
+
+    def pieces_for(self, version: Version, neighbour: Neighbour) -> int:
+        """Those that it would fetch, as far as that is known here."""
+        layout = neighbour.layout if version.is_provisional else version.manifest.layout
+        frames = self._maps.get(version.patch_name)
+        return frames.pieces_for(version, neighbour.carries(layout)) if frames else ALL
+
+    def _aim(self, download: Download) -> None:
+        """Work out which pieces a part needs. Segments place most frames, and the index all."""
+        version, download.aim = download.version, self._carrying.aim
+        if download.aim[0] != ALL:
+            frames = self._maps.get(version.patch_name) or FrameMap([])
+            download.needed, download.wanted = (frames.pieces_for(version, b) for b in download.aim)
+            download.is_located = frames.is_final
+            self._locate(download)
+
+    def _locate(self, download: Download) -> None:
+        version = download.version
+        if download.is_located or version.is_provisional or version.id in self._locating:
+            return
+        if not ends_of(version) & ~download.have:
+            self._locating.add(version.id)
+            self.context.actions.append(Locate(version))
+
+    def _finished(self, download: Download) -> None:
+        if not download.lacking:
+            download.inflow = Inflow()
+        self._on_downloaded(download.timed_bytes, download.active_at - download.known_at)
 
     def hold(self, version: Version, mask: int) -> None:
         count = version.manifest.pieces
@@ -58,6 +109,7 @@ class Patches:
         download = self.downloads.pop(name, None) or self.of(version)
         self.downloads[version.id] = download
         download.extend(version)
+        self._aim(download)
         if not version.is_provisional:
             download.known_at = self.context.now
             if self._unannounced.pop(name, None):
@@ -69,12 +121,12 @@ class Patches:
         return download.version if download else self._history.versions.get(name)
 
     def whole(self) -> list[Version]:
-        complete = (d.version for d in self.downloads.values() if d.have and d.complete)
+        complete = (d.version for d in self.downloads.values() if d.have and d.have == d.full)
         return [version for version in complete if not version.is_provisional]
 
     def greet(self, neighbour: Neighbour) -> None:
         for download in self.downloads.values():
-            if download.have and not download.complete:
+            if download.have and download.have != download.full:
                 self._tell(neighbour, download)
 
     def _tell(self, neighbour: Neighbour, download: Download) -> None:
@@ -119,7 +171,8 @@ class Patches:
         waiting = [n for n in context.neighbours.values() if n.is_wide and links.is_downstream(n)]
         for n in sorted(waiting, key=lambda n: -n.rtt_s)[:MAX_FORWARDS]:
             is_its_own = n.site and stripes(n.site.rank, n.site.gateways) >> index % GATEWAYS & 1
-            is_of_use = n.applied and not n.pieces.get(version.id, 0) >> index & 1
+            lacking = self.pieces_for(version, n) & ~n.pieces.get(version.id, 0)
+            is_of_use = n.applied and lacking >> index & 1
             if is_its_own and is_of_use and not self._uploads.queued(n):
                 context.send(n, Coming(version.id, [index], False))
                 self._uploads.push(n, ServePiece(n.id, version, index))
@@ -134,18 +187,19 @@ class Patches:
             raise PeerError("sent a piece that does not match its manifest")
         download = self.of(version)
         self._scheduler.arrived(download, index, neighbour)
-        is_new = not download.have >> index & 1
+        is_new, was_finished = not download.have >> index & 1, download.is_finished
         if is_new:
             download.have |= 1 << index
             download.unannounced |= 1 << index
             context.actions.append(StorePiece(version, index, message.data))
+            self._locate(download)
             if self._links.forwards >> index % GATEWAYS & 1:
                 self._forward(version, index)
             self._unannounced[version.id] = download
             leisure_s = self._leisure_s(download)
             self.deadline = self._announced_at + (leisure_s or context.settings.have_s)
             is_awaited = neighbour.is_origin or (download.inflow.is_fed and not neighbour.is_mate)
-            is_urgent = download.is_finished or (is_awaited and not leisure_s)
+            is_urgent = _is_done(download) or (is_awaited and not leisure_s)
             if self.deadline <= context.now or is_urgent:
                 self.tick()
             elif is_awaited and (origin := context.neighbours.get(context.publisher)):
@@ -153,11 +207,10 @@ class Patches:
             download.timed_bytes += version.manifest.piece_size(index) * (
                 not version.is_provisional
             )
-            if download.is_finished:
-                download.inflow = Inflow()
-                self._on_downloaded(download.timed_bytes, context.now - download.known_at)
+            if download.is_finished and not was_finished:
+                self._finished(download)
         self._scheduler.fill(neighbour, may_steal=True)
-        return is_new and download.is_finished
+        return download.is_finished and not was_finished
 
     def _leisure_s(self, download: Download) -> float:
         """How long haves may wait, if longer than usual.
@@ -169,7 +222,9 @@ class Patches:
         if not (is_small and download.inflow.inside and have > LEISURE_PIECES):
             return 0.0
         pace_s = (context.now - download.started_at) / have
-        wait_s = min(LEISURE_PIECES * pace_s, MAX_LEISURE_S, (download.count - have) * pace_s / 4)
+        wait_s = min(
+            LEISURE_PIECES * pace_s, MAX_LEISURE_S, download.lacking.bit_count() * pace_s / 4
+        )
         return wait_s if wait_s > context.settings.have_s else 0.0
 
     def tick(self) -> None:
@@ -179,7 +234,7 @@ class Patches:
         """
         context, waiting = self.context, {}
         for name, download in self._unannounced.items():
-            news, is_finished = Have(name, masks.to_bytes(download.have)), download.is_finished
+            news, is_finished = Have(name, masks.to_bytes(download.have)), _is_done(download)
             download.untold |= download.unannounced
             is_due = download.untold.bit_count() * HAVES_ABROAD >= download.count
             is_due |= context.now >= download.told_at + ABROAD_S
@@ -208,5 +263,10 @@ class Patches:
             and name in self.downloads
             and self.downloads[name].full & ~mask
             and self.context.now - self.downloads[name].active_at < 600
+            and self.downloads[name].version.order > self._history.order_of(neighbour.applied)
         }
         return partial | self._uploads.versions_queued()
+
+
+def _is_done(download: Download) -> bool:
+    return not (download.lacking or download.version.is_provisional)

@@ -8,7 +8,7 @@ that no unit waits long behind a busy peer. A unit that is late all the same is 
 from dataclasses import dataclass, field
 
 from pulsecast.protocol import masks
-from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.context import ALL, NEVER, Context, Neighbour
 from pulsecast.protocol.exchange.claims import LOOK_S
 from pulsecast.protocol.exchange.download import Download
 from pulsecast.protocol.exchange.mirroring import WINDOWS
@@ -62,6 +62,11 @@ class Scheduler:
             download.overdue_at = now + max(seeding_s, self.context.settings.origin_wait_s)
         if neighbour.is_mirror:
             return
+        is_awaited = download.wanted != ALL or neighbour.part != ALL
+        if is_awaited and mask & ~before and not download.is_blocks:
+            # Among parts, a node may get nothing for long while others' pieces are on their way.
+            download.active_at = now
+            download.inflow.moved_at = now if neighbour.is_mate else download.inflow.moved_at
         if not neighbour.is_origin:
             download.tally.add(mask & ~before)
             if neighbour.rtt_s < NEAR_S:
@@ -223,8 +228,8 @@ class Scheduler:
         for index in indices:
             subject = version.id, index, download.hashes[index], version.manifest.layout
             base = download.bases.get(index)
-            how = context.settings.skips_steps, base, bool(base) and download.needs_base(neighbour)
-            context.send(neighbour, WantBlock(*subject, *how))
+            how = download.is_exact, base, bool(base) and download.needs_base(neighbour)
+            context.send(neighbour, WantBlock(*subject, *how, download.base_of))
 
     def _learn(self, neighbour: Neighbour, kind: bool, latency_s: float) -> None:
         settings = self.context.settings

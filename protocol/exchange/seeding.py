@@ -12,7 +12,7 @@ from itertools import islice
 
 from pulsecast.protocol import masks
 from pulsecast.protocol.actions import ServePiece
-from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.context import ALL, NEVER, Context, Neighbour
 from pulsecast.protocol.exchange.uploads import Uploads
 from pulsecast.protocol.sites.links import SiteLinks
 from pulsecast.protocol.sites.mates import stripes
@@ -31,6 +31,7 @@ class _Target:
 
     sent_at: float  # when it was last given a piece, or else when the version began
     unconfirmed: dict[int, float] = field(default_factory=dict)  # piece -> when it was sent
+    takes: int = ALL  # the pieces that it has a use for
     window: float = 2.0
     given_up: bool = False
 
@@ -39,13 +40,21 @@ class Seeding:
     """The part of a publisher's core that pushes pieces. `offer` is told of each finished patch."""
 
     def __init__(
-        self, context: Context, uploads: Uploads, links: SiteLinks, offer: Callable[[bytes], None]
+        self,
+        context: Context,
+        uploads: Uploads,
+        links: SiteLinks,
+        pieces_for: Callable[[Version, Neighbour], int],
+        offer: Callable[[bytes], None],
     ) -> None:
         self.context = context
         self.waiting: deque[Version] = deque()  # the first is being sent
         self.deadline = NEVER
         self._uploads, self._links, self._offer = uploads, links, offer
+        self._pieces_for = pieces_for
         self._unsent: deque[int] = deque()
+        self._unsent_mask = 0  # the same, so that a part with none of them is passed over at once
+        self._passed_over = 0  # pieces that no neighbour takes
         self._targets: dict[Neighbour, _Target] = {}
         self._never_sent = 0
         self._latency_s = MIN_PATIENCE_S
@@ -67,7 +76,22 @@ class Seeding:
             self._unsent.extend(range(before, version.manifest.pieces))
             self._never_sent |= (1 << version.manifest.pieces) - (1 << before)
             self._offer_at_home()
-            self.push()
+            self.share_out()
+
+    def share_out(self) -> None:
+        """See which pieces each neighbour takes, which changes as more frames are placed."""
+        if self.waiting:
+            takes = {n: self._pieces_for(self.waiting[0], n) for n in self._targets}
+            takes, wanted = self.pacer.share_out(takes), 0
+            for neighbour, target in self._targets.items():
+                target.takes = takes[neighbour]
+                wanted |= target.takes * (not target.given_up)
+            if wanted != ALL or self._passed_over:
+                every = [*masks.members(self._passed_over), *self._unsent]
+                self._unsent = deque(index for index in every if wanted >> index & 1)
+                self._passed_over = masks.of(every) & ~wanted
+            self._unsent_mask = masks.of(self._unsent)
+        self.push()
 
     def drop_stream(self) -> None:
         if self.waiting and self.waiting[-1].is_provisional:
@@ -109,10 +133,10 @@ class Seeding:
         self._delay_s.pop(neighbour, None)
         if target := self._targets.pop(neighbour, None):
             self._give_up(neighbour, target)
-            self.push()
+            self.share_out()
 
     def tick(self) -> None:
-        patience_s = max(MIN_PATIENCE_S, 4 * self._latency_s)
+        patience_s, has_lost_one = max(MIN_PATIENCE_S, 4 * self._latency_s), False
         for neighbour, target in self._targets.items():
             blocked_at = (
                 target.sent_at if self._uploads.sending(neighbour) else NEVER
@@ -121,8 +145,12 @@ class Seeding:
             is_late = waited_s > patience_s and not self.pacer.is_moving(neighbour, patience_s)
             if is_late or self.pacer.is_dead(neighbour):
                 self._give_up(neighbour, target)
+                has_lost_one = True
         self.pacer.tick()
-        self.push()
+        if has_lost_one:
+            self.share_out()
+        else:
+            self.push()
 
     def push(self) -> None:
         if not self.waiting:
@@ -131,18 +159,25 @@ class Seeding:
         now = self.context.now
         willing = [(n, target) for n, target in self._targets.items() if not target.given_up]
         self.pacer.pass_on(self.waiting[0])
+        takers = [*willing]
         while self._unsent:
-            ready = [(n, t) for n, t in willing if self._has_room(n, t)]
+            ready = [(n, t) for n, t in takers if self._has_room(n, t)]
             if not ready:
                 break
             if self.waiting[0].is_provisional or self.pacer.is_on:  # room comes singly: take turns
                 ready.sort(key=lambda pair: pair[1].sent_at)
             for neighbour, target in ready[: len(self._unsent)]:
-                if self._has_room(neighbour, target):
-                    self._send(neighbour, self._next_for(neighbour))
+                if not self._has_room(neighbour, target):
+                    continue
+                if (index := self._next_for(neighbour, target.takes)) is None:
+                    takers.remove((neighbour, target))
+                else:
+                    self._send(neighbour, index)
         if not self._unsent:
             self.pacer.feed(self.waiting[0])
             self._race(willing)
+        elif len(takers) < len(willing):  # or a site would idle while other parts' pieces leave
+            self.pacer.feed(self.waiting[0], self._unsent_mask)
         if self._goes_on(willing):
             wait_s = FEEDING_TICK_S if self.pacer.is_on else MIN_PATIENCE_S / 4
             self.deadline = self.deadline if now < self.deadline < NEVER else now + wait_s
@@ -167,16 +202,20 @@ class Seeding:
             return self.pacer.has_room(neighbour)
         return len(target.unconfirmed) < int(target.window) and not self._uploads.sending(neighbour)
 
-    def _next_for(self, neighbour: Neighbour) -> int:
+    def _next_for(self, neighbour: Neighbour, takes: int) -> int | None:
         """A gateway gets a piece of its own stripes, unless that would leave others far behind."""
-        site = neighbour.site
-        if site and site.rank is not None and site.gateways > 1:
+        site, own = neighbour.site, ALL
+        if site and site.rank is not None and site.gateways > 1 and takes == ALL:
             own = stripes(site.rank, site.gateways)
-            for index in islice(self._unsent, 4 * GATEWAYS):
-                if own >> index % GATEWAYS & 1:
-                    self._unsent.remove(index)
-                    return index
-        return self._unsent.popleft()
+        if takes != ALL and not takes & self._unsent_mask:
+            return None
+        usable = (index for index in self._unsent if takes >> index & 1)
+        first = [*islice(usable, 1 if own == ALL else 4 * GATEWAYS)]
+        if not first:
+            return None
+        self._unsent.remove(index := next((i for i in first if own >> i % GATEWAYS & 1), first[0]))
+        self._unsent_mask &= ~(1 << index)
+        return index
 
     def _send(self, neighbour: Neighbour, index: int) -> None:
         target, version = self._targets[neighbour], self.waiting[0]
@@ -207,6 +246,7 @@ class Seeding:
         ]
         for idle in idlers if overdue else ():
             due_s, covered = 4 * self._delay_s.get(idle, 0.0), self.pacer.covered(idle)
+            covered |= ~self._targets[idle].takes
             for index, late_s in overdue:
                 if late_s > due_s and not (covered >> index & 1 or index in self._raced):
                     self._raced.add(index)
@@ -224,12 +264,12 @@ class Seeding:
         if self.waiting:
             version, links = self.waiting[0], self._links
             self._unsent = deque(range(version.manifest.pieces))
-            self._never_sent = (1 << version.manifest.pieces) - 1
+            self._never_sent, self._passed_over = (1 << version.manifest.pieces) - 1, 0
             chosen = sorted(self._choose(), key=lambda n: self._delay_s.get(n, 0.0))
             self._targets = {n: _Target(self.context.now) for n in chosen}
             self.pacer.begin(links.fed(chosen), version)
             self._offer_at_home()
-        self.push()
+        self.share_out()
 
     def _choose(self) -> list[Neighbour]:
         """A joiner's links are full of blocks, and a node with no version needs no patch yet."""

@@ -5,12 +5,15 @@ each block at whatever version it has by then, the patches from the anchor on ar
 meanwhile, and every block is rolled forward at the end.
 """
 
+from typing import NamedTuple
+
 from pulsecast.protocol import masks
 from pulsecast.protocol.actions import StoreBlock
-from pulsecast.protocol.context import ALL, NEVER, Context, Neighbour
+from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.events import SnapshotOpened
 from pulsecast.protocol.exchange.differences import Differences
 from pulsecast.protocol.exchange.download import Download
+from pulsecast.protocol.exchange.mirroring import Mirroring
 from pulsecast.protocol.exchange.scheduler import Scheduler
 from pulsecast.protocol.wire.messages import BlockFrame, HaveBlocks, NoBase
 from pulsecast.protocol.wire.records import Order, Version
@@ -18,12 +21,24 @@ from pulsecast.protocol.wire.records import Order, Version
 MAX_UNCHECKED = 16  # blocks in memory; past this, asking pauses
 
 
+class Way(NamedTuple):
+    """What a snapshot is for, if it is not simply the only way on."""
+
+    is_growth: bool = False  # a part wants more of the version that it has
+    base: Version | None = None  # the node's own, which differences are from in place of the seed
+    chain_bytes: float = NEVER  # of patches that would do as well; it is given up if they are less
+
+
+PLAIN = Way()
+
+
 class Snapshot:
     """Which blocks of an anchor are here, on their way or being checked."""
 
-    def __init__(self, context: Context, scheduler: Scheduler, anchor: Version) -> None:
-        self.context = context
-        self.anchor = anchor
+    def __init__(
+        self, context: Context, scheduler: Scheduler, anchor: Version, way: Way = PLAIN
+    ) -> None:
+        self.context, self.anchor, self.way = context, anchor, way
         self.download: Download | None = None  # once the store has opened it
         self.latest = anchor.order  # the latest version that a block is of
         self.senders: dict[int, Neighbour] = {}  # of blocks that are not checked yet
@@ -32,6 +47,7 @@ class Snapshot:
         self._early: list[BlockFrame] = []  # these came before the patches that can check them
         self._path: dict[bytes, Version] = {anchor.id: anchor}
         self._stored: tuple[Version, ...] = ()
+        self._in_mirror = 0
         self._seen: dict[Neighbour, tuple[int, bytes | None, int]] = {}
 
     @property
@@ -42,11 +58,28 @@ class Snapshot:
     def needs_planning(self) -> bool:
         return self.download is not None and (self.download.complete or self.download.on_hold)
 
+    @property
+    def is_beaten(self) -> bool:
+        """Whether the chain of patches has turned out to be the smaller."""
+        download, differences = self.download, self.differences
+        if download is None or download.complete or self.way.chain_bytes == NEVER:
+            return False
+        share = (download.full & download.wanted).bit_count() / download.count
+        left_bytes = differences.mean_bytes * download.lacking.bit_count()
+        return not differences.are_expected or left_bytes > share * self.way.chain_bytes
+
+    def again(self) -> "Snapshot":
+        """To be opened afresh, which finds the blocks that are still sound."""
+        return Snapshot(self.context, self._scheduler, self.anchor, self.way)
+
     def opened(self, event: SnapshotOpened, latest: Version) -> None:
         count = len(event.hashes)
         self.download = Download(self.anchor, count, self.context.now, event.have, event.hashes)
         self.differences = Differences(self.context, event.bases, self.anchor.manifest.model_bytes)
         self.download.bases, self.download.needs_base = event.bases, self.differences.only_from
+        self.download.needed = self.download.wanted = event.part
+        self.download.is_exact = self.context.settings.skips_steps or self.way.is_growth
+        self.download.base_of = self.way.base.id if self.way.base else None
         self.latest = latest.order
         self.context.broadcast(HaveBlocks(self.anchor.id, masks.to_bytes(event.have)))
 
@@ -54,14 +87,18 @@ class Snapshot:
         have = self.download.have if self.download else 0
         self.context.send(neighbour, HaveBlocks(self.anchor.id, masks.to_bytes(have)))
 
-    def follow(self, path: list[Version], stored: tuple[Version, ...], wanted: Order) -> None:
+    def follow(
+        self, path: list[Version], stored: tuple[Version, ...], wanted: Order, mirroring: Mirroring
+    ) -> None:
         """Take note of the versions after the anchor, and of those whose patches are whole."""
+        self._in_mirror = mirroring.blocks_of(self.anchor.id)
         if self.context.settings.skips_steps and self.anchor.order <= wanted:
             path = [version for version in path if version.order <= wanted]
         self._path = {version.id: version for version in (self.anchor, *path)}
         self._stored = stored
         if self.download:
-            self.differences.review(self.download.have, self._held_by)
+            asked = [n for n in self.context.sources if mirroring.is_reader or not n.is_mirror]
+            self.differences.review(self.download.lacking, {n: self._held_by(n) for n in asked})
         early, self._early = self._early, []
         for block in early:
             self._check(block)
@@ -91,7 +128,7 @@ class Snapshot:
         download, index = self.download, message.index
         if download is None or message.anchor != self.anchor.id or index >= download.count:
             return
-        if download.have >> index & 1 or index in self.senders:
+        if not download.lacking >> index & 1 or index in self.senders:
             return
         if self.paused and neighbour not in download.requests.get(index, ()):
             return
@@ -102,8 +139,9 @@ class Snapshot:
             self._scheduler.refused(download, index, neighbour)
             return
         asked_at = download.requests.get(index, {}).get(neighbour, -NEVER)
-        self.differences.arrived(neighbour, message.base is not None, self.context.now - asked_at)
-        if download.bases and not neighbour.is_mirror:
+        size_bytes = None if message.base is None else len(message.frame)
+        self.differences.arrived(neighbour, size_bytes, self.context.now - asked_at)
+        if download.bases:
             self.update_offer(neighbour)  # which may have been on trial
         self._scheduler.arrived(download, index, neighbour)
         self.senders[index] = neighbour
@@ -143,9 +181,11 @@ class Snapshot:
         return self.senders.pop(index)
 
     def _held_by(self, neighbour: Neighbour) -> int:
+        if neighbour.is_mirror:
+            return self._in_mirror
         is_kept = self.context.settings.skips_steps and self.anchor.id in neighbour.kept
         if is_kept or self._is_usable(neighbour.applied):
-            return ALL
+            return neighbour.holds(self.anchor.manifest.layout)
         return neighbour.blocks if self._is_usable(neighbour.anchor) else 0
 
     def _is_usable(self, name: bytes | None) -> bool:

@@ -31,7 +31,7 @@ class Sources:
     def wanted(
         self, download: Download, source: Neighbour, lateness_s: float, may_steal: bool
     ) -> int:
-        wanted = download.offers.get(source, 0) & ~download.taken
+        wanted = download.offers.get(source, 0) & download.wanted & ~download.taken
         if source.is_mirror:
             return wanted and self._mirroring.worth_asking(download, wanted)
         if not download.is_blocks:
@@ -69,13 +69,14 @@ class Sources:
     ) -> int:
         if source.is_origin:
             if download.is_stalled:
-                wanted = download.offers.get(source, 0) & ~download.have
+                wanted = download.offers.get(source, 0) & download.lacking
             return wanted and self._spare_origin(download, source, wanted, lateness_s)
         if source.rtt_s >= NEAR_S and not source.is_mate:
             # A near copy comes sooner and costs less, unless near neighbours cannot keep up.
-            is_behind = (download.nearby & ~download.taken).bit_count() >= NEAR_BACKLOG_PIECES
+            backlog = download.nearby & download.wanted & ~download.taken
+            is_behind = backlog.bit_count() >= NEAR_BACKLOG_PIECES
             return wanted if is_behind else wanted & (~download.nearby | download.inflow.doubted)
-        if not wanted and download.count - download.have.bit_count() <= ENDGAME_PIECES:
+        if not wanted and download.lacking.bit_count() <= ENDGAME_PIECES:
             return _worth_racing(download, source)
         return wanted
 
@@ -90,7 +91,8 @@ class Sources:
         is_gateway = self._sites.is_gateway and not origin.is_mate
         if is_gateway or len(context.neighbours) <= FEW_NEIGHBOURS:
             backlog = wanted & download.unclaimed if is_gateway else wanted
-            download.needs_origin |= backlog.bit_count() > download.count * BACKLOG_SHARE
+            count = (download.full & download.wanted).bit_count()
+            download.needs_origin |= backlog.bit_count() > count * BACKLOG_SHARE
         if self._sites.is_gateway and download.inflow.stalls:  # a mate took some to its grave
             download.needs_origin |= is_gateway or wanted.bit_count() <= 4 * ENDGAME_PIECES
         wait_s = max(context.settings.origin_wait_s, lateness_s)

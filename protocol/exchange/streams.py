@@ -14,6 +14,7 @@ import msgspec
 from pulsecast.protocol import masks
 from pulsecast.protocol.actions import DecodeAhead, Forget, FrameRun
 from pulsecast.protocol.context import Context, Neighbour
+from pulsecast.protocol.exchange.frame_map import FrameMap
 from pulsecast.protocol.exchange.patches import Patches
 from pulsecast.protocol.history import NO_ORDER, History
 from pulsecast.protocol.wire.messages import NextSegment, Piece
@@ -72,6 +73,7 @@ class Streams:
         if segment.number == 0 and is_news:
             self.drop()
             self._stream, self._rank = _Stream(header, _provisional(header)), header.rank
+            self._patches.place_frames(self._stream.version, FrameMap(self._stream.bounds))
         stream = self._stream
         is_next = stream and stream.header == header and stream.segments == segment.number
         if not (stream and is_next and stream.is_provisional):

@@ -36,6 +36,7 @@ class FleetReports:
         self.context = context
         self.deadline = NEVER
         self.site_bytes = (0, 0)  # from other sites and to them, which the driver counts
+        self.part: tuple[int, int] | None = None  # as a report has it, from the driver too
         self.stopwatch = Stopwatch()
         self.on_timings: Callable[[Report, float], None] = lambda *_: None  # and when it was made
         self._history, self._sites, self._address_book = history, sites, address_book
@@ -73,6 +74,10 @@ class FleetReports:
     def live(self, now: float) -> list[Report]:
         return [report for report, heard_at in self._heard.values() if now - heard_at < EXPIRY_S]
 
+    def most_runs(self) -> int:
+        """On the publisher: of blocks, in any worker's part."""
+        return max((r.part[1] for r in self.live(self.context.now) if r.part), default=0)
+
     def on_reports(self, sender: Neighbour, message: Reports) -> None:
         context = self.context
         sent_at = context.now - (sender.rtt_s / 2 if sender.rtt_s < NEVER else 0.0)
@@ -108,6 +113,7 @@ class FleetReports:
                 cores=self.context.settings.cores,
                 site=self._sites.name,
                 site_bytes=self.site_bytes,
+                part=self.part,
                 is_isolated=self._address_book.is_isolated(),
                 timings=() if self._own.is_selective else self.stopwatch.timings(context.now),
             )

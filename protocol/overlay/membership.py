@@ -167,8 +167,8 @@ class Membership:
                 entry.contact = contact  # it is alive, and may have moved
         self.fill()
 
-    def tick(self, stale: bool, busy: bool, is_applying: bool) -> None:
-        """Links are given up or swapped only while no patch is under way."""
+    def tick(self, stale: bool, busy: bool, is_applying: bool, vital: set[Neighbour]) -> None:
+        """Links are given up only while no patch is under way, and `vital` ones never."""
         context, settings = self.context, self.context.settings
         for neighbour in list(context.neighbours.values()):
             silent_s = context.now - neighbour.heard_at
@@ -179,7 +179,7 @@ class Membership:
             ):
                 self._ping(neighbour)
         if settings.explore and not busy:
-            self._trim()
+            self._trim(vital)
             self._improve()
             self._seek_mates()
         if stale and context.now >= self._rescue_at:
@@ -222,6 +222,13 @@ class Membership:
         candidates.sort(key=lambda entry: (min(entry.failures, 2), entry.guess_s))
         for entry in candidates[: max(near_gap, 0)]:
             self._dial(entry, False)
+
+    def seek_sources(self) -> None:
+        """The parts that it is linked to lack something. Try the publisher, and other members."""
+        context = self.context
+        if context.settings.explore and len(self._dialling) < 2 and (found := self._candidates()):
+            found = [entry for entry in found if entry.contact.peer == context.publisher] or found
+            self._dial(context.rng.choice(found), True)
 
     def _dial_needed(self) -> None:
         context, book = self.context, self._address_book
@@ -269,10 +276,10 @@ class Membership:
             if n.dialled and not (self._states[n].is_crowded or n.via or n.id in needed)
         ]
 
-    def _trim(self) -> None:
+    def _trim(self, vital: set[Neighbour]) -> None:
         context, settings = self.context, self.context.settings
         direct = [n for n in context.neighbours.values() if not n.via]
-        spare = [n for n in direct if n.id not in self._links.needed]
+        spare = [n for n in direct if n.id not in self._links.needed and n not in vital]
         settled = [n for n in spare if context.now - n.since > SETTLE_S]
         crowded = [n for n in settled if self._states[n].is_crowded and n.dialled]
         if crowded and len(direct) - len(crowded) >= settings.random_links:
@@ -286,7 +293,8 @@ class Membership:
         for neighbour in sorted(timed, key=lambda n: (not n.is_mate, n.rtt_s))[
             self._near_wanted() :
         ]:
-            self._leave(neighbour, "a nearer peer was found")
+            if neighbour not in vital:
+                self._leave(neighbour, "a nearer peer was found")
 
     def _improve(self) -> None:
         context, settings = self.context, self.context.settings

@@ -135,7 +135,7 @@ class SiteLinks:
         site = Site(context.settings.site, mates, first, sites.rank, len(sites.gateways))
         if context.is_publisher:
             return self._with_welcome(site)
-        if context.settings.has_mirror and not context.settings.is_selective:
+        if context.settings.reads_mirror_for_site:
             site = msgspec.structs.replace(site, reads_mirror=True)
         # What the origin says is passed on once by its neighbours, and once more by other members.
         source = context.neighbours.get(context.publisher)

@@ -10,7 +10,7 @@ from functools import reduce
 from operator import or_
 
 from pulsecast.protocol import masks
-from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.context import ALL, NEVER, Context, Neighbour
 from pulsecast.protocol.sites.mates import by_site
 from pulsecast.protocol.sites.partners import PartnerLinks
 from pulsecast.protocol.sites.uplink import FEW_SITES, UplinkEstimate
@@ -40,6 +40,7 @@ class SitePacer:
         self._send, self._sending = send, sending
         self._sites: dict[str, SiteWindow] = {}  # they outlast a patch, for their windows
         self._site_of: dict[Neighbour, SiteWindow] = {}
+        self._takes: dict[Neighbour, int] = {}  # the pieces that each gateway has a use for
         self._tally = masks.Tally()  # of the sites that each piece has been sent to
         self._uplink, self._has_mates = UplinkEstimate(), False
 
@@ -63,6 +64,16 @@ class SitePacer:
                 if to and (site := self._site_of.get(to)) and site is not source:
                     is_wide = any(each.peer == peer for each in self._partners.given[gateway])
                     site.add_detour(source, (gateway, to), rtt_ms / 1000, is_wide)
+
+    def share_out(self, takes: dict[Neighbour, int]) -> dict[Neighbour, int]:
+        """Gateways also take what none of them wants, if others of their site may want it."""
+        self._takes = takes
+        for site in self._live():
+            site.wanted = reduce(or_, (takes.get(gateway, 0) for gateway in site.gateways))
+            if any(n.site and n.site.gateways > len(site.gateways) for n in site.gateways):
+                takes |= {n: takes.get(n, 0) | ~site.wanted for n in site.gateways}
+                site.wanted = ALL
+        return takes
 
     def stop(self, version: Version) -> None:
         for gateway in self._site_of:
@@ -88,7 +99,8 @@ class SitePacer:
 
     def unfinished(self, version: Version) -> list[bool]:
         """For each site that is still being fed, whether it lacks any piece."""
-        return [site.have.bit_count() < version.manifest.pieces for site in self._live()]
+        full = (1 << version.manifest.pieces) - 1
+        return [bool(full & site.wanted & ~site.have) for site in self._live()]
 
     def sent(self, gateway: Neighbour, index: int) -> None:
         site = self._site_of.get(gateway)
@@ -118,7 +130,7 @@ class SitePacer:
 
     def is_dead(self, gateway: Neighbour) -> bool:
         site = self._site_of.get(gateway)
-        if site is None or len(site.gateways) < 2:
+        if site is None or len(site.gateways) < 2 or gateway.carried != ALL:  # a part may be quiet
             return False
         return gateway.heard_at < site.news_at.get(gateway, NEVER) < site.moved_at - SILENT_S
 
@@ -159,27 +171,30 @@ class SitePacer:
                     break
                 self._use(site, path, version)
 
-    def feed(self, version: Version) -> None:
-        """Call it once every piece has been sent somewhere."""
-        full = (1 << version.manifest.pieces) - 1
+    def feed(self, version: Version, unsent: int = 0) -> None:
+        """Send sites the pieces that have been sent somewhere already."""
+        full = (1 << version.manifest.pieces) - 1 & ~unsent
         for site in self._live():
             while (site.load < 1 or not site.direct.flights) and (
-                lacking := self._to_send(site, full) or self._late(site, version)
+                lacking := self._to_send(site, full & site.wanted) or self._late(site, version)
             ):
                 free = [gateway for gateway in site.gateways if site.is_free(gateway)]
-                if not free:
+                lacking &= reduce(or_, map(self._takes.__getitem__, free), 0)
+                if not lacking:
                     break
                 useful = lacking & ~site.nearby or lacking  # it could then bring them to partners
                 index = next(masks.members(self._tally.rarest(useful)))
                 site.raced |= site.covered & 1 << index
-                self._send(min(free, key=self._sending), index)
+                takers = (gateway for gateway in free if self._takes[gateway] >> index & 1)
+                self._send(min(takers, key=self._sending), index)
 
     def _live(self) -> list[SiteWindow]:
         return [site for site in self._sites.values() if site.gateways and self.is_on]
 
     def _worth_waiting_s(self, site: SiteWindow, version: Version) -> float:
         """The longest that a detour may take: well within the time that the site still needs."""
-        now, left = self.context.now, version.manifest.pieces - site.covered.bit_count()
+        full = (1 << version.manifest.pieces) - 1
+        now, left = self.context.now, (full & site.wanted & ~site.covered).bit_count()
         rest_s = left * (now - site.began_at) / site.have.bit_count()
         return max(SLOWER * site.expected_s(site.direct, now), rest_s / 2)
 
@@ -190,7 +205,7 @@ class SitePacer:
     def _use(self, site: SiteWindow, path: Path, version: Version) -> None:
         assert path.source and path.ends
         (giver, taker), source, indices = path.ends, path.source, list[int]()
-        offered = giver.pieces.get(version.id, 0) & source.have
+        offered = giver.pieces.get(version.id, 0) & source.have & self._takes[taker]
         ways = max(len(site.gateways), len(site.detours))  # one loss then holds up few pieces
         most = max(2, 2 * site.window / path.weight / ways)
         while offered & ~site.covered and path.has_room and len(path.flights) < most:

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from pulsecast.protocol.context import NEVER, Neighbour
+from pulsecast.protocol.context import ALL, NEVER, Neighbour
 from pulsecast.protocol.wire import parts
 from pulsecast.protocol.wire.parts import WIDE_CONNECTIONS
 
@@ -71,6 +71,7 @@ class SiteWindow:
     piece_bytes: int
     began_at: float
     sending: Callable[[Neighbour], int]  # the pieces for a gateway that have yet to leave
+    wanted: int = ALL  # by its members, which is less if they are parts
     covered: int = 0  # what it has, or is being sent
     have: int = 0
     raced: int = 0

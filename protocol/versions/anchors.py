@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
-from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.context import ALL, NEVER, Context, Neighbour
+from pulsecast.protocol.exchange.carrying import Carrying
 from pulsecast.protocol.exchange.mirroring import Mirroring
 from pulsecast.protocol.exchange.patches import Patches
+from pulsecast.protocol.exchange.snapshot import Way
 from pulsecast.protocol.history import NO_ORDER, History
 from pulsecast.protocol.wire.records import Order, Version
 
@@ -16,9 +18,15 @@ class Anchors:
     """The part of the core that knows which versions its sources hold whole."""
 
     def __init__(
-        self, context: Context, history: History, patches: Patches, mirroring: Mirroring
+        self,
+        context: Context,
+        history: History,
+        patches: Patches,
+        mirroring: Mirroring,
+        carrying: Carrying,
     ) -> None:
-        self.context = context
+        self.context, self._carrying = context, carrying
+        self._has_tried_difference = False  # since it was up to date
         self._history, self._patches, self._mirroring = history, patches, mirroring
         self._walked_to = NO_ORDER  # every recent version up to this has been seen
         self._unsure_since = NEVER
@@ -44,6 +52,7 @@ class Anchors:
 
     def caught_up(self) -> None:
         self._tried.clear()
+        self._has_tried_difference = False
 
     def after(self, reached: Order, unusable: set[bytes], is_first: bool) -> Version | None:
         """The latest that gets this node further than `reached`, and not past what it wants.
@@ -56,6 +65,8 @@ class Anchors:
         names += [k for n in sources if n.is_mirror or settings.skips_steps for k in n.kept]
         known = [history.versions[n] for n in names if n and n in history.versions]
         better = [v for v in known if v.order > reached and v.id not in unusable]
+        if history.applied and self._carrying.is_among_parts:  # patches may yet be carried to it
+            better = [version for version in better if self._is_covered(version)]
         better = better if is_first else [v for v in better if v.id not in self._tried]
         if settings.skips_steps and better:
             target = history.target
@@ -81,6 +92,31 @@ class Anchors:
             return None
         self._tried.add(last.id)
         return last
+
+    def base_for(self, anchor: Version) -> Version | None:
+        """This node's own version, if a neighbour could send that one as differences from it."""
+        own, neighbours = self._history.applied, self.context.neighbours.values()
+        if own is None or own is anchor or own.manifest.layout != anchor.manifest.layout:
+            return None
+        return own if any(n.oldest and n.oldest <= own.order for n in neighbours) else None
+
+    def by_difference(self, path: list[Version]) -> tuple[Version, Way] | None:
+        """A version to try for as one difference, in place of the many patches that lead to it."""
+        history, settings = self._history, self.context.settings
+        if len(path) < settings.many_patches or settings.is_selective or self._has_tried_difference:
+            return None
+        neighbours = self.context.neighbours.values()
+        held = {n.applied for n in neighbours}
+        while path and path[-1].id not in held:
+            path = path[:-1]
+        sizes = [v.manifest.patch_bytes for v in path if not self._patches.of(v).complete]
+        if len(sizes) < settings.many_patches or sum(sizes) < settings.long_chain_bytes:
+            return None
+        base = self.base_for(path[-1])
+        if not (base or (history.has_seed and any(n.has_seed for n in neighbours))):
+            return None
+        self._has_tried_difference = True
+        return path[-1], Way(base=base, chain_bytes=sum(sizes))
 
     def in_mirror(self, besides: Version | None) -> Version | None:
         """Another of its snapshots, however old, for when no other way is left; each only once."""
@@ -136,6 +172,17 @@ class Anchors:
         is_unsure = is_better or not has_a_way
         self._unsure_since = min(self._unsure_since, now) if is_unsure else NEVER
         return is_unsure and now < self._unsure_since + self.context.settings.chain_wait_s
+
+    def _is_covered(self, anchor: Version) -> bool:
+        """Whether the sources have, between them, all of it that this node is known to need."""
+        manifest, needed = anchor.manifest, self._carrying.aim[0]
+        if needed != ALL and manifest.layout != self._carrying.layout:
+            return True
+        lacking = (1 << manifest.blocks) - 1 & needed & ~self._mirroring.blocks_of(anchor.id)
+        for n in self.context.neighbours.values():
+            if anchor.id in n.kept or self._history.order_of(n.applied) >= anchor.order:
+                lacking &= ~n.holds(manifest.layout)
+        return not lacking
 
     def _is_dead_end(self, source: Neighbour) -> bool:
         """Whether it is pinned so far back that a neighbour yet to be met is worth waiting for."""

@@ -64,10 +64,12 @@ class Arrivals:
         self._streams.drop()
         self._seeding.drop_stream()
 
-    def signed(self, version: Version) -> None:
+    def signed(self, version: Version, located: events.Located | None) -> None:
         self._streams.finish(version)
         self._history.add_own(version)
         self._blobs.have.update(file.blob for file in version.manifest.files)
+        if located:
+            self._patches.located(located)
         if version.manifest.pieces:
             self._seed(version)
 

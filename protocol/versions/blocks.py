@@ -50,7 +50,11 @@ class Blocks:
 
     def on_want(self, neighbour: Neighbour, message: WantBlock) -> None:
         anchor = self._history.versions.get(message.anchor)
-        action = ServeBlock(neighbour.id, message, anchor if message.is_exact else None)
+        exactly, to_base = (
+            anchor if message.is_exact else None,
+            self._history.from_kept(message.base_of),
+        )
+        action = ServeBlock(neighbour.id, message, exactly, to_base)
         self._uploads.add(neighbour, action)
 
     def on_block(self, neighbour: Neighbour, message: BlockFrame) -> None:
@@ -80,4 +84,4 @@ class Blocks:
             self.context.actions.append(Warn("the mirror sent a block that is damaged"))
         elif sender and not event.sound:
             self._ban(sender, "sent a block that is not the signed version's")
-        return snapshot.needs_planning or not event.sound
+        return snapshot.needs_planning or snapshot.is_beaten or not event.sound

@@ -6,17 +6,19 @@ could change the answer, and each second, so no step depends on having seen some
 A *selective* node fetches like any other, but commits only the steps that it wants.
 """
 
+from functools import partial
 from itertools import takewhile
 
 from pulsecast.protocol.actions import Apply, OpenSnapshot
-from pulsecast.protocol.context import ALL, NEVER, Context, Neighbour
+from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.events import Failed, Fault, SnapshotOpened
 from pulsecast.protocol.exchange.blobs import Blobs
+from pulsecast.protocol.exchange.carrying import Carrying
 from pulsecast.protocol.exchange.download import Download
 from pulsecast.protocol.exchange.mirroring import Mirroring
 from pulsecast.protocol.exchange.patches import Patches
 from pulsecast.protocol.exchange.scheduler import Scheduler
-from pulsecast.protocol.exchange.snapshot import Snapshot
+from pulsecast.protocol.exchange.snapshot import PLAIN, Snapshot, Way
 from pulsecast.protocol.exchange.streams import Streams
 from pulsecast.protocol.fleet.stopwatch import Stopwatch
 from pulsecast.protocol.history import NO_ORDER, History
@@ -39,6 +41,7 @@ class Follower:
         scheduler: Scheduler,
         streams: Streams,
         mirroring: Mirroring,
+        carrying: Carrying,
         stopwatch: Stopwatch,
         unfinished_anchor: bytes | None,
     ) -> None:
@@ -49,13 +52,14 @@ class Follower:
             self.snapshot = Snapshot(context, scheduler, anchor)
         self.working: tuple[Version, ...] = ()  # what the store is applying or opening
         self.path: list[Version] = []
-        self.damaged = False
+        self.damaged = self._must_grow = False
         self._may_find_blocks = False  # by opening the snapshot again
         self.deadline = NEVER
         self._history, self._patches = history, patches
         self._blobs, self._scheduler, self._streams = blobs, scheduler, streams
         self._mirroring, self._stopwatch = mirroring, stopwatch
-        self.anchors = Anchors(context, history, patches, mirroring)
+        self._carrying = carrying
+        self.anchors = Anchors(context, history, patches, mirroring, carrying)
         self.unusable: set[bytes] = set()
         self._paused_until, self._pause_s = -NEVER, 0.0
         self._due = NO_ORDER  # the version that was wanted when the anchor was chosen
@@ -63,7 +67,25 @@ class Follower:
 
     @property
     def has_work(self) -> bool:
-        return self._history.applied is not self._history.newest or self.damaged
+        is_behind = self._history.applied is not self._history.newest
+        return is_behind or self.damaged or self._must_grow or self._has_work_as_a_part()
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._stuck_since + self.context.settings.origin_wait_s < self.context.now
+
+    def sole_sources(self) -> set[Neighbour]:
+        """The neighbours that offer blocks of the snapshot which no other does."""
+        if (download := self.snapshot.download if self.snapshot else None) is None:
+            return set()
+        tally = download.tally
+        return {
+            n
+            for n, offer in download.offers.items()
+            if offer
+            & download.lacking
+            & ~(tally.anywhere() if n.is_origin else tally.more_than_once())
+        }
 
     @property
     def start(self) -> Order:
@@ -94,8 +116,12 @@ class Follower:
         if context.mirror and history.applied and not (self.snapshot or self.working):
             self._begin_snapshot(self.anchors.short_cut(history.applied))
         stuck = self._trace() or self._is_overfull()
+        is_free = not (self.snapshot or self.working or self.damaged or context.is_publisher)
+        if is_free and self._begin_snapshot(*self.anchors.by_difference(self.path) or [None]):
+            stuck = self._trace()
         self._stuck_since = min(self._stuck_since, context.now) if stuck else NEVER
-        lost = self.snapshot is None and (history.applied is None or self.damaged)
+        lost = history.applied is None or self.damaged or self._must_grow
+        lost = self.snapshot is None and (lost or (stuck and self._meets_another_layout()))
         give_up_at = self._stuck_since + context.settings.chain_wait_s
         if (lost or give_up_at <= context.now) and not self.working:
             if self._choose_anchor():
@@ -108,7 +134,11 @@ class Follower:
         for version in () if self.snapshot else stored:
             self._stopwatch.downloaded(version.order, context.now)
         if self.snapshot:
-            self.snapshot.follow(self.path, stored, self._due)
+            self.snapshot.follow(self.path, stored, self._due, self._mirroring)
+            if self.snapshot.is_beaten and not self.working:
+                self.snapshot = None
+                self.plan()
+                return
         if self._paused_until > context.now:
             self._scheduler.set_downloads([])
             self.deadline = min(self.deadline, self._paused_until)
@@ -130,6 +160,10 @@ class Follower:
     def found_blocks(self) -> None:
         self._may_find_blocks = self.snapshot is not None
 
+    def grow(self) -> None:
+        self._must_grow = True
+        self.found_blocks()
+
     def left(self, neighbour: Neighbour) -> None:
         if self.snapshot:
             self.snapshot.left(neighbour)
@@ -137,6 +171,7 @@ class Follower:
     def opened(self, event: SnapshotOpened) -> None:
         self.working = ()
         if self.snapshot and self.snapshot.anchor.id == event.anchor:
+            self._carrying.opened(self.snapshot.anchor.manifest.layout, event.part)
             self.snapshot.opened(event, self._history.versions[event.latest])
 
     def applied(self, version: Version) -> None:
@@ -144,7 +179,9 @@ class Follower:
         if not self._history.is_behind:
             self.anchors.caught_up()
         self._stopwatch.applied(version.order, self.context.now)
-        self.working, self.snapshot, self.damaged = (), None, False
+        if self.snapshot:
+            self._carrying.applied()
+        self.working, self.snapshot, self.damaged, self._must_grow = (), None, False, False
         self._stuck_since = self._ready_since = NEVER
         self._pause_s = 0.0
         self.unusable &= self._history.versions.keys()
@@ -158,14 +195,12 @@ class Follower:
         elif event.fault is not Fault.PATCH:
             self.pause()
         if self.snapshot:
-            anchor = self.snapshot.anchor
-            self.snapshot = None
-            if anchor.id not in self.unusable:  # opening it again finds what is still sound
-                self.snapshot = Snapshot(self.context, self._scheduler, anchor)
+            is_usable = self.snapshot.anchor.id not in self.unusable
+            self.snapshot = self.snapshot.again() if is_usable else None
 
     def lost_snapshot(self) -> None:
         if self.snapshot and not self.working:
-            self.snapshot = Snapshot(self.context, self._scheduler, self.snapshot.anchor)
+            self.snapshot = self.snapshot.again()
 
     def pause(self) -> None:
         """Each try on a full disk costs the neighbours a window of blocks, so tries grow rarer."""
@@ -204,22 +239,53 @@ class Follower:
             path = self._as_far_as_mirrored(start, goal) or self.path
             path = [version for version in path if version.order > start.order]
             path = path if path and path[0].manifest.previous == start.id else []
-        self.path = list(takewhile(lambda version: version.id not in self.unusable, path))
+        self.path = list(takewhile(partial(self._can_follow, start), path))
 
         if snapshot and self._is_starved(snapshot):  # however many patches keep coming
             return True
         for version in self.path:
             download = self._patches.of(version)
             if not download.complete:
-                offered = any(
-                    n.pieces.get(version.id, 0) & download.full & ~download.have for n in neighbours
-                )
+                lacking = download.lacking & download.needed
+                offered = any(n.pieces.get(version.id, 0) & lacking for n in neighbours)
                 idle_s = self.context.now - download.active_at
                 return (not offered and idle_s > 0.5) or self._is_hopeless(download)
         if snapshot and not (snapshot.download and snapshot.download.complete):
             return False
         reached = self.path[-1] if self.path else start
         return reached.order < goal.order
+
+    def _can_follow(self, start: Version, version: Version) -> bool:
+        """A part's blocks are those of one layout, so it takes another by a snapshot."""
+        is_alike = version.manifest.layout == start.manifest.layout
+        return version.id not in self.unusable and (is_alike or not self.context.settings.is_part)
+
+    def _meets_another_layout(self) -> bool:
+        goal, is_part = self._history.goal, self.context.settings.is_part
+        return is_part and goal is not None and goal.manifest.layout != self._carrying.layout
+
+    def _has_work_as_a_part(self) -> bool:
+        return self.context.settings.is_part and bool(self._table_to_fetch() or self._to_carry())
+
+    def _table_to_fetch(self) -> dict[bytes, int]:
+        """A part cannot work a version's table out, and has no use for it. But joiners do."""
+        last = self.path[-1] if self.path else self._history.applied
+        if last is None or self.snapshot or last.manifest.result in self._blobs.have:
+            return {}
+        return (
+            {last.manifest.result: last.manifest.table_bytes}
+            if self.context.settings.is_part
+            else {}
+        )
+
+    def _to_carry(self) -> list[Version]:
+        """The versions that this part has passed, and that some who lean on it have yet to."""
+        history, leaners = self._history, self._carrying.leaners
+        if not (leaners and self.context.settings.is_part):
+            return []
+        start = min(leaners.values())
+        passed = [v for v in history.last_patches(history.applied)[::-1] if v.order > start]
+        return [v for v in passed if v.manifest.pieces and _is_open(self._patches.of(v))]
 
     def _is_starved(self, snapshot: Snapshot) -> bool:
         if (download := snapshot.download) is None:
@@ -249,20 +315,19 @@ class Follower:
         stored = takewhile(lambda version: self._patches.of(version).complete, self.path)
         if snapshot is None and not (self.damaged or self._is_overfull()):
             reached = max([reached, *(version.order for version in stored)])
-        if self.damaged and snapshot is None and history.applied:
-            anchor: Version | None = history.applied
-        else:
-            anchor = self.anchors.after(reached, self.unusable, is_first=not snapshot)
+        if (self.damaged or self._must_grow) and snapshot is None and history.applied:
+            return self._begin_snapshot(history.applied, Way(is_growth=self._must_grow))
+        anchor = self.anchors.after(reached, self.unusable, is_first=not snapshot)
         if anchor is None and self._must_start_earlier():
             anchor = self.anchors.in_mirror(besides=snapshot.anchor if snapshot else None)
-        return self._begin_snapshot(anchor)
+        return self._begin_snapshot(anchor, Way(base=anchor and self.anchors.base_for(anchor)))
 
-    def _begin_snapshot(self, anchor: Version | None) -> bool:
+    def _begin_snapshot(self, anchor: Version | None, way: Way = PLAIN) -> bool:
         if anchor is None or anchor.id in self.unusable:
             return False
         target, is_repair = self._history.target, anchor is self._history.applied
         self._due = target.order if target and not is_repair else NO_ORDER
-        self.snapshot = Snapshot(self.context, self._scheduler, anchor)
+        self.snapshot = Snapshot(self.context, self._scheduler, anchor, way)
         return True
 
     def _must_start_earlier(self) -> bool:
@@ -293,8 +358,8 @@ class Follower:
     def _fetch(self, stored: tuple[Version, ...]) -> None:
         snapshot, scheduler = self.snapshot, self._scheduler
         neighbours, passed_on = self.context.sources, self._only_to_pass_on()
-        downloads = [self._patches.of(v) for v in (*self.path[len(stored) :], *passed_on)]
-        downloads = [download for download in downloads if not download.complete]
+        versions = *self.path[len(stored) :], *passed_on, *self._to_carry(), *stored
+        downloads = [*filter(_is_open, map(self._patches.of, versions))]
         del downloads[MAX_ACTIVE_PATCHES:]
         coming, last = self._streams.provisional, [self._history.applied, *self.path][-1]
         last = self._history.newest if self.context.settings.is_pinned else last
@@ -309,13 +374,8 @@ class Follower:
         if snapshot and snapshot.download and not snapshot.download.complete:
             snapshot.download.on_hold = snapshot.paused
             downloads.append(snapshot.download)
-            for neighbour in self.context.neighbours.values():
-                snapshot.update_offer(neighbour, afresh=self._stuck_since + 1 < self.context.now)
-            if mirror := self.context.mirror:
-                entry = self._mirroring.entries.get(snapshot.anchor.id)
-                blocks = ALL if entry and entry.has_snapshot else 0
-                doubted = self._mirroring.doubted_blocks(snapshot.anchor.id)
-                scheduler.offer(snapshot.download, mirror, blocks & ~doubted)
+            for neighbour in neighbours:
+                snapshot.update_offer(neighbour, afresh=self.is_stuck or neighbour.is_mirror)
         scheduler.set_downloads(downloads)
         scheduler.fill_all()
 
@@ -326,7 +386,11 @@ class Follower:
             sizes |= _blobs_of(version)
         wanted = {v.id for v in self.path} | ({snapshot.anchor.id} if snapshot else set())
         likely = [n for n in neighbours if n.applied in wanted or n.anchor in wanted]
-        self._blobs.want(sizes, likely or [n for n in neighbours if wanted.intersection(n.kept)])
+        likely = likely or [n for n in neighbours if wanted.intersection(n.kept)]
+        table = self._table_to_fetch()
+        self._blobs.want(
+            sizes | table, likely, {name: self._carrying.sources_of(name) for name in table}
+        )
 
     def _wanted(self, chain: tuple[Version, ...]) -> tuple[Version, ...]:
         """As much of it as ends in a step that this node applies."""
@@ -347,13 +411,18 @@ class Follower:
         context, snapshot, have = self.context, self.snapshot, self._blobs.have
         if snapshot and snapshot.download is None:
             if have.issuperset(_blobs_of(snapshot.anchor, with_table=True)):
+                stored = () if context.settings.is_part else stored  # it may need more of them
                 self.working = (snapshot.anchor, *stored)
-                context.actions.append(OpenSnapshot(snapshot.anchor, stored))
+                context.actions.append(
+                    OpenSnapshot(snapshot.anchor, stored, bool(snapshot.way.base))
+                )
             return
         chain = self._wanted(stored)
         while chain and not have.issuperset(_blobs_of(chain[-1])):
             chain = self._wanted(chain[:-1])
         if snapshot and snapshot.download:
+            if snapshot.way.is_growth and snapshot.latest == snapshot.anchor.order:
+                chain = ()  # a reader waits for more of this very version
             last = chain[-1] if chain else snapshot.anchor
             if snapshot.download.complete and last.order >= snapshot.latest:
                 if self._may_commit(last, snapshot.download):
@@ -383,3 +452,7 @@ def _blobs_of(version: Version, with_table: bool = False) -> dict[bytes, int]:
     manifest = version.manifest
     table = {manifest.result: manifest.table_bytes} if with_table else {}
     return table | {file.blob: file.blob_bytes for file in manifest.files}
+
+
+def _is_open(download: Download) -> bool:
+    return bool(download.lacking) or not download.complete

@@ -20,6 +20,7 @@ from pulsecast.protocol.wire.messages import (
     Missing,
     Piece,
 )
+from pulsecast.protocol.wire.records import MAX_FINE_PIECES
 
 
 class Inventory:
@@ -42,7 +43,6 @@ class Inventory:
         self.context, self._history, self._follower = context, history, follower
         self._patches, self._blobs, self._scheduler = patches, blobs, scheduler
         self._seeding, self._mirroring = seeding, mirroring
-        self._kept: tuple[bytes, ...] = ()
 
     def greet(self, neighbour: Neighbour) -> None:
         unseeded = {version.id for version in self._seeding.waiting}
@@ -56,22 +56,25 @@ class Inventory:
         self.context.broadcast(self._holdings([patch]))
 
     def kept(self, event: events.Kept) -> None:
-        known = {version.order: version.id for version in self._history.versions.values()}
-        self._kept = tuple(known[o] for o in sorted(event.orders) if o in known)[-MAX_KEPT:]
+        history = self._history
+        known = {version.order: version.id for version in history.versions.values()}
+        history.kept = tuple(known[o] for o in sorted(event.orders) if o in known)[-MAX_KEPT:]
+        history.has_seed = event.has_seed
         for neighbour in self.context.neighbours.values():
             if neighbour.is_selective:
                 self.context.send(neighbour, self._holdings([]))
 
     def applied(self, event: events.Applied) -> None:
         version, follower = self._history.versions[event.version], self._follower
-        self._blobs.have.update(each.manifest.result for each in (*follower.working, version))
+        if not self.context.settings.is_part:
+            self._blobs.have.update(each.manifest.result for each in (*follower.working, version))
         follower.applied(version)
         self.context.broadcast(self._holdings([]))
         follower.plan()
         self.prune()
 
     def prune(self) -> None:
-        in_use = self._follower.in_use() | self._patches.in_transfer() | set(self._kept)
+        in_use = self._follower.in_use() | self._patches.in_transfer() | set(self._history.kept)
         in_use.update(version.id for version in self._seeding.waiting)
         for name in self._history.prune(in_use, self._blobs.have, self._follower.start):
             self._patches.downloads.pop(name, None)
@@ -80,6 +83,7 @@ class Inventory:
         if message.applied != neighbour.applied:
             neighbour.applied, neighbour.anchor, neighbour.blocks = message.applied, None, 0
         neighbour.kept, neighbour.is_selective = message.kept, message.is_selective
+        neighbour.oldest, neighbour.has_seed = message.oldest, message.has_seed
         for name in message.patches:
             self._patches.offered(neighbour, name, ALL)
         self._seeding.confirmed(neighbour)
@@ -88,7 +92,7 @@ class Inventory:
     def on_have(self, neighbour: Neighbour, message: Have) -> None:
         version, mask = self._patches.version(message.version), message.mask
         # A mask for a version that is not known yet is kept only if it is of the usual size.
-        if len(mask) <= (version.manifest.pieces // 8 + 1 if version else 64):
+        if len(mask) <= (version.manifest.pieces // 8 + 1 if version else MAX_FINE_PIECES // 8):
             self._patches.offered(neighbour, message.version, int.from_bytes(mask, "little"))
         self._seeding.confirmed(neighbour)
 
@@ -111,5 +115,7 @@ class Inventory:
             self._blobs.refused(mirror, message.blob)
 
     def _holdings(self, patches: list[bytes]) -> Holdings:
-        applied = self._history.applied.id if self._history.applied else None
-        return Holdings(applied, patches, self._kept, self.context.settings.is_selective)
+        history, is_selective = self._history, self.context.settings.is_selective
+        applied = history.applied.id if history.applied else None
+        oldest = history.order_of(history.kept[0]) if history.kept else None
+        return Holdings(applied, patches, history.kept, is_selective, oldest, history.has_seed)

@@ -88,3 +88,8 @@ def index_path(name: bytes) -> str:
 
 def blob_path(name: bytes, part: int) -> str:
     return f"blobs/{name.hex()}.{part}"
+
+
+def difference_name(index: int, base: bytes) -> str:
+    """Of a snapshot's block, as a frame against the block with that hash."""
+    return f"block.{index}.{base.hex()[:16]}"

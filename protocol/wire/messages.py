@@ -137,6 +137,22 @@ class Holdings(Message, frozen=True):
     patches: Annotated[list[Hash], Meta(max_length=MAX_LISTED_PATCHES)]
     kept: Annotated[tuple[Hash, ...], Meta(max_length=MAX_KEPT)] = ()  # for an exact `WantBlock`
     is_selective: bool = False  # it applies only some steps
+    oldest: tuple[Count, Count] | None = None  # the first version that it can code differences from
+    has_seed: bool = False
+
+
+class Part(Message, frozen=True):
+    """The sender holds only some blocks of this layout. Without it, a node holds them all."""
+
+    layout: Hash | None
+    held: Mask
+    carried: Mask | None  # those whose frames it fetches, or None for whole patches
+
+
+class Lean(Message, frozen=True):
+    """To a part: fetch the pieces that the sender carries too, or no longer."""
+
+    after: tuple[Count, Count] | None  # for the versions after this one
 
 
 class Have(Message, frozen=True):
@@ -179,6 +195,7 @@ class WantBlock(Message, frozen=True):
     is_exact: bool = False  # a later version is of no use, so keep the anchor at hand
     base: Hash | None = None  # of the block in its place in the asker's seed, for a difference
     needs_base: bool = False  # the whole block is not wanted
+    base_of: Hash | None = None  # the version that `base` is of, if it is no seed's
 
 
 class NoBase(Message, frozen=True):
@@ -316,6 +333,9 @@ class Report(msgspec.Struct, array_like=True, frozen=True, gc=False):
     cores: Count = 1  # that it decodes on
     age_us: Count = 0  # since it was made, which each hop adds to
     knows_of: tuple[Count, Count] = (0, 0)  # the newest version that it has heard of
+    part: tuple[Count, Count] | None = (
+        None  # if it holds only a part: its bytes, and runs of blocks
+    )
 
 
 class Reports(Message, frozen=True):
@@ -328,7 +348,7 @@ KINDS: tuple[type[Message], ...] = (
     *(Hello, Refusal, Ping, Pong, WantPeers, Peers, Announce, WantManifests, Holdings, Have),
     *(HaveBlocks, Want, Piece, WantBlock, BlockFrame, Cancel, Missing, WantBlob, BlobPart),
     *(Ready, Reports, NextSegment, Site, Claim, Coming, PiecePart, Partners, Reach, PassOn),
-    NoBase,
+    *(NoBase, Part, Lean),
 )
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 _DECODERS: list[msgspec.msgpack.Decoder[Any]] = [msgspec.msgpack.Decoder(kind) for kind in KINDS]

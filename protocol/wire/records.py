@@ -15,6 +15,8 @@ Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 Order: TypeAlias = tuple[int, int]  # (epoch, sequence)
 
 PIECES_PER_PATCH = (256, 512)  # with fewer, a hop waits longer; with more, haves grow
+PIECES_PER_RUN = 25  # of a part's blocks; each run wastes about one, so 4% of a patch in all
+MAX_FINE_PIECES = 8192  # that a patch is cut into for the sake of parts
 GOOD_PIECE_BYTES = 128 << 10  # 5 ms at 200 Mbit/s
 MIN_PIECE_BYTES = 16 << 10  # below this, a message's own cost outweighs its bytes
 MAX_PIECE_BYTES = 4 << 20  # as large as a block
@@ -149,6 +151,12 @@ def piece_bytes_for(patch_bytes: int) -> int:
     """Each hop waits behind a few pieces, so a large patch gets more pieces before larger ones."""
     fewest, most = (-(-patch_bytes // count) for count in PIECES_PER_PATCH)
     return min(max(min(fewest, GOOD_PIECE_BYTES), most, MIN_PIECE_BYTES), MAX_PIECE_BYTES)
+
+
+def finer_for_parts(piece_bytes: int, patch_bytes: int, runs: int) -> int:
+    """A part fetches whole pieces, so one that has many runs of blocks needs small ones."""
+    fine = patch_bytes // min(PIECES_PER_RUN * runs or 1, MAX_FINE_PIECES)
+    return min(piece_bytes, max(fine, MIN_PIECE_BYTES)) if runs else piece_bytes
 
 
 def sign_head(head: Head, key: Key) -> bytes:

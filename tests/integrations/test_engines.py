@@ -152,7 +152,7 @@ def test_an_engine_that_fails_or_restarts_ends_on_the_newest_version(fleet, engi
 def test_a_server_that_can_only_reload_is_left_alone_by_a_node_with_no_folder(fleet, engine):
     node = fleet.worker("node", fleet.publisher().invite, "--vllm", engine.url, "--store", "memory")
     fleet.train(1)
-    node.until(lambda: "or give the node --store disk" in (node.status.last_error or ""))
+    node.until(lambda: "or leave out --store memory" in (node.status.last_error or ""))
     assert (engine.weights, node.status.served_step) == ("base", None)
 
 

@@ -134,7 +134,7 @@ class InPlace:
         with together(engine):
             # vLLM keeps the layers that a failed load had begun, and may finish them with its data.
             if was_torn:
-                engine.load(update.tensors(update.specs, as_torch=True))
+                engine.load(update.stand_ins())
             try:
                 update.apply_to(
                     engine.model, loader=engine.load, trial=partial(prove, engine, trial)

@@ -53,7 +53,8 @@ class Uploader:
 
         lacking = (n for n in range(len(local.table.hashes)) if f"block.{n}" not in there)
         blocks = [(f"{folder}/block.{index}", partial(frame, index)) for index in lacking]
-        await self._write([_record_of(local.version), *blocks])
+        differences = await apart(self._differences, local, folder, there)
+        await self._write([_record_of(local.version), *blocks, *differences])
 
     async def blob(self, name: bytes, data: bytes) -> None:
         def part(number: int) -> bytes:
@@ -62,6 +63,22 @@ class Uploader:
 
         numbers = range(-(-len(data) // BLOB_PART_BYTES) or 1)
         await self._write((catalogue.blob_path(name, n), partial(part, n)) for n in numbers)
+
+    def _differences(self, local: LocalVersion, folder: str, there: set[str]) -> list[_File]:
+        """Each block against the seed's, for joiners that have the same seed. It blocks."""
+        seed, files = self._service.store.seed, list[_File]()
+
+        def frame(index: int, base: bytes) -> bytes:
+            block, result = local.layout.blocks[index], local.table.hashes[index]
+            found = seed and seed.difference(block, base, result, partial(local.read, block), False)
+            return found or b""  # if the seed has changed meanwhile; readers take that as none
+
+        for index, block in enumerate(local.layout.blocks if seed else ()):
+            base = seed.hash_of(block) if seed else None
+            name = catalogue.difference_name(index, base or b"")
+            if base and base != local.table.hashes[index] and name not in there:
+                files.append((f"{folder}/{name}", partial(frame, index, base)))
+        return files
 
     async def _write(self, files: Iterable[_File]) -> None:
         waiting, service = iter(files), self._service

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
+import numpy as np
 
 from pulsecast.codec.errors import CodecError
 from pulsecast.codec.model.layout import BLOCK_BYTES
@@ -70,6 +71,15 @@ class AttachServer:
                     with local.borrow(local.layout.blocks[request.index]) as data:
                         buffer[: len(data)] = data.data
                     channel.send(wire.Done())
+                elif isinstance(request, wire.Grow) and local:
+                    count, bits = len(local.layout.blocks), np.frombuffer(request.blocks, np.uint8)
+                    blocks = np.unpackbits(bits, count=count).nonzero()[0].tolist()
+                    local.require((request.name, range(index, index + 1)) for index in blocks)
+                    channel.send(wire.Grown(local.table.encoded))
+                elif isinstance(request, wire.Export):
+                    export = self._outlet.export(self._outlet.latest)
+                    asyncio.run_coroutine_threadsafe(export, self._loop).result()
+                    channel.send(wire.Done())
                 else:
                     return
             except (ClosedError, ConnectionError):
@@ -119,6 +129,7 @@ class AttachServer:
             None if listing == request.listing else local.listing.contents,
             str(Path(*local.folder.parts[-2:])) if local.folder else None,
             bool(changes),
+            local.table.held is not None,
         )
         with os.fdopen(os.memfd_create("pulsecast-block"), "wb") as room:
             room.truncate(BLOCK_BYTES)

@@ -1,6 +1,7 @@
 """`attach`: another process's way to the versions of the node on its machine."""
 
 import contextlib
+import dataclasses
 import logging
 import mmap
 import os
@@ -15,15 +16,16 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from pulsecast.codec.errors import DamagedBlockError
+from pulsecast.codec.errors import DamagedBlockError, OutsidePartError
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Block, Layout
+from pulsecast.codec.model.selection import Only, as_patterns
 from pulsecast.codec.model.table import BlockTable, Bytes, digest
 from pulsecast.codec.parallel import usable_cores
 from pulsecast.codec.patch.change_log import ChangeLog, Mark
 from pulsecast.codec.patch.frames import warm_up
 from pulsecast.node.errors import ClosedError, NodeError
-from pulsecast.node.options import PathLike
+from pulsecast.node.options import PathLike, Strings
 from pulsecast.node.runtime.sockets import Channel, connect
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.subscribe.attaching import differences, wire
@@ -40,13 +42,23 @@ GRACE_S = 1.0  # for an answer that the node has ready
 log = logging.getLogger("pulsecast")
 
 
-def attach(state_dir: PathLike, *, name: str | None = None) -> "Attachment":
+def attach(
+    state_dir: PathLike, *, name: str | None = None, only: Strings | None = None
+) -> "Attachment":
     """Take versions from the `pulsecast node` that keeps `state_dir` on this machine.
 
     The node need not be running yet, and is found again if it restarts. `name` is this process's
-    in the node's status. Raises `NodeError` if the folder is another user's.
+    in the node's status, and `only` is as for `Subscriber`.
+    Raises `NodeError` if the folder is another user's.
     """
-    return Attachment(Path(state_dir).expanduser().absolute(), name or f"process {os.getpid()}")
+    path = Path(state_dir).expanduser().absolute()
+    return Attachment(path, name or f"process {os.getpid()}", as_patterns(only))
+
+
+def ask_for_folder(state_dir: Path, timeout_s: float | None) -> None:
+    """Have the worker on that folder write `current`, if it runs and has yet to."""
+    with contextlib.suppress(NodeError, OSError, _NodeRefusedError):
+        _call(connect(state_dir), wire.Export(), timeout_s)
 
 
 class Attachment:
@@ -55,8 +67,8 @@ class Attachment:
     Its updates read whole tensors from the node, and raise `NodeError` if that has stopped.
     """
 
-    def __init__(self, state_dir: Path, name: str) -> None:
-        self._inbox = Inbox(usable_cores(), self._served)
+    def __init__(self, state_dir: Path, name: str, only: Only) -> None:
+        self._inbox = Inbox(usable_cores(), only, self._served)
         self._last: LocalVersion | None = None  # the latest, which the log has been brought to
         self._state_dir, self._state, self._process = state_dir, wire.State(name), os.getpid()
         self._changed, self._is_closed = threading.Condition(), False
@@ -257,6 +269,8 @@ class Attachment:
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
+        manifest = msgspec.msgpack.decode(offer.manifest, type=Manifest)
+        table = _as_part(table, manifest) if offer.is_part else table
         if base and delta is not None:
             for changes in delta.steps:
                 base.mark.log.add(changes.blocks, changes)
@@ -267,13 +281,12 @@ class Attachment:
             mark = known or Mark(ChangeLog(table.layout), table.version)
         if offer.contents is not None:
             self._listing = offer.listing, (listing := Listing(offer.contents))
-        manifest = msgspec.msgpack.decode(offer.manifest, type=Manifest)
         order = manifest.epoch, manifest.sequence
         version = Version(
             digest(offer.manifest), order, manifest, offer.manifest, offer.signed_head
         )
         weights = _NodesWeights(table.layout, channel, buffer, partial(self._lost, order))
-        local = LocalVersion(version, table, listing, weights, None, mark)
+        local = LocalVersion(version, table, listing, weights, None, mark, grow=weights.grow)
         return local, self._state_dir / offer.folder if offer.folder else None
 
     def _lost(self, order: Order, is_damaged: bool) -> None:
@@ -292,8 +305,14 @@ class _NodeRefusedError(Exception):
 
     def rebuilt(self) -> Exception:
         text, kind = self.args
-        kinds = {known.__name__: known for known in (TimeoutError, DamagedBlockError)}
+        kinds = {
+            known.__name__: known for known in (TimeoutError, DamagedBlockError, OutsidePartError)
+        }
         return kinds.get(kind, NodeError)(text)
+
+
+def _as_part(table: BlockTable, manifest: Manifest) -> BlockTable:
+    return table.cut_to(table.hashes.known, manifest.result)
 
 
 def _call(channel: Channel, request: Any, timeout_s: float | None) -> tuple[Any, list[int]]:
@@ -332,11 +351,22 @@ class _NodesWeights:
     @contextlib.contextmanager
     def borrow(self, block: Block) -> Iterator[Bytes]:
         with self._lock:
-            try:
-                _call(self._channel, wire.ReadBlock(self.layout.block_index[block]), ANSWER_S)
-            except (OSError, _NodeRefusedError) as error:
-                self._on_lost(isinstance(error, _NodeRefusedError))
-                if isinstance(error, _NodeRefusedError):
-                    raise error.rebuilt() from None
-                raise NodeError("the node has stopped; wait for the next update") from None
+            self._ask(wire.ReadBlock(self.layout.block_index[block]), ANSWER_S)
             yield self._buffer[: block.size_bytes]
+
+    def grow(self, local: LocalVersion, name: str, blocks: Any) -> LocalVersion:
+        with self._lock:
+            grown = self._ask(wire.Grow(name, np.packbits(blocks).tobytes()), None)
+        table = _as_part(BlockTable.decode(grown.table, self.layout), local.version.manifest)
+        return dataclasses.replace(local, table=table)
+
+    def _ask(self, request: Any, timeout_s: float | None) -> Any:
+        try:
+            return _call(self._channel, request, timeout_s)[0]
+        except _NodeRefusedError as refusal:
+            if not isinstance(error := refusal.rebuilt(), OutsidePartError):
+                self._on_lost(True)
+            raise error from None
+        except OSError:
+            self._on_lost(False)
+            raise NodeError("the node has stopped; wait for the next update") from None

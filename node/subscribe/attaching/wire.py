@@ -64,6 +64,7 @@ class Offer(_Message):
     contents: dict[str, bytes] | None  # unless the reader has them
     folder: str | None  # under the state folder
     has_changes: bool
+    is_part: bool  # so the table has only the hashes of the blocks that the node holds
 
 
 class ReadBlock(_Message):
@@ -72,8 +73,23 @@ class ReadBlock(_Message):
     index: int
 
 
+class Grow(_Message):
+    """The reader needs these blocks, which the node's part lacks. Answered with `Grown`."""
+
+    name: str  # of a tensor in them
+    blocks: bytes  # a bit for each
+
+
+class Grown(_Message):
+    table: bytes
+
+
+class Export(_Message):
+    """Write the folder of the latest version, if that can be done."""
+
+
 class Done(_Message):
-    """The answer to a `ReadBlock`, and to a reader's first `State`."""
+    """The answer to a `ReadBlock` or an `Export`, and to a reader's first `State`."""
 
 
 class Failure(_Message):
@@ -83,5 +99,5 @@ class Failure(_Message):
     kind: str  # the name of the error's class
 
 
-Request: TypeAlias = State | Wait | Open | ReadBlock
-Answer: TypeAlias = Chosen | Offer | Done | Failure
+Request: TypeAlias = State | Wait | Open | ReadBlock | Grow | Export
+Answer: TypeAlias = Chosen | Offer | Grown | Done | Failure

@@ -16,9 +16,9 @@ from pulsecast.codec.model.arrays import address_of
 from pulsecast.codec.model.layout import Layout
 from pulsecast.node.tensors import modules, ties
 from pulsecast.node.tensors.adapters import active_names as adapters_of
-from pulsecast.node.tensors.write.matching import Match, Only
+from pulsecast.node.tensors.write.matching import Choice, Match
 from pulsecast.node.tensors.write.parts import whole_slots
-from pulsecast.node.tensors.write.placement import Placement, Source
+from pulsecast.node.tensors.write.placement import Expected, Placement, Source
 
 
 class PlainPlacement(Placement):
@@ -27,28 +27,45 @@ class PlainPlacement(Placement):
     Making one raises `CheckpointError` unless model and layout match.
     """
 
-    def __init__(self, target: Any, listing: Listing, only: Only, adapters: object) -> None:
+    def __init__(
+        self, target: Any, listing: Listing, choice: Choice, adapters: object, writes: bool = True
+    ) -> None:
         """`adapters` stands for those that are active, which decide where an adapter goes."""
-        self.only, self._adapters = only, adapters
-        match = Match(target, listing.layout, listing.side_tensors, only)
-        self.copies, self.ties = match.copies, match.ties
-        is_module = modules.is_module(target)
-        self.arrays = [tensor.array for tensor in match.tensors.values()]  # kept alive for it
-        locate = _locator_of(target) if is_module else int
-        super().__init__(listing.layout, whole_slots(listing.layout, match.tensors), locate)
+        self.choice, self._adapters = choice, adapters
+        match = Match(target, listing.layout, listing.side_tensors, choice, writes)
+        self.copies, self.ties, tensors = match.copies, match.ties, match.tensors
+        if not writes:  # each is then held to the version by itself
+            tensors |= {alias: tensors[owner] for owner, alias in match.ties}
+        self.arrays = [tensor.array for tensor in tensors.values()]  # kept alive for it
+        self._checker: PlainPlacement | None = None
+        locate = _locator_of(target) if modules.is_module(target) else int
+        super().__init__(listing.layout, whole_slots(listing.layout, tensors, match.starts), locate)
 
-    def suits(self, layout: Layout, only: Only, adapters: object) -> bool:
-        is_same = (layout.hash, only, adapters) == (self.layout.hash, self.only, self._adapters)
+    def suits(self, layout: Layout, choice: Choice, adapters: object) -> bool:
+        is_same = (layout.hash, choice, adapters) == (self.layout.hash, self.choice, self._adapters)
         return is_same and self.is_current
 
-    def is_plain(self, module: Any) -> bool:
-        """Whether its parts are still the whole of what that module computes with."""
+    def checker_for(self, module: Any, listing: Listing, choice: Choice) -> "PlainPlacement":
+        """What verifies the module that this one writes. It is kept for as long as it suits."""
         active = adapters_of(modules.innermost(module))
-        return not (self.copies or self.ties) and self.suits(self.layout, None, active)
+        for known in (self, self._checker):
+            is_plain = known and not (known.copies or (known is self and self.ties))
+            if known and is_plain and known.suits(listing.layout, choice, active):
+                return known
+        self._checker = PlainPlacement(module, listing, choice, active, writes=False)
+        return self._checker
+
+    def wrong_tensors(self, version: Source, known: Expected, threads: int) -> list[str]:
+        """`known` has the checksums of an earlier version, so that only changes are read."""
+        self.expected = known
+        wrong = self.differing(version, threads)
+        wrong.update(name for name, copy, owner in self.copies if not _are_equal(copy, owner))
+        return sorted(wrong)
 
     def check_ties(self, version: Source) -> None:
         """The model ties some tensors that the version keeps apart, so they had better be equal."""
         for one, other in self.ties:
+            version.require((name, self.layout.blocks_of(name)) for name in (one, other))
             if not ties.are_equal(version, version.table, one, other):
                 raise CheckpointError(f"the model ties {one!r} to {other!r}, but they differ here")
 
@@ -112,3 +129,12 @@ def _of_torch(tensors: list[Any]) -> object:
         methodcaller("stride"),
     )
     return [[*map(fact, tensors)] for fact in facts]
+
+
+def _are_equal(copy: Any, owner: Any) -> bool:
+    """Bit for bit, once the owner has been cast as it is when it fills the copy."""
+    if isinstance(copy, np.ndarray):
+        return copy.tobytes() == np.asarray(owner, copy.dtype).tobytes()
+    torch = sys.modules["torch"]
+    both = (t.detach().to(copy).contiguous().view(-1).view(torch.uint8) for t in (copy, owner))
+    return bool(torch.equal(*both))

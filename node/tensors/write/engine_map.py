@@ -16,6 +16,7 @@ import torch
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.model.arrays import Tensor, to_torch
 from pulsecast.codec.model.layout import Layout, Numbers
+from pulsecast.codec.model.selection import Needs, Only, is_wanted
 from pulsecast.node.tensors import checksums
 from pulsecast.node.tensors.write.learning import (
     TRANSFORMED,
@@ -25,7 +26,6 @@ from pulsecast.node.tensors.write.learning import (
     memory_of,
     refusals,
 )
-from pulsecast.node.tensors.write.matching import Only, is_wanted
 from pulsecast.node.tensors.write.parts import Part, Slot, Slots
 from pulsecast.node.tensors.write.placement import Expected, Placement, Source
 from pulsecast.node.tensors.write.stand_ins import Alteration, Pairs, StandIns
@@ -59,11 +59,13 @@ class LearnedPlacement(Placement):
         self._names, self.unfilled = self._stand_ins.names, [] if only else lesson.unfilled
         if lacking := next(filter(_LEARNED.search, self.unfilled), None):
             raise UnfilledError(f"it does not fill the engine's {lacking!r}")
+        self._unused = self._names.keys() - set[str]().union(*lesson.groups)
         self.unplaced = dict(lesson.reasons)  # the tensors that stay the loader's, and why
         self.strayed = set[str]()  # what the last `advance` found changed, and put right
         self._is_partial_tested = False
         super().__init__(layout, (), lambda: None)
         self._bind()
+        self.require(version)
 
     @property
     def routes(self) -> dict[str, str]:
@@ -82,6 +84,10 @@ class LearnedPlacement(Placement):
             return f"{counts} go through the loader, such as {name!r}: {why}"
         return f"no tensor fills {self.unfilled[0]!r}" if self.unfilled else None
 
+    def require(self, version: Source) -> None:
+        if version.lacks(self._slots.blocks) or version.lacks(self._whole_blocks):
+            version.require(self._needs())
+
     def suits(self, version: Source, only: Only) -> bool:
         """Whether `advance` can take the model there."""
         is_same = (version.layout.hash, only) == (self.layout.hash, self.only)
@@ -89,9 +95,8 @@ class LearnedPlacement(Placement):
             return False
         settings = self._lesson.settings
         touched = self._touched(version, self._setting_blocks)
-        return all(
-            d.tobytes() == settings[s.name] for s, d in version.tensors(settings if touched else ())
-        )
+        found = version.tensors(settings if touched else (), self._unused)
+        return all(data.tobytes() == settings[spec.name] for spec, data in found)
 
     def stand_ins(self, alter: Alteration | None = None) -> Pairs:
         """In a trial: a whole model of made-up tensors. `alter` gets a sample of each kind."""
@@ -115,6 +120,7 @@ class LearnedPlacement(Placement):
     def load(self, version: Source, loader: Loader, threads: int = 1) -> None:
         """The first version, which tests the map. Each tensor that is used is read once."""
         assert self._stand_ins
+        self.require(version)
         stand_ins, self._stand_ins, sums = self._stand_ins, None, defaultdict[Any, int](int)
         slots = defaultdict[str, list[tuple[Slot, Part]]](list)
         for slot in self._slots.all:
@@ -122,8 +128,8 @@ class LearnedPlacement(Placement):
                 slots[part.name].append((slot, part))
 
         def pairs() -> Pairs:
-            used = set[str]().union(*self._lesson.groups)
-            real, others = version.tensors(used), stand_ins.tensors(self._names.keys() - used)
+            used = self._names.keys() - self._unused
+            real, others = version.tensors(used, may_lack=used), stand_ins.tensors(self._unused)
             for name in self._names:  # a loader may insist on those that it passes over
                 spec, data = next(real if name in used else others)
                 for slot, part in slots[name]:
@@ -140,11 +146,14 @@ class LearnedPlacement(Placement):
             self._names_in(self._differing(every, self.expected.sums, threads)), TRANSFORMED
         )
         self._bind()
+        if version.lacks(self._unplaced_blocks):  # the loader has had zeros for some of their rows
+            self._load_the_rest(version, loader, threads)
         with contextlib.suppress(AttributeError):  # glibc keeps what so many loads have freed
             ctypes.CDLL(None).malloc_trim(0)
 
     def advance(self, version: Source, loader: Loader, threads: int = 1) -> None:
         """Write what has changed in place, and give the loader the rest."""
+        self.require(version)
         try:
             if is_due := self._touched(version, self._unplaced_blocks):
                 self._load_the_rest(version, loader, threads)
@@ -154,6 +163,10 @@ class LearnedPlacement(Placement):
         except BaseException:
             self.forget()
             raise
+
+    def _needs(self) -> Needs:
+        whole = ((name, self.layout.blocks_of(name)) for name in sorted(self._needed_whole))
+        return [*super()._needs(), *whole]
 
     def _touched(self, version: Source, blocks: Numbers) -> bool:
         if not len(blocks):
@@ -165,9 +178,10 @@ class LearnedPlacement(Placement):
         """The first time, it sees whether the loader leaves the other layers as they are."""
 
         def load(names: Iterable[str]) -> None:
-            loader((spec.name, to_torch(spec, data)) for spec, data in version.tensors(names))
+            found = version.tensors(names, self._unused)
+            loader((spec.name, to_torch(spec, data)) for spec, data in found)
 
-        if len(self.unplaced) == len(self._names):
+        if self.unplaced.keys() >= self._names.keys():
             load(self._names)
             return
         every = np.ones(len(self._slots), bool) & (not self._is_partial_tested)
@@ -201,7 +215,11 @@ class LearnedPlacement(Placement):
         kept = [slot for slot in slots if slot.parts[0].name not in self.unplaced]
         with self._preparing:
             self._slots, self._ready = Slots(self.layout, kept), []
-        self._unplaced_blocks = _blocks_of(self.layout, self.unplaced)
+        self._unplaced_blocks = _blocks_of(self.layout, self.unplaced.keys() - self._unused)
+        # Of a tensor that is only copied, a part needs no more than the rows that are.
+        copied = {part.name for slot in kept for part in slot.parts} - self._lesson.settings.keys()
+        self._needed_whole = self._names.keys() - self._unused - copied
+        self._whole_blocks = _blocks_of(self.layout, self._needed_whole)
         self._setting_blocks = _blocks_of(self.layout, self._lesson.settings)
         holders = [h for h, own in self._lesson.parts.items() if own[0].name not in self.unplaced]
         self._locate = _locator(self._model, holders)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pulsecast.codec.files.listing import Listing
 from pulsecast.node.tensors.write.binding import PlainPlacement, locations_in
-from pulsecast.node.tensors.write.matching import Only
+from pulsecast.node.tensors.write.matching import Choice
 from pulsecast.node.tensors.write.placement import Expected
 
 REMEMBERED = 8  # mappings; each may keep the changes since it was last written
@@ -26,16 +26,19 @@ class MappingPlacements:
     the whole model. Any thread may use this.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, writes: bool = True) -> None:
+        self._writes = writes
         self._written, self._lock = deque[_Written](maxlen=REMEMBERED), threading.Lock()
 
-    def take(self, mapping: Any, listing: Listing, only: Only) -> tuple[object, PlainPlacement]:
+    def take(self, mapping: Any, listing: Listing, choice: Choice) -> tuple[object, PlainPlacement]:
         """A key, and the placement. Keep the tensors alive, and give both back after writing."""
-        key = only, listing.layout.hash, isinstance(mapping, Mapping) and locations_in(mapping)
+        key = choice, listing.layout.hash, isinstance(mapping, Mapping) and locations_in(mapping)
         with self._lock:
             known = next((each for each in self._written if each.key == key), None)
             self._written = deque((e for e in self._written if e is not known), REMEMBERED)
-        placement = (known and known.placement) or PlainPlacement(mapping, listing, only, None)
+        placement = (known and known.placement) or PlainPlacement(
+            mapping, listing, choice, None, self._writes
+        )
         placement.expected = known.expected if known else Expected()
         return key, placement
 

@@ -3,47 +3,22 @@
 import math
 import re
 import sys
-import threading
-from collections.abc import Container, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
-from typing import Any, Literal, TypeAlias
-
-import cachetools
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.model.arrays import Tensor
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Layout, TensorSpec
+from pulsecast.codec.model.selection import Only, bytes_of, is_wanted, rows_of
 from pulsecast.node.tensors import adapters, blueprint, modules
 
-Only: TypeAlias = tuple[str, ...] | None  # patterns for the names that count; None for all
 
+class Choice(NamedTuple):
+    """Which of a version's tensors a model is to have."""
 
-def checked_patterns(only: str | Iterable[str] | None, layout: Layout) -> Only:
-    """Raises `CheckpointError` unless each matches some tensor."""
-    if only is None:
-        return None
-    patterns = (only,) if isinstance(only, str) else tuple(only)
-    if not patterns:
-        raise CheckpointError("`only` is empty; leave it out to take every tensor")
-    for pattern in patterns:
-        if not (isinstance(pattern, str) and _matches_some(pattern, layout)):
-            raise CheckpointError(
-                f"{pattern!r} matches no tensor of this version. Patterns take * and ?, and must "
-                f"match whole names, such as {next(iter(layout.tensors))!r}"
-            )
-    return patterns
-
-
-@cachetools.cached(
-    cachetools.LRUCache(4096), lambda pattern, layout: (pattern, layout.hash), threading.Lock()
-)
-def _matches_some(pattern: str, layout: Layout) -> bool:
-    return any(is_wanted(name, (pattern,)) for name in layout.tensors)
-
-
-def is_wanted(name: str, only: Only) -> bool:
-    return only is None or any(name == each or fnmatchcase(name, each) for each in only)
+    only: Only = None
+    takes_more: bool = True  # others too, wherever the model has room for them
 
 
 class Match:
@@ -57,40 +32,46 @@ class Match:
         target: Any,
         layout: Layout,
         optional: Container[str],
-        only: Only = None,
-        purpose: Literal["write", "read", "read all that is there"] = "write",
+        choice: Choice,
+        writes: bool,
     ) -> None:
         """`optional` names those of the layout that the model need not have."""
         self.tensors: dict[str, Tensor] = {}
         self.copies: list[tuple[str, Any, Any]] = []  # a name, its array, and what fills that
         self.ties: list[tuple[str, str]] = []  # apart in the version, and one in the model
-        self._layout, self._writes = layout, purpose == "write"
+        self.starts: dict[str, int] = {}  # in bytes, of the tensors of which it has only some rows
+        self._layout, self._writes, (only, takes_more) = layout, writes, choice
+        chosen = rows_of(only, layout) if only else layout.tensors
         self._model = modules.innermost(target) if modules.is_module(target) else None
         live = self._live_tensors(target)
         views, unused = self._find(live)
         if only:
-            takes_more = purpose == "read all that is there"
             views = {
                 name: view
                 for name, view in views.items()
-                if is_wanted(name, only) or (takes_more and not getattr(view, "is_meta", False))
+                if name in chosen or (takes_more and not getattr(view, "is_meta", False))
             }
             declared = modules.tied_names(self._model)
             unused = [
-                name for name in unused if is_wanted(name, only) or declared.get(name) in views
+                name
+                for name in unused
+                if is_wanted(name, only)
+                or declared.get(name) in views
+                or (takes_more and writes and not getattr(live[name], "is_meta", False))
             ]
         ignored = _patterns(self._model, "_keys_to_ignore_on_load_unexpected", modules.OBSOLETE)
         owners: dict[object, str] = {}
         for name, spec in layout.tensors.items():
             if name in views:
-                tensor = self._checked(spec, views[name])
+                rows = rows_of(only, layout).get(name, ()) if only else ()
+                tensor = self._checked(*self._cut(spec, views[name], rows, takes_more))
                 owner = owners.setdefault(tensor.place if spec.size_bytes else name, name)
                 if owner == name:
                     self.tensors[name] = tensor
                 else:
                     self.ties.append((owner, name))
             elif (
-                is_wanted(name, only)
+                name in chosen
                 and name not in optional
                 and not (self._model and re.search(ignored, name))
             ):
@@ -134,6 +115,22 @@ class Match:
             else:
                 unused.append(name)
         return views, unused
+
+    def _cut(
+        self, spec: TensorSpec, array: Any, rows: tuple[range, ...], takes_more: bool
+    ) -> tuple[TensorSpec, Any]:
+        """The model may have just those rows, or all."""
+        has_all = tuple(getattr(array, "shape", ()))[:1] == spec.shape[:1]
+        if not rows or (has_all and takes_more):
+            return spec, array
+        if len(rows) > 1:
+            raise CheckpointError(f"the rows of {spec.name!r} are apart; apply one range at a time")
+        self.starts[spec.name] = bytes_of(self._layout, spec.name, rows[0]).start
+        if has_all:
+            array = (array.detach() if hasattr(array, "detach") else array)[
+                rows[0].start : rows[0].stop
+            ]
+        return spec._replace(shape=(len(rows[0]), *spec.shape[1:])), array
 
     def _checked(self, spec: TensorSpec, array: Any) -> Tensor:
         tensor = Tensor(spec.name, array)

@@ -91,14 +91,20 @@ class Slot(NamedTuple):
             bytes_at(self.address, self.volume * self.width)[:] = lanes.view(np.uint8)
 
 
-def whole_slots(layout: Layout, tensors: Mapping[str, Tensor]) -> Iterator[Slot]:
-    """Plain memory is cut where the blocks are, so that each slot fits the processor's cache."""
+def whole_slots(
+    layout: Layout, tensors: Mapping[str, Tensor], starts: Mapping[str, int]
+) -> Iterator[Slot]:
+    """Plain memory is cut where the blocks are, so that each slot fits the processor's cache.
+
+    Those that have `starts` hold only some rows, from that byte of the version's tensor on.
+    """
     for name, tensor in tensors.items():
-        width, size = DTYPES[tensor.spec.dtype].lane_bytes, layout.sizes[name]
-        step = BLOCK_BYTES if tensor.is_direct else max(size, 1)
-        for start in range(0, size, step):
-            source = Region.run(start // width, volume := min(step, size - start) // width)
-            yield Slot.of((Part(name, source, width),), volume, width, tensor, start)
+        width, first = DTYPES[tensor.spec.dtype].lane_bytes, starts.get(name, 0)
+        end = first + tensor.spec.size_bytes
+        cuts = range(first - first % BLOCK_BYTES + BLOCK_BYTES, end * tensor.is_direct, BLOCK_BYTES)
+        for start, stop in itertools.pairwise((first, *cuts, end)) if end > first else ():
+            source = Region.run(start // width, volume := (stop - start) // width)
+            yield Slot.of((Part(name, source, width),), volume, width, tensor, start - first)
 
 
 def blocks_of(layout: Layout, part: Part) -> tuple[range, int]:
@@ -132,9 +138,9 @@ class Slots:
                 ranges.append(blocks)
         parts = np.array(rows, np.int64).reshape(-1, 9)
         pairs = sorted((block, n) for n, blocks in enumerate(ranges) for block in blocks)
-        self._blocks, members = np.array(pairs, np.int64).reshape(-1, 2).T.copy()
+        self.blocks, members = np.array(pairs, np.int64).reshape(-1, 2).T.copy()
         self._holders = parts[members, 0]
-        starts = self._blocks.searchsorted(np.arange(len(layout.blocks) + 1))
+        starts = self.blocks.searchsorted(np.arange(len(layout.blocks) + 1))
         self.rows = np.array([(s.address, s.volume, s.width) for s in self.all], np.int64)
         self.rows = self.rows.reshape(-1, 3)
         self.is_on_host, self._ends = self.rows[:, 0] != 0, self.rows[:, 1:].prod(1).cumsum()
@@ -149,7 +155,7 @@ class Slots:
     def within(self, blocks: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Which slots have some of these blocks."""
         found = np.zeros(len(self), bool)
-        found[self._holders[blocks[self._blocks]]] = True
+        found[self._holders[blocks[self.blocks]]] = True
         return found
 
     def shares(self, count: int) -> list[tuple[int, int]]:
@@ -159,7 +165,7 @@ class Slots:
 
     def blocks_in(self, share: tuple[int, int]) -> Numbers:
         """In order."""
-        return np.extract((share[0] <= self._holders) & (self._holders < share[1]), self._blocks)
+        return np.extract((share[0] <= self._holders) & (self._holders < share[1]), self.blocks)
 
 
 def _digit_tables(orders: Iterable[Order]) -> tuple[dict[Order, list[tuple[int, int]]], Numbers]:

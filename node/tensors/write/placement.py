@@ -9,7 +9,7 @@ import dataclasses
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import BLOCK_BYTES, Block, Layout, Numbers, TensorSpec
+from pulsecast.codec.model.selection import Needs
 from pulsecast.codec.model.table import BlockTable, Bytes
 from pulsecast.codec.parallel import for_each
 from pulsecast.codec.patch.change_log import Mark
@@ -67,7 +68,13 @@ class Source(Protocol):
 
     def fetch(self, block: Block) -> Bytes: ...
 
-    def tensors(self, names: Iterable[str]) -> Iterator[tuple[TensorSpec, Bytes]]: ...
+    def tensors(
+        self, names: Iterable[str], may_lack: Container[str] = ()
+    ) -> Iterator[tuple[TensorSpec, Bytes]]: ...
+
+    def lacks(self, blocks: Any) -> bool: ...
+
+    def require(self, needs: Needs) -> None: ...
 
 
 class Expected(NamedTuple):
@@ -114,6 +121,11 @@ class Placement:
         """The model may hold anything, so the next `write` writes all of it."""
         self.expected = Expected()
 
+    def require(self, version: Source) -> None:
+        """Raises, naming a tensor, if the version is a part that lacks some of the model."""
+        if version.lacks(self._slots.blocks):
+            version.require(self._needs())
+
     def prepare(self, version: Source) -> _Plan:
         """Do the part of `write` that does not touch the model. Changes go to their devices."""
         with self._preparing:
@@ -132,6 +144,7 @@ class Placement:
 
         Returns the tensors in which something else had written, and which have been put right.
         """
+        self.require(version)
         plan, self._ready, slots = self.prepare(version), [], self._slots
         self.forget()
         self._read(version, plan.dense, plan.sums, threads, Slot.fill)
@@ -147,12 +160,17 @@ class Placement:
 
     def differing(self, version: Source, threads: int = 1) -> set[str]:
         """The tensors that are not this version's. It writes nothing, and then expects them."""
+        self.require(version)
         plan, every = self._plan(version, self._slots), np.ones(len(self._slots), bool)
         self._read(version, plan.dense, plan.sums, threads, lambda *_: None)
         room = np.empty(version.tuning.chunk_flips // 64 + 8, np.int64)
         deque(_route(self._slots, plan, every.nonzero()[0], lambda: room), maxlen=0)
         self.expected = Expected(plan.mark, self._slots.keys, plan.sums)
         return self._names_in(self._differing(every, plan.sums, threads))
+
+    def _needs(self) -> Needs:
+        parts = (part for slot in self._slots.all for part in slot.parts)
+        return ((part.name, blocks_of(self.layout, part)[0]) for part in parts)
 
     def _names_in(self, chosen: Mask) -> set[str]:
         return {part.name for slot in chosen.nonzero()[0] for part in self._slots.all[slot].parts}

@@ -4,6 +4,7 @@ Each kind of tensor repeats a sample of a real one, so the values are valid for 
 them, and the version is hardly read at all.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -12,9 +13,11 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
+from pulsecast.codec.errors import OutsidePartError
 from pulsecast.codec.model.arrays import Tensor, address_of, to_torch
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Block, TensorSpec
+from pulsecast.codec.model.selection import Needs
 from pulsecast.codec.model.table import Bytes
 from pulsecast.codec.patch.change_log import ChangeLog, Mark
 from pulsecast.node.tensors.write.placement import Source
@@ -48,18 +51,27 @@ class StandIns:
             dict.fromkeys(sorted(names)),
         )
         specs = [*map(self.layout.tensors.__getitem__, self.names)]
-        self.settings = {
-            spec.name: data
-            for spec, data in version.tensors(each.name for each in specs if is_setting(each))
+        settings = {
+            spec.name: self.layout.blocks_of(spec.name) for spec in specs if is_setting(spec)
         }
-        made_up = (s for s in specs if s.name not in self.settings and s.size_bytes)
-        self._largest = {_kind(s): s for s in sorted(made_up, key=lambda spec: spec.size_bytes)}
+        made_up = [s for s in specs if s.name not in settings and s.size_bytes]
+        made_up.sort(key=lambda spec: spec.size_bytes)
+        self._largest = {_kind(spec): spec for spec in made_up}
+        sampled = self._sampled(version, made_up)
+        with contextlib.suppress(OutsidePartError):  # what a part lacks is not for this model
+            version.require(
+                [*settings.items(), *((s.name, range(n, n + 1)) for s, n in sampled.values())]
+            )
+        self.settings = {spec.name: data for spec, data in version.tensors(settings, settings)}
         self._samples: dict[object, Bytes] = {}
         blocks: dict[int, Bytes] = {}
-        for kind, spec in self._largest.items():
-            indices, start = self.layout.blocks_of(spec.name), self.layout.places[spec.name][1]
-            if (index := indices[(len(indices) - 1) // 2]) not in blocks:
-                blocks[index] = version.fetch(self.layout.blocks[index])
+        for kind, (spec, index) in sampled.items():
+            start, block = self.layout.places[spec.name][1], self.layout.blocks[index]
+            if index not in blocks:
+                is_there = not version.lacks(index)
+                blocks[index] = (
+                    version.fetch(block) if is_there else np.zeros(block.size_bytes, "u1")
+                )
             self._samples[kind] = blocks[index][start:][: spec.size_bytes].copy()
         self._files = self._tiled(None)
 
@@ -71,7 +83,15 @@ class StandIns:
             files = altered if only is None or name in only else self._files
             yield name, to_torch(spec, self._data(spec, files))
 
-    def tensors(self, names: Iterable[str]) -> Iterator[tuple[TensorSpec, Bytes]]:
+    def lacks(self, blocks: Any) -> bool:
+        return False
+
+    def require(self, needs: Needs) -> None:
+        """It makes up whatever is asked for."""
+
+    def tensors(
+        self, names: Iterable[str], may_lack: Container[str] = ()
+    ) -> Iterator[tuple[TensorSpec, Bytes]]:
         for spec in map(self.layout.tensors.__getitem__, sorted(names)):
             yield spec, self._data(spec, self._files)
 
@@ -84,6 +104,23 @@ class StandIns:
         return np.concatenate([span(*each) for each in block.spans])
 
     read = fetch
+
+    def _sampled(
+        self, version: Source, specs: list[TensorSpec]
+    ) -> dict[object, tuple[TensorSpec, int]]:
+        """For each kind, a middle block of its last tensor; of a part, of one that it holds."""
+        found: dict[object, tuple[bool, TensorSpec, int]] = {}
+        for spec in reversed(specs):
+            if not found.get(kind := _kind(spec), [False])[0]:
+                indices = self.layout.blocks_of(spec.name)
+                held = [index for index in indices if not version.lacks(index)]
+                if held or kind not in found:
+                    found[kind] = (
+                        bool(held),
+                        spec,
+                        (held or indices)[(len(held or indices) - 1) // 2],
+                    )
+        return {kind: (spec, index) for kind, (_, spec, index) in found.items()}
 
     def _data(self, spec: TensorSpec, files: dict[object, BinaryIO]) -> Bytes:
         """A private mapping costs nothing where it is not read, and a loader may write to it."""

@@ -10,7 +10,9 @@ from pulsecast.codec import CheckpointError, diff
 from pulsecast.codec.patch import frames
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
 from pulsecast.node.store.seeds import Seed
-from tests.fleet import LOOPBACK, error_line, run, until
+from pulsecast.node.tuning import Tuning
+from pulsecast.protocol.settings import Settings
+from tests.fleet import LOOPBACK, error_line, exported, pass_time, run, until
 from tests.integrations.test_engines import Engine, running
 from tests.models import Trainee, bits, files_of, save
 
@@ -20,10 +22,10 @@ OVERHEAD_BYTES = 20_000  # of handshakes, tables and headers
 class Run:
     """A base model of 13 MB that was never published, and what training has made of it."""
 
-    def __init__(self, root, stack):
-        self.root, self._stack, self.trainee = root, stack, Trainee(rows=5000)
+    def __init__(self, root, stack, rows=5000, layers=3, rate=1e-5):
+        self.root, self._stack, self.trainee = root, stack, Trainee(rows=rows, layers=layers)
         self.first = self.trainee.weights()
-        self.base, self.weights = save(self.first, root / "base", shards=2), self.trainee.step(1e-5)
+        self.base, self.weights = save(self.first, root / "base", shards=2), self.trainee.step(rate)
         self.direct_bytes = len(diff(self.first, self.weights))
 
     def publish(self, **options):
@@ -213,3 +215,52 @@ def test_a_slow_source_of_differences_does_not_keep_it_from_quick_ones(case):
     slow = case.join(seed=case.base, upload_limit=case.direct_bytes / 200)
     worker = case.join([slow.invite, case.publisher.invite], seed=case.base)  # within 60 s
     assert not case.was_spared(worker)
+
+
+@pytest.mark.parametrize("has_seed", [True, False])
+def test_a_mirror_holds_its_snapshot_against_the_seed_too(case, has_seed):
+    mirror = case.root / "mirror"
+    case.publish(mirror=mirror, seed=case.base if has_seed else None)
+    invite = case.publisher.invite
+    case.publisher.close()
+    assert case.was_spared(case.join(invite, mirror=mirror, seed=case.base)) == has_seed
+    assert not case.was_spared(case.join(invite, mirror=mirror))
+
+
+def fall_behind(case, steps, rate, source={}, own={}):  # noqa: B006
+    """Returns a worker that has been away for so many steps, and the size of their patches."""
+    eager = Tuning(protocol=Settings(long_chain_bytes=0))
+    options = {"state_dir": case.root / "worker", "store": "disk", "tuning": eager, **own}
+    case.publish(codec="small", **source)
+    case.join(**options).close()
+    size_bytes = 0
+    for _ in range(steps):
+        case.weights = case.trainee.step(rate)
+        size_bytes += (last := case.publisher.publish(case.weights).result()).patch_bytes
+    if source.get("store") == "disk":
+        exported(case.root / "origin", last.step)
+        pass_time(3, case.publisher)  # in which it notes the folders that it has
+    worker = case.start(**options)
+    assert bits(worker.wait(last.step, 60).weights()) == bits(case.weights)
+    return worker.status(), size_bytes
+
+
+def test_a_worker_that_is_far_behind_takes_one_difference_from_its_own_version(case):
+    status, chain_bytes = fall_behind(case, 24, 2e-6)
+    assert (status.snapshots_applied, status.patches_applied) == (1, 0)
+    assert status.bytes_received < 0.5 * chain_bytes
+
+
+def test_a_few_patches_are_taken_as_they_are(case):
+    status, _ = fall_behind(case, 4, 2e-6)
+    assert (status.snapshots_applied, status.patches_applied) == (0, 4)
+
+
+@pytest.mark.parametrize("is_near", [True, False])
+def test_a_difference_from_the_seed_is_given_up_if_the_chain_is_smaller(tmp_path, is_near):
+    with ExitStack() as stack:
+        case = Run(tmp_path, stack, layers=40, rows=512, rate=1e-6 if is_near else 1e-3)
+        seeded = {"seed": case.base}
+        status, chain_bytes = fall_behind(case, 12, 1e-6, seeded | {"store": "disk"}, seeded)
+    assert (status.snapshots_applied, status.patches_applied) == ((1, 0) if is_near else (0, 12))
+    assert status.bytes_received < (0.7 if is_near else 3) * chain_bytes

@@ -121,7 +121,7 @@ def test_loaders_that_cannot_take_one_layer_or_cannot_be_seen(pair, kind, is_tra
     assert route in routes["layers.0.experts.2.w1.weight"]
 
 
-@with_options({}, {"tuning": Tuning(order_bytes=1000)})
+@with_options(({}, {"tuning": Tuning(order_bytes=1000)}))
 def test_an_order_that_is_too_large_to_keep_is_left_to_the_loader(pair):
     routes, _ = follow(pair, checkpoint("fp4"), partial(Rank, experts.swizzled), [0.01])
     assert "too much memory" in routes["layers.0.experts.2.w1.weight"]
@@ -227,7 +227,7 @@ def test_after_a_failure_nothing_is_taken_for_granted(pair, monkeypatch):
     assert same(rank, fresh)
 
 
-@with_options({}, {"tuning": Tuning(tile_pages=3 * mmap.PAGESIZE // 4096)})
+@with_options(({}, {"tuning": Tuning(tile_pages=3 * mmap.PAGESIZE // 4096)}))
 def test_stand_ins_take_one_tile_however_large_they_are(pair):
     tile = 3 * mmap.PAGESIZE
     weight = torch.randn(1000, 333)
@@ -240,7 +240,7 @@ def test_stand_ins_take_one_tile_however_large_they_are(pair):
         found.zero_()  # as a loader may
 
 
-@with_options({}, {"tuning": Tuning(chunk_flips=1000)})  # so that there are many
+@with_options(({}, {"tuning": Tuning(chunk_flips=1000)}))  # so that there are many
 def test_damage_is_named_and_put_right_and_the_model_can_be_freed(pair, device):
     weights, rank = checkpoint("int4"), Rank(experts.marlin, device)
     sent(pair, weights).apply_to(rank, loader=rank.load)

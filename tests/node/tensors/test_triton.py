@@ -76,7 +76,7 @@ def test_versions_take_one_launch_to_scatter(pair, kernels, device, launches, fo
     assert launches.count("flip_kernel") == 2
 
 
-@with_options({}, {"tuning": Tuning(chunk_flips=500)})
+@with_options(({}, {"tuning": Tuning(chunk_flips=500)}))
 def test_a_device_holds_only_so_many_changes(pair, kernels, device, monkeypatch):
     uploads, real = [], devices.upload
     monkeypatch.setattr(
