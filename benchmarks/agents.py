@@ -70,6 +70,7 @@ def worker(ip: str, state: str) -> None:
     spare_what_is_loaded()  # as `pulsecast node` does
     order = next(orders())
     options = {"store": order.get("store", "disk"), "seed": order.get("seed")}
+    options["only"] = order.get("only")
     listen = f"/ip4/{ip}/tcp/{PORT}"
     with BlockingSubscriber(order["invite"], state, listen=listen, **options) as node:
         for _ in node:
@@ -104,9 +105,11 @@ def torrent(ip: str, folder: str) -> None:
         say(connected=True)
         next(lines)
         if "source" not in order:
-            handle.prioritize_pieces([4] * count)
-        while not handle.status().is_seeding:
-            time.sleep(0.005)
+            number, parts = order.get("part", (0, 1))
+            own = range(count * number // parts, count * (number + 1) // parts)
+            handle.prioritize_pieces([4 * (piece in own) for piece in range(count)])
+            while handle.status().num_pieces < len(own):
+                time.sleep(0.005)
         say(done=time.monotonic())
         next(lines)
         session.remove_torrent(handle)

@@ -30,7 +30,7 @@ from benchmarks.fleets import (
     swarm,
 )
 from benchmarks.hosts import Lan, TestHost
-from benchmarks.measuring import machine, show
+from benchmarks.measuring import anonymous_bytes, machine, show
 from benchmarks.weights import models
 from pulsecast.codec import diff
 from pulsecast.node import read_status
@@ -40,7 +40,7 @@ WORKERS, UP_MBIT = 8, 10
 JOINS = 7  # the first few are slowed by the kernel finding memory
 
 
-def by_torrent(agents: list[Agent], file: Path, tuning: torrents.Tuning) -> float:
+def by_torrent(agents: list[Agent], file: Path, tuning: torrents.Tuning, parts: int = 1) -> float:
     """From when connected peers start to want the file, until the last has checked it."""
     files = libtorrent.list_files(str(file))
     creator = libtorrent.create_torrent(
@@ -51,7 +51,7 @@ def by_torrent(agents: list[Agent], file: Path, tuning: torrents.Tuning) -> floa
     torrent.write_bytes(libtorrent.bencode(creator.generate()))
     for number, agent in enumerate(agents):
         role = {} if number else {"source": file.parent, "is_super": tuning.is_super}
-        agent.tell(torrent=torrent, settings=tuning.settings, **role)
+        agent.tell(torrent=torrent, settings=tuning.settings, part=(number % parts, parts), **role)
         agent.hear()
     for number, agent in enumerate(agents):
         agent.tell(dial=[other.host.ip for other in agents[:number]], expect=len(agents) - 1)
@@ -226,6 +226,62 @@ def from_the_base(up_mbit: int = 100, rtt_ms: float = 50) -> None:
     show(f"A join on {up_mbit} Mbit/s and {rtt_ms:g} ms; the direct patch is {direct:,}", rows)
 
 
+def site_of_parts(count: int = 8, size_mb: int = 256, mbit: int = 200, rtt_ms: float = 50) -> None:
+    """A site whose hosts each hold an eighth, beside the same site holding whole copies."""
+    rows = [("", "join", "across the link", "a host takes", "its memory")]
+    rows[0] += ("a patch", "across the link", "a host takes")
+    with Lan() as lan:
+        source, (router, members) = lan.add(5 * mbit, rtt_ms), lan.add_site(count, mbit, rtt_ms)
+        for number, weights in zip(range(ROUNDS + 1), models(size_mb, 1e-6), strict=False):
+            save_file(weights, lan.folder / f"{number}.safetensors")
+        names, wire = sorted(weights), partial(lan.received_bytes, router)
+        own = [names[len(names) * n // count : len(names) * (n + 1) // count] for n in range(count)]
+        for name, parts in (("whole models", [None] * count), ("an eighth each", own)):
+            (origin,) = ready(lan, [source], "publisher", lan.folder / name)
+            origin.tell(path=lan.folder / "0.safetensors")
+            origin.hear()
+            workers = [
+                Agent(lan, host, "worker", lan.folder / f"{name}{host.ip}") for host in members
+            ]
+
+            def each(count: Callable[[Agent], int], workers: list[Agent] = workers) -> float:
+                return median(map(count, workers))
+
+            taken = partial(each, lambda agent: read_status(agent.folder).bytes_received)
+            memory = partial(each, lambda agent: anonymous_bytes(agent.process.pid))
+            for worker in workers:
+                worker.hear()
+            idle_bytes, before, started = memory(), wire(), time.monotonic()
+            for worker, only in zip(workers, parts, strict=True):
+                worker.tell(invite=origin.folder / "invite", store="memory", only=only)
+            seconds = max(worker.hear()["done"] for worker in workers) - started
+            crossed = wire() - before
+            time.sleep(10)  # for the site to form
+            sizes = crossed, (joined := taken()), memory() - idle_bytes
+            row = name, f"{seconds:.1f} s", *(f"{size / 1e6:.0f} MB" for size in sizes)
+            rounds, size = by_pulsecast(lan, origin, workers, wire)
+            usable_s, _, copies = middle(rounds)
+            share = (taken() - joined) / ROUNDS / size
+            rows.append((*row, f"{usable_s:.2f} s", f"{copies:.2f} copies", f"{share:.2f} of it"))
+            end([origin, *workers])
+        for tuning in torrents.FOR_MODELS:
+            folders = [lan.folder / f"{tuning.name}{host.ip}" for host in (source, *members)]
+            agents = [
+                Agent(lan, h, "torrent", f)
+                for h, f in zip((source, *members), folders, strict=True)
+            ]
+            for agent in agents:
+                agent.hear()
+            before = wire()
+            seconds = by_torrent(agents, lan.folder / "0.safetensors", tuning, count)
+            crossed = f"{(wire() - before) / 1e6:.0f} MB"
+            rows.append(
+                (f"libtorrent, eighths, {tuning.name}", f"{seconds:.1f} s", crossed, *"-----")
+            )
+            end(agents)
+    show(f"{count} hosts behind {mbit} Mbit/s; {size_mb} MB, with patches of {size:,} bytes", rows)
+
+
 RUNS = {
     "patch": lambda: patch_run(0),
     "patch-100ms": lambda: patch_run(100),
@@ -233,6 +289,7 @@ RUNS = {
     "homes": homes,
     "cold": cold_join,
     "base": from_the_base,
+    "parts": site_of_parts,
     "sources": many_sources,
 }
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,6 +28,13 @@ SETTINGS = {
 
 # A GPU build keeps bf16 linear weights as they were loaded, and this makes the CPU build do so.
 PLAIN = "--worker-extension-cls", "benchmarks.plain_vllm.Plain"
+# `vllm serve`, whose own entry point does not start in the CPU build.
+SERVE = """
+from vllm.entrypoints.cli import serve
+parser, command = serve.FlexibleArgumentParser(), serve.ServeSubcommand()
+command.subparser_init(parser.add_subparsers())
+command.cmd(parser.parse_args())
+"""
 
 
 class VllmServer:
@@ -36,11 +44,11 @@ class VllmServer:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{port}", log
-        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", folder]
-        command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "policy"]
-        command += ["--dtype", "bfloat16", "--max-model-len", 1024, "--enforce-eager"]
-        command += ["--kv-cache-memory-bytes", 200_000_000]
-        self._command = [*map(str, command), *map(str, options)]
+        shared = ["--dtype", "bfloat16", "--max-model-len", 1024, "--enforce-eager"]
+        self._shared = [folder, *shared, "--kv-cache-memory-bytes", 200_000_000]
+        command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model"]
+        command += [*self._shared, "--host", "127.0.0.1", "--port", port]
+        self._command = [*map(str, command), "--served-model-name", "policy", *map(str, options)]
         self._environment = os.environ | SETTINGS | environment
 
     def __enter__(self) -> Self:
@@ -60,6 +68,22 @@ class VllmServer:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+
+    @contextlib.contextmanager
+    def other_host(self, prefix: Sequence[str], *options: object) -> Iterator[None]:
+        """More of its workers, which `prefix` runs as if on another machine."""
+        command = [*prefix, sys.executable, "-c", SERVE, "serve"]
+        command = [*map(str, (*command, *self._shared, "--headless", *options))]
+        with self.log.with_suffix(".other.log").open("ab") as log:
+            process = subprocess.Popen(
+                command, env=self._environment, stdout=log, stderr=log, process_group=0
+            )
+        try:
+            yield
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
 
     def call(self, route: str, body: object = None, timeout_s: float = 300) -> Any:
         data = None if body is None else json.dumps(body).encode()

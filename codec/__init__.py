@@ -4,6 +4,7 @@ from pulsecast.codec.errors import (
     CheckpointError,
     CodecError,
     IncompleteCheckpointError,
+    OutsidePartError,
     PatchError,
     WrongBaseError,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "CheckpointError",
     "CodecError",
     "IncompleteCheckpointError",
+    "OutsidePartError",
     "PatchError",
     "PatchInfo",
     "WrongBaseError",

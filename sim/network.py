@@ -193,9 +193,10 @@ class Flow:
         congested = False
         for queue in self._queues:
             congested |= queue.free_at - starts_at > BUFFER_S
-            queue.free_at = max(queue.free_at, starts_at) + wire / min(
-                queue.rate, network.receive_rate
+            rate = (
+                min(queue.rate, network.receive_rate) if queue is self.target.down else queue.rate
             )
+            queue.free_at = max(queue.free_at, starts_at) + wire / rate
             passes_at = max(passes_at, queue.free_at)
         lost = network.spec.loss and network.rng.random() > (1 - network.spec.loss) ** (
             size / SEGMENT_BYTES

@@ -35,7 +35,6 @@ spec:
             - node
             - --bootstrap=/secrets/invite
             - --dir=/state
-            - --store=memory
             - --vllm=http://127.0.0.1:8000
             - --listen=/ip4/0.0.0.0/tcp/4100
             - --http=0.0.0.0:9100

@@ -102,7 +102,9 @@ class _Replica:
             self._loaded = loaded = None  # it has restarted, perhaps on another model
             self._enter("starting", None)
         serving = loaded if self._is_whole else None
-        if update is serving:  # one that was only too busy to answer is spared a load
+        # A version comes again when the node's part has grown, or its folder has been repaired.
+        is_same = serving and serving.order == update.order and not engine.reads_folders
+        if update is serving or is_same:  # one that was only too busy to answer is spared a load
             self._enter("serving", serving)
         elif reason := engine.objection(update, serving):
             state = "serving" if serving else "failed"

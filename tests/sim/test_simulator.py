@@ -70,6 +70,7 @@ def test_an_edge_list():
 @pytest.mark.parametrize("name", built_in_names())
 def test_each_built_in_scenario_runs(name):
     crowd = {"faults__count": 4, "faults__at_s": -1} if name == "flash-crowd" else {}
+    crowd |= {"seed_patch_mb": 0.1, "versions": 1} if name.endswith("spot") else {}
     assert small(name, workers=8, **crowd).last_s > 0
 
 

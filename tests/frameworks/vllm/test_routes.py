@@ -1,5 +1,6 @@
 """Each kind of model, by each route, on vLLM as it is installed."""
 
+import os
 import socket
 import threading
 import urllib.error
@@ -11,6 +12,7 @@ import pytest
 from benchmarks.vllm_server import PLAIN
 from pulsecast.node.publish.timeline import records
 from pulsecast.node.runtime.sockets import address_of
+from tests.fleet import free_port
 from tests.frameworks.vllm.policies import (
     WITHOUT_PLUG_IN,
     assert_answers_as,
@@ -55,6 +57,25 @@ def test_in_place(fleet, publisher, kind, is_tied, option, store):
             experts = {route for name, route in rank["routes"].items() if ".experts." in name}
             assert experts <= {"in place", "in place, repacked", "not used here"}
             assert ("not used here" in experts) == is_by_experts
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="the second host is a mount namespace")
+def test_an_engine_on_two_hosts_whose_nodes_learn_their_parts(fleet, publisher):
+    model, state = policy(), fleet.root / "first"
+    ranks = "-pp=2", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    head = server_on(model, fleet.root, *ranks, "--node-rank=0")
+    other = fleet.worker("second", publisher.invite, "--only", "auto")
+    state.mkdir()
+    other.until(other.takes_readers)
+    elsewhere = "unshare", "-m", "sh", "-c", f'mount --bind {other.state} {state} && exec "$@"', "-"
+    with head.other_host(elsewhere, *ranks, "--node-rank=1"), head as server:
+        node = fleet.worker("first", publisher.invite, "--only", "auto", "--vllm", server.url)
+        assert_follows(server, publisher, node, model)
+        assert server.log.read_text().count("POST /resume") == 3
+        for each in (node, other):
+            each.until(lambda each=each: each.status.served_hash == node.status.hash)
+            assert 0.3 < each.status.part_bytes / each.status.model_bytes < 0.75
+            assert each.status.patches_applied == 2
 
 
 def test_weights_that_stay_plain_as_on_a_gpu_are_all_verified(fleet, publisher):
