@@ -1,12 +1,13 @@
 """From a trainer's hand-over to the producer: one version is encoded, and at most one waits."""
 
 import asyncio
+import contextlib
 import logging
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 
 from pulsecast.codec.errors import CodecError
@@ -42,6 +43,25 @@ class Publication:
     async def announced(self) -> PublishedVersion:
         """`result`, for asyncio."""
         return await asyncio.wrap_future(self._future)
+
+    def fail(self, error: BaseException) -> None:
+        """For the publisher: these weights will not be published, unless they have been."""
+        with contextlib.suppress(InvalidStateError):
+            self._step.set_result(None)
+        with contextlib.suppress(InvalidStateError):
+            self._future.set_exception(error)
+
+    def follow(self, other: "Publication") -> None:
+        """For the publisher: from now on this stands for the same version as `other`."""
+
+        def finish(done: Future[PublishedVersion]) -> None:
+            self.fail(error) if (error := done.exception()) else self._future.set_result(
+                done.result()
+            )
+
+        if not self._step.done():
+            other._step.add_done_callback(lambda done: self._step.set_result(done.result()))
+        other._future.add_done_callback(finish)
 
     @property
     def step(self) -> int:
@@ -109,6 +129,13 @@ class Pipeline:
                 self._step_s = min(max(now - before, self._step_range_s[0]), self._step_range_s[1])
             self._submitted_at = now
         return publication
+
+    def withdraw(self, job: Job) -> bool:
+        """Take `job` back, if it is waiting for a rollback to be released."""
+        with self._lock:
+            is_waiting = self.is_held and self._waiting is job
+            self._waiting = None if is_waiting else self._waiting
+        return is_waiting
 
     def vet(self, job: Job) -> None:
         """Refuse at once what would be refused later, before it can replace one that waits."""

@@ -31,6 +31,7 @@ class Blueprint(msgspec.Struct):
     ties: list[tuple[str, str]] = []  # an alias and its owner, of which a checkpoint needs one
     optional: str = "(?!)"  # a pattern for names that may be there or not
     fp32: dict[str, set[str]] = {}  # for each dtype that it may be cast to
+    not_linear: set[str] = set()  # the saved names of other layers' weights
     problem: str | None = None
 
     def lacking(self, given: Set[str]) -> set[str]:
@@ -131,12 +132,14 @@ def _look_up(config: bytes) -> Blueprint:
     ties, saved_as = modules.tied_names(model), {live: name for name, live in renamed.items()}
     attributes = "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_load_unexpected"
     optional = [pattern for name in attributes for pattern in getattr(model, name, None) or ()]
+    others = (n for n, layer in model.named_modules() if not isinstance(layer, torch.nn.Linear))
     return Blueprint(
         shapes={n: [list(t[n].shape) for t in (saved, state) if n in t] for n in state | saved},
         namings=[set(saved), set(state)],
         ties=[*ties.items(), *((saved_as.get(a, a), saved_as.get(b, b)) for a, b in ties.items())],
         optional="|".join([*optional, *modules.OBSOLETE, r"\bpooler\."]),
         fp32=fp32,
+        not_linear={saved_as[f"{name}.weight"] for name in others if f"{name}.weight" in saved_as},
     )
 
 

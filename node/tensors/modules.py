@@ -20,6 +20,10 @@ def is_pretrained(module: Any) -> bool:
     return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def is_megatron(module: Any) -> bool:
+    return is_instance(module, "megatron.core.transformer.module", "MegatronModule")
+
+
 def is_instance(value: object, library: str, class_name: str) -> bool:
     """Without importing the library: whoever holds one of its objects has done so already."""
     kind = getattr(sys.modules.get(library), class_name, None)
