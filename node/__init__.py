@@ -12,7 +12,7 @@ from pulsecast.node.runtime.status import Status, read_status
 from pulsecast.node.subscribe.attaching.reader import Attachment, attach
 from pulsecast.node.subscribe.subscriber import BlockingSubscriber, HostNode, Subscriber
 from pulsecast.node.subscribe.update import Update, placement_of
-from pulsecast.node.tensors.distributed.shards import Slice
+from pulsecast.node.tensors.distributed.chunks import Slice
 from pulsecast.node.tensors.read.saving import contribute
 from pulsecast.node.tensors.write.verifying import WrongWeightsError
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from pulsecast.node.mirror.opening import open_place
 from pulsecast.node.mirror.places import WritablePlace
 from pulsecast.node.options import Keywords, Options, PathLike, Strings
 from pulsecast.node.publish import fleet
+from pulsecast.node.publish.background import BackgroundReader
 from pulsecast.node.publish.choice import Codec
 from pulsecast.node.publish.folders import job_for
 from pulsecast.node.publish.handover import Handover, off_the_loop
@@ -46,6 +47,9 @@ class _PublisherBase(NodeHandle):
         key_file: PathLike | None = None,
         dtype: object = None,
         keep_fp32: Sequence[str] = (),
+        quantize: PathLike | Mapping[str, Any] | None = None,
+        keep_unquantized: Sequence[str] = (),
+        optimizer: Any = None,
         transform: Transform | None = None,
         merge_adapter: bool = False,
         tokenizer: Any = None,
@@ -59,6 +63,11 @@ class _PublisherBase(NodeHandle):
     ) -> None:
         if codec not in get_args(Codec):
             raise NodeError(f"codec must be 'auto', 'small' or 'fast', not {codec!r}")
+        if quantize is not None and budget is not None:
+            raise NodeError(
+                "a budget would send scales without their codes; leave it or quantize out"
+            )
+        self._background = BackgroundReader(optimizer)
         self._options, self._budget, self._codec = Options(**options), budget, codec
         if self._options.pin is not None or self._options.every is not None:
             raise NodeError("pin and every are for workers")
@@ -69,7 +78,14 @@ class _PublisherBase(NodeHandle):
             open_publisher_endpoint, state_dir, self._options, public, bootstrap, key_file
         )
         self._sources = SourceReader(
-            dtype, keep_fp32, transform, merge_adapter, tokenizer, files or {}
+            dtype,
+            keep_fp32,
+            transform,
+            merge_adapter,
+            tokenizer,
+            files or {},
+            quantize,
+            keep_unquantized,
         )
 
     def begin(self, step: int | None = None, *, new_layout: bool = False) -> Handover:
@@ -80,14 +96,32 @@ class _PublisherBase(NodeHandle):
         step, began_at = checked_step(step), time.monotonic()
 
         def start() -> TensorSource:
-            self._running()
-            self._role.pipeline.raise_failure()
-            return TensorSource(self._sources, self._role.producer.host_copy, self._options.threads)
+            self._get_ready(step)
+            return self._new_source()
 
-        def submit(source: TensorSource) -> Publication:
-            return self._accept(Job(*source.finish(), step, began_at=began_at), new_layout)
+        return Handover(start, partial(self._accept_source, step, began_at, new_layout))
 
-        return Handover(start, submit)
+    def wait_until_read(self) -> None:
+        """With an `optimizer`: block until the weights may be changed or offloaded.
+
+        Raises whatever the reading failed with, which the next `publish` would raise otherwise.
+        """
+        self._background.settle()
+
+    def _get_ready(self, step: int | None) -> bool:
+        """Raises what the last version failed with. Returns whether this one may be read later."""
+        self._running()
+        self._background.settle()
+        self._role.pipeline.raise_failure()
+        return self._background.may_read(step)
+
+    def _new_source(self) -> TensorSource:
+        return TensorSource(self._sources, self._role.producer.host_copy, self._options.threads)
+
+    def _accept_source(
+        self, step: int | None, began_at: float, new_layout: bool, source: TensorSource
+    ) -> Publication:
+        return self._accept(Job(*source.finish(), step, began_at=began_at), new_layout)
 
     def _start(self) -> NodeThread:
         def make_mirror(service: Service) -> MirrorWriter | None:
@@ -101,15 +135,18 @@ class _PublisherBase(NodeHandle):
         return NodeThread(self._open_endpoint(), self._options, make_role)
 
     def _hand_over(self, source: Any, step: int | None, new_layout: bool) -> Publication:
+        step, began_at = checked_step(step), time.monotonic()
+        may_wait = self._get_ready(step)
         if isinstance(source, str | os.PathLike):
-            self._running()
-            self._role.pipeline.raise_failure()
             last = None if new_layout or self._new_layout else self._role.producer.last_stored
-            job = job_for(Path(source), checked_step(step), self._sources, last)
-            return self._accept(job, new_layout)
-        with self.begin(step, new_layout=new_layout) as handover:
-            handover.add(source)
-        return handover.publication
+            return self._accept(job_for(Path(source), step, self._sources, last), new_layout)
+        tensors = self._new_source()
+        accept = partial(self._accept_source, step, began_at, new_layout, tensors)
+        if not may_wait:
+            tensors.add(source)
+        elif later := tensors.add_later(source):
+            return self._background.start(later[0], partial(_in_turn, later[1], accept))
+        return accept()
 
     def _accept(self, job: Job, new_layout: bool) -> Publication:
         goes_back = self._vet(job, new_layout)
@@ -162,13 +199,21 @@ class _PublisherBase(NodeHandle):
         try:
             if linger and self._thread and not self._thread.is_inherited:
                 failure = None
+                self._background.wait()
                 with contextlib.suppress(NodeError):
                     failure = self._thread.call(lambda _: self._role.finish()).result()
+                self._background.settle()
                 self._role.pipeline.raise_failure()
                 if failure:
                     raise failure
         finally:
+            self._background.close()
             self._stop()
+
+
+def _in_turn(read: Callable[[], None], accept: Callable[[], Publication]) -> Publication:
+    read()
+    return accept()
 
 
 def _writable(mirror: PathLike) -> WritablePlace:
@@ -205,6 +250,7 @@ class Publisher(_PublisherBase):
         path of a checkpoint. Files are not copied: if they are rewritten before they have been
         encoded, the publication fails. `step` is a label, by default one more than the last.
         If it is no later than the last, this returns only once the workers have heard of it.
+        With an `optimizer` it returns before it has read them, and the optimizer's next step waits.
 
         Raises `CheckpointError` for weights that are not whole, and whatever an earlier version
         failed with in the background. `new_layout` allows a model that has less than the last

@@ -42,6 +42,7 @@ def check_against_last(last: Listing, listing: Listing) -> None:
 
 def check_against_config(listing: Listing) -> None:
     """Raises `CheckpointError` if its tensors are not those of the model that its config makes."""
+    listing = getattr(listing, "unquantized", listing)
     wanted = blueprint.of(config := listing.contents.get("config.json", b""))
     given = {name: spec for name, spec in listing.layout.tensors.items() if "/" not in name}
     for name, spec in given.items():

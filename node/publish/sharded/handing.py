@@ -22,11 +22,12 @@ from pulsecast.node.publish.sharded.plan import Overlap, Plan
 from pulsecast.node.tensors import checksums
 from pulsecast.node.tensors.distributed.chunks import Chunk
 from pulsecast.node.tensors.distributed.ranks import LostRankError, Ranks
-from pulsecast.node.tensors.distributed.shards import Shards
+from pulsecast.node.tensors.distributed.shards import Key, Part, Shards
 from pulsecast.node.tensors.read.reading import TensorReader
 
 if TYPE_CHECKING:
     from pulsecast.codec.patch.changes import Changes
+    from pulsecast.node.tensors.distributed.quantized import ShardQuantizer
 
 BATCH_BYTES = 8 << 20  # from one rank in one exchange; gloo on loopback gains nothing from more
 
@@ -49,11 +50,14 @@ class _Batch(msgspec.Struct, array_like=True):
 class RankHandover:
     """One rank's memory under one plan: its own blocks, and the pieces that it has sent.
 
-    Use it on the trainer's thread.
+    Use it from one thread at a time.
     """
 
-    def __init__(self, ranks: Ranks, plan: Plan, threads: int) -> None:
-        self.plan, self._ranks, self._threads = plan, ranks, threads
+    def __init__(
+        self, ranks: Ranks, plan: Plan, threads: int, quantizer: "ShardQuantizer | None" = None
+    ) -> None:
+        self.plan, self._ranks, self._threads, self._quantizer = plan, ranks, threads, quantizer
+        self.unquantized = quantizer.unquantized(plan.layout) if quantizer else plan.layout
         self._arena, self._numbers = Arena(), dict[tuple[str, Chunk], range]()
         sizes = plan.layout.block_sizes * (plan.owners == ranks.rank)
         blocks = [*map(self._arena.take, sizes.tolist())]
@@ -80,11 +84,13 @@ class RankHandover:
     def hand_over(self, shards: Shards, follows_last: bool, sums: Sums) -> OwnedBlocks:
         """A collective. It `follows_last` if every owner has published the last hand-over.
 
-        The checksums of gathered tensors are added to `sums`. An error of this rank's own is raised
-        only once the others no longer need it.
+        The checksums of gathered and quantised tensors are added to `sums`. An error of this rank's
+        own is raised only once the others no longer need it.
         """
         self._version = OwnedBlocks(Draft(self._host), self.plan.owners, self._ranks.rank)
         self._follows_last, self._errors = follows_last, list[Exception]()
+        if self._quantizer:
+            self._quantizer.begin(shards)
         # Gathering is a collective too, so it cannot take turns with exchanges. It needs none,
         # since every owner has a gathered tensor itself.
         try:
@@ -93,7 +99,8 @@ class RankHandover:
                     self._take(parcel)
         except Exception as error:  # the others are in a gather, and will not come to an exchange
             raise LostRankError(f"cannot gather the model: {error!r}") from error
-        parcels, is_finished = self._parcels(shards.parts.items()), False
+        parts = (self._published(key, partial(shards.read, key), sums) for key in shards.parts)
+        parcels, is_finished = self._parcels(chain.from_iterable(parts)), False
         while not is_finished:
             is_finished = self._exchange(parcels)
         version, self._is_empty = vars(self).pop("_version"), False
@@ -102,26 +109,30 @@ class RankHandover:
         assert isinstance(version, OwnedBlocks)
         return version
 
-    def _gathered(
-        self, name: str, array: Any, sums: Sums
-    ) -> Iterator[tuple[tuple[str, Chunk], Tensor]]:
-        shape, planned = tuple(array.shape), self.plan.layout.tensors.get(name)
-        if planned is None or planned.shape != shape:
+    def _gathered(self, name: str, array: Any, sums: Sums) -> Iterator[Part]:
+        key, tensor = (name, Chunk.whole_of(array.shape)), Tensor(name, array)
+        if (planned := self.unquantized.tensors.get(name)) is None or planned.shape != key[1].whole:
             raise CheckpointError(f"tensor {name!r} has another shape once it is gathered")
-        whole = {(name, Chunk(shape, (0,) * len(shape), shape)): Tensor(name, array)}
-        sums |= checksums.of_tensors(whole)
-        yield from whole.items()
+        sums |= checksums.of_tensors({key: tensor})
+        yield from self._published(key, lambda: tensor, sums)
 
-    def _parcels(self, parts: Iterable[tuple[tuple[str, Chunk], Tensor]]) -> Iterator[_Parcel]:
+    def _published(self, key: Key, read: Callable[[], Tensor], sums: Sums) -> Iterable[Part]:
+        """What a part is published as, unless this rank has none of that to read."""
+        keys = self._quantizer.keys_of(key) if self._quantizer else [key]
+        sums |= dict.fromkeys(keys, sums[key])  # copies are equal if what they come from is
+        if not any(each in self._numbers for each in keys):
+            return ()
+        return self._quantizer.published(key, read()) if self._quantizer else [(key, read())]
+
+    def _parcels(self, parts: Iterable[Part]) -> Iterator[_Parcel]:
         try:
-            found = ordered_map(lambda job: job(), self._jobs(parts), self._threads, ahead=2)
+            jobs = chain.from_iterable(map(self._jobs, _batches(parts)))
+            found = ordered_map(lambda job: job(), jobs, self._threads, ahead=2)
             yield from chain.from_iterable(found)
         except Exception as error:
             self._errors.append(error)
 
-    def _jobs(
-        self, parts: Iterable[tuple[tuple[str, Chunk], Tensor]]
-    ) -> Iterator[Callable[[], list[_Parcel]]]:
+    def _jobs(self, parts: Iterable[Part]) -> Iterator[Callable[[], list[_Parcel]]]:
         """Plain memory is compared where it lies, many tensors at once. The rest is read first."""
 
         def read(reader: TensorReader, number: int) -> list[_Parcel]:
@@ -216,3 +227,14 @@ class RankHandover:
         piece.region.put(data.view(values.dtype), piece.shift, piece.start, values)
         if not self._is_empty:
             view.set(piece.block, data)
+
+
+def _batches(parts: Iterable[Part]) -> Iterator[list[Part]]:
+    """A batch's tensors are alive together, and they may have been made just for it."""
+    batch, size_bytes = list[Part](), 0
+    for part in parts:
+        batch.append(part)
+        if (size_bytes := size_bytes + part[1].spec.size_bytes) >= RUN_BYTES:
+            yield batch
+            batch, size_bytes = [], 0
+    yield batch

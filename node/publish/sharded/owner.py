@@ -45,9 +45,12 @@ class Take(Request):
 
 
 class Settle(Request):
-    """The version has been signed, as this `PublishedVersion`, or else has failed."""
+    """The version has been signed, as this `PublishedVersion`, or else has failed.
 
-    outcome: dict[str, Any] | str
+    With no outcome, a held rollback has kept it back, and the next version takes its place.
+    """
+
+    outcome: dict[str, Any] | str | None
 
 
 class Release(Request):

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import dataclasses
+import logging
 import os
 import threading
 import time
@@ -14,7 +15,6 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from pulsecast.codec.errors import CodecError
-from pulsecast.codec.files.listing import SINGLE_FILE
 from pulsecast.codec.model.table import digest
 from pulsecast.codec.parallel import usable_cores
 from pulsecast.codec.patch.frames import warm_up
@@ -29,15 +29,17 @@ from pulsecast.node.publish.sharded.handing import RankHandover
 from pulsecast.node.publish.sharded.owner import Owner, Settle, Stop
 from pulsecast.node.publish.sharded.plan import Plan, require_agreement
 from pulsecast.node.publish.sharded.remote import SIGNER, OwnedWeights, Owners
+from pulsecast.node.publish.sharded.source import RankSource, open_source
 from pulsecast.node.runtime.status import Status
-from pulsecast.node.tensors import modules
 from pulsecast.node.tensors.distributed.ranks import LostRankError, Ranks
-from pulsecast.node.tensors.distributed.shards import Holding, Shards
-from pulsecast.node.tensors.read.saving import SavedModule
+from pulsecast.node.tensors.distributed.shards import Holding
 from pulsecast.node.tensors.read.stillness import standing_still
 
 TIMEOUT_S = 300.0  # half of NCCL's own, so that this error comes first
 MAX_BEAT_S = 5.0
+HOLD_LOOK_S = 0.1  # between looks at whether a rollback holds a version back
+
+log = logging.getLogger("pulsecast")
 
 
 class _Offer(msgspec.Struct, array_like=True):
@@ -47,23 +49,34 @@ class _Offer(msgspec.Struct, array_like=True):
     has_changed: bool  # in what it holds, since the plan was made
 
 
+class _OvertakenError(Exception):
+    """A version was taken back while a held rollback kept it waiting."""
+
+
 class ShardedPublisher:
     """A publisher for a model that is spread over the ranks of a `torch.distributed` group.
 
     Every rank makes the same calls in the same order, from one thread, and gets the same answers
     and errors. Use it with `with`, or call `open` and `close`. Other keywords are `Publisher`'s;
     only the group's first rank runs a node and uses `state_dir`. If a rank dies, or fails to make
-    a call within `timeout` seconds, the others raise `NodeError`.
+    a call within `timeout` seconds, the others raise `NodeError`. For a Megatron model, `bridge` is
+    its `AutoBridge`, or the folder of the Hugging Face model that it was made from.
     """
 
     # The keywords of `Publisher` that need whole tensors, each with a way round.
     UNSUPPORTED: ClassVar = {
-        "transform": "transform the shards first, and give each as a `Slice`",
+        "transform": "use quantize, or transform the shards and give each as a `Slice`",
         "budget": "publish less often",
     }
 
     def __init__(
-        self, state_dir: PathLike, group: Any = None, *, timeout: float = TIMEOUT_S, **options: Any
+        self,
+        state_dir: PathLike,
+        group: Any = None,
+        *,
+        timeout: float = TIMEOUT_S,
+        bridge: Any = None,
+        **options: Any,
     ) -> None:
         for name, way_round in self.UNSUPPORTED.items():
             if options.get(name) is not None:
@@ -78,7 +91,7 @@ class ShardedPublisher:
         self._node = BlockingPublisher(state_dir, **options)
         self._group, self._timeout_s, self._threads = group, timeout, self._node._options.threads
         self._agreement: Agreement | None = None
-        self._was_opened = False
+        self._reader, self._bridge, self._was_opened = self._node._background, bridge, False
 
     def open(self) -> Self:
         if self._was_opened:
@@ -91,6 +104,9 @@ class ShardedPublisher:
         self._handing: RankHandover | None = None
         self._planned_for, self._follows_last = b"", False
         self._last: Publication | None = None
+        self._pending = Publication()  # the newest
+        self._overtaken: list[Publication] = []  # that will stand for the next version
+        self._signing: tuple[Job, Publication, threading.Thread] | None = None
         self._broken: Exception | None = None  # once the signer and the owners cannot talk
         self._helper = ThreadPoolExecutor(1, "pulsecast-signer")
         self._background = threading.Thread(target=self._run, name="pulsecast-ranks", daemon=True)
@@ -115,23 +131,28 @@ class ShardedPublisher:
 
         def finish() -> None:
             try:
+                self._await_signing(withdraws=True)
                 self._node.close()
             finally:
                 self._stopping.set()
                 self._background.join()
 
-        if (
-            self._is_signer and self._node._role.pipeline.is_held
-        ):  # or a version would wait for ever
-            self._node._role.pipeline.close()
         try:
+            failure = self._reader.failure()
+            if isinstance(failure, LostRankError):
+                raise failure
             self._on_signer("close", finish, None)
         except BaseException as error:
             self._leave(repr(error))
             raise
+        if self._overtaken and self._is_signer:
+            log.warning("the trainer's last version is not published, since a rollback is held")
+        last = None if self._overtaken else self._last
         self._leave(None)
-        if self._last:
-            self._last.result()
+        if failure:
+            raise failure
+        if last:
+            last.result()
 
     def __enter__(self) -> Self:
         return self.open()
@@ -163,23 +184,34 @@ class ShardedPublisher:
     ) -> Publication:
         """Hand this rank's shards over and return; encoding and sending go on in the background.
 
-        `weights` is a module, or a mapping whose values are DTensors, `Slice`s, lists of those,
-        or whole tensors. It first waits until the version before has been signed. Raises
+        `weights` is a module, Megatron's list of pipeline chunks, or a mapping whose values are
+        DTensors, `Slice`s, lists of those, or whole tensors.
+        It first waits until the version before has been signed. Raises
         `CheckpointError` if any rank's tensors are not whole, or the ranks disagree, and whatever
         the version before failed with; the next call can then succeed. The rest is as for
         `Publisher.publish`.
         """
-        agreement, self._began_at = self._running(), time.monotonic()
-        if last := self._last:
-            self._on_signer("publish", lambda: None, None)
-            self._last = None
-            last.result()
-        self._follows_last, follows_last = False, self._follows_last
+        self._reader.settle()
+        self._running()
+        began_at, reader, frozen = time.monotonic(), self._node._sources, None
+        source: RankSource | Exception
         try:
-            return self._hand_over(agreement, weights, step, follows_last, new_layout)
-        except (KeyboardInterrupt, SystemExit) as error:  # it may have left a collective half way
+            step = checked_step(step)
+            source = open_source(weights, reader, self._bridge, self._is_signer)
+        except Exception as error:  # which every rank is to hear of
+            source, step = error, step if isinstance(step, int) else None
+        except BaseException as error:
             self._leave(repr(error))
             raise
+        hand_over = partial(self._publish, source, step, new_layout, began_at)
+        if not self._reader.may_read(step):
+            if not isinstance(source, Exception):
+                reader.are_as_before(source.files)
+            return hand_over()
+        if not isinstance(source, Exception) and reader.are_as_before(source.files):
+            frozen = source.shards.freeze()
+        # A rank that cannot read later still raises later, so that all ranks stay in step.
+        return self._reader.start(frozen, hand_over)
 
     def wait_for(
         self,
@@ -189,78 +221,120 @@ class ShardedPublisher:
         timeout: float | None = None,
     ) -> list[str]:
         """As `Publisher.wait_for`."""
+        self._reader.wait()
         work = partial(self._node.wait_for, version, workers, share, timeout)
         return list(self._on_signer("wait_for", work, list[str]))
 
     def status(self) -> Status:
         """The status of the first rank's node."""
-        status: Status = self._on_signer("status", self._node.status, Status)
+
+        def once_signed() -> Status:
+            self._await_signing(withdraws=False)
+            return self._node.status()
+
+        self._reader.wait()
+        status: Status = self._on_signer("status", once_signed, Status)
         return status
 
-    def _hand_over(
-        self,
-        agreement: Agreement,
-        weights: Any,
-        step: int | None,
-        follows_last: bool,
-        new_layout: bool,
+    def wait_until_read(self) -> None:
+        """As `Publisher.wait_until_read`."""
+        self._reader.settle()
+
+    def _publish(
+        self, source: RankSource | Exception, step: int | None, new_layout: bool, began_at: float
     ) -> Publication:
-        reader, files, file_name = self._node._sources, dict[str, bytes](), SINGLE_FILE
-        with agreement.sharing("publish", _Offer) as offer:
-            files = reader.given_files() if self._is_signer else reader.plain_files
-            if modules.is_module(weights):
-                saved = SavedModule(weights, reader.merge_adapter)
-                files = (reader.files_of(saved) if self._is_signer else {}) | files
-                shards, file_name = Shards(saved, reader.cast_of(saved)), saved.file_name
-            else:
-                shards = Shards(weights, reader.cast_for(files))
-            held = digest(msgspec.msgpack.encode(shards.holdings))
-            offer.mine = _Offer(checked_step(step), held != self._planned_for)
-        require_agreement(self._ranks, "the step", dict(enumerate(o.step for o in offer.all)))
-        if self._handing is None or any(each.has_changed for each in offer.all):
-            self._handing, self._planned_for, follows_last = None, b"", False
-            with agreement.sharing("plan", list[Holding]) as said:
-                said.mine = shards.holdings
-            plan = Plan(self._ranks, said.all)
-            self._handing, self._planned_for = RankHandover(self._ranks, plan, self._threads), held
-        self._count += 1  # whether or not it succeeds, since a number is released only once
-        plan, number, publication = self._handing.plan, self._count, Publication()
-        self._pending = publication
-        job, goes_back = None, False
+        if last := self._last:
+            self._on_signer("publish", partial(self._await_signing, withdraws=True), None)
+            self._last = None
+            if last not in self._overtaken:
+                last.result()
+        self._follows_last, follows_last = False, self._follows_last
         try:
-            with agreement.sharing("hand over", tuple[copies.Digests, bool]) as said:
+            source, handing, is_new = self._planned(source, step)
+            job = partial(Job, step=step, began_at=began_at, new_layout=new_layout)
+            return self._hand_over(source, handing, follows_last and not is_new, job)
+        except (KeyboardInterrupt, SystemExit) as error:  # it may have left a collective half way
+            self._leave(repr(error))
+            raise
+
+    def _planned(
+        self, source: RankSource | Exception, step: int | None
+    ) -> tuple[RankSource, RankHandover, bool]:
+        """The source if no rank's is faulty, the way to hand it over, and whether that is new."""
+        agreement, quantizer = self._running(), None
+        with agreement.sharing("publish", _Offer) as offer:
+            if isinstance(source, Exception):
+                raise source
+            held = digest(msgspec.msgpack.encode(holdings := source.shards.holdings))
+            offer.mine = _Offer(step, held != self._planned_for)
+        require_agreement(self._ranks, "the step", dict(enumerate(o.step for o in offer.all)))
+        if self._handing and not any(each.has_changed for each in offer.all):
+            return source, self._handing, False
+        self._handing, self._planned_for = None, b""
+        with agreement.sharing("plan", tuple[list[Holding], list[Holding]]) as said:
+            said.mine = holdings, []
+            if recipes := self._node._sources.recipes_for(source.files):
+                from pulsecast.node.tensors.distributed import quantized
+
+                said.mine = quantized.quantized_holdings(holdings, recipes), holdings
+        require_agreement(
+            self._ranks,
+            "whether to quantise",
+            {r: bool(h[1]) for r, h in enumerate(said.all) if h[0]},
+        )
+        plan = Plan(self._ranks, [each[0] for each in said.all])
+        if recipes:
+            quantizer = quantized.ShardQuantizer(self._ranks, [h[1] for h in said.all], recipes)
+        self._handing = RankHandover(self._ranks, plan, self._threads, quantizer)
+        self._planned_for = held
+        return source, self._handing, True
+
+    def _hand_over(
+        self, source: RankSource, handing: RankHandover, follows_last: bool, job_of: partial[Job]
+    ) -> Publication:
+        self._count += 1  # whether or not it succeeds, since a number is released only once
+        agreement, plan, number, shards = self._running(), handing.plan, self._count, source.shards
+        publication = self._pending = Publication()
+        job, goes_back, is_held = None, False, False
+        try:
+            with agreement.sharing("hand over", tuple[copies.Digests, bool, bool]) as said:
                 if self._broken:
                     raise self._broken
-                with standing_still(shards.sources, self._threads) as before:
+                with standing_still(shards.sources, self._threads, shards.frozen) as before:
                     sums = dict(before)
-                    self._owner.versions[number] = self._handing.hand_over(
-                        shards, follows_last, sums
-                    )
+                    self._owner.versions[number] = handing.hand_over(shards, follows_last, sums)
                 if self._is_signer:
-                    listing = reader.listing_for(plan.layout, files, file_name)
-                    owned = OwnedWeights(self._owners, plan, number)
-                    job = Job(owned, listing, checked_step(step), began_at=self._began_at)
-                    goes_back = self._node._vet(job, new_layout)
-                said.mine = copies.digests_of(sums, plan, self._ranks.rank), goes_back
+                    listing = self._node._sources.listing_for(handing.unquantized, *source[1:])
+                    job = job_of(OwnedWeights(self._owners, plan, number), listing)
+                    goes_back = self._node._vet(job, job.new_layout)
+                    is_held = self._node._role.pipeline.is_held
+                said.mine = copies.digests_of(sums, plan, self._ranks.rank), goes_back, is_held
             copies.require_alike([each[0] for each in said.all], sums, plan, self._ranks, agreement)
         except Exception:
             self._owner.release([number])
             raise
-        self._last = publication
-        publication._step.set_result(offer.mine.step)
+        self._last, (_, goes_back, is_held) = publication, said.all[SIGNER]
+        publication._step.set_result(None if is_held else job_of.keywords["step"])
+        while self._overtaken:
+            self._overtaken.pop().follow(publication)
         if job:
-            self._helper.submit(self._sign, job, number)
-        if said.all[SIGNER][1]:
+            submitted = Publication()
+            thread = threading.Thread(target=self._sign, args=(job, submitted, number), daemon=True)
+            self._signing = job, submitted, thread
+            thread.start()
+        if goes_back:
             self._on_signer("publish", partial(self._node._tell_workers, publication), None)
         return publication
 
-    def _sign(self, job: Job, number: int) -> None:
-        """On the signer's helper thread."""
+    def _sign(self, job: Job, submitted: Publication, number: int) -> None:
+        """On a thread of the signer's, which waits for as long as a rollback is held."""
         publication = self._pending
-        outcome: dict[str, Any] | str
+        outcome: dict[str, Any] | str | None
         try:
-            signed = self._node._submit(job).result()
-            outcome = dataclasses.asdict(signed)
+            submitted.follow(self._node._submit(job))
+            outcome = dataclasses.asdict(signed := submitted.result())
+        except _OvertakenError:
+            outcome = None
         except (NodeError, CodecError) as error:
             outcome = str(error)
             with contextlib.suppress(NodeError, CodecError):  # every rank raises it instead
@@ -269,15 +343,29 @@ class ShardedPublisher:
             self._owners.tell_all(Settle(number, outcome))
             self._owners.beat()
         except Exception as error:
-            if not isinstance(outcome, str):  # a rank was lost, but only once it was signed
+            if isinstance(outcome, dict):  # a rank was lost, but only once it was signed
                 with contextlib.suppress(InvalidStateError):
                     publication._future.set_result(signed)
             self._fail(error)
 
+    def _await_signing(self, withdraws: bool) -> None:
+        """On the signer: until the last version is settled, or is seen to wait for a rollback."""
+        pipeline = self._node._role.pipeline
+        while self._signing and self._signing[2].is_alive():
+            job, submitted, thread = self._signing
+            if pipeline.is_held and not withdraws:
+                return
+            if pipeline.withdraw(job):
+                submitted.fail(_OvertakenError())
+            thread.join(HOLD_LOOK_S)
+        self._signing = None
+
     def _settled(self, news: Settle) -> None:
         self._follows_last = not isinstance(news.outcome, str)
-        if isinstance(news.outcome, str):
-            self._pending._future.set_exception(NodeError(news.outcome))
+        if news.outcome is None:
+            self._overtaken.append(self._pending)
+        elif isinstance(news.outcome, str):
+            self._pending.fail(NodeError(news.outcome))
         else:
             self._pending._future.set_result(PublishedVersion(**news.outcome))
 
@@ -297,8 +385,8 @@ class ShardedPublisher:
         is_loss = isinstance(error, LostRankError)
         self._owners.ranks.close(None if is_loss else repr(error))
         self._broken = self._broken or (error if is_loss else LostRankError(repr(error)))
-        with contextlib.suppress(AttributeError, InvalidStateError):
-            self._pending._future.set_exception(self._broken)
+        for publication in (*self._overtaken, self._pending):
+            publication.fail(self._broken)
 
     def _on_signer(self, call: str, work: Callable[[], Any], kind: Any) -> Any:
         """Have the signer do `work`, after all that it has been given, and share the outcome."""
@@ -328,7 +416,10 @@ class ShardedPublisher:
         self._stopping.set()
         self._background.join()
         self._node._stop()
+        self._reader.close()
         self._helper.shutdown()
+        if signing := self._signing:
+            signing[2].join()
         self._fail(LostRankError("it was never published: the publisher was closed"))
         self._ranks.close()
         self._handing, self._owner.versions = None, {}

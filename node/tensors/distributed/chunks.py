@@ -2,11 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pulsecast.node.tensors.regions import Region, simplest
+
+
+class Slice(NamedTuple):
+    """A plain tensor that is part of a larger one of `shape`, in which it starts at `offsets`."""
+
+    tensor: Any
+    offsets: Sequence[int]
+    shape: Sequence[int]
 
 
 class Chunk(NamedTuple):
@@ -15,6 +23,10 @@ class Chunk(NamedTuple):
     whole: tuple[int, ...]
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
+
+    @classmethod
+    def whole_of(cls, shape: Sequence[int]) -> "Chunk":
+        return cls(tuple(shape), (0,) * len(shape), tuple(shape))
 
     @property
     def volume(self) -> int:

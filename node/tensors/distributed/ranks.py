@@ -80,6 +80,15 @@ class Ranks:
         parts[self.rank] = memoryview(outgoing[self.rank])
         return parts
 
+    def maximum(self, values: Any) -> Any:
+        """The largest of the ranks' numbers at each place of an array. It is a collective."""
+        torch = sys.modules["torch"]
+        with self._watched():
+            found = torch.tensor(values, device="cpu")
+            self._group.allreduce(found, torch.distributed.ReduceOp.MAX).wait()
+        self.sent_bytes += 2 * values.nbytes
+        return found.numpy()
+
     def send(self, rank: int, data: bytes | bytearray) -> None:
         with self._watched():
             for array in (

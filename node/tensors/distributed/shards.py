@@ -1,9 +1,10 @@
 """What one rank holds of a model: parts of tensors, each with its place in the whole."""
 
+import contextlib
 import math
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -12,17 +13,13 @@ from pulsecast.codec.model.arrays import Tensor
 from pulsecast.codec.model.dtypes import BY_ARRAY_NAME, DTYPES
 from pulsecast.codec.model.layout import TensorSpec
 from pulsecast.node.tensors import modules
-from pulsecast.node.tensors.distributed.chunks import Chunk
+from pulsecast.node.tensors.distributed.chunks import Chunk, Slice
 from pulsecast.node.tensors.read.casting import Cast
+from pulsecast.node.tensors.read.freezing import Frozen, can_freeze
 from pulsecast.node.tensors.read.saving import SavedModule
 
-
-class Slice(NamedTuple):
-    """A plain tensor that is part of a larger one of `shape`, in which it starts at `offsets`."""
-
-    tensor: Any
-    offsets: Sequence[int]
-    shape: Sequence[int]
+Key: TypeAlias = tuple[str, Chunk]
+Part: TypeAlias = tuple[Key, Tensor]
 
 
 class Holding(msgspec.Struct, array_like=True, frozen=True):
@@ -48,7 +45,8 @@ class Shards:
 
     def __init__(self, source: SavedModule | Any, cast: Cast | None) -> None:
         self.holdings: list[Holding] = []
-        self.parts: dict[tuple[str, Chunk], Tensor] = {}
+        self.parts: dict[Key, Tensor] = {}
+        self.frozen: Frozen[Key] | None = None
         self.sources: dict[Any, Any] = {}  # all that is read; a part goes by its key in `parts`
         self.gathered: Callable[[], Iterable[tuple[str, Any]]] = tuple
         self._cast, self._names = cast, dict[Hashable, str]()
@@ -65,31 +63,79 @@ class Shards:
                 self._add(modules.plain_name(name) if isinstance(name, str) else name, value, True)
         self.sources |= {key: tensor.array for key, tensor in self.parts.items()}
 
+    def freeze(self) -> Frozen[Key] | None:
+        """Have another thread read it, unless that takes the trainer's own collectives."""
+        if self.gathered is tuple and can_freeze(self.sources):
+            self.frozen = Frozen(self.sources)
+        return self.frozen
+
+    def read(self, key: Key) -> Tensor:
+        return Tensor(key[0], self.frozen.read(key)) if self.frozen else self.parts[key]
+
     def _add_module(self, saved: SavedModule) -> None:
         direct, shapes = saved.split()
         for name, tensor in direct.items():
             self._add(name, tensor, may_be_tied=False)  # those that count as ties are gone
+        read = set(map(id, direct.values()))
+        for names in saved.fused():
+            if found := self._add_fused(saved, names):
+                read |= {id(saved.state[name]) for name in names}
+                direct |= dict.fromkeys(found)
+        shapes = {name: meta for name, meta in shapes.items() if name not in direct}
         for name, meta in shapes.items():
-            dtype, shape = BY_ARRAY_NAME[str(meta.dtype).removeprefix("torch.")], tuple(meta.shape)
-            spec, chunk = (
-                TensorSpec(name, dtype.name, shape),
-                Chunk(shape, (0,) * len(shape), shape),
-            )
+            spec, chunk = _spec_of(name, meta), Chunk.whole_of(meta.shape)
             self.holdings.append(Holding(spec, self._dtypes(spec), (chunk,), is_gathered=True))
         if shapes:
-            self.gathered, read = lambda: saved.converted(direct), set(map(id, direct.values()))
+            self.gathered = lambda: saved.converted(direct, read)
             self.sources = {n: t for n, t in saved.sources.items() if id(t) not in read}
 
+    def _add_fused(self, saved: SavedModule, names: Sequence[str]) -> Collection[str]:
+        """A layer's experts, say. Returns their saved names, or none if they must be gathered."""
+        from pulsecast.node.tensors.distributed.tracing import Traced
+
+        parts, peers = dict[str, Slice](), tuple[int, ...]()
+        for name in names:
+            [(local, chunk)], peers = self._placed(name, saved.state[name])
+            parts[name] = Slice(local, chunk.offsets, chunk.whole)
+
+        def trace() -> dict[str, Traced]:
+            with (
+                contextlib.suppress(NotImplementedError),
+                sys.modules["torch"].inference_mode(False),
+            ):
+                found = modules.as_saved(
+                    saved.model, {n: Traced.of(n, p) for n, p in parts.items()}
+                )
+                if all(getattr(each, "pieces", None) is not None for each in found.values()):
+                    return found
+            return {}
+
+        forms = [(t.dtype, t.shape, t.stride(), *where) for t, *where in parts.values()]
+        traced = saved.recall(names[0], (names, forms), trace)
+        live = {name: part.tensor for name, part in parts.items()}
+        for name, each in traced.items():
+            if slices := each.slices(live):
+                self._hold(name, [_placed(name, part) for part in slices], peers, False)
+            else:
+                spec = _spec_of(name, each)
+                self.holdings.append(Holding(spec, self._dtypes(spec), (), peers))
+        return traced.keys()
+
     def _add(self, name: str, value: Any, may_be_tied: bool) -> None:
-        peers = tuple[int, ...]()
-        if hasattr(value, "full_tensor"):
-            local = value.to_local()
-            key = id(value.device_mesh), value.placements, value.shape, local.shape
-            placing = self._placings.get(key) or _placing(name, value, local)
-            chunk, peers = self._placings[key] = placing
-            found = [(local if chunk.volume else local.new_empty(chunk.sizes), chunk)]
-        else:
-            found = [*_parts_of(name, value)]
+        self._hold(name, *self._placed(name, value), may_be_tied)
+
+    def _placed(self, name: str, value: Any) -> tuple[list[tuple[Any, Chunk]], tuple[int, ...]]:
+        """This rank's parts of a tensor, and the ranks that must hold it too."""
+        if not hasattr(value, "full_tensor"):
+            return [*_parts_of(name, value)], ()
+        local = value.to_local()
+        key = id(value.device_mesh), value.placements, value.shape, local.shape
+        chunk, peers = self._placings[key] = self._placings.get(key) or _placing(name, value, local)
+        return [(local if chunk.volume else local.new_empty(chunk.sizes), chunk)], peers
+
+    def _hold(
+        self, name: str, found: list[tuple[Any, Chunk]], peers: tuple[int, ...], may_be_tied: bool
+    ) -> None:
         parts = [(Tensor(name, array), chunk) for array, chunk in found]
         specs = {_whole_spec(tensor, chunk) for tensor, chunk in parts}
         if len(specs) != 1:
@@ -120,8 +166,7 @@ def _parts_of(name: str, value: Any) -> Iterator[tuple[Any, Chunk]]:
     elif isinstance(value, list) and value and all(isinstance(each, Slice) for each in value):
         yield from (_placed(name, each) for each in value)
     else:
-        shape = tuple(getattr(value, "shape", ()))
-        yield value, Chunk(shape, (0,) * len(shape), shape)
+        yield value, Chunk.whole_of(getattr(value, "shape", ()))
 
 
 def _placed(name: str, part: Slice) -> tuple[Any, Chunk]:
@@ -159,6 +204,11 @@ def _placing(name: str, tensor: Any, local: Any) -> _Placing:
             )
     (own,) = tensor.__create_chunk_list__()
     return _Placing(_placed(name, Slice(local, own.offsets, tensor.shape))[1], peers)
+
+
+def _spec_of(name: str, form: Any) -> TensorSpec:
+    dtype = BY_ARRAY_NAME[str(form.dtype).removeprefix("torch.")]
+    return TensorSpec(name, dtype.name, tuple(form.shape))
 
 
 def _whole_spec(tensor: Tensor, chunk: Chunk) -> TensorSpec:

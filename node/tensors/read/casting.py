@@ -40,13 +40,14 @@ class Cast:
         if "8" in name:
             raise NodeError(
                 f"a bare cast to {name} would ruin the model, since 8-bit weights need scales; "
-                "quantise them with a `transform`, or before saving"
+                "pass quantize='FP8_BLOCK', or --quantize"
             )
         if name not in _TARGETS:
             raise NodeError(f"cannot cast to {name!r}; use bfloat16, float16 or float32")
         self.target = _TARGETS[name]
         self.keep_fp32 = (*KNOWN_FP32, *([keep_fp32] if isinstance(keep_fp32, str) else keep_fp32))
         self._fp32_only: Container[str] = ()
+        self._spares_scales = True
 
     def keeping(self, names: Container[str]) -> "Cast":
         """This cast, for a model that keeps these tensors in fp32."""
@@ -54,9 +55,14 @@ class Cast:
         cast._fp32_only = names
         return cast
 
-    @staticmethod
-    def may_be_scale(spec: TensorSpec) -> bool:
-        return bool(_SCALE.search(spec.name))
+    def without_scales(self) -> "Cast":
+        """This cast, for tensors that are known not to be a quantiser's, whatever their names."""
+        cast = copy.copy(self)
+        cast._spares_scales = False
+        return cast
+
+    def may_be_scale(self, spec: TensorSpec) -> bool:
+        return self._spares_scales and bool(_SCALE.search(spec.name))
 
     @staticmethod
     def has_quantised(specs: Iterable[TensorSpec]) -> bool:

@@ -1,12 +1,14 @@
 """A module as `save_pretrained` would write it: its tensors, and the files beside them."""
 
 import copy
+import functools
 import math
 import re
 import tempfile
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from pulsecast.codec.files.listing import ADAPTER_FILE, MAX_BLOB_BYTES, SINGLE_FILE
 from pulsecast.codec.files.reading import read_whole
@@ -14,8 +16,13 @@ from pulsecast.codec.model.arrays import Tensor
 from pulsecast.node.errors import NodeError
 from pulsecast.node.tensors import adapters, modules
 from pulsecast.node.tensors.read import replicas
+from pulsecast.node.tensors.read.freezing import Frozen
 
 _HEAD = re.compile(r"head|predictions\.decoder|embed_out|output_projection|proj_out")
+
+Result = TypeVar("Result")
+
+_remembered = WeakKeyDictionary[Any, dict[str, tuple[object, Any]]]()
 
 
 class SavedModule:
@@ -39,6 +46,8 @@ class SavedModule:
             _check_quantiser(self.model)
             self.state = self._untied(state)
         self.sources = self._merger.live if self._merger else self.state  # all that is read
+        self.frozen: Frozen[str] | None = None  # if it is read as it was
+        self._is_converted = modules.is_pretrained(self.model) and not self.is_adapter
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         """Each saved tensor. Sharded ones are gathered, so every rank must go through them."""
@@ -47,30 +56,58 @@ class SavedModule:
 
     def split(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The live tensors that are saved as they are, and meta tensors for all the others."""
-        model = None if self.is_adapter else self.model
-        # ZeRO-3 has some parameters whole at one step and not at another.
-        odd = {n for n, t in self.state.items() if n in self._adapted or hasattr(t, "ds_id")}
-        if not (odd or modules.is_pretrained(model)):
-            return self.state, {}
-        shapes, renamed = modules.saved_shapes(model, self.state)
-        direct = {saved: self.state[name] for saved, name in renamed.items() if name not in odd}
+        if not (self._is_converted or any(map(self._is_odd, self.state))):
+            return dict(self.state), {}
+        shapes, renamed = self._saved_shapes
+        direct = {
+            saved: self.state[name] for saved, name in renamed.items() if not self._is_odd(name)
+        }
         return direct, {name: shape for name, shape in shapes.items() if name not in direct}
 
-    def converted(self, besides: Container[str]) -> Iterator[tuple[str, Any]]:
-        """`tensors`, without some of those that are only renamed."""
-        state, model = self.state, None if self.is_adapter else self.model
-        is_converted = modules.is_pretrained(model)
-        renamed = modules.saved_shapes(model, state)[1] if is_converted else {n: n for n in state}
+    def fused(self) -> list[list[str]]:
+        """By layer, the live tensors that are saved in another form, and can be read in shards."""
+        return [names for names in self._layers() if not any(map(self._is_odd, names))]
+
+    def converted(
+        self, besides: Container[str], done: Container[int] = ()
+    ) -> Iterator[tuple[str, Any]]:
+        """`tensors`, without some that are only renamed, and layers whose tensors are `done`."""
+        renamed = self._saved_shapes[1] if self._is_converted else {n: n for n in self.state}
         for saved, name in renamed.items():
             if saved not in besides:
                 yield saved, self._read(name)
         # The rest are converted a layer at a time, so that no more than that is gathered at once.
+        for names in self._layers():
+            if id(self.state[names[0]]) not in done:
+                yield from modules.as_saved(self.model, {n: self._read(n) for n in names}).items()
+
+    def recall(self, what: str, key: object, work_out: Callable[[], Result]) -> Result:
+        """The answer of an earlier version of this model, unless its `key` has changed since."""
+        known = _remembered.setdefault(self.model, {})
+        if what not in known or known[what][0] != key:
+            known[what] = key, work_out()
+        return known[what][1]  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def _saved_shapes(self) -> tuple[dict[str, Any], dict[str, str]]:
+        model = self.model if self._is_converted else None
+        forms = [(name, each.dtype, modules.whole_shape(each)) for name, each in self.state.items()]
+        return self.recall(
+            "", (forms, self._is_converted), lambda: modules.saved_shapes(model, self.state)
+        )
+
+    def _layers(self) -> list[list[str]]:
         groups: dict[str, list[str]] = {}
-        for name in sorted(state.keys() - renamed.values()):
+        for name in sorted(
+            self.state.keys() - self._saved_shapes[1].values() if self._is_converted else ()
+        ):
             layer = re.match(r".*?\.\d+\.", name)
             groups.setdefault(layer[0] if layer else "", []).append(name)
-        for names in groups.values():
-            yield from modules.as_saved(model, {n: self._read(n) for n in names}).items()
+        return [*groups.values()]
+
+    def _is_odd(self, name: str) -> bool:
+        """ZeRO-3 has some parameters whole at one step and not at another."""
+        return name in self._adapted or hasattr(self.state[name], "ds_id")
 
     def settings(self) -> object:
         """Something that compares equal for as long as `side_files` would give the same."""
@@ -119,6 +156,9 @@ class SavedModule:
         return any(a in kept and b in kept and _HEAD.search(a) for a, b in self._ties.items())
 
     def _read(self, name: str) -> Any:
+        """The whole value of one of `state`."""
+        if self.frozen:
+            return self.frozen.read(name)
         return self._merger.read(name) if self._merger else modules.gathered(self.state[name])
 
     def _untied(self, state: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.model.arrays import Tensor
 from pulsecast.node.tensors import checksums, modules
+from pulsecast.node.tensors.read.freezing import Frozen
 
 Key = TypeVar("Key")
 
@@ -42,8 +43,14 @@ class _Summed:
 
 
 @contextlib.contextmanager
-def standing_still(arrays: Mapping[Key, Any], threads: int) -> Iterator[dict[Key, int]]:
+def standing_still(
+    arrays: Mapping[Key, Any], threads: int, frozen: Frozen[Key] | None = None
+) -> Iterator[dict[Key, int]]:
     """Gives their checksums. Raises `CheckpointError` at the end if any has been written to."""
+    if frozen:
+        yield frozen.sums(threads)
+        frozen.check()
+        return
     before = _sums(arrays, threads)
     yield before
     after = _sums(arrays, threads)

@@ -13,6 +13,7 @@ forkserver.set_forkserver_preload(  # which would take each rank many seconds
     [
         "pulsecast.codec.kernels.entropy",
         "pulsecast.node.net.p2p.host",
+        "pulsecast.node.tensors.read.quantize.schemes",
         "transformers.models.llama.modeling_llama",
         "transformers.models.qwen3_moe.modeling_qwen3_moe",
         "tests.node.publish.sharded.test_failures",

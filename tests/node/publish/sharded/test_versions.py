@@ -15,7 +15,6 @@ from pulsecast.codec import hash_checkpoint, version_hash
 from pulsecast.node import (
     BlockingPublisher,
     BlockingSubscriber,
-    NodeError,
     ShardedPublisher,
     Slice,
     read_status,
@@ -250,8 +249,7 @@ def mirror_and_hold(rank, root):
         commands.ask(root / "state", commands.Command("hold", str(root / "whole/current"), 7))
     dist.barrier()
     publisher.publish(spread(weights_at(2), mesh, [0]), 2)
-    with pytest.raises(NodeError, match="closed"):  # and does not wait for a release
-        publisher.close()
+    publisher.close()  # which does not wait for a release
 
 
 def test_shards_are_mirrored_and_a_held_rollback_lets_the_trainer_end(tmp_path):
