@@ -94,6 +94,19 @@ public = option(
     default=None,
     help="Let anyone who has an address join. Private at first; the choice is remembered.",
 )
+quantize = several(
+    option(
+        "--quantize",
+        metavar="SCHEME",
+        help="FP8_BLOCK, FP8_DYNAMIC, W4A16, NVFP4A16, ..., or a quantised checkpoint to match.",
+    ),
+    option(
+        "--keep-unquantized",
+        multiple=True,
+        metavar="PATTERN",
+        help="More tensors that --quantize leaves alone.",
+    ),
+)
 reachability = several(
     option(
         "--listen",

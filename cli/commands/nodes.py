@@ -28,6 +28,7 @@ log = logging.getLogger("pulsecast")
 @options.public
 @option("--dtype", help="Cast floating-point weights, to bfloat16 for instance.")
 @option("--keep-fp32", multiple=True, metavar="PATTERN", help="Tensors that --dtype leaves alone.")
+@options.quantize
 @option("--bootstrap", multiple=True, metavar="INVITE", help="A member to dial, if behind NAT.")
 @option("--key-file", type=PATH, help="The signing key, if it is not STATE/key or $PULSECAST_KEY.")
 @option(
@@ -74,7 +75,7 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
     \b
     Examples:
       pulsecast publish runs/grpo --dir state --listen /ip4/0.0.0.0/tcp/4100
-      pulsecast publish runs/grpo --dir state --dtype bfloat16
+      pulsecast publish runs/grpo --dir state --dtype bfloat16 --quantize FP8_BLOCK
     """
     logs.set_up(log_format, verbose)
     with _until_signalled():
