@@ -111,20 +111,28 @@ def _plan(rows: Array, kind: int, mean: int, number: int) -> int:
     return start | slots << 16 | plain + signed(_SPAN_BITS[unsigned(symbol)]) << 32
 
 
+@inlined
+def _first_means(usual_gap: int) -> tuple[int, int, int]:
+    return (FIRST_MEANS[COUNTS], usual_gap << MEAN_BITS, 0) if usual_gap else FIRST_MEANS
+
+
 @kernel
-def encode_steps(counts: Array, gaps: Array, codes: Array) -> Array:
-    """The coded words. rANS gives back last what it took first, so numbers go in backwards."""
-    rows, total = _FIRST_ROWS.copy(), CLASSES + 2 * len(gaps)
+def encode_steps(counts: Array, gaps: Array, codes: Array, usual_gap: int) -> Array:
+    """The coded words. rANS gives back last what it took first, so numbers go in backwards.
+
+    With a `usual_gap` there is only one class, whose steps are expected to be short.
+    """
+    rows, total = _FIRST_ROWS.copy(), len(counts) + 2 * len(gaps)
     plans, numbers = np.empty(total, np.int64), np.empty(total, np.uint32)
-    mean, gap_mean, code_mean = FIRST_MEANS
-    for index in range(CLASSES):
+    mean, gap_mean, code_mean = _first_means(usual_gap)
+    for index in range(len(counts)):
         numbers[index], plans[index] = counts[index], _plan(rows, COUNTS, mean, counts[index])
         mean = _next_mean(mean, counts[index], index, COUNTS)
     change = 0
     for count in counts:
         for index in range(count):
             gap, code = signed(gaps[unsigned(change)]), signed(codes[unsigned(change)])
-            at = CLASSES + 2 * change
+            at = len(counts) + 2 * change
             numbers[unsigned(at)], numbers[unsigned(at + 1)] = gap, code
             plans[unsigned(at)] = _plan(rows, GAPS, gap_mean, gap)
             plans[unsigned(at + 1)] = _plan(rows, CODES, code_mean, code)
@@ -181,13 +189,15 @@ def _read(
 
 
 @kernel
-def decode_steps(words: Array, max_changes: int) -> tuple[bool, Array, Array, Array]:
+def decode_steps(
+    words: Array, max_changes: int, usual_gap: int
+) -> tuple[bool, Array, Array, Array]:
     """Whether the words made sense, and if so the counts, gaps and codes."""
-    rows, counts = _FIRST_ROWS.copy(), np.empty(CLASSES, np.int64)
-    mean, gap_mean, code_mean = FIRST_MEANS
+    rows, counts = _FIRST_ROWS.copy(), np.empty(1 if usual_gap else CLASSES, np.int64)
+    mean, gap_mean, code_mean = _first_means(usual_gap)
     state, used = _refill(0, words, 0)
     state, used = _refill(state, words, used)
-    for index in range(CLASSES):
+    for index in range(len(counts)):
         counts[index], state, used = _read(rows, COUNTS, mean, state, words, used)
         mean = _next_mean(mean, counts[index], index, COUNTS)
     fits = counts.sum() <= max_changes

@@ -6,7 +6,7 @@ the usual header. So it can be applied with no pass over the block.
 
 import numpy as np
 
-from pulsecast.codec.kernels import entropy, golomb, scan
+from pulsecast.codec.kernels import entropy, golomb, nibbles, scan
 from pulsecast.codec.kernels.jit import (
     copy_bytes,
     inlined,
@@ -20,7 +20,7 @@ from pulsecast.codec.kernels.jit import (
 from pulsecast.codec.kernels.scan import Array
 from pulsecast.codec.kernels.sparse import write_lanes
 
-FAST, SMALL = 7, 8  # the checked methods
+FAST, SMALL, NIBBLES = 7, 8, 9  # the checked methods
 CHECK_AT, COUNT_AT, PAYLOAD_AT = 33, 41, 45
 FEW = 48  # changes, under which the small method is no smaller, and would scan a block for them
 
@@ -48,7 +48,7 @@ def encode_small(
     """The lowest exponent, and the coded words."""
     low = scan.lowest_exponent(old, shift, mask)
     counts, gaps, codes = scan.find_steps(old, positions, values, shift, mask, low)
-    return low, entropy.encode_steps(counts, gaps, codes)
+    return low, entropy.encode_steps(counts, gaps, codes, 0)
 
 
 @kernel
@@ -56,7 +56,7 @@ def decode_small(payload: Array, old: Array, shift: int, mask: int) -> tuple[int
     """1 if it fits, 0 if it does not and -1 if it makes no sense; the positions; the new values."""
     words = np.empty(max(len(payload) - 1, 0) // 4, np.uint32)
     copy_bytes(words, 0, payload, 1, 4 * len(words))
-    is_sound, counts, gaps, codes = entropy.decode_steps(words, len(old))
+    is_sound, counts, gaps, codes = entropy.decode_steps(words, len(old), 0)
     if not is_sound or len(payload) % 4 != 1:
         return -1, np.empty(0, np.uint32), np.empty(0, old.dtype)
     positions, values = scan.follow_steps(old, shift, mask, signed(payload[0]), counts, gaps, codes)
@@ -84,8 +84,12 @@ def encode(
         count, payload, size = len(positions[own]), out[used + PAYLOAD_AT :], 0
         store_word(out, used + CHECK_AT, check_of(positions[own], values[own]))
         store_word(out, used + COUNT_AT, count)
-        if not is_fast and count >= FEW:
-            old = lanes_at(addresses[entry], kinds[entry, 0], values)
+        old = lanes_at(addresses[entry], kinds[entry, 0], values)
+        if not mask and nibbles.are_packed(values[own], olds[own]):
+            words = nibbles.encode(old, positions[own], values[own], olds[own])
+            if 4 * len(words) < golomb.most_bytes(count, width):
+                out[used], size = NIBBLES, copy_bytes(payload, 0, words, 0, 4 * len(words))
+        if not size and not is_fast and count >= FEW:
             low, words = encode_small(old, positions[own], values[own], shift, mask)
             if 4 * len(words) < golomb.most_bytes(count, width):
                 out[used], payload[0] = SMALL, low
@@ -102,7 +106,7 @@ def encode(
 def _count_in(frame: Array, lanes: int) -> int:
     """0 unless it is a checked frame that could be for a block of so many lanes."""
     count = 0
-    if len(frame) > PAYLOAD_AT and FAST <= frame[0] <= SMALL:
+    if len(frame) > PAYLOAD_AT and FAST <= frame[0] <= NIBBLES:
         count = load_word(frame, COUNT_AT - 4) >> 32 & 0xFFFFFFFF
     return count if count <= lanes else 0
 
@@ -114,6 +118,8 @@ def _read(
     payload = frame[PAYLOAD_AT:]
     if frame[0] == FAST:
         return golomb.decode(payload, lanes, kind[3] > 0, positions, values, olds)
+    if frame[0] == NIBBLES:
+        return nibbles.decode(payload, lanes, positions, values, olds)
     fits, places, news = decode_small(payload, lanes, kind[2], kind[3])
     if fits < 1 or len(places) != len(positions):
         return False

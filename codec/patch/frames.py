@@ -42,6 +42,7 @@ class Method(IntEnum):
     GAPS = 6
     CHECKED_FAST = 7
     CHECKED_SMALL = 8
+    CHECKED_NIBBLES = 9
 
     @property
     def needs_base(self) -> bool:

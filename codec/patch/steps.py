@@ -23,7 +23,7 @@ def encode(old: Bytes, new: Bytes, dtype: DType) -> Payload:
     lanes, field = alias_of(old).view(found.values.dtype), dtype.exponent_field
     low = scan.lowest_exponent(lanes, *field)
     counts, gaps, codes = scan.find_steps(lanes, found.positions, found.values, *field, low)
-    words = entropy.encode_steps(counts, gaps, codes)
+    words = entropy.encode_steps(counts, gaps, codes, 0)
     leaps = int(np.count_nonzero(codes > 64))
     return Payload(bytes([low]) + words.tobytes(), 2 * leaps > len(codes))
 

@@ -52,10 +52,10 @@ def follow_steps(
     return rank_of(ranks % (1 << 8 * old.itemsize), mask > 0, old.itemsize).astype(old.dtype)
 
 
-def encode_steps(counts: Array, gaps: Array, codes: Array) -> Array:
+def encode_steps(counts: Array, gaps: Array, codes: Array, usual_gap: int = 0) -> Array:
     """Push each choice onto one integer, last first, and set aside words as it outgrows 63 bits."""
     state, words = 0, []
-    for start, slots, bits in reversed(list(_choices(counts, gaps, codes))):
+    for start, slots, bits in reversed(list(_choices(counts, gaps, codes, usual_gap))):
         if state >= slots << 63 - bits:
             state, word = divmod(state, 1 << 32)
             words.append(word)
@@ -66,9 +66,13 @@ def encode_steps(counts: Array, gaps: Array, codes: Array) -> Array:
     return np.array(words[::-1], np.uint32)
 
 
-def _choices(counts: Array, gaps: Array, codes: Array) -> Iterator[tuple[int, int, int]]:
+def _choices(
+    counts: Array, gaps: Array, codes: Array, usual_gap: int
+) -> Iterator[tuple[int, int, int]]:
     """Each is (start, slots, bits): a run of slots, out of 2 ** bits."""
     means = list(entropy.FIRST_MEANS)
+    if usual_gap:
+        means[GAPS], means[CODES] = usual_gap << MEAN_BITS, 0
     rows: dict[tuple[int, int], tuple[list[int], int]] = {}
     for kind, index, number in _numbers(counts, gaps, codes):
         mean, sign_bits = means[kind], entropy.SIGN_BITS[kind]
@@ -132,6 +136,19 @@ def fast_payload(old: Array, new: Array, is_float: bool, low_bits: int, order: i
         rest += [gap >> n & 1 for n in range(low_bits)] + [number >> n & 1 for n in range(length)]
     streams = (np.packbits(np.array(bits, "u1"), bitorder="little") for bits in (unary, rest))
     return bytes([low_bits, order]) + b"".join(streams)
+
+
+def nibbles_payload(old: Array, new: Array) -> bytes:
+    """Steps with one class, over nibbles. In lanes of a byte, those have a sign and a magnitude."""
+    pairs = (lanes.view(np.uint8).astype(np.int64) for lanes in (old, new))
+    before, after = (np.stack([each & 15, each >> 4], axis=1).ravel() for each in pairs)
+    if old.itemsize == 1:
+        before, after = (np.where(each & 8, each ^ 7, each) for each in (before, after))
+    places = np.flatnonzero(before != after)
+    up = (after - before)[places] % 16
+    gaps, codes = np.diff(places, prepend=-1) - 1, np.minimum(2 * up - 2, 2 * (16 - up) - 1)
+    usual_gap = len(before) // int(np.count_nonzero(old != new))
+    return encode_steps(np.array([len(places)]), gaps, codes, usual_gap).tobytes()
 
 
 def check_of(positions: Array, values: Array) -> int:

@@ -60,9 +60,9 @@ def test_the_entropy_coder_matches_its_twin_and_round_trips(count, gap_bits, cod
     gaps = rng.integers(0, 1 << rng.integers(0, gap_bits + 1, count)).astype(np.uint32)
     codes = rng.integers(0, 1 << code_bits, count).astype(np.uint32)
 
-    words = entropy.encode_steps(counts, gaps, codes)
+    words = entropy.encode_steps(counts, gaps, codes, 0)
     np.testing.assert_array_equal(words, plain.encode_steps(counts, gaps, codes))
-    sound, *decoded = entropy.decode_steps(words, count)
+    sound, *decoded = entropy.decode_steps(words, count, 0)
     assert sound
     for got, sent in zip(decoded, (counts, gaps, codes), strict=True):
         np.testing.assert_array_equal(got, sent)
@@ -84,7 +84,7 @@ def test_a_corrupt_payload_is_refused_or_stays_inside_the_block(kind, where, fli
 
 def test_more_changes_than_lanes_are_refused_before_allocation():
     counts = np.full(16, 10, np.int64)
-    words = entropy.encode_steps(counts, np.zeros(160, np.uint32), np.zeros(160, np.uint32))
+    words = entropy.encode_steps(counts, np.zeros(160, np.uint32), np.zeros(160, np.uint32), 0)
     with pytest.raises(CodecError):
         steps.decode(memoryview(b"\0" + words.tobytes()), np.zeros(100, np.uint8), DTYPES["U8"])
 
@@ -113,7 +113,10 @@ def test_checked_frames_match_their_twins_and_round_trip(kind, size, density, re
         assert data.tobytes() == new.tobytes()
         np.testing.assert_array_equal(found.positions, changed)
         np.testing.assert_array_equal(found.old_values, old[changed])
-    assert frame[45:] == plain.fast_payload(old, new, is_float, frame[45], frame[46])
+    if frame[0] == frames.Method.CHECKED_NIBBLES:
+        assert frame[45:] == plain.nibbles_payload(old, new)
+    else:
+        assert frame[45:] == plain.fast_payload(old, new, is_float, frame[45], frame[46])
 
     first, second = map(zstandard.compress, plain.gaps_and_steps(old, new, is_float))
     stored = memoryview(len(first).to_bytes(4, "little") + first + second)  # as 0.2 made them
@@ -134,6 +137,46 @@ def test_a_damaged_checked_frame_gives_the_right_block_or_writes_nothing(
     frame[33 + at % (len(frame) - 33)] ^= flip
     fenced = np.concatenate([old, np.zeros(64, "u1")])
     try:  # which does not look at the hash, as a worker's memory store does not
+        frames._apply_checked(bytes(frame[: at % len(frame) if cut else None]), block, fenced[:-64])
+    except CodecError:
+        new = old
+    assert fenced.tobytes() == new.tobytes() + bytes(64)
+
+
+def packed_pair(kind, size, density, seed):
+    """4-bit codes of which some take a step, or go anywhere."""
+    rng = np.random.default_rng(seed)
+    old = rng.integers(0, 16, 8 * size, np.uint8)
+    moves = rng.choice([1, 15, 1, 15, 8, 3], len(old)) * (rng.random(len(old)) < density)
+    moves[1::2][:8] = 1
+    pairs = (codes.astype(np.uint8) & 15 for codes in (old, old + moves))
+    before, after = (codes[::2] | codes[1::2] << 4 for codes in pairs)
+    return Block(kind, len(before), (Span("w", 0, len(before)),)), before, after
+
+
+@given(
+    st.sampled_from(["U8", "I32", "F4"]),
+    st.sampled_from([300, 70_001]),
+    st.sampled_from([0, 0.0002, 0.005]),
+    st.integers(0, 99),
+)
+def test_packed_codes_are_coded_by_nibbles_as_their_twin_does(kind, size, density, seed):
+    block, old, new = packed_pair(kind, size, density, seed)
+    lanes = (data.view(f"u{DTYPES[kind].lane_bytes}") for data in (old, new))
+    made = [frames.encode_for_nodes(block, old, new, digest(new), fast) for fast in (False, True)]
+    assert made[0] == made[1] and made[0][0] == frames.Method.CHECKED_NIBBLES
+    assert made[0][45:] == plain.nibbles_payload(*lanes)
+    assert frames.decode(made[0], block, old).data.tobytes() == new.tobytes()
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(["U8", "I32"]), st.integers(0, 10**6), st.integers(1, 255), st.booleans())
+def test_a_damaged_frame_of_nibbles_gives_the_right_block_or_writes_nothing(kind, at, flip, cut):
+    block, old, new = packed_pair(kind, 500, 0.01, 0)
+    frame = bytearray(frames.encode_for_nodes(block, old, new, digest(new), False))
+    frame[33 + at % (len(frame) - 33)] ^= flip
+    fenced = np.concatenate([old, np.zeros(64, "u1")])
+    try:
         frames._apply_checked(bytes(frame[: at % len(frame) if cut else None]), block, fenced[:-64])
     except CodecError:
         new = old
