@@ -1,9 +1,9 @@
 """Reading a version while the trainer goes on, with its optimizer's next step held until then."""
 
 import contextlib
-import threading
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from pulsecast.node.errors import NodeError
@@ -18,7 +18,8 @@ class BackgroundReader:
     def __init__(self, optimizer: Any) -> None:
         self._optimizers = [] if optimizer is None else [*torch_optimizers(optimizer)]
         self._hooks: list[Any] = []
-        self._ended: threading.Event | None = None
+        self._thread = ThreadPoolExecutor(1, "pulsecast-read")
+        self._reading: Future[None] | None = None
         self._failure: Exception | None = None
         self._has_begun = False
         self._last_step: int | None = None
@@ -34,7 +35,7 @@ class BackgroundReader:
         self._hooks = self._hooks or [
             each.register_step_pre_hook(lambda *_: self.wait()) for each in self._optimizers
         ]
-        publication, work, ended = Publication(), [read], threading.Event()
+        publication, work = Publication(), [read]
 
         def run() -> None:
             try:
@@ -44,19 +45,16 @@ class BackgroundReader:
                 traceback.clear_frames(error.__traceback__)
                 publication.fail(error)
                 self._failure = error
-            finally:
-                ended.set()
 
-        self._ended = ended
         if frozen:
-            threading.Thread(target=run, name="pulsecast-read").start()
+            self._reading = self._thread.submit(run)
         else:
             run()
         return publication
 
     def wait(self) -> None:
-        if self._ended:
-            self._ended.wait()
+        if self._reading:
+            self._reading.result()
 
     def failure(self) -> Exception | None:
         """Wait, and return once whatever the reading failed with."""
@@ -70,6 +68,7 @@ class BackgroundReader:
 
     def close(self) -> None:
         """It does not wait, and later versions are read at once."""
+        self._thread.shutdown(wait=False)
         for hook in self._hooks:
             hook.remove()
         self._optimizers, self._hooks = [], []

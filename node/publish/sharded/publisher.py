@@ -91,7 +91,7 @@ class ShardedPublisher:
         self._node = BlockingPublisher(state_dir, **options)
         self._group, self._timeout_s, self._threads = group, timeout, self._node._options.threads
         self._agreement: Agreement | None = None
-        self._reader, self._bridge, self._was_opened = self._node._background, bridge, False
+        self._reader, self.bridge, self._was_opened = self._node._background, bridge, False
 
     def open(self) -> Self:
         if self._was_opened:
@@ -186,9 +186,10 @@ class ShardedPublisher:
 
         `weights` is a module, Megatron's list of pipeline chunks, or a mapping whose values are
         DTensors, `Slice`s, lists of those, or whole tensors.
-        It first waits until the version before has been signed. Raises
-        `CheckpointError` if any rank's tensors are not whole, or the ranks disagree, and whatever
-        the version before failed with; the next call can then succeed. The rest is as for
+        Its reading waits until the version before has been signed, or is held by a rollback.
+
+        Raises `CheckpointError` if any rank's tensors are not whole, or the ranks disagree, and
+        whatever the version before failed with; the next call can then succeed. The rest is as for
         `Publisher.publish`.
         """
         self._reader.settle()
@@ -197,7 +198,7 @@ class ShardedPublisher:
         source: RankSource | Exception
         try:
             step = checked_step(step)
-            source = open_source(weights, reader, self._bridge, self._is_signer)
+            source = open_source(weights, reader, self.bridge, self._is_signer)
         except Exception as error:  # which every rank is to hear of
             source, step = error, step if isinstance(step, int) else None
         except BaseException as error:

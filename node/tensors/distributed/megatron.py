@@ -55,16 +55,18 @@ class MegatronExport:
             name: get_module_and_param_from_name(self._chunks, task.param_name, task.vp_stage)[1]
             for name, task in self._tasks.items()
         }
-        for name, tensor in live.items():
-            if _is_plain(tensor) and tensor.numel() and not tensor.untyped_storage().nbytes():
-                raise NodeError(f"{name!r} has been offloaded; load the model back first")
         forms = [(type(each), each.dtype, each.shape, each.stride()) for each in live.values()]
         if forms != self._traced_for:
             self._trace(live)
             self._traced_for = forms
+        # Other ranks are about to gather, so an error has to wait until they have.
+        freed = [name for name, tensor in live.items() if _is_freed(tensor)]
+        given = {n: torch.empty_like(live[n]) if n in freed else live[n] for n in self._computed}
+        computed = dict(_shared_out(self._export(given))) if given else {}
+        if freed:
+            raise NodeError(f"{freed[0]!r} has been offloaded; load the model back first")
         found = {name: traced.slices(live) for name, traced in self._moved.items()}
-        computed = self._export({n: live[n] for n in self._computed}) if self._computed else ()
-        return self._constants | found | dict(_shared_out(computed))
+        return self._constants | found | computed
 
     def _trace(self, live: Mapping[str, Any]) -> None:
         stand_ins = {}
@@ -103,6 +105,10 @@ class MegatronExport:
 
 def _is_plain(tensor: Any) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+def _is_freed(tensor: Any) -> bool:
+    return bool(_is_plain(tensor) and tensor.numel() and not tensor.untyped_storage().nbytes())
 
 
 def _shared_out(pairs: Any) -> Iterator[tuple[str, Any]]:

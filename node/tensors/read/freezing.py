@@ -55,7 +55,7 @@ class Frozen(Generic[Key]):
         self._failure: CheckpointError | None = None
         self._ended, summed = threading.Event(), {}
         for key, array in arrays.items():
-            if array.ndim < 2 and not isinstance(array, torch.nn.Parameter):
+            if not array.numel() or (array.ndim < 2 and not isinstance(array, torch.nn.Parameter)):
                 self._copies[key] = array.detach().clone()  # a forward pass may update a buffer
                 continue
             self._views[key] = view = array.detach()

@@ -147,6 +147,7 @@ def test_a_write_that_is_undone_again_is_never_published(trainer):
 
 def test_a_buffer_that_the_forward_pass_updates_goes_out_as_it_was(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
+    model.register_buffer("nothing", torch.empty(0, 3))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with BlockingPublisher(tmp_path, listen=LOOPBACK, optimizer=[optimizer]) as publisher:
         for _ in range(20):

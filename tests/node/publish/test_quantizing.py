@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from compressed_tensors.utils.match import match_name
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
@@ -56,7 +57,7 @@ def test_a_module_becomes_the_librarys_checkpoint_and_transformers_loads_it(tmp_
 
 
 @pytest.mark.parametrize("scheme", [*SCHEMES, "W8A8", "W8A16", "MXFP4A16", "MXFP8", OWN], ids=str)
-def test_files_buckets_and_arrays_give_the_same_version(tmp_path, scheme):
+def test_files_and_refilled_buckets_give_the_same_version(tmp_path, scheme):
     torch.manual_seed(0)
     tensors = saved_tensors(
         model_at()
@@ -162,7 +163,7 @@ def test_what_cannot_be_quantised_is_refused_by_name(tmp_path):
             fine | {"b.weight": torch.ones(8, 576)},
             "'b.weight' .* 576 columns are no multiple of 128",
         ),
-        (fine | {"b.weight": torch.ones(8, 128, dtype=torch.int8)}, "'b.weight' .* I8 already"),
+        (fine | {"b.weight": torch.ones(8, 128, dtype=torch.int8)}, "'b.weight' .* it is I8"),
         (fine | {"mlp.experts.down_proj": torch.ones(2, 8, 128)}, "down_proj' .* in one tensor"),
         (gpt2, "nothing to quantise"),
         (get_peft_model(model_at(), LoraConfig(r=128)), "merge_adapter=True"),
@@ -175,6 +176,32 @@ def test_what_cannot_be_quantised_is_refused_by_name(tmp_path):
                 publisher.publish(source)
         publisher.publish(fine)
     assert "a.weight_packed" in load_file(tmp_path / "state/current/model.safetensors")
+
+
+def test_experts_that_are_kept_in_one_tensor_are_named_in_the_config(tmp_path):
+    tensors = {"a.weight": torch.ones(8, 128), "mlp.experts.down_proj": torch.ones(2, 8, 128)}
+    groups = {"config_groups": {"W4A16": ["Linear"]}}
+    tensors["lm_head.weight"] = torch.ones(8, 128)
+    publish(tmp_path, tensors, quantize=groups, keep_unquantized="*.experts.*")
+    found, config = published(tmp_path)
+    assert found.keys() & tensors.keys() == {"mlp.experts.down_proj", "lm_head.weight"}
+    ignored = config["quantization_config"]["ignore"]
+    for module in ("mlp.experts.0.gate_proj", "lm_head"):
+        assert any(match_name(module, pattern) for pattern in ignored)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_on_cuda_in_the_background(tmp_path, scheme):
+    model = model_at(kind="moe").cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with BlockingPublisher(tmp_path, listen=LOOPBACK, quantize=scheme, optimizer=optimizer) as ours:
+        for _ in range(3):
+            expected = version_hash(by_the_library(saved_tensors(model), scheme))
+            publication = ours.publish(model)
+            model(TOKENS.cuda(), labels=TOKENS.cuda()).loss.backward()
+            optimizer.step()
+            assert publication.hash == expected
 
 
 def test_schemes_that_cannot_be_made_are_refused_at_once(tmp_path):

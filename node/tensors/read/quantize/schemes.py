@@ -3,6 +3,7 @@
 import fnmatch
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,6 @@ from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Layout, TensorSpec
 from pulsecast.node.errors import NodeError
 from pulsecast.node.tensors import blueprint, configs
-from pulsecast.node.tensors.read.casting import WIDE_FLOATS
 from pulsecast.node.tensors.read.quantize.recipe import Method, Recipe, refusal
 
 KEY, CONFIG = "quantization_config", "config.json"
@@ -46,7 +46,7 @@ class Quantization:
         self.example_config: dict[str, Any] = {}
         is_named = isinstance(wanted, str) and is_preset_scheme(wanted)
         if is_named:
-            self.fields: dict[str, Any] = {"config_groups": {wanted: ["Linear"]}, "ignore": KEPT}
+            self.fields: dict[str, Any] = {"config_groups": {wanted: ["Linear"]}}
         elif isinstance(wanted, Mapping):
             self.fields = dict(wanted)
         else:
@@ -99,7 +99,7 @@ class Quantization:
         if not self.is_deepseek:
             if (method := fields.get("quant_method", "compressed-tensors")) != "compressed-tensors":
                 raise NodeError(f"cannot quantise for {method!r}, only compressed-tensors and fp8")
-            return fields
+            return {"ignore": KEPT} | fields if self.is_ours else fields
         if not fields.get("weight_block_size") or fields.get("activation_scheme") == "static":
             raise NodeError(
                 "of fp8's forms, only that with blocks and dynamic activations is known"
@@ -121,7 +121,12 @@ def _lack_of(scheme: Any, config: Any, fields: Mapping[str, Any]) -> str | None:
         return "the scales of its activations need calibration; choose a dynamic or an A16 scheme"
     if fields.get("transform_config") or fields.get("sparsity_config"):
         return "it also rotates or prunes the weights"
-    if weights is None or weights.type not in ("int", "float") or weights.num_bits not in (4, 8):
+    if (
+        "dense" in (config.format, scheme.format)
+        or weights is None
+        or weights.type not in ("int", "float")
+        or weights.num_bits not in (4, 8)
+    ):
         return "its weights are not numbers of 4 or 8 bits"
     if not weights.symmetric or weights.actorder in ("group", "dynamic"):
         return "its weights have zero points, or groups in an order of their own"
@@ -154,22 +159,23 @@ class Recipes:
         """The files that these become. Raises `CheckpointError` if none would be quantised."""
         if "adapter_config.json" in unquantized.contents:
             raise CheckpointError("an adapter cannot be quantised; pass merge_adapter=True")
-        specs, left, tensors = list[TensorSpec](), list[str](), unquantized.main_tensors
-        for spec in tensors.values():
+        how, specs, left = self._how, list[TensorSpec](), list[str]()
+        for spec in unquantized.main_tensors.values():
             recipe = self.of(spec)
             specs += [output.spec for output in recipe.outputs] if recipe else [spec]
-            module, _, own = spec.name.rpartition(".")
-            is_matrix = own == "weight" and len(spec.shape) == 2
-            if is_matrix and not recipe and not _matches(module, self._how.ignore):
-                left.append(module)
-        if len(specs) == len(tensors):
+            is_untold = not recipe and (how.is_ours or self._is_kept(spec.name))
+            if is_untold and (module := _module_of(spec)) and not _matches(module, how.ignore):
+                experts = module.partition(".experts")[0] + ".experts"  # engines name these apart
+                pattern = experts if how.is_deepseek else f"re:{re.escape(experts)}.*"
+                left.append(module if len(spec.shape) == 2 else pattern)
+        if len(specs) == len(unquantized.main_tensors):
             raise CheckpointError(
                 "there is nothing to quantise: no tensor is a linear layer's weight"
             )
-        fields = self._how.fields
-        if left := [m for m in left if self._how.is_ours or self._is_kept(f"{m}.weight")]:
-            keys = ("modules_to_not_convert", "ignored_layers") if self._how.is_deepseek else ()
-            fields = fields | {k: [*(fields.get(k) or ()), *left] for k in keys or ["ignore"]}
+        keys = ["modules_to_not_convert", "ignored_layers"] if how.is_deepseek else ["ignore"]
+        fields = how.fields | {
+            k: [*(how.fields.get(k) or ()), *sorted({*left})] for k in keys if left
+        }
         files = unquantized.contents | {CONFIG: _as_json(self._config | {KEY: fields})}
         listing = QuantizedListing.for_layout(Layout(specs), files)
         assert isinstance(listing, QuantizedListing)
@@ -193,11 +199,9 @@ class Recipes:
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in self._how.keep)
 
     def _scheme_of(self, spec: TensorSpec) -> Any:
-        how, (module, _, own) = self._how, spec.name.rpartition(".")
-        if len(spec.shape) == 3 and "experts" in module.split("."):
-            module = spec.name.removesuffix(".weight")
-        elif own != "weight" or len(spec.shape) != 2 or 0 in spec.shape:
+        if not (module := _module_of(spec)):
             return None
+        how = self._how
         named = (each for each in how.schemes if _matches(module, each.targets))
         classed = (each for each in how.schemes if "Linear" in each.targets)
         if theirs := how.example.get(module):
@@ -214,8 +218,8 @@ class Recipes:
     def _recipe(self, spec: TensorSpec, scheme: Any) -> Recipe:
         if len(spec.shape) != 2:
             raise refusal(spec.name, "its checkpoint keeps all the experts in one tensor")
-        if spec.dtype not in WIDE_FLOATS:
-            raise refusal(spec.name, f"it is {spec.dtype} already")
+        if spec.dtype not in ("BF16", "F16", "F32"):
+            raise refusal(spec.name, f"it is {spec.dtype}, and no float of 16 or 32 bits")
         how = self._how
         theirs = how.example.get(spec.name.rpartition(".")[0], {})
         name = "weight_scale_inv" if how.is_deepseek else "weight_scale"
@@ -231,6 +235,14 @@ class Recipes:
                 spec.name, f"it gives {sorted(ours)}, and the example has {sorted(wanted)}"
             )
         return recipe
+
+
+def _module_of(spec: TensorSpec) -> str | None:
+    """The layer that it is the matrix of, if it is one, or a stack of the experts' matrices."""
+    module, _, own = spec.name.rpartition(".")
+    if len(spec.shape) == 3 and "experts" in module.split("."):
+        return spec.name.removesuffix(".weight")
+    return module if own == "weight" and len(spec.shape) == 2 and all(spec.shape) else None
 
 
 def _weights_in(fields: Mapping[str, Any]) -> list[object]:
