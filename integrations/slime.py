@@ -1,5 +1,5 @@
-"""A hook for slime's `--custom-update-weight-post-write-path`."""
+"""Hooks for slime's `--custom-update-weight-post-write-path`."""
 
-from pulsecast.integrations.trainers.slime import publish
+from pulsecast.integrations.trainers.slime import publish, publish_shards
 
-__all__ = ["publish"]
+__all__ = ["publish", "publish_shards"]

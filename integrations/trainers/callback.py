@@ -13,7 +13,8 @@ class PulsecastCallback(TrainerCallback):  # type: ignore[misc]
     """Publishes the model when training begins, after each `every` optimizer steps, and at the end.
 
     With `wait_for`, each step is held until that many workers serve it. Other keywords go to
-    `Publisher`. Add it on every rank: under FSDP2 and ZeRO-3 they share the work.
+    `Publisher`. Add it on every rank: under FSDP2 and ZeRO-3 they share the work. Where it is
+    safe, the weights are read during the next step; `optimizer=None` turns that off.
     """
 
     def __init__(
@@ -37,7 +38,10 @@ class PulsecastCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._part is None:
-            options: dict[str, Any] = {"tokenizer": given.get("processing_class")} | self._options
+            options: dict[str, Any] = {"tokenizer": given.get("processing_class")}
+            if not self._wait_for and _writes_only_in_steps(given.get("optimizer"), args):
+                options["optimizer"] = given["optimizer"]
+            options |= self._options
             model, is_first = given["model"], state.is_world_process_zero
             self._part = ModelPublisher(self._state_dir, model, args, is_first, options)
             self.publisher = self._part.node if is_first else None
@@ -48,7 +52,8 @@ class PulsecastCallback(TrainerCallback):  # type: ignore[misc]
             self._publish(given["model"], state.global_step)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if self._published_step != state.global_step or args.load_best_model_at_end:
+        is_lost = self._part is not None and not self._part.has_read_last()
+        if is_lost or self._published_step != state.global_step or args.load_best_model_at_end:
             self._publish(given["model"], state.global_step)
         part, self._part, self.publisher = self._part, None, None
         if part:
@@ -58,3 +63,10 @@ class PulsecastCallback(TrainerCallback):  # type: ignore[misc]
         assert self._part
         self._published_step = step
         self._part.publish(model, step, self._wait_for, self._timeout_s)
+
+
+def _writes_only_in_steps(optimizer: Any, args: Any) -> bool:
+    """Other libraries' optimizers may update in the backward pass, or swap weights to evaluate."""
+    inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate wraps it
+    is_torchs = type(inner).__module__.startswith("torch.optim")
+    return is_torchs and not args.load_best_model_at_end and not args.deepspeed

@@ -1,11 +1,15 @@
 """Publishing a trainer's model in whichever way suits how it is spread over the ranks."""
 
+import logging
 from collections.abc import Collection
 from typing import Any
 
-from pulsecast.node import BlockingPublisher, ShardedPublisher, contribute
+from pulsecast.codec import CheckpointError
+from pulsecast.node import BlockingPublisher, NodeError, ShardedPublisher, contribute
 from pulsecast.node.options import PathLike
 from pulsecast.node.tensors import modules
+
+log = logging.getLogger("pulsecast")
 
 
 class ModelPublisher:
@@ -20,7 +24,7 @@ class ModelPublisher:
     ) -> None:
         """`args` are transformers' `TrainingArguments`, and `options` are `Publisher`'s."""
         self.publisher: BlockingPublisher | ShardedPublisher | None = None
-        self._merges = bool(options.get("merge_adapter"))
+        self._merges, self._may_go_on = bool(options.get("merge_adapter")), True
         needs_whole = any(options.get(name) is not None for name in ShardedPublisher.UNSUPPORTED)
         if any(map(modules.is_sharded, model.parameters())) and not needs_whole:
             timeout_s = args.ddp_timeout  # one rank may be saving
@@ -41,9 +45,28 @@ class ModelPublisher:
         if self.publisher is None:
             contribute(model, self._merges)
             return
+        self.has_read_last()
         version = self.publisher.publish(model, step)
+        if not self._may_go_on:
+            self.publisher.wait_until_read()
         if workers:
             self.publisher.wait_for(version, workers, timeout=timeout_s)
+
+    def has_read_last(self) -> bool:
+        """Wait until the last version has been read. If that failed, later ones are waited for.
+
+        Something besides the optimizer may write to the weights. Any other fault will come again.
+        """
+        try:
+            if self.publisher:
+                self.publisher.wait_until_read()
+        except CheckpointError as error:
+            if isinstance(error, NodeError):
+                raise
+            log.warning("%s. From now on, training waits for each version to be read", error)
+            self._may_go_on = False
+            return False
+        return True
 
     def close(self, error: Exception | None = None) -> None:
         """With an `error`, at once, and without the other ranks."""

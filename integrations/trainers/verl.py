@@ -2,8 +2,11 @@
 
 import asyncio
 import fcntl
+import functools
+import inspect
+import sys
 import tempfile
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,9 +20,51 @@ from verl.utils.device import get_device_name, get_torch_device
 
 from pulsecast.codec.model.table import digest
 from pulsecast.node import HostNode, NodeError, ShardedPublisher, attach
+from pulsecast.node.tensors import modules
 from pulsecast.node.tensors.read.saving import saved_files
 
 TIMEOUT_S = 1800.0  # as verl gives its own collectives; a first snapshot may take much of it
+ENGINES = {"fsdp": "FSDPEngine", "megatron": "MegatronEngine"}  # whose shards can be published
+
+
+class _Ungathered:
+    """What an engine's `get_per_tensor_param` gives, which gathers only once it is gone through."""
+
+    def __init__(self, pairs: Iterable[tuple[str, Any]], engine: Any) -> None:
+        self._pairs, self.engine = iter(pairs), engine
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return self
+
+    def __next__(self) -> tuple[str, Any]:
+        return next(self._pairs)
+
+
+@functools.cache
+def _name_the_engine(kind: Any) -> None:
+    """verl shows its engine only to a backend of its own, so the tensors are made to name it."""
+    gather = kind.get_per_tensor_param
+
+    @functools.wraps(gather)
+    def get_per_tensor_param(engine: Any, *arguments: Any, **keywords: Any) -> tuple[Any, Any]:
+        pairs, adapter = gather(engine, *arguments, **keywords)
+        return _Ungathered(pairs, engine) if _has_plain_shards(engine) else pairs, adapter
+
+    kind.get_per_tensor_param = get_per_tensor_param
+
+
+def _has_plain_shards(engine: Any) -> bool:
+    """Adapters, FSDP1 and verl's own quantisers are left to verl."""
+    if engine._qat_enabled:
+        return False
+    if modules.is_module(model := engine.module):
+        is_fsdp2 = any(map(modules.is_sharded, model.parameters()))
+        return is_fsdp2 and not hasattr(model, "peft_config")
+    if engine.vanilla_bridge or engine.peft_cls is not None:
+        return False
+    keywords = inspect.signature(engine.bridge.export_hf_weights).parameters
+    is_recent = "current_pp_stage_only" in keywords
+    return is_recent and getattr(engine.bridge, "export_weight_dtype", None) != "fp8"
 
 
 class _Noticeboard:
@@ -96,6 +141,9 @@ class PulsecastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         self._subscriber_options = dict(subscriber or {})
         self._board: Any = None
         self._sync = 0
+        for folder, name in ENGINES.items() if is_master is not None else ():
+            if module := sys.modules.get(f"verl.workers.engine.{folder}.transformer_impl"):
+                _name_the_engine(getattr(module, name))
 
     def prepare(self) -> dict[str, Any]:
         if self._is_master is not None and self._publisher is None:
@@ -133,7 +181,12 @@ class PulsecastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         assert self._publisher
         version = None
         try:
-            version = self._publisher.publish(_own_share(weights), global_steps).result()
+            if isinstance(weights, _Ungathered):
+                source = weights.engine.module
+                self._publisher.bridge = getattr(weights.engine, "bridge", None)
+            else:
+                source = _own_share(weights)
+            version = self._publisher.publish(source, global_steps).result()
         finally:
             if self._is_master:
                 await self._board.pin.remote(self._sync, version.hash if version else "")

@@ -29,13 +29,14 @@ def train(rank, folder, kind):
     )
     callback, hashes = PulsecastCallback(folder / "state", listen=LOOPBACK), []
     state = types.SimpleNamespace(is_world_process_zero=rank == 0, global_step=0)
-    callback.on_train_begin(None, state, None, model=model)
+    args = types.SimpleNamespace(ddp_timeout=120, load_best_model_at_end=False)
+    callback.on_train_begin(args, state, None, model=model)
     for state.global_step in (1, 2):
         tokens = torch.arange(rank, rank + 64)[None]
         engine.backward(engine(tokens, labels=tokens).loss)
         engine.step()
         assert any(not weight.numel() for weight in model.parameters())
-        callback.on_step_end(None, state, None, model=model)
+        callback.on_step_end(args, state, None, model=model)
         with deepspeed.zero.GatheredParameters([*model.parameters()]):
             whole.load_state_dict(model.state_dict())
         whole.bfloat16().save_pretrained(folder / f"saved-{rank}")

@@ -1,6 +1,6 @@
 """slime's own disk updater and train group, over a real Megatron model on two gloo ranks.
 
-It runs where slime's source is on the path, with megatron-core and Ray. A CPU stands in for the
+It runs where slime's source is on the path, with Megatron-Bridge and Ray. A CPU stands in for the
 accelerator, and transformers for SGLang.
 """
 
@@ -8,6 +8,7 @@ import importlib.util
 import os
 import sys
 import types
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,6 +19,8 @@ from pulsecast.codec import hash_checkpoint
 from tests.fleet import LOOPBACK, run
 from tests.integrations.tiny import SIZES, model_of, nudge
 from tests.node.publish.sharded.ranks import on_ranks
+
+HOOKS = "pulsecast.integrations.slime"
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("slime"), reason="no slime")
 
@@ -67,7 +70,13 @@ def remotely(**methods):
     return mock.MagicMock(**remote)
 
 
-def train(rank, root):
+def bridged_model(root):
+    from tests.frameworks.megatron_models import megatron_model
+
+    return megatron_model(root / "base", tensor=2)[1][0]
+
+
+def train(rank, root, in_shards):
     os.environ.update(PULSECAST_DIR=str(root / "trainer"), PULSECAST_WAIT_FOR="1")
     use_the_cpu()
     from slime.backends.megatron_utils.update_weight.update_weight_from_disk import (
@@ -75,6 +84,7 @@ def train(rank, root):
     )
     from slime.ray import actor_group
     from slime.utils.distributed_utils import init_gloo_group
+    from slime.utils.misc import load_function
 
     init_gloo_group()
     args = types.SimpleNamespace(
@@ -89,16 +99,21 @@ def train(rank, root):
         update_weight_transport="disk",
         update_weight_disk_dir=str(root / "sync"),
         update_weight_disk_keep_files=False,
-        custom_update_weight_post_write_path="pulsecast.integrations.slime.publish",
+        custom_update_weight_post_write_path=None if in_shards else f"{HOOKS}.publish",
     )
-    model, loaded = megatron_model(), []
+    if in_shards:
+        load_function(f"{HOOKS}.publish_shards")(args)
+    model, loaded = bridged_model(root) if in_shards else megatron_model(), []
     updater = UpdateWeightFromDisk(
         args, [model], dict, model_name="llama", quantization_config=None
     )
 
     def load(model_path, weight_version):
         theirs = root / "engine" / os.path.relpath(model_path, root)
-        assert hash_checkpoint(theirs) == hash_checkpoint(model_path)
+        if in_shards:
+            assert not any(Path(model_path).iterdir())
+        else:
+            assert hash_checkpoint(theirs) == hash_checkpoint(model_path)
         served = transformers.AutoModelForCausalLM.from_pretrained(theirs)
         assert torch.equal(served.model.norm.weight, model.module.decoder.final_layernorm.weight)
         loaded.append((weight_version, hash_checkpoint(theirs)))
@@ -108,21 +123,23 @@ def train(rank, root):
     engines = [remotely(update_weights_from_disk=load)]
     group._rollout_manager = remotely(get_updatable_engines_and_lock=lambda: (engines, None))
     with mock.patch.object(actor_group.ray, "get", lambda result: result):
-        for _ in range(3):
+        for step in range(3):
+            torch.manual_seed(step)  # copies of a weight must stay equal
             nudge(model)
             (updater if rank else group).update_weights()
     return loaded
 
 
-def test_each_version_is_on_the_engines_host_when_slime_reloads(fleet):
+@pytest.mark.parametrize("in_shards", [False, True], ids=["folders", "shards"])
+def test_each_version_is_on_the_engines_host_when_slime_reloads(fleet, in_shards):
     config = model_of("tied").config
     config.tie_word_embeddings = False
-    config.save_pretrained(fleet.root / "base")
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(fleet.root / "base")
     invite = run("init", "--dir", fleet.root / "trainer", "--listen", LOOPBACK).stdout
     (sync := fleet.root / "engine/sync").mkdir(parents=True)
     link = f'ln -sfn "$PULSECAST_FOLDER" {sync}/weight_v$(printf %06d $PULSECAST_STEP)'
     node = fleet.worker("node", invite, "--on-update", link)
-    versions, hashes = zip(*on_ranks(2, fleet.root, train, fleet.root)[0], strict=True)
+    versions, hashes = zip(*on_ranks(2, fleet.root, train, fleet.root, in_shards)[0], strict=True)
     assert versions == ("1", "2", "3")
     assert len(set(hashes)) == 3
     assert node.status.patches_applied == 2

@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ pytest.importorskip("verl")
 import ray
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.debug import CommDebugMode
 from verl.checkpoint_engine import (
     CheckpointEngineManager,
     CheckpointEngineRegistry,
@@ -21,6 +24,7 @@ from verl.single_controller.base.decorator import Dispatch, register
 from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from verl.utils.distributed import initialize_global_process_group_ray
 from verl.workers.config import CheckpointEngineConfig, RolloutConfig
+from verl.workers.engine.fsdp import transformer_impl
 
 from pulsecast.codec import version_hash
 from pulsecast.node import NodeError, read_status
@@ -36,7 +40,7 @@ def model_at(step):
 
 
 def hash_at(step):
-    return version_hash({n: t.bfloat16() for n, t in model_at(step).state_dict().items()})
+    return version_hash(model_at(step).bfloat16().state_dict())
 
 
 class Actor(Worker):
@@ -44,6 +48,10 @@ class Actor(Worker):
 
     def __init__(self, config):
         super().__init__()
+        self.trainer = object.__new__(transformer_impl.FSDPEngine)  # whose constructor needs a GPU
+        flags = "_qat_enabled", "_is_offload_param", "_uses_fsdp2_cpu_offload_policy"
+        vars(self.trainer).update(dict.fromkeys(flags, False))
+        self.trainer.model_config = SimpleNamespace(lora={}, hf_config=model_at(0).config)
         initialize_global_process_group_ray(backend="cpu:gloo")
         self.engine = CheckpointEngineRegistry.new(
             config.backend,
@@ -54,12 +62,20 @@ class Actor(Worker):
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def train_to(self, step):
-        self.model = fully_shard(model_at(step), mesh=init_device_mesh("cpu", (self.world_size,)))
+        mesh = init_device_mesh("cpu", (self.world_size,))
+        self.trainer.module, self.gathers = fully_shard(model_at(step), mesh=mesh), step == 3
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL, blocking=False)
     async def update_weights(self, global_steps=None, mode=None):
-        pairs = ((name, part.full_tensor()) for name, part in self.model.state_dict().items())
-        return await self.engine.send_weights(pairs, global_steps=global_steps)
+        on_the_cpu = {"get_device_id": lambda: "cpu", "log_gpu_memory_usage": mock.DEFAULT}
+        with mock.patch.multiple(transformer_impl, **on_the_cpu):
+            pairs, _ = self.trainer.get_per_tensor_param()
+        if self.gathers:  # as for an engine whose shards pulsecast does not know
+            pairs = ((name, tensor) for name, tensor in pairs if name != "lm_head.weight")
+        with CommDebugMode() as collectives:
+            metrics = await self.engine.send_weights(pairs, global_steps=global_steps)
+        assert bool(collectives.get_total_counts()) == self.gathers
+        return metrics
 
     @register(dispatch_mode=Dispatch.DP_COMPUTE, blocking=False)
     def execute_checkpoint_engine(self, method, *args, **kwargs):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 import types
 
 import datasets
@@ -16,8 +17,8 @@ from pulsecast.codec import hash_checkpoint
 from pulsecast.integrations import slime
 from pulsecast.integrations.trainer import PulsecastCallback
 from pulsecast.integrations.trl import use_pulsecast
-from pulsecast.node import NodeError
-from tests.fleet import LOOPBACK, run
+from pulsecast.node import NodeError, read_status
+from tests.fleet import LOOPBACK, published, run
 from tests.integrations.tiny import model_of, nudge, same, tokenizer_of
 from tests.node.publish.sharded.ranks import on_ranks
 
@@ -53,6 +54,53 @@ def test_the_callback_chooses_its_way_under_fsdp2(tmp_path, options, kinds):
     assert on_ranks(2, tmp_path, call_back, tmp_path / "state", options) == kinds
     model_of("tied", 1).save_pretrained(tmp_path / "saved")
     assert hash_checkpoint(tmp_path / "state/current") == hash_checkpoint(tmp_path / "saved")
+
+
+class Meddler(transformers.TrainerCallback):
+    """Comes after the callback, and lets each reading end only once it has had its turn."""
+
+    def __init__(self, writes):
+        self.writes, self.went_on, self.may_read = writes, [], threading.Semaphore(0)
+
+    def hold_up(self, name, tensor):
+        if (
+            name == "model.norm.weight"
+            and threading.current_thread() is not threading.main_thread()
+        ):
+            is_awaited = self.writes and self.went_on  # so its turn cannot come
+            self.went_on.append(not is_awaited and self.may_read.acquire(timeout=60))
+        yield name, tensor
+
+    def on_step_end(self, args, state, control, model, **_):
+        if self.writes and state.global_step == 1:
+            model.model.embed_tokens.weight.data[0, 0] += 1
+        self.may_read.release()
+
+
+@pytest.mark.parametrize(
+    ("writes", "more", "went_on"),
+    [
+        (False, {}, [True] * 3),
+        (True, {}, [True, False, False]),
+        (False, {"optim": "adafactor"}, []),
+    ],
+    ids=["plain", "a callback that writes", "Adafactor"],
+)
+def test_a_real_trainer_goes_on_while_it_is_read_if_that_is_safe(tmp_path, writes, more, went_on):
+    model, tokens = model_of("tied", dtype=torch.float32), list(range(16))
+    options = {"listen": LOOPBACK, "quantize": "FP8_DYNAMIC"}
+    meddler = Meddler(writes)
+    callback = PulsecastCallback(tmp_path / "state", transform=meddler.hold_up, **options)
+    quiet = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    transformers.Trainer(
+        model,
+        transformers.TrainingArguments(str(tmp_path), max_steps=3, **quiet, **more),
+        train_dataset=[{"input_ids": tokens, "labels": tokens}] * 24,
+        callbacks=[callback, meddler],
+    ).train()
+    assert meddler.went_on == went_on and read_status(tmp_path / "state").step == 3
+    expected = published(tmp_path / "plain", model, dtype="bfloat16", quantize="FP8_DYNAMIC")
+    assert hash_checkpoint(tmp_path / "state/current") == hash_checkpoint(expected)
 
 
 def test_trls_async_trainer_labels_rollouts_only_once_the_version_is_served(fleet, monkeypatch):
