@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -14,12 +14,14 @@ import zstandard
 from numpy.typing import NDArray
 
 from pulsecast.cli import pulse
+from pulsecast.cli.quantized import QuantizedStep, measure
 from pulsecast.codec import CheckpointError, IncompleteCheckpointError
 from pulsecast.codec.files.trainers import open_model
 from pulsecast.codec.model.dtypes import DTYPES
 from pulsecast.codec.model.layout import Span
 from pulsecast.codec.model.table import Weights
 from pulsecast.codec.patch.differ import Side, write_patch
+from pulsecast.node.publish.sources import SourceReader
 from pulsecast.node.publish.watcher import checkpoint_folders, step_of
 from pulsecast.node.tensors.read.casting import Cast, CastCheckpoint, bytes_in
 
@@ -39,6 +41,7 @@ class Step:
     patch_bytes: int
     pulse_bytes: int
     full_bytes: int
+    quantized: QuantizedStep | None = None
 
 
 @dataclass
@@ -79,14 +82,23 @@ Track = Callable[[list[Any], str], Iterator[Any]]
 
 
 def analyse(
-    run_dir: Path, step_time_s: float, dtype: str | None, threads: int, track: Track
+    run_dir: Path,
+    step_time_s: float,
+    dtype: str | None,
+    threads: int,
+    track: Track,
+    quantize: str | None = None,
+    keep_unquantized: Sequence[str] = (),
 ) -> Analysis:
     result, cast = Analysis(step_time_s), Cast(dtype) if dtype else None
     folders = _usable(run_dir, result.skipped)
+    reader = SourceReader(dtype, (), None, False, None, {}, quantize, keep_unquantized)
     changed: Counter[str] = Counter()
     seen: Counter[str] = Counter()
     for old, new in track(list(pairwise(folders)), "steps"):
         result.steps.append(_measure(old, new, cast, threads, changed, seen))
+        if quantize:
+            result.steps[-1].quantized = measure(_quantized(old, reader), _quantized(new, reader))
 
     by_step = {step_of(folder): folder for folder in folders}
     pairs = [
@@ -112,6 +124,10 @@ def analyse(
         "pulse": result.pulse_bytes,
         "full": result.model_bytes,
     }
+    if found := [
+        sum(step.quantized.patch_bytes.values()) for step in result.steps if step.quantized
+    ]:
+        sizes = {"quantized": round(mean(found))} | sizes
     result.bandwidth_bit_s = {name: round(8 * size / wait_s) for name, size in sizes.items()}
     result.advice = _advice(result, folders, cast)
     return result
@@ -137,6 +153,12 @@ def _usable(run_dir: Path, skipped: list[str]) -> list[Path]:
 
 def _open(folder: Path, cast: Cast | None) -> Weights:
     return CastCheckpoint(open_model(folder), cast) if cast else open_model(folder)
+
+
+def _quantized(folder: Path, reader: SourceReader) -> Any:
+    if not hasattr(weights := reader.of_checkpoint(open_model(folder))[0], "recipes"):
+        raise CheckpointError(f"{folder} is quantised already; analyze it without --quantize")
+    return weights
 
 
 def _gaps(steps: list[int]) -> list[int]:

@@ -25,6 +25,7 @@ from pulsecast.cli.options import PATH
     help="Compute time between two of these checkpoints, for the bandwidth figures.",
 )
 @click.option("--dtype", help="Analyze the weights as cast to this, bfloat16 for instance.")
+@options.quantize
 @click.option("--plot", type=PATH, help="Also draw plots into this .png, .svg or .pdf file.")
 @options.as_json
 @options.threads
@@ -32,6 +33,8 @@ def analyze(
     run_dir: Path,
     step_time: float,
     dtype: str | None,
+    quantize: str | None,
+    keep_unquantized: tuple[str, ...],
     plot: Path | None,
     as_json: bool,
     threads: int,
@@ -42,6 +45,7 @@ def analyze(
     Examples:
       pulsecast analyze runs/grpo --step-time 30 --plot sparsity.png
       pulsecast analyze runs/grpo --dtype bfloat16 --json > run.json
+      pulsecast analyze runs/grpo --dtype bfloat16 --quantize FP8_BLOCK
     """
     from pulsecast.cli.analysis import analyse
     from pulsecast.cli.render import analysis_view
@@ -50,7 +54,7 @@ def analyze(
         raise click.ClickException(f"{plot} must be a .png, .svg or .pdf in a folder that exists")
     if plot and not importlib.util.find_spec("matplotlib"):
         raise click.ClickException("plots need matplotlib: run `pip install matplotlib`")
-    analysis = analyse(run_dir, step_time, dtype, threads, _track)
+    analysis = analyse(run_dir, step_time, dtype, threads, _track, quantize, keep_unquantized)
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(analysis), indent=2))
     else:

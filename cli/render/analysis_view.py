@@ -1,6 +1,7 @@
 """An analysis as tables and as plots."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -25,12 +26,29 @@ def describe(analysis: Analysis) -> str:
         (layer.name, f"{layer.weights:,}", f"{layer.changed:.3%}") for layer in analysis.layers
     ]
     needs = [(f"90% GPU use at {analysis.step_time_s:g} s a step", "needs")] + [
-        (LABELS[name], human_rate(rate)) for name, rate in analysis.bandwidth_bit_s.items()
+        (LABELS.get(name, "pulsecast, quantised"), human_rate(rate))
+        for name, rate in analysis.bandwidth_bit_s.items()
     ]
     notes = [f"Left out: {reason}" for reason in analysis.skipped] + analysis.advice
-    return "\n\n".join(
-        [table(layers), table(gaps), table(steps), table(needs), *map(click.wrap_text, notes)]
-    )
+    tables: list[list[Any]] = [layers, gaps, steps, _quantized(analysis), needs]
+    return "\n\n".join([*map(table, filter(None, tables)), *map(click.wrap_text, notes)])
+
+
+def _quantized(analysis: Analysis) -> list[Any]:
+    rows = [
+        (
+            f"{step.from_step} -> {step.step}",
+            f"{found.changed:.3%}",
+            human_bytes(size := sum(found.patch_bytes.values())),
+            human_bytes(sum(found.entropy_bytes.values())),
+            f"{size / step.patch_bytes:.0%}",
+            f"{found.quantize_s:.1f} s",
+        )
+        for step in analysis.steps
+        if (found := step.quantized)
+    ]
+    heads = "quantised", "codes changed", "pulsecast", "entropy", "of unquantised", "quantising"
+    return [heads, *rows] if rows else []
 
 
 def plot(analysis: Analysis, path: Path) -> None:

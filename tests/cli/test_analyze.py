@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 from pulsecast.cli import pulse
+from pulsecast.cli.analysis import analyse
 from pulsecast.codec import diff
-from tests.fleet import error_line, run
+from pulsecast.node import BlockingPublisher
+from tests.fleet import LOOPBACK, error_line, run
 from tests.models import Trainee, save
+from tests.node.publish.quantizing import by_the_library, model_at, saved_tensors
 
 
 def test_the_figures_are_those_of_the_checkpoints(tmp_path):
@@ -57,3 +60,26 @@ def test_too_few_checkpoints(tmp_path):
 def test_the_pulse_yardstick_is_lossless():
     positions = np.flatnonzero(np.random.default_rng(0).random(50_000) < 0.02)
     assert (pulse.positions_of(*pulse.coordinates(positions, 300), 300) == positions).all()
+
+
+def test_quantised_figures_are_those_of_the_versions_that_would_be_published(tmp_path):
+    models, tensors = [model_at(step) for step in (0, 30)], []
+    options = {"quantize": "W4A16", "codec": "small", "listen": LOOPBACK}
+    with BlockingPublisher(tmp_path / "state", **options) as publisher:
+        for step, model in enumerate(models):
+            model.save_pretrained(tmp_path / f"run/step_{step}")
+            sent = publisher.publish(model).result().patch_bytes
+            tensors.append(by_the_library(saved_tensors(model), "W4A16"))
+    old, new = (
+        np.concatenate([t.numpy().ravel() for n, t in each.items() if "packed" in n]).view("u1")
+        for each in tensors
+    )
+    changed = np.mean([(old ^ new) & 15 > 0, (old ^ new) >> 4 > 0])
+    analysis = analyse(tmp_path / "run", 50, None, 1, lambda items, _: iter(items), "W4A16")
+    found = analysis.steps[0].quantized
+    assert found.changed == pytest.approx(changed) and 0.01 < changed < 0.1
+    assert sum(found.patch_bytes.values()) == pytest.approx(sent, rel=0.01)
+    least = 2 * len(old) * (-changed * np.log2(changed / 2) - (1 - changed) * np.log2(1 - changed))
+    assert found.entropy_bytes["codes"] == pytest.approx(least / 8, rel=0.03)
+    assert found.patch_bytes["codes"] < 1.1 * found.entropy_bytes["codes"]
+    assert f"{changed:.3%}" in run("analyze", tmp_path / "run", "--quantize", "W4A16").stdout
