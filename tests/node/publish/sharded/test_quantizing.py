@@ -1,5 +1,10 @@
 """Shards are quantised where they lie, to the bytes of the whole model in one process."""
 
+import os
+import re
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -9,13 +14,14 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 from pulsecast.codec import CheckpointError, version_hash
 from pulsecast.node import ShardedPublisher, Slice
-from tests.fleet import LOOPBACK
+from tests.fleet import LOOPBACK, free_port, run
 from tests.node.publish.quantizing import SCHEMES, by_the_library, model_at, saved_tensors
 from tests.node.publish.sharded.ranks import on_ranks
 from tests.node.publish.sharded.test_versions import spread
 from tests.node.publish.test_quantizing import OWN
 
 ALL = (*SCHEMES, "W8A8", "MXFP4A16", OWN)
+EXAMPLE, GLOO = Path(__file__).parents[4] / "examples/fsdp_moe_fp8.py", {"GLOO_SOCKET_IFNAME": "lo"}
 
 
 def tensors_at(step):
@@ -121,3 +127,15 @@ def publish_faults(rank, state):
 def test_one_ranks_fault_is_named_on_all_and_the_next_version_is_right(tmp_path):
     expected = version_hash(by_the_library(tensors_at(1), "NVFP4A16"))
     assert on_ranks(3, tmp_path, publish_faults, tmp_path / "state") == [expected] * 3
+
+
+def test_the_example_gives_each_worker_half_of_the_experts():
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    command += ["--master-addr", "127.0.0.1", "--master-port", free_port(), EXAMPLE]
+    done = run("--steps", 3, command=[*map(str, command)], timeout=200, env=os.environ | GLOO)
+    assert done.returncode == 0, done.stderr[-3000:]
+    text = done.stdout.replace(",", "")
+    name, patch, model = re.search(r"step 3 (\w+): a patch of (\d+) .* of (\d+)", text).groups()
+    held = re.findall(rf"worker \d holds (\d+) bytes of step 3 {name}", text)
+    assert len(held) == 2 and 0 < int(patch) < int(model) / 20
+    assert all(0.5 < int(size) / int(model) < 0.65 for size in held)
