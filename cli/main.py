@@ -9,6 +9,7 @@ from pulsecast.cli.commands import (
     check,
     demo,
     fetching,
+    grants,
     history,
     nodes,
     patches,
@@ -31,8 +32,8 @@ def pulsecast() -> None:
     """
 
 
-_MODULES = analyze, check, demo, fetching, history, nodes, patches, simulate, states, timelines
-for module in _MODULES:
+_MODULES = analyze, check, demo, fetching, grants, history, nodes, patches, simulate, states
+for module in (*_MODULES, timelines):
     for command in vars(module).values():
         if isinstance(command, click.Command):
             pulsecast.add_command(command)

@@ -81,6 +81,7 @@ class Mode(click.ParamType[int]):
 
 
 state_dir = option("--dir", "state_dir", type=PATH, required=True, help="The node's state folder.")
+model = click.option("--model", metavar="NAME", help="Which model, if not the folder's own.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 threads = option(
     "--threads",

@@ -3,6 +3,7 @@
 import logging
 
 from pulsecast.codec.text import printable
+from pulsecast.protocol.wire.grants import DEFAULT
 
 log = logging.getLogger("pulsecast")
 
@@ -17,5 +18,7 @@ def _keep_as_text(record: logging.LogRecord) -> bool:
 log.addFilter(_keep_as_text)
 
 
-def record(event: str, text: str, **fields: object) -> None:
+def record(event: str, text: str, model: str = DEFAULT, **fields: object) -> None:
+    if model != DEFAULT:
+        text, fields = f"{model}: {text}", {"model": model, **fields}
     log.info("%s", text, extra={"fields": {"event": event, **fields}})

@@ -12,6 +12,7 @@ from pulsecast.codec.model.selection import Only, as_patterns
 from pulsecast.codec.parallel import usable_cores
 from pulsecast.node.errors import NodeError
 from pulsecast.node.tuning import Tuning
+from pulsecast.protocol.wire.grants import is_name
 
 Strings: TypeAlias = str | Sequence[str]
 StoreKind: TypeAlias = Literal["disk", "memory", "on-demand"]  # the last writes folders when asked
@@ -37,6 +38,8 @@ class Keywords(TypedDict, total=False):
     download_limit: float | None
     mirror: PathLike | None
     dir_mode: int | None
+    is_in_turn: bool
+    http: int | str | None
     tuning: Tuning
 
 
@@ -58,6 +61,10 @@ class Options:
     download_limit: float | None = None
     mirror: PathLike | None = field(default=None, repr=False)  # its query may be a token
     dir_mode: int | None = None  # of the state folder, which is otherwise private
+    http: int | str | None = None  # the port, or HOST:PORT, of the metrics
+    has_model: bool = True  # or else the node is only a member, and holds no weights
+    is_riding: bool = False  # on the links of the node's first model
+    is_in_turn: bool = False  # each of the steps that `every` names waits for the one before
     only: Strings | None = None  # this, `pin` and `every` are for workers only
     pin: int | None = None
     every: int | None = None
@@ -97,6 +104,15 @@ class Options:
     def site_name(self) -> str:
         """The same however it was typed on each machine. An empty one is no name."""
         return " ".join(unicodedata.normalize("NFKC", self.site or "").casefold().split())
+
+
+def checked_model(name: object) -> str:
+    if not is_name(text := name.strip() if isinstance(name, str) else name):
+        raise NodeError(
+            f"{name!r} is not a model's name: use up to 64 letters, digits, dots, dashes and "
+            "underscores, and begin with a letter or digit"
+        )
+    return str(text)
 
 
 def as_list(strings: Strings) -> list[str]:

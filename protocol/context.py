@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from pulsecast.protocol.actions import Action, Send
 from pulsecast.protocol.settings import Settings
+from pulsecast.protocol.wire.grants import Grant
 from pulsecast.protocol.wire.identity import PeerId
 from pulsecast.protocol.wire.messages import Message, Site
 from pulsecast.protocol.wire.records import Order
@@ -88,9 +89,10 @@ class Context:
     """The state that all parts of one core share."""
 
     def __init__(
-        self, me: PeerId, publisher: PeerId, settings: Settings, rng: Random, now: float
+        self, me: PeerId, publisher: PeerId | Grant, settings: Settings, rng: Random, now: float
     ) -> None:
-        self.me, self.publisher, self.is_publisher = me, publisher, me == publisher
+        self.grant = publisher if isinstance(publisher, Grant) else Grant.implied(publisher)
+        self.me, self.publisher, self.is_publisher = me, self.grant.key, me == self.grant.key
         self.settings, self.rng, self.now = settings, rng, now
         self.neighbours: dict[PeerId, Neighbour] = {}
         self.actions: list[Action] = []

@@ -5,7 +5,7 @@ same decisions. This file only routes; each part keeps its own state and its own
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
 from typing import Any
@@ -37,6 +37,7 @@ from pulsecast.protocol.versions.follower import Follower
 from pulsecast.protocol.versions.inventory import Inventory
 from pulsecast.protocol.versions.signer import Signer
 from pulsecast.protocol.wire import messages
+from pulsecast.protocol.wire.grants import Grant
 from pulsecast.protocol.wire.identity import Key, PeerId
 from pulsecast.protocol.wire.messages import (
     Contact,
@@ -45,6 +46,7 @@ from pulsecast.protocol.wire.messages import (
 from pulsecast.protocol.wire.records import Order, Version
 
 UPKEEP_S = 1.0  # between checks of whatever has no deadline of its own
+RESTING_UPKEEP_S = 4.0  # for a node's further models, of which there may be hundreds
 
 
 @dataclass
@@ -67,7 +69,7 @@ class Core:
     def __init__(
         self,
         me: PeerId,
-        publisher: PeerId,
+        publisher: PeerId | Grant,
         bootstrap: Sequence[Contact],
         settings: Settings,
         rng: Random,
@@ -117,6 +119,7 @@ class Core:
         if self._on_event[type(event)](event) or self._replan:
             self._replan = False
             self.follower.plan()
+            self._upkeep_at = min(self._upkeep_at, now + UPKEEP_S)
         deadline = min(self._upkeep_at, self.follower.deadline)
         for part in self._timed:
             if part.deadline < deadline:
@@ -151,6 +154,8 @@ class Core:
             events.BlocksFound: then_plan(lambda _: follower.found_blocks()),
             events.PartGrew: then_plan(lambda _: follower.grow()),
             events.Located: then_plan(self.patches.located),
+            events.Introduced: self.membership.introduced,
+            events.Pinned: then_plan(self._pinned),
             events.Retry: then_plan(lambda _: follower.hurry()),
             events.MirrorRead: then_plan(self._mirror_read),
         }
@@ -196,7 +201,9 @@ class Core:
         is_due = self.follower.deadline <= context.now
         if context.now < self._upkeep_at:
             return is_due
-        self._upkeep_at = context.now + UPKEEP_S * (0.5 + context.rng.random() / 2)
+        is_resting = context.settings.is_riding and self._is_at_rest()
+        upkeep_s = RESTING_UPKEEP_S if is_resting else UPKEEP_S
+        self._upkeep_at = context.now + upkeep_s * (0.5 + context.rng.random() / 2)
         fetching = any(not download.is_blocks for download in self.scheduler.downloads)
         busy = fetching or bool(self.seeding.waiting) or self.uploads.busy
         if self.signer and not busy:
@@ -215,6 +222,16 @@ class Core:
         if len(history.versions) > context.settings.keep_patches:
             self.inventory.prune()
         return is_due or has_expired or self.follower.has_work
+
+    def _is_at_rest(self) -> bool:
+        is_settled = self.context.neighbours and self.history.head and not self.sites.has_changed
+        return bool(is_settled) and not (self.follower.has_work or self.uploads.busy)
+
+    def _pinned(self, event: events.Pinned) -> None:
+        context = self.context
+        context.settings = replace(context.settings, pin=event.step, every=None)
+        if entries := [*self.mirroring.entries.values()]:
+            self.mirroring.listed(entries, None)
 
     def _connected(self, event: events.Connected) -> None:
         context, peer, now = self.context, event.peer, self.context.now

@@ -7,7 +7,7 @@ import msgspec
 
 from pulsecast.protocol.wire.catalogue import Entry
 from pulsecast.protocol.wire.identity import PeerId
-from pulsecast.protocol.wire.messages import Announce, Message, Priority
+from pulsecast.protocol.wire.messages import Announce, Contact, Message, Priority
 from pulsecast.protocol.wire.records import Order, Version
 
 
@@ -124,6 +124,22 @@ class Serving(Event, frozen=True):
     version: Version | None
     is_verified: bool = False
     spent: Spent = NOTHING_SPENT
+    trouble: str = ""  # with this and the following, as in `Report`
+    is_idle: bool = False
+    has_left: bool = False
+    has_failed: bool = False
+
+
+class Introduced(Event, frozen=True):
+    """These members follow this model, or publish it."""
+
+    contacts: list[Contact]
+
+
+class Pinned(Event, frozen=True):
+    """From now on, this is the one step to apply."""
+
+    step: int
 
 
 class Kept(Event, frozen=True):

@@ -1,12 +1,21 @@
 """The versions that a node knows, the gossip that spreads them, and what is kept of them."""
 
+import contextlib
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from pulsecast.protocol.actions import Forget, StoreVersion
 from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.wire.messages import UNKNOWN_AGE_MS, Announce, Missing, WantManifests
-from pulsecast.protocol.wire.records import Head, Order, Version, verify_head, versions_between
+from pulsecast.protocol.wire.records import (
+    Head,
+    Order,
+    Version,
+    unverified_head,
+    verify_head,
+    versions_between,
+)
 
 NO_ORDER: Order = (0, 0)
 FREE_BYTES = 16 << 20  # of patches, which are too few to be worth saving
@@ -50,11 +59,16 @@ class History:
         self._abandoned: set[bytes] = set()  # as versions showed that have been forgotten since
         if self.newest:
             self.signed_head = self.newest.signed_head
-            self.head = verify_head(self.signed_head, context.publisher)
+            self.head = unverified_head(self.signed_head)
 
     @property
     def applied_order(self) -> Order:
         return self.applied.order if self.applied else NO_ORDER
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether the newest version is one that a replaced key has signed."""
+        return self.head is not None and self.head.epoch not in self.context.grant.epochs
 
     @property
     def target(self) -> Version | None:
@@ -167,8 +181,8 @@ class History:
         self.advance(version.signed_head, 0.0)
 
     def advance(self, signed: bytes, age_s: float) -> bool:
-        """Adopt and pass on a head, whose manifest is known, if it is later than ours."""
-        head = verify_head(signed, self.context.publisher)
+        """Adopt and pass on a sound head, whose manifest is known, if it is later than ours."""
+        head = unverified_head(signed)
         if self.head and _rank(head) <= _rank(self.head):
             return False
         is_origin = self.context.is_publisher
@@ -186,7 +200,9 @@ class History:
     def on_announce(self, neighbour: Neighbour, message: Announce) -> Version | None:
         """Returns the version that it brought, unless that was known."""
         context = self.context
-        head = verify_head(message.head, context.publisher)
+        if (signer := self._signer_of(message.head)) is None:
+            return None
+        head = verify_head(message.head, signer)
         self._heads[neighbour] = max(self._heads[neighbour], _rank(head))
         is_new = head.manifest not in self.versions
         if is_new:
@@ -195,7 +211,7 @@ class History:
             if message.manifest is None:
                 self.ask_for(head.manifest, head.order, [neighbour])
                 return None
-            version = Version.verify(message.head, message.manifest, context.publisher)
+            version = Version.verify(message.head, message.manifest, signer)
             self.add(version)
             context.actions.append(StoreVersion(version))
         signed_at = context.now - message.age_ms / 1000
@@ -262,6 +278,19 @@ class History:
             blobs.difference_update(unused)
             self.context.actions.append(Forget([*gone, *filter(None, streams)], unused))
         return gone
+
+    def _signer_of(self, signed: bytes) -> str | None:
+        """Nobody takes a replaced key's head, but for its successor: that needs a base to patch."""
+        grant = self.context.grant
+        if not grant.serial or (epoch := unverified_head(signed).epoch) in grant.epochs:
+            return grant.key
+        if epoch >= grant.epochs.stop:
+            raise PeerError("sent a head from beyond its grant")
+        if self.context.is_publisher and (self.head is None or self.is_inherited):
+            with contextlib.suppress(PeerError):
+                verify_head(signed, grant.former)
+                return grant.former
+        return None
 
     def _patch_room_bytes(self, model_bytes: int) -> float:
         return max(self.context.settings.patch_share * model_bytes, min(model_bytes, FREE_BYTES))

@@ -31,6 +31,7 @@ class Settings:
     max_links: int = 256  # a quarter of the usual limit on open files
     max_contacts: int = 512  # enough to find near members among thousands
     explore: bool = True  # False dials the bootstrap peers only, to force a topology
+    is_riding: bool = False  # on links that another model's core makes; it dials only if cut off
     rotate_s: float = 120.0  # one random link is replaced this often
     ban_s: float = 600.0  # identities are free, so a longer ban would stop nobody
     relayed_links: int = 3  # dialled only by a node that is behind, once nothing has arrived
@@ -42,6 +43,7 @@ class Settings:
     silence_s: float = 12.0  # with the 1 s check, a frozen peer is gone within 15 s
 
     report_s: float = 5.0  # 1,000 workers then send the publisher about 15 kB a second
+    lost_s: float = 3600.0  # that a worker which went silent is shown; longer than an alert takes
     doubt_s: float = 6.0  # of what a mirror failed to give: time to look for a way round
 
     lean_s: float = 600.0  # that a part goes on carrying pieces for a neighbour which lacked them

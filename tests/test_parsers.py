@@ -24,6 +24,7 @@ from pulsecast.node.store.content import ContentStore
 from pulsecast.node.tensors.read.casting import Cast, CastCheckpoint
 from pulsecast.protocol.errors import InviteError, PeerError, RefusedError
 from pulsecast.protocol.wire import invite, messages, records
+from pulsecast.protocol.wire.grants import Grant
 from pulsecast.protocol.wire.handshake import Credentials
 from pulsecast.protocol.wire.identity import Key
 from pulsecast.sim import ScenarioError, load_scenario
@@ -186,7 +187,7 @@ def test_stored_manifests(tmp_path):
     sound = stored.read_bytes()
     for data in mutants(sound, msgspec.msgpack, 200):
         (tmp_path / "manifests" / stored.name).write_bytes(data)
-        assert len(content.load(KEY.peer_id).versions) == (data == sound)
+        assert len(content.load(Grant.implied(KEY.peer_id)).versions) == (data == sound)
 
 
 def test_scenarios(tmp_path):

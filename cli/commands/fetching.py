@@ -17,6 +17,7 @@ from pulsecast.cli.options import PATH, option
     help="An invite, a file that holds one, or a public swarm's multiaddr; repeatable.",
 )
 @options.sources
+@click.option("--model", default="default", metavar="NAME", help="Which model.")
 @click.option("--step", type=int, metavar="N", help="Exactly this step.  [default: the newest]")
 @click.option(
     "--hash",

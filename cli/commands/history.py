@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import json
+import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from pulsecast.cli import options
+from pulsecast.cli import logs, options
 from pulsecast.cli.options import PATH
 from pulsecast.cli.render.tables import table
 
@@ -19,9 +21,10 @@ if TYPE_CHECKING:
 
 @click.command()
 @options.state_dir
+@options.model
 @click.option("--step", type=int, metavar="N", help="Wait for this step or a later one.")
 @click.option("--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Fail after this.")
-def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
+def wait(state_dir: Path, model: str | None, step: int | None, timeout: float | None) -> None:
     """Wait until STATE/current holds weights, check them, and print their folder.
 
     The node keeps that folder for an hour, so that an engine has time to start on it.
@@ -37,6 +40,8 @@ def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
     from pulsecast.node.store import leases
     from pulsecast.node.store.content import has_signed_files
     from pulsecast.node.store.folders import current_folder, locked
+
+    state_dir = _folder(state_dir, model)
 
     @functools.cache  # a repair makes another folder
     def is_sound(found: "VersionFolder") -> bool:
@@ -83,16 +88,24 @@ def wait(state_dir: Path, step: int | None, timeout: float | None) -> None:
 
 
 @click.command()
-@options.state_dir
+@options.option("--dir", "state_dir", type=PATH, help="The node's state folder.")
+@click.option("--mirror", metavar="URL", help="List this mirror instead.")
+@options.model
 @options.as_json
-def versions(state_dir: Path, as_json: bool) -> None:
-    """List the version folders that a node keeps, oldest first; --keep sets how many.
+def versions(state_dir: Path | None, mirror: str | None, model: str | None, as_json: bool) -> None:
+    """List the version folders that a node keeps, or what a mirror has, oldest first.
 
     \b
-    Example:
+    Examples:
       pulsecast versions --dir state
+      pulsecast versions --mirror s3://bucket/run
     """
-    kept = _kept(state_dir)
+    if mirror is not None:
+        _list_mirror(mirror, model, as_json)
+        return
+    if state_dir is None:
+        raise click.UsageError("Give --dir or --mirror.")
+    kept = _kept(_folder(state_dir, model))
     if as_json:
         rows = [
             {"step": v.step, "hash": v.hash, "folder": str(v.path), "current": v is kept[-1]}
@@ -106,9 +119,10 @@ def versions(state_dir: Path, as_json: bool) -> None:
 
 @click.command()
 @options.state_dir
+@options.model
 @click.option("--step", type=int, metavar="N", help="The version to copy.  [default: the current]")
 @click.option("-o", "--output", type=PATH, required=True, help="The folder to make.")
-def export(state_dir: Path, step: int | None, output: Path) -> None:
+def export(state_dir: Path, model: str | None, step: int | None, output: Path) -> None:
     """Copy a kept version out, and check the copy against its signed hash.
 
     \b
@@ -118,7 +132,7 @@ def export(state_dir: Path, step: int | None, output: Path) -> None:
     from pulsecast.codec.patch.on_disk import copy_checkpoint
     from pulsecast.node.store.folders import locked
 
-    folder = _chosen(state_dir, step)
+    folder = _chosen(_folder(state_dir, model), step)
     with locked(folder.path):
         version_hash = copy_checkpoint(folder.path, output, folder.hash)
     click.echo(f"{output}: step {folder.step}, {version_hash}")
@@ -127,13 +141,20 @@ def export(state_dir: Path, step: int | None, output: Path) -> None:
 @click.command()
 @click.argument("checkpoint", type=PATH, required=False)
 @options.state_dir
-@click.option("--step", type=int, metavar="N", help="A kept version, or the label for CHECKPOINT.")
+@options.model
+@click.option(
+    "--step",
+    type=int,
+    metavar="N",
+    help="One that is kept or mirrored, or the label for CHECKPOINT.",
+)
 @click.option("--hold", is_flag=True, help="Publish nothing newer until --release.")
 @click.option("--release", is_flag=True, help="End a hold, and go on with the trainer's latest.")
 @click.option("--new-layout", is_flag=True, help="Even if CHECKPOINT lacks tensors of the last.")
 def rollback(
     checkpoint: Path | None,
     state_dir: Path,
+    model: str | None,
     step: int | None,
     hold: bool,
     release: bool,
@@ -154,6 +175,7 @@ def rollback(
     from pulsecast.node.runtime.state import is_running, require_folders, require_publisher
 
     require_publisher(state_dir)
+    state_dir = _folder(state_dir, model)
     if not is_running(state_dir):
         raise click.ClickException(f"no publisher is running on {state_dir}; start it first")
     if release and (checkpoint or hold or step is not None):
@@ -165,8 +187,9 @@ def rollback(
     if checkpoint is None and step is None:
         require_folders(state_dir)
     elif checkpoint is None:
-        folder = _chosen(state_dir, step)
-        command.path, command.step, command.hash = str(folder.path.absolute()), step, folder.hash
+        assert step is not None
+        path, command.hash = click.get_current_context().with_resource(_had(state_dir, step))
+        command.path, command.step = str(path.absolute()), step
     else:
         path = checkpoint.absolute()
         step = step_in((path.parent if path.is_file() else path).name) if step is None else step
@@ -176,6 +199,53 @@ def rollback(
             )
         command.path, command.step = str(path), step
     click.echo(commands.ask(state_dir, command))
+
+
+def _folder(state_dir: Path, model: str | None) -> Path:
+    from pulsecast.node.runtime.state import model_folder
+
+    return model_folder(state_dir, model)
+
+
+def _list_mirror(url: str, model: str | None, as_json: bool) -> None:
+    from pulsecast.codec.units import human_bytes
+    from pulsecast.node.mirror.listing import versions_in
+
+    logs.silence()  # a library could log the URL's token
+    found = versions_in(url, model)
+    if as_json:
+        click.echo(json.dumps([each._asdict() for each in found], indent=2))
+        return
+    cells = [
+        (str(v.step), (v.hash or "-")[:16], human_bytes(v.patch_bytes), "yes" * v.has_snapshot)
+        for v in found
+    ]
+    click.echo(table([("step", "hash", "patch", "snapshot"), *cells]))
+
+
+@contextlib.contextmanager
+def _had(state_dir: Path, step: int) -> Iterator[tuple[Path, str]]:
+    """That step's folder and hash: one that the publisher keeps, or else one from its mirror."""
+    from pulsecast.cli.render.progress import downloads
+    from pulsecast.node import NodeError, read_status
+    from pulsecast.node.subscribe.fetching import fetch
+
+    status = read_status(state_dir)
+    try:
+        folder = _chosen(state_dir, step)
+    except (click.ClickException, NodeError):
+        if status.mirror is None:
+            raise
+    else:
+        yield folder.path, folder.hash
+        return
+    logs.silence()
+    given = {"mirror": status.mirror.url, "publisher": status.publisher, "model": status.model}
+    with tempfile.TemporaryDirectory(prefix=".rollback-", dir=state_dir) as room:
+        with downloads() as show:
+            output, listen = Path(room, "step"), "/ip4/127.0.0.1/tcp/0"
+            update, _ = fetch((), output, step, 30, show, listen=listen, **given)
+        yield output, update.hash
 
 
 def _ask_for_folder(state_dir: Path, step: int | None, timeout_s: float | None) -> None:

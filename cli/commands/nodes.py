@@ -7,15 +7,12 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from pulsecast.cli import logs, options
 from pulsecast.cli.options import PATH, option
-
-if TYPE_CHECKING:
-    from pulsecast.integrations.engines.interface import Engine
 
 STOP_S = 1.5  # so that a signal stops a node within 2 s
 
@@ -79,7 +76,6 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
     """
     logs.set_up(log_format, verbose)
     with _until_signalled():
-        from pulsecast.cli.monitoring import serving
         from pulsecast.codec.collector import spare_what_is_loaded
         from pulsecast.node import BlockingPublisher, Budget
         from pulsecast.node.publish.watcher import check_run_dir
@@ -93,11 +89,8 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
             raise click.UsageError("--budget-exempt and --budget-weight need a --budget.")
         if given["budget"]:
             given["budget"] = Budget(**given["budget"], exempt=exempt, weights=weights)
-        http, given["store"] = given.pop("http"), given["store"] or "disk"
-        with (
-            BlockingPublisher(state_dir, **_chosen(given)) as publisher,
-            serving(http, publisher.status),
-        ):
+        given["store"] = given["store"] or "disk"
+        with BlockingPublisher(state_dir, **_chosen(given)) as publisher:
             spare_what_is_loaded()
             log.info("listening on %s", publisher.addresses[0])
             log.info("watching %s; workers join by the invite in %s", run_dir, state_dir / "invite")
@@ -116,6 +109,14 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
 )
 @options.state_dir
 @options.sources
+@click.option(
+    "--model",
+    "patterns",
+    multiple=True,
+    metavar="NAME",
+    help="Follow this model, or all that match a pattern; repeatable. Name the largest first.  "
+    "[default: default]",
+)
 @option(
     "--only",
     multiple=True,
@@ -131,8 +132,14 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
     metavar="SECONDS",
     help="Give up if no peer lets us in; 0 is never.  [default: never, or 10 for a bare address]",
 )
-@option("--vllm", multiple=True, metavar="URL", help="A vLLM server to keep current; repeatable.")
-@option("--sglang", multiple=True, metavar="URL", help="An SGLang server, likewise.")
+@option(
+    "--vllm",
+    multiple=True,
+    metavar="[MODEL=]URL",
+    help="A vLLM server to keep current; repeatable. By default it gets the first model, and "
+    "every adapter.",
+)
+@option("--sglang", multiple=True, metavar="[MODEL=]URL", help="An SGLang server, likewise.")
 @option(
     "--pause-mode",
     type=click.Choice(["keep", "wait", "abort"]),
@@ -145,12 +152,12 @@ def publish(run_dir: Path, state_dir: Path, log_format: str, verbose: bool, **gi
     "--adapter-name",
     default="pulsecast",
     show_default=True,
-    help="What an engine calls a version that is a LoRA adapter.",
+    help="What an engine calls the default model, if that is a LoRA adapter.",
 )
 @option(
     "--on-update",
     metavar="COMMAND",
-    help="Run for each version, with PULSECAST_STEP, PULSECAST_HASH and PULSECAST_FOLDER set.",
+    help="Run for each version, with PULSECAST_STEP, _HASH, _FOLDER and _MODEL set.",
 )
 @options.running
 def node(
@@ -167,23 +174,11 @@ def node(
     """
     logs.set_up(log_format, verbose)
     with _until_signalled() as last_calls:
-        from pulsecast.cli.monitoring import serving
-        from pulsecast.cli.render.progress import follow
-        from pulsecast.codec.collector import spare_what_is_loaded
-        from pulsecast.integrations.engines.driver import Driver
-        from pulsecast.node import HostNode
+        from pulsecast.cli.hosting import host
 
         given["only"] = given["only"] or None
         given["store"] = given["store"] or _usual_store(given)
-        engines, http = _engines(given, state_dir), given.pop("http")
-        with (
-            HostNode(bootstrap, state_dir, **_chosen(given)) as subscriber,
-            serving(http, subscriber.status),
-            Driver(subscriber, engines) as driver,
-        ):
-            last_calls.append(driver.release)
-            spare_what_is_loaded()
-            follow(subscriber, driver.arrived, with_bar=log_format == "text")
+        host(bootstrap, state_dir, _chosen(given), last_calls, with_bar=log_format == "text")
 
 
 def _usual_store(given: dict[str, Any]) -> str:
@@ -191,19 +186,6 @@ def _usual_store(given: dict[str, Any]) -> str:
     if given["only"]:
         return "memory"
     return "on-demand" if (given["vllm"] or given["sglang"]) and not given["on_update"] else "disk"
-
-
-def _engines(given: dict[str, Any], state_dir: Path) -> "list[Engine]":
-    """Takes the engines' options out of `given`."""
-    from pulsecast.integrations.engines.interface import KEY_VARIABLE, ShellCommand
-    from pulsecast.integrations.engines.sglang_server import Sglang
-    from pulsecast.integrations.engines.vllm_server import Vllm
-
-    how = given.pop("pause_mode"), os.environ.get(KEY_VARIABLE), given.pop("adapter_name")
-    engines: list[Engine] = [Vllm(url, *how, state_dir) for url in given.pop("vllm")]
-    engines += [Sglang(url, *how, state_dir) for url in given.pop("sglang")]
-    command = given.pop("on_update")
-    return [*engines, ShellCommand(command)] if command else engines
 
 
 def _chosen(given: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
-"""`init`, `invite`, `rotate` and `status`: commands on a node's state folder."""
+"""`init`, `invite` and `status`: commands on a node's state folder."""
 
-import contextlib
 import time
 from pathlib import Path
 
@@ -54,34 +53,10 @@ def invite(state_dir: Path) -> None:
 
 @click.command()
 @options.state_dir
-def rotate(state_dir: Path) -> None:
-    """Change the swarm's secret, and print the new invite.
-
-    Workers that are restarted with it go on by patches. The others get no later version.
-
-    \b
-    Example:
-      pulsecast rotate --dir state
-    """
-    from pulsecast.node.options import Options
-    from pulsecast.node.publish import commands
-    from pulsecast.node.runtime.endpoint import open_publisher_endpoint
-    from pulsecast.node.runtime.state import is_running, require_publisher
-
-    require_publisher(state_dir)
-    if is_running(state_dir):
-        click.echo(commands.ask(state_dir, commands.Command("rotate")))
-        return
-    with contextlib.closing(open_publisher_endpoint(state_dir, Options())) as endpoint:
-        endpoint.rotate()
-        click.echo(endpoint.invite)
-
-
-@click.command()
-@options.state_dir
+@options.model
 @options.as_json
 @click.option("--watch", is_flag=True, help="Show it again every second.")
-def status(state_dir: Path, as_json: bool, watch: bool) -> None:
+def status(state_dir: Path, model: str | None, as_json: bool, watch: bool) -> None:
     """Show a node's version, peers and traffic, and on the publisher its fleet.
 
     \b
@@ -91,17 +66,20 @@ def status(state_dir: Path, as_json: bool, watch: bool) -> None:
     """
     import msgspec
 
-    from pulsecast.cli.render.status_view import describe
+    from pulsecast.cli.render.status_view import describe, describe_models
     from pulsecast.node import read_status
+    from pulsecast.node.runtime.state import further_models
 
     while True:
-        found = read_status(state_dir)
+        found = read_status(state_dir, model)
         if as_json:
             click.echo(msgspec.json.format(msgspec.json.encode(found), indent=0 if watch else 2))
         else:
             if watch:
                 click.clear()
             click.echo(describe(found))
+            if not model and (others := further_models(state_dir.expanduser())):
+                click.echo(f"\n{describe_models([*map(read_status, others)])}")
         if not watch:
             return
         time.sleep(1.0)

@@ -10,6 +10,7 @@ from pulsecast.cli.options import PATH
 
 @click.command()
 @options.state_dir
+@options.model
 @click.option("--step", type=int, metavar="N", help="Show this step in full.")
 @click.option(
     "--last",
@@ -20,7 +21,12 @@ from pulsecast.cli.options import PATH
 @options.as_json
 @click.option("--report", type=PATH, metavar="FILE.html", help="Also write one HTML page.")
 def timeline(
-    state_dir: Path, step: int | None, last: int | None, as_json: bool, report: Path | None
+    state_dir: Path,
+    model: str | None,
+    step: int | None,
+    last: int | None,
+    as_json: bool,
+    report: Path | None,
 ) -> None:
     """Show where each version's time went, from the trainer to the slowest worker.
 
@@ -36,11 +42,11 @@ def timeline(
 
     from pulsecast.cli.render import timeline_page, timeline_view
     from pulsecast.node.publish.timeline import records
-    from pulsecast.node.runtime.state import require_publisher
+    from pulsecast.node.runtime.state import model_folder, require_publisher
     from pulsecast.protocol.versions.anchors import listed
 
     require_publisher(state_dir := state_dir.expanduser())
-    everything = records.read_all(state_dir)
+    everything = records.read_all(model_folder(state_dir, model))
     chosen = [each for each in everything if step in (None, each.step)]
     if step is not None and not chosen:
         steps = listed(sorted({each.step for each in everything}))

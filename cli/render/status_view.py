@@ -1,23 +1,26 @@
 """A node's status, for people."""
 
-from itertools import groupby
+from collections import defaultdict
 
 from pulsecast.cli.render.tables import table
 from pulsecast.codec.units import human_bytes
 from pulsecast.node import Status
 from pulsecast.node.runtime.status import WorkerStatus
+from pulsecast.protocol.wire.grants import DEFAULT
 
 MAX_SITES = 20  # the largest; --json has all
+MAX_GROUPS = 40  # of workers
 
 
 def describe(status: Status) -> str:
     rows = [(status.role, f"{status.name} ({'running' if status.running else 'stopped'})")]
     version = f"step {status.step}, {status.hash}" if status.hash else "none yet"
-    rows.append(("version", version))
+    rows += [("model", status.model)] * (status.model not in ("", DEFAULT))
+    rows += [("version", version)] * bool(status.model)
     if status.outdated_s:
         text = f"by {status.outdated_s:.0f} s; the node is frozen, or cannot write to its disk"
         rows.append(("OUTDATED", text))
-    elif status.running and status.role == "worker":
+    elif status.running and status.role == "worker" and status.model:
         rows.append(("lag", _lag(status)))
     if status.running and status.role == "worker" and status.served_hash != status.hash:
         rows.append(
@@ -27,6 +30,7 @@ def describe(status: Status) -> str:
         rows.append(("verified", f"the live weights are step {status.verified_step}"))
     if status.pin is not None or status.every:
         steps = f"multiples of {status.every}" if status.every else f"step {status.pin}"
+        steps += f", now step {status.pin}" if status.every and status.pin is not None else ""
         rows.append(("pinned", f"to {steps}"))
     if status.only:
         size = f"{human_bytes(status.part_bytes or 0)} of {human_bytes(status.model_bytes)}"
@@ -83,14 +87,8 @@ def describe(status: Status) -> str:
             for n, e in enumerate(status.engines)
         ]
         parts.append(table([("", "engine", "state", "step", "note"), *engines]))
-    if status.fleet:
-        fleet = [("serving", "workers", "verified")]
-        workers = sorted(status.fleet, key=lambda w: (w.held, w.held and -(w.step or 0)))
-        for (step, held), group in groupby(workers, key=lambda w: (w.step, w.held)):
-            names, verdicts = zip(*((_named(w, status), w.verified) for w in group), strict=True)
-            served = "nothing" if step is None else f"step {step}"
-            fleet.append((served + " (pinned)" * held, _some([*names]), str(sum(verdicts))))
-        parts.append(table(fleet))
+    if status.fleet or status.lost:
+        parts.append(_fleet(status))
     if len(status.sites) > 1:
         parts.append(_sites(status))
     if status.neighbours:
@@ -109,6 +107,44 @@ def describe(status: Status) -> str:
     return "\n\n".join(parts)
 
 
+def describe_models(statuses: list[Status]) -> str:
+    rows = [
+        (
+            each.model,
+            "-" if each.step is None else str(each.step),
+            "-" if each.served_step is None else str(each.served_step),
+            (each.last_error or _lag(each)) if each.running else "stopped",
+        )
+        for each in statuses
+    ]
+    return table([("model", "step", "serving", "note"), *rows])
+
+
+def _fleet(status: Status) -> str:
+    def kind(worker: WorkerStatus) -> tuple[str, str]:
+        served = "nothing" if worker.step is None else f"step {worker.step}"
+        if worker.silent_s is not None:
+            return f"LOST at {served}", ""
+        return "idle" if worker.idle else served + " (pinned)" * worker.held, worker.reason or ""
+
+    groups = defaultdict[tuple[str, str], list[WorkerStatus]](list)
+    live = sorted(status.fleet, key=lambda w: (w.held, w.held and -(w.step or 0)))
+    for worker in (*status.lost, *live):
+        groups[kind(worker)].append(worker)
+    rows = [
+        (
+            served,
+            _some([_named(worker, status) for worker in group]),
+            str(sum(worker.verified and worker.silent_s is None for worker in group)),
+            reason,
+        )
+        for (served, reason), group in groups.items()
+    ]
+    more = f"\nand {len(rows) - MAX_GROUPS} more rows" * (len(rows) > MAX_GROUPS)
+    heading = "serving", "workers", "verified", "why" * any(reason for _, reason in groups)
+    return table([heading, *rows[:MAX_GROUPS]]) + more
+
+
 def _sites(status: Status) -> str:
     rows = [
         (s.name, str(s.workers), str(s.behind), human_bytes(s.bytes_in), human_bytes(s.bytes_out))
@@ -121,6 +157,8 @@ def _sites(status: Status) -> str:
 
 
 def _named(worker: WorkerStatus, status: Status) -> str:
+    if worker.silent_s is not None:
+        return f"{worker.name} (silent for {worker.silent_s:.0f} s)"
     if worker.part_bytes is None:
         return worker.name
     return f"{worker.name} ({worker.part_bytes / max(status.model_bytes, 1):.0%} of it)"

@@ -1,5 +1,6 @@
 """Timelines as rows of text, for the terminal and for the report."""
 
+import textwrap
 import time
 from collections.abc import Sequence
 
@@ -88,4 +89,5 @@ def worker_rows(timeline: Timeline) -> Rows:
 
 
 def _stage(worker: SlowWorker) -> str:
-    return worker.stage if worker.finished else f"unfinished: {worker.stage}"
+    stage = worker.stage if worker.finished else f"unfinished: {worker.stage}"
+    return f"{stage}; {textwrap.shorten(worker.reason, 100)}" if worker.reason else stage

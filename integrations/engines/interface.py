@@ -27,6 +27,7 @@ class Engine(Protocol):
     """Something that loads versions. One thread drives it; another may call `release`."""
 
     name: str
+    model: str | None  # whose versions it takes; of other models, it takes only adapters
     pauses: bool  # whether it answers no request while it loads
     reads_folders: bool  # and so cannot tell if one is damaged
 
@@ -42,8 +43,11 @@ class Engine(Protocol):
     def load(self, update: Update) -> str | None:
         """Raises `EngineError` unless it now serves `update`. Returns why that is not verified."""
 
-    def still_serves(self, update: Update) -> bool:
-        """If not, it has been paused. Raises `EngineError`, within seconds, if it cannot say."""
+    def still_serves(self, update: Update, has_looked: bool = False) -> bool:
+        """If not, it has been paused. Raises `EngineError`, within seconds, if it cannot say.
+
+        With `has_looked` it has just been asked about another model, and need not look again.
+        """
 
     def release(self) -> None:
         """The node is stopping. Undo what is safe to undo of an unfinished `load`."""
@@ -54,8 +58,9 @@ class ShellCommand:
 
     name, pauses, reads_folders = "--on-update", False, True
 
-    def __init__(self, command: str) -> None:
+    def __init__(self, command: str, model: str) -> None:
         self._command = command
+        self.model: str | None = model
         self._running: subprocess.Popen[bytes] | None = None
 
     def start_up_model(self) -> None:
@@ -71,6 +76,7 @@ class ShellCommand:
         key = os.environ.get(KEY_VARIABLE) or None  # which VLLM_API_KEY, say, may hold too
         inherited = {k: v for k, v in os.environ.items() if k not in _SECRETS and v != key}
         given = {"STEP": update.step, "HASH": update.hash, "FOLDER": update.folder or ""}
+        given["MODEL"] = update.model
         environment = inherited | {f"PULSECAST_{name}": str(value) for name, value in given.items()}
         self._running = subprocess.Popen(
             self._command, shell=True, env=environment, stdin=subprocess.DEVNULL, process_group=0
@@ -79,7 +85,7 @@ class ShellCommand:
             raise EngineError(f"it exited with status {status}")
         return "nothing shows what the command has loaded"
 
-    def still_serves(self, update: Update) -> bool:
+    def still_serves(self, update: Update, has_looked: bool = False) -> bool:
         return True
 
     def release(self) -> None:

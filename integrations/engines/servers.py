@@ -17,7 +17,7 @@ import urllib.request
 from abc import ABC, abstractmethod
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pulsecast.codec.files.durable import replace_link
 from pulsecast.codec.files.listing import MAX_BLOB_BYTES
@@ -27,17 +27,19 @@ from pulsecast.integrations.engines import vetting
 from pulsecast.integrations.engines.interface import KEY_VARIABLE, EngineError, SilentError
 from pulsecast.node import NodeError, Update
 from pulsecast.node.tensors import configs
+from pulsecast.protocol.wire.grants import DEFAULT, folder_of
 
 PROBE_S = 4.0  # an engine answers between two forward passes
 QUICK_S = 10.0  # for routes that load nothing, on a server that may be busy
 SLOW_S = 1800.0  # for rollouts to drain, or a large model to load
 MAX_ANSWER_BYTES = 16 << 20  # the metrics of many replicas take a few
 LOADING = "loading"  # the label of an engine whose weights may be of no version
+BASE = "base"  # in a label, for the weights that it was started on
 POLL_S = 0.02  # while workers prepare; each question costs them about a millisecond
 ADAPTER_UNVERIFIED = "it loads adapters by itself"
 HALF_LOADED = "its base model is half loaded; restart it, or publish a whole model"
 ASK_S = 2.5  # for a server's owner to answer; it looks once a second
-_NODES_LABEL = re.compile(rf"-?\d+-[0-9a-f]{{16}}|{LOADING}")
+_NODES_LABEL = re.compile(rf"(-?\d+-[0-9a-f]{{16}}|{BASE}(?=;))(;.+)?|{LOADING}")
 QUESTION = re.compile(r"asking-[0-9a-f]{8}-(.*)")  # a newcomer's label, around the one it found
 _TAKEN = "is driven by another node; a server takes one, so stop one of them and restart the other"
 
@@ -48,6 +50,18 @@ class ServerRefusedError(EngineError):
 
 class NoSuchRouteError(ServerRefusedError):
     pass
+
+
+class Adapter(NamedTuple):
+    """One model's adapter on one server."""
+
+    name: str
+    folder: Path  # of its last versions
+
+    @property
+    def link(self) -> Path:
+        """Both servers may read an adapter's path again at any time, so its name gets a link."""
+        return self.folder.with_suffix(".current")
 
 
 def label(update: Update) -> str:
@@ -82,9 +96,8 @@ class Server(ABC):
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         self._claim = _claim(self._url, self.name)
         self._state_dir = state_dir.expanduser().absolute()
-        self._adapters = self._state_dir / "adapters" / digest(self._url.encode()).hex()[:8]
-        # Both servers may read an adapter's path again at any time, so its shared name gets a link.
-        self._adapter_link = self._adapters.with_suffix(".current")
+        self.model: str | None = DEFAULT
+        self._versions: dict[str, str] = {}  # the label of each model that it has
         self._is_owner: bool | None = None  # None until it has asked
         self._covered: str | None = None  # the label that its question has replaced
         self._config: dict[str, Any] | None = None  # that it started with; None until it is asked
@@ -103,6 +116,8 @@ class Server(ABC):
             if self._is_torn or not _NODES_LABEL.fullmatch(found):  # its weights are no version
                 self._hold()
             self._unfit = None
+            if _NODES_LABEL.fullmatch(found):  # an earlier node's adapters are still there
+                self._versions |= dict(re.findall(r";([^;=]+)=([^;]+)", found))
             self._config = self._describe()
         unfit = self._unfit[1] if self._unfit and self._unfit[0] == update.hash else None
         reason = unfit or self._objection(update, loaded, self._config)
@@ -119,8 +134,10 @@ class Server(ABC):
             )
         return None
 
-    def still_serves(self, update: Update) -> bool:
-        return self._look() == label(update) and not self._is_held
+    def still_serves(self, update: Update, has_looked: bool = False) -> bool:
+        is_as_left = has_looked or self._look() == self._label_with(update)
+        is_there = is_as_left and self._versions.get(update.model) == label(update)
+        return is_there and (has_looked or (not self._is_held and self._is_untouched(update)))
 
     @abstractmethod
     def prepare(self, update: Update) -> None: ...
@@ -170,7 +187,7 @@ class Server(ABC):
             if _NODES_LABEL.fullmatch(found):  # by one whose question it was too busy to answer
                 raise EngineError(f"it {_TAKEN}")
             self._hold()
-            self._labels, self._config = set(), None
+            self._labels, self._versions, self._config = set(), {}, None
         return found
 
     def _ask_for_an_owner(self, found: str) -> None:
@@ -207,15 +224,29 @@ class Server(ABC):
     def _relabel(self, text: str) -> None:
         self._call("/update_weight_version", {"new_version": text, "abort_all_requests": False})
 
-    def _link_adapter(self, folder: Path) -> str | None:
-        """Returns the path that the server has for the adapter's shared name, if any."""
-        self._adapter_link.parent.mkdir(exist_ok=True)
-        replace_link(self._adapter_link, folder)
-        return self._path_of_adapter()
+    def _label_with(self, update: Update) -> str:
+        """That of its own model, and then each further adapter's."""
+        versions = self._versions | {update.model: label(update)}
+        own = versions.pop(self.model or "", BASE)
+        return ";".join([own, *(f"{model}={text}" for model, text in sorted(versions.items()))])
 
-    def _path_of_adapter(self) -> str | None:
+    def _adapter(self, model: str) -> Adapter:
+        name = self._adapter_name if model == DEFAULT else model
+        folder = self._folder_of(model) / "adapters" / digest(self._url.encode()).hex()[:8]
+        return Adapter(name, folder)
+
+    def _folder_of(self, model: str) -> Path:
+        return self._state_dir if model == DEFAULT else self._state_dir / folder_of(model)
+
+    def _link_adapter(self, adapter: Adapter, folder: Path) -> str | None:
+        """Returns the path that the server has for the adapter's shared name, if any."""
+        adapter.link.parent.mkdir(exist_ok=True)
+        replace_link(adapter.link, folder)
+        return self._path_of(adapter)
+
+    def _path_of(self, adapter: Adapter) -> str | None:
         models = self._call("/v1/models").get("data", ())
-        return next((m["root"] for m in models if m["id"] == self._adapter_name), None)
+        return next((m["root"] for m in models if m["id"] == adapter.name), None)
 
     def _let_go_if_untouched(self) -> None:
         """One that was paused only for its first version is left as it was found."""
@@ -226,7 +257,12 @@ class Server(ABC):
 
     def _labelled(self, update: Update) -> None:
         """The load has succeeded."""
-        self._labels, self._is_held, self._has_served = {label(update)}, False, True
+        self._versions[update.model] = label(update)
+        self._labels, self._is_held, self._has_served = {self._label_with(update)}, False, True
+
+    @abstractmethod
+    def _is_untouched(self, update: Update) -> bool:
+        """Whether nothing else has loaded it, though its label is right. If not, it is held."""
 
     @abstractmethod
     def _label(self) -> str:

@@ -21,7 +21,6 @@ from pulsecast.integrations.engines.servers import (
     Server,
     ServerRefusedError,
     config_in,
-    label,
 )
 from pulsecast.node import Update
 
@@ -49,7 +48,11 @@ class Sglang(Server):
         """Ranks that have our plug-in attach to the node, and get the changes ready."""
         if self.reads_folders or vetting.is_adapter(update):
             return
-        given = {"state_dir": str(self._state_dir), "hash": update.hash, "name": self.name}
+        given = {
+            "state_dir": str(self._folder_of(update.model)),
+            "hash": update.hash,
+            "name": self.name,
+        }
         deadline = time.monotonic() + SLOW_S
         while not self._ask_plug_in("prepare", **given):
             if time.monotonic() > deadline:
@@ -60,7 +63,7 @@ class Sglang(Server):
 
     def load(self, update: Update) -> str | None:
         found = self._look()  # so that one which is down is not taken for one whose load failed
-        self._labels |= {found, LOADING, label(update)}
+        self._labels |= {found, LOADING, self._label_with(update)}
         if vetting.is_adapter(update):
             if self._is_torn:
                 raise EngineError(HALF_LOADED)
@@ -71,7 +74,7 @@ class Sglang(Server):
             with self._loading:
                 if self._is_released:
                     raise EngineError("the node is stopping")
-                self._load_weights(update, found)
+                self._load_weights(update, found.partition(";")[0])
                 self._let_go()  # an earlier node may have paused it, too
         self._labelled(update)
         if vetting.is_adapter(update):
@@ -80,9 +83,7 @@ class Sglang(Server):
             return f"it reloads each folder, since {self._why_reloading}"
         return cast(str | None, self._report()["answer"].get("unverified"))
 
-    def still_serves(self, update: Update) -> bool:
-        if not super().still_serves(update):
-            return False
+    def _is_untouched(self, update: Update) -> bool:
         report = self._report()  # its scheduler answers this, and without /health's sleep
         if report.get("is_touched") and not (self.reads_folders or vetting.is_adapter(update)):
             self._is_torn = True
@@ -178,7 +179,7 @@ class Sglang(Server):
 
     def _load_weights(self, update: Update, found: str) -> None:
         """`found` is the label that it had."""
-        body = {"weight_version": label(update), "flush_cache": True}
+        body = {"weight_version": self._label_with(update), "flush_cache": True}
         body["abort_all_requests"] = self._pause_mode == "abort"
         self._is_torn = True
         try:
@@ -209,17 +210,18 @@ class Sglang(Server):
     def _load_adapter(self, update: Update) -> None:
         """Unloading waits for the adapter's requests. A new one waits too, and then loads it."""
         assert update.folder
-        named, link = {"lora_name": self._adapter_name}, str(self._adapter_link)
-        if was_loaded := self._link_adapter(update.folder):
+        adapter = self._adapter(update.model)
+        named, link = {"lora_name": adapter.name}, str(adapter.link)
+        if was_loaded := self._link_adapter(adapter, update.folder):
             self._call("/unload_lora_adapter", named, SLOW_S)
         try:
-            self._relabel(label(update))
+            self._relabel(self._label_with(update))
             self._call(self._ADAPTER_ROUTE, named | {"lora_path": link}, SLOW_S)
         except EngineError as error:
             if (
                 isinstance(error, ServerRefusedError)
                 and was_loaded
-                and self._path_of_adapter() == link
+                and self._path_of(adapter) == link
             ):
                 return
             with contextlib.suppress(EngineError):

@@ -29,6 +29,7 @@ from pulsecast.integrations.engines.servers import (
 )
 from pulsecast.node import Update
 from pulsecast.node.tensors import configs
+from pulsecast.protocol.wire.grants import DEFAULT
 
 KEPT_ADAPTERS = 4  # for requests that began on them; vLLM may read their folders again
 _REPLICAS = "it is data parallel, and passes on only its first replica's answers"  # others raise
@@ -55,7 +56,7 @@ class Vllm(Server):
     ) -> None:
         super().__init__("vLLM", url, api_key, adapter_name, state_dir)
         self._pause_mode = pause_mode
-        self._pause_mark = self._adapters.with_suffix(".paused")  # for the next node on the folder
+        self._pause_mark = self._adapter(DEFAULT).folder.with_suffix(".paused")  # for the next node
         self._has_plug_in = self._is_on_cpu = self._has_replicas = False
         self._resuming = threading.Lock()  # so that `release` cannot resume as a load begins
         self._is_released = self._has_slept = False
@@ -65,7 +66,11 @@ class Vllm(Server):
         if vetting.is_adapter(update):
             self._add_adapter(update)
             return
-        given = {"state_dir": str(self._state_dir), "hash": update.hash, "name": self.name}
+        given = {
+            "state_dir": str(self._folder_of(update.model)),
+            "hash": update.hash,
+            "name": self.name,
+        }
         deadline = time.monotonic() + SLOW_S
         while not self.reads_folders:
             answers = self._ask_plug_in("prepare", SLOW_S, **given)
@@ -93,22 +98,22 @@ class Vllm(Server):
                 if self._is_released:
                     raise EngineError("the node is stopping")
                 self._is_torn = not is_adapter
-            self._labels |= {found, LOADING, label(update)}
+            self._labels |= {found, LOADING, self._label_with(update)}
             if is_adapter:
-                self._share_adapter(self._adapters / label(update))
+                self._share_adapter(update)
             else:
                 self._relabel(LOADING)
-                unverified = self._load_weights(update, found)
+                unverified = self._load_weights(update, found.partition(";")[0])
             self._call("/reset_prefix_cache?reset_running_requests=true", {}, SLOW_S)
-            self._relabel(label(update))
+            self._relabel(self._label_with(update))
             self._is_torn = self._has_slept = False
             self._labelled(update)
         finally:
             self._resume_if_whole()
         return unverified
 
-    def still_serves(self, update: Update) -> bool:
-        if not super().still_serves(update) or self._is_paused:
+    def _is_untouched(self, update: Update) -> bool:
+        if self._is_paused:
             return False
         if vetting.is_adapter(update):  # its base model is the user's to look after
             return True
@@ -255,26 +260,28 @@ class Vllm(Server):
 
     def _add_adapter(self, update: Update) -> None:
         """Under a name of this version's own, which needs no pause and shows that it loads."""
-        update.save(folder := self._adapters / label(update))
+        adapter = self._adapter(update.model)
+        update.save(folder := adapter.folder / label(update))
         folder.touch()
-        self._load_adapter(f"{self._adapter_name}-{folder.name}", folder)
-        folders = sorted(self._adapters.iterdir(), key=lambda path: path.stat().st_mtime_ns)
+        self._load_adapter(f"{adapter.name}-{folder.name}", folder)
+        folders = sorted(adapter.folder.iterdir(), key=lambda path: path.stat().st_mtime_ns)
         for old in folders[:-KEPT_ADAPTERS]:
-            self._unload_adapter(f"{self._adapter_name}-{old.name}")
+            self._unload_adapter(f"{adapter.name}-{old.name}")
             shutil.rmtree(old)
 
-    def _share_adapter(self, folder: Path) -> None:
+    def _share_adapter(self, update: Update) -> None:
         """The name stays, or requests would get 404. Workers that forget it read the link again.
 
         With `load_inplace`, vLLM 0.32 would read the adapter again for every token.
         """
-        number_file = self._adapters.with_suffix(".id")
-        if self._link_adapter(folder) == str(self._adapter_link) and number_file.exists():
+        adapter = self._adapter(update.model)
+        folder, number_file = adapter.folder / label(update), adapter.folder.with_suffix(".id")
+        if self._link_adapter(adapter, folder) == str(adapter.link) and number_file.exists():
             body = {"method": "remove_lora", "args": [int(number_file.read_bytes())]}
             self._call("/collective_rpc", body, SLOW_S)
         else:
             number_file.unlink(missing_ok=True)
-            self._load_adapter(self._adapter_name, self._adapter_link)
+            self._load_adapter(adapter.name, adapter.link)
             newest = max(self._ask_workers("list_loras")[0])  # vLLM numbers them in order
             replace_file(number_file, str(newest).encode())
 

@@ -14,7 +14,9 @@ from pulsecast.node.options import PathLike
 from pulsecast.protocol.errors import PeerError, TooNewError
 from pulsecast.protocol.wire import catalogue
 from pulsecast.protocol.wire.catalogue import MirrorIndex, Pointer
+from pulsecast.protocol.wire.grants import Grant
 from pulsecast.protocol.wire.identity import PeerId
+from pulsecast.protocol.wire.messages import Listing
 from pulsecast.protocol.wire.records import verify_head
 
 Result = TypeVar("Result")
@@ -22,16 +24,23 @@ Result = TypeVar("Result")
 AT_ONCE = 8  # requests, each of up to 4 MiB
 
 
-def open_place(given: PathLike) -> places.Place:
-    """It contacts nothing. Raises `NodeError`."""
+def open_place(given: PathLike, folder: str = "") -> places.Place:
+    """That mirror, or a folder in it. It contacts nothing. Raises `NodeError`."""
     url = places.parse(given)
     if isinstance(url, Path):
-        return places.Folder(url)
+        return places.Folder(url / folder)
+    url = url._replace(path=f"{url.path.rstrip('/')}/{folder}") if folder else url
     if url.scheme in ("http", "https"):
         return places.WebServer(url)
     if url.scheme in buckets.SCHEMES:
         return buckets.Bucket(url)
     raise NodeError("bad mirror: expected a folder, or s3://, gs://, az://, http(s):// or file://")
+
+
+def open_writable(given: PathLike, folder: str = "") -> places.WritablePlace:
+    if not isinstance(place := open_place(given, folder), places.WritablePlace):
+        raise NodeError("a web server can only be read; publish to its folder or bucket")
+    return place
 
 
 def read_pointer(place: places.Place, publisher: PeerId) -> Pointer | None:
@@ -49,6 +58,23 @@ def read_pointer(place: places.Place, publisher: PeerId) -> Pointer | None:
     except PeerError:
         raise places.MirrorError("is another publisher's, or its head is damaged") from None
     return pointer
+
+
+def read_grant(place: places.Place) -> Listing | None:
+    """From a model's folder. Nothing of it has been checked."""
+    with contextlib.suppress(places.MirrorError):
+        data = place.read(catalogue.GRANT, catalogue.MAX_HEAD_BYTES)
+        return Listing(data) if data else None
+    return None
+
+
+def write_grant(place: places.WritablePlace, signed: bytes, swarm: PeerId) -> None:
+    """Unless the model's folder has a later one. Raises `MirrorError`."""
+    with contextlib.suppress(PeerError):
+        found = read_grant(place)
+        if found and Grant.verify(found.grant, swarm).serial >= Grant.unverified(signed).serial:
+            return
+    place.write(catalogue.GRANT, signed)
 
 
 def read_index(place: places.Place, pointer: Pointer) -> MirrorIndex | None:

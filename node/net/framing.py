@@ -24,7 +24,7 @@ Data: TypeAlias = bytes | bytearray | memoryview
 
 class Queued(NamedTuple):
     parts: tuple[memoryview, ...]
-    is_answer: bool  # to a `Serve` action, so the core wants to know when it has left
+    answers: bytes | None  # the tag of a model whose core wants to know when it has left
     ends_turn: bool  # what follows it is for the link's other connections
 
 
@@ -33,7 +33,7 @@ class Batch(NamedTuple):
 
     runs: list[Data]
     size_bytes: int
-    finished: list[Priority]
+    finished: list[tuple[bytes, Priority]]
 
 
 class Outbox:
@@ -51,10 +51,10 @@ class Outbox:
         self,
         priority: Priority,
         parts: tuple[memoryview, ...],
-        is_answer: bool,
+        answers: bytes | None,
         ends_turn: bool = False,
     ) -> None:
-        self.queues[priority].append(Queued(parts, is_answer, ends_turn))
+        self.queues[priority].append(Queued(parts, answers, ends_turn))
         self.size_bytes += sum(map(len, parts))
 
 
@@ -71,10 +71,10 @@ class Chunker:
         joined, size, finished = bytearray(), 0, []
         for priority, queue in zip(_PRIORITIES, self._outbox.queues, strict=True):
             while size < limit and (self._begun[priority] or (queue and first <= priority <= last)):
-                (part, *later), is_answer, ends_turn = self._begun[priority] or queue.popleft()
+                (part, *later), answers, ends_turn = self._begun[priority] or queue.popleft()
                 part, rest = part[: limit - size], part[limit - size :]
                 left = (rest, *later) if len(rest) else tuple(later)
-                self._begun[priority] = Queued(left, is_answer, ends_turn) if left else None
+                self._begun[priority] = Queued(left, answers, ends_turn) if left else None
                 joined += (len(part) << 3 | (not left) << 2 | priority).to_bytes(4, "little")
                 if len(part) < COPIED_BYTES:
                     joined += part
@@ -82,8 +82,8 @@ class Chunker:
                     runs, joined = [*runs, joined, part], bytearray()
                 size += HEADER_BYTES + len(part)
                 self._outbox.size_bytes -= len(part)
-                if is_answer and not left:
-                    finished.append(priority)
+                if answers is not None and not left:
+                    finished.append((answers, priority))
                 if ends_turn and not left:
                     limit = size
         return Batch([*runs, joined], size, finished)

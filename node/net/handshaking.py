@@ -63,7 +63,9 @@ class Handshaker:
         options: Options,
         context: LinkContext,
         is_copy: Callable[[PeerId, Instance], bool],
+        tags: Callable[[], tuple[bytes, ...]],
     ) -> None:
+        self._tags = tags
         self._is_copy, self._token = is_copy, secrets.token_bytes(8)
         self._credentials, self._addresses, self._name = credentials, addresses, options.name
         self._bulk_lane, self._tuning, self._context = options.bulk_lane, options.tuning, context
@@ -75,10 +77,11 @@ class Handshaker:
         talk, outlet = HandshakeChannel(stream), None if is_direct else self._outlet(stream)
         certificate = Certificate() if self._bulk_lane and (is_direct or outlet) else None
         started_at = asyncio.get_running_loop().time()
-        await talk.send(self._hello(stream, True, certificate, None, outlet))
+        await talk.send(own := self._hello(stream, True, certificate, None, outlet))
         hello = self._credentials.admit(stream.peer, await talk.receive(), dialling=True)
         rtt_s = asyncio.get_running_loop().time() - started_at
         link = self._link(stream, hello, dialled=True)
+        link.told_tags = own.tags
         try:
             lane = None
             if certificate and hello.certificate and hello.ticket:
@@ -109,6 +112,7 @@ class Handshaker:
         try:
             certificate, name = self._issue_ticket(link, hello)
             outlet = self._outlet(stream) if name and hello.punch_to else None
+            link.told_tags = self._tags()
             await talk.send(self._hello(stream, False, certificate, name, outlet))
             if outlet:
                 link.spawn(self._await_punched_lane(outlet, hello, stream))
@@ -236,11 +240,13 @@ class Handshaker:
             ticket=ticket,
             punch_to=punch_to,
             instance=self._token,
+            tags=self._tags(),
         )
 
     def _link(self, stream: "Stream", hello: Hello, dialled: bool) -> Link:
         stream.admit()
         link = Link(stream.peer, _instance(stream, hello), dialled, stream.via, self._context)
+        link.tags, link.secret = hello.tags, self._credentials.secret_for(stream.peer)
         link.on_close.callback(stream.close)
         return link
 

@@ -15,7 +15,7 @@ REMEMBERED_INSTANCES = 8  # of one peer
 
 
 class Instance(NamedTuple):
-    """One run of a node. Release 1 sends no token."""
+    """One run of a node."""
 
     token: bytes
     name: str

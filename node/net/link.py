@@ -6,7 +6,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from pulsecast.node.net.framing import (
     BULK_BYTES,
@@ -29,6 +29,7 @@ from pulsecast.protocol.wire.messages import Announce, Message, Piece, PiecePart
 from pulsecast.protocol.wire.parts import WIDE_CONNECTIONS
 
 MAX_OUTBOX_BYTES = 64 << 20  # past this, the peer is not reading
+MODELS_OUTBOX_BYTES = 16 << 20  # more, for each further model that both ends follow
 PROGRESS_S = 0.25  # how often the core hears that a long message is still arriving
 SMALL_WRITE_BYTES = 32 << 10
 QUICK_WRITE_S = 0.008
@@ -70,10 +71,20 @@ class HandshakeChannel:
         return messages.decode(self.unread.popleft())
 
 
+class Tagged(NamedTuple):
+    """An event for the model whose grant has this tag."""
+
+    tag: bytes
+    event: events.Event
+
+
+Emit: TypeAlias = Callable[[events.Event | Tagged], None]
+
+
 class LinkContext(NamedTuple):
     """What all of a node's links share."""
 
-    emit: Callable[[events.Event], None]
+    emit: Emit
     on_closed: Callable[["Link", str], None]
     upload: RateLimiter
     download: RateLimiter
@@ -92,6 +103,9 @@ class Link:
     ) -> None:
         self.peer, self.instance, self.name, self.dialled = peer, instance, instance.name, dialled
         self.via = via  # the neighbour that relays it
+        self.tags: tuple[bytes, ...] = ()  # of the models that the peer wants on it,
+        self.told_tags: tuple[bytes, ...] = ()  # and that this node has said it does
+        self.secret: bytes | None = None  # that the peer has shown it knows
         self.since = time.monotonic()
         self.sent, self.received = Meter(), Meter()
         self.carriers: list[ByteStream] = []
@@ -123,26 +137,24 @@ class Link:
         self.spawn(self._read(channel))
         self.spawn(self._write(channel.carrier, self._wakers[-1], len(self.carriers) == 1))
 
-    def send(self, message: Message, answering: Priority | None = None) -> None:
+    def send(self, message: Message, answering: Priority | None = None, tag: bytes = b"") -> None:
         """With `answering`, a `Drained` event follows once the message has left."""
         if self.closed:
             return
         if isinstance(message, Announce) and message.manifest:
             self._announced_at = time.monotonic()
-        priority = message.priority if answering is None else answering
-        is_answer, ways = (
-            answering is not None,
-            parts.lanes(len(self.carriers)) if self.is_wide else 1,
-        )
+        priority, answers = (message.priority, None) if answering is None else (answering, tag)
+        prefix = (memoryview(messages.TAGGED + tag),) if tag else ()
+        ways = parts.lanes(len(self.carriers)) if self.is_wide else 1
         if isinstance(message, Piece) and parts.count(len(message.data), ways) > 1:
             for part in parts.split(next(self._numbers), messages.encode(message), ways):
-                is_last = part.index == part.count - 1
-                self._outbox.put(
-                    priority, messages.encode_in_parts(part), is_answer and is_last, True
-                )
+                runs, is_last = messages.encode_in_parts(part), part.index == part.count - 1
+                self._outbox.put(priority, prefix + runs, answers if is_last else None, True)
         else:
-            self._outbox.put(priority, messages.encode_in_parts(message), is_answer)
-        if self._outbox.memory_bytes > MAX_OUTBOX_BYTES:
+            self._outbox.put(priority, prefix + messages.encode_in_parts(message), answers)
+        if (excess := self._outbox.memory_bytes - MAX_OUTBOX_BYTES) > 0 and (
+            excess > MODELS_OUTBOX_BYTES * (len({*self.tags} & {*self.told_tags}) - 1)
+        ):
             asyncio.get_running_loop().call_soon(self.close, "it does not read what it asks for")
         for waker in self._wakers[: 1 if priority is Priority.CONTROL else None]:
             waker.set()
@@ -177,7 +189,7 @@ class Link:
         reassembler, download, reported_at = channel.reassembler, self._context.download, 0.0
         reassembler.limit, carrier = None, channel.carrier
         while channel.unread:
-            self._deliver(messages.decode(channel.unread.popleft()))
+            self._deliver(*messages.untagged(channel.unread.popleft()))
 
         async def count(size: int) -> None:
             nonlocal reported_at
@@ -192,25 +204,25 @@ class Link:
             for start in range(0, len(data), portion):
                 await count(len(part := data[start : start + portion]))
                 for message in reassembler.feed(part):
-                    self._deliver(messages.decode(message))
+                    self._deliver(*messages.untagged(message))
             # Only a fast link's chunks are so large. A thread takes over for as long as bulk comes.
             is_bulk = len(reassembler.room) >= BULK_BYTES and download.limit is None
             while is_bulk and isinstance(carrier, Lane):
                 size, found = await asyncio.to_thread(_read_bulk, carrier, reassembler)
                 await count(size)
                 for whole in found:
-                    self._deliver(whole)
+                    self._deliver(*whole)
                 is_bulk = size >= BULK_BYTES
         raise ConnectionError
 
-    def _deliver(self, message: Message) -> None:
+    def _deliver(self, tag: bytes, message: Message) -> None:
         if isinstance(message, PiecePart):
             if (whole := self._joiner.add(message)) is None:
                 return
             if not isinstance(message := messages.decode(whole), Piece):
                 raise PeerError("sent parts of something other than a piece")
         if not self.closed:
-            self._context.emit(events.Received(self.peer, message))
+            self._context.emit(Tagged(tag, events.Received(self.peer, message)))
 
     async def _write(self, carrier: ByteStream, waker: asyncio.Event, is_first: bool) -> None:
         chunker, upload, size = Chunker(self._outbox), self._context.upload, SMALL_WRITE_BYTES
@@ -241,15 +253,15 @@ class Link:
                 fading = 1 - taken / (64 << 20)
                 self._bulk_bytes = self._bulk_bytes * fading + taken
                 self._bulk_s = self._bulk_s * fading + time.monotonic() - started_at
-            for priority in finished:
-                self._context.emit(events.Drained(self.peer, priority))
+            for tag, priority in finished:
+                self._context.emit(Tagged(tag, events.Drained(self.peer, priority)))
             if self._outbox.size_bytes:  # a fast link never blocks, and must not hog the loop
                 await asyncio.sleep(0)
 
 
-def _read_bulk(lane: Lane, reassembler: Reassembler) -> tuple[int, list[Message]]:
+def _read_bulk(lane: Lane, reassembler: Reassembler) -> tuple[int, list[tuple[bytes, Message]]]:
     """On a thread: read on until a long message is whole, or the sender pauses."""
-    total, header, found = 0, memoryview(bytearray(HEADER_BYTES)), list[Message]()
+    total, header, found = 0, memoryview(bytearray(HEADER_BYTES)), list[tuple[bytes, Message]]()
     while total < MAX_READ_BYTES:
         room = reassembler.room
         if not (size := lane.read_into(room or header, may_wait=not found)):
@@ -257,8 +269,8 @@ def _read_bulk(lane: Lane, reassembler: Reassembler) -> tuple[int, list[Message]
         total += size
         whole = [reassembler.took(size)] if room else reassembler.feed(header[:size])
         for data in filter(None, whole):
-            found.append(message := messages.decode(data))
-            if isinstance(message, Piece):
+            found.append(messages.untagged(data))
+            if isinstance(message := found[-1][1], Piece):
                 _ = message.hash  # which the core would otherwise work out on the loop
         if found and (total >= BULK_BYTES or len(found) > 32):
             break

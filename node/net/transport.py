@@ -17,7 +17,7 @@ from pulsecast.node.net.addresses import Address, tune
 from pulsecast.node.net.handshaking import Established, Handshaker
 from pulsecast.node.net.instances import Instance, Instances
 from pulsecast.node.net.lane import PREAMBLE
-from pulsecast.node.net.link import Link, LinkContext
+from pulsecast.node.net.link import Emit, Link, LinkContext
 from pulsecast.node.net.punching import punch
 from pulsecast.node.net.traffic import RateLimiter
 from pulsecast.node.net.unused import import_libp2p
@@ -52,7 +52,8 @@ class Transport:
         listeners: list[socket.socket],
         addresses: tuple[str, ...],
         options: Options,
-        emit: Callable[[events.Event], None],
+        emit: Emit,
+        tags: Callable[[], tuple[bytes, ...]],
         on_dial_failed: Callable[[PeerId, JoinError], None],
         on_error: Callable[[str], None],
         on_alarm: Callable[[str], None],
@@ -64,7 +65,7 @@ class Transport:
         self._emit, self._on_dial_failed, self._on_error = emit, on_dial_failed, on_error
         self._credentials, self._on_alarm, self._instances = credentials, on_alarm, Instances()
         context = LinkContext(emit, self._closed, self.upload, self.download)
-        self._handshaker = Handshaker(credentials, addresses, options, context, self._is_copy)
+        self._handshaker = Handshaker(credentials, addresses, options, context, self._is_copy, tags)
         self._tasks: set[asyncio.Task[None]] = set()
         self._arrivals: dict[asyncio.Task[None], None] = {}
         self._host: Host | None = None
@@ -101,10 +102,6 @@ class Transport:
     def drop(self, peer: PeerId) -> None:
         if link := self.links.pop(peer, None):
             link.close("dropped")
-
-    def hang_up(self) -> None:
-        for link in list(self.links.values()):
-            link.close("hung up")
 
     async def _start_host(self) -> None:
         from pulsecast.node.net.p2p.host import Host

@@ -11,18 +11,21 @@ from pulsecast.node.errors import NodeError
 from pulsecast.node.runtime import sockets
 from pulsecast.node.runtime.state import is_running
 
-MAX_BYTES = 1 << 20
+MAX_BYTES = 8 << 20
 STARTING_S = 10.0  # that a publisher may have its folder's lock before it listens
 
 
 class Command(msgspec.Struct):
     """What a `pulsecast` command asks of the publisher."""
 
-    kind: Literal["publish", "rotate", "hold", "release", "export"]
+    kind: Literal["publish", "grant", "rotate", "hold", "release", "export"]
     path: str = ""  # none for the step before the last
     step: int | None = None
     hash: str = ""  # how the checkpoint's version hash must begin
     new_layout: bool = False
+    model: str = ""  # to grant
+    key: str = ""  # to grant it to; none withdraws it
+    kept: list[str] = []  # the ids of those that stay through a rotation
 
 
 class Outcome(msgspec.Struct):

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pulsecast.codec.errors import PortableError
 from pulsecast.node.errors import NodeError
 from pulsecast.node.publish.producer import PublishedVersion
+from pulsecast.node.runtime.reporter import reason_of
 from pulsecast.node.runtime.service import Service
 from pulsecast.protocol.wire.messages import Report
 
@@ -62,10 +63,11 @@ async def wait_for(
         return sorted(report.name for report in there)
     late = {r.name: f"at step {r.step}" for r in behind if named is None or r.name in named}
     present = {report.name for report in there + behind}
-    idle = [report.name for report in counted() if not report.serving]
-    late |= {
-        name: "not serving" for name in (idle if named is None else named) if name not in present
-    }
+    why = {r.name: f"lost for {ago_s:.0f} s" for r, ago_s in core.reports.lost(core.context.now)}
+    why |= {r.name: f"not serving: {reason_of(r)}" for r in counted() if not r.serving}
+    idle = {report.name for report in counted() if report.is_idle}
+    for name in why.keys() - idle if named is None else named:
+        late |= {} if name in present else {name: why.get(name, "not serving")}
     listed = ", ".join(f"{name} ({state})" for name, state in sorted(late.items())[:20])
     text = f"{len(there)} workers serve step {version.step} after {timeout_s} s"
     raise StragglersError(f"{text}; waiting for {listed or 'more to join'}", sorted(late))

@@ -74,6 +74,15 @@ class Publication:
         """The version hash. Reading it blocks until the version is announced."""
         return self.result().hash
 
+    def __getstate__(self) -> PublishedVersion:
+        """Pickling it blocks likewise, and raises whatever it has failed with."""
+        return self.result()
+
+    def __setstate__(self, version: PublishedVersion) -> None:
+        self._step, self._future = Future(), Future()
+        self._step.set_result(version.step)
+        self._future.set_result(version)
+
 
 @dataclass
 class Job:

@@ -69,7 +69,8 @@ class Producer:
     def last_listing(self) -> Listing | None:
         """Of the last version, if that is at hand. Any thread may ask."""
         local, newest = self._store.applied, self._core.history.newest
-        return local.listing if local and local.version is newest else None
+        is_own = local and local.version is newest and not self._core.history.is_inherited
+        return local.listing if local and is_own else None
 
     @property
     def last_stored(self) -> Weights | None:
@@ -80,7 +81,8 @@ class Producer:
         """Whether workers may hold this step or a later one. Any thread may ask."""
         if newest := self._core.history.newest:
             return step <= newest.manifest.step
-        return self._service.endpoint.state.only_key_survives and not self._has_looked
+        is_heir = self._service.endpoint.state.only_key_survives or self._core.context.grant.former
+        return bool(is_heir) and not self._has_looked
 
     async def tell_workers(self, version: PublishedVersion) -> None:
         """Returns once the live workers have heard of this version, or have had time to."""
@@ -124,7 +126,8 @@ class Producer:
             run = service.storage.apart if is_apart else service.storage.in_turn
 
             def encode() -> EncodedVersion | None:
-                if not new_layout and (before := base or self._store.applied):
+                before = None if history.is_inherited else base or self._store.applied
+                if before and not new_layout:
                     vetting.check_against_last(before.listing, listing)
                 encoded = self._encoder.encode(base, weights, listing, in_full, is_fast, stream)
                 try:
@@ -137,7 +140,7 @@ class Producer:
                 except CodecError:
                     self._encoder.abandon(encoded)
                     raise
-                is_last = base and base.version is history.newest
+                is_last = base and base.version is history.newest and not history.is_inherited
                 if base and is_last and _repeats(base, encoded, listing, step):
                     self._encoder.abandon(encoded)
                     return None
@@ -164,7 +167,7 @@ class Producer:
             self._offer_for_repair(weights)  # the new patch may vouch for more of its blocks
             service.reporter.save()
             service.storage.warm_up(weights.layout.dtypes)
-            _log(version.manifest)
+            _log(version.manifest, service.model)
             return describe(version)
 
     def _plan(self) -> tuple[bool, PatchStream | None]:
@@ -227,10 +230,9 @@ class Producer:
         service, core, state = self._service, self._core, self._service.endpoint.state
         if not self._has_looked:
             self._has_looked = True
-            lost = state.only_key_survives or (
-                state.facts.has_published and not self._store.applied
-            )
-            known = core.address_book.entries
+            has_gone_before = state.facts.has_published or core.context.grant.former
+            lost = state.only_key_survives or (has_gone_before and not self._store.applied)
+            known = core.address_book.entries and (has_gone_before or not state.facts.signer)
             wait_s = FIND_SWARM_S if lost else ASK_SWARM_S if known else 0.0
             if lost:
                 log.info("looking for the swarm, to go on from its last version")
@@ -285,7 +287,7 @@ def _repeats(base: LocalVersion, encoded: EncodedVersion, listing: Listing, step
     return before == (encoded.table.version, listing.entries, step)
 
 
-def _log(manifest: Manifest) -> None:
+def _log(manifest: Manifest, model: str) -> None:
     size = human_bytes(manifest.model_bytes)
     if manifest.patch_bytes:
         share = manifest.patch_bytes / max(manifest.model_bytes, 1)
@@ -294,4 +296,4 @@ def _log(manifest: Manifest) -> None:
         size += f"; {manifest.owed:,} weights are still owed"
     step, name = manifest.step, manifest.result.hex()
     text = f"published step {step}: {name[:12]}, {size}"
-    journal.record("published", text, step=step, hash=name, patch_bytes=manifest.patch_bytes)
+    journal.record("published", text, model, step=step, hash=name, patch_bytes=manifest.patch_bytes)

@@ -14,8 +14,7 @@ from pulsecast.codec.errors import CodecError
 from pulsecast.codec.patch.budget import Budget
 from pulsecast.node import tasks
 from pulsecast.node.errors import NodeError
-from pulsecast.node.mirror.opening import open_place
-from pulsecast.node.mirror.places import WritablePlace
+from pulsecast.node.mirror.opening import open_writable
 from pulsecast.node.options import Keywords, Options, PathLike, Strings
 from pulsecast.node.publish import fleet
 from pulsecast.node.publish.background import BackgroundReader
@@ -73,7 +72,8 @@ class _PublisherBase(NodeHandle):
             raise NodeError("pin and every are for workers")
         self._new_layout, self._writes_each = new_layout, options.get("store") == "disk"
         self._keeping = Keeping(mirror_keep, mirror_snapshot_every)
-        self._place = None if self._options.mirror is None else _writable(self._options.mirror)
+        if self._options.mirror is not None:
+            open_writable(self._options.mirror)  # so that a bad one is refused at once
         self._open_endpoint = partial(
             open_publisher_endpoint, state_dir, self._options, public, bootstrap, key_file
         )
@@ -125,7 +125,8 @@ class _PublisherBase(NodeHandle):
 
     def _start(self) -> NodeThread:
         def make_mirror(service: Service) -> MirrorWriter | None:
-            return MirrorWriter(service, self._place, self._keeping) if self._place else None
+            mirror = self._options.mirror
+            return None if mirror is None else MirrorWriter(service, mirror, self._keeping)
 
         def make_role(service: Service) -> PublisherRole:
             how = self._sources, self._budget, self._codec, self._new_layout, self._writes_each
@@ -214,12 +215,6 @@ class _PublisherBase(NodeHandle):
 def _in_turn(read: Callable[[], None], accept: Callable[[], Publication]) -> Publication:
     read()
     return accept()
-
-
-def _writable(mirror: PathLike) -> WritablePlace:
-    if not isinstance(place := open_place(mirror), WritablePlace):
-        raise NodeError("a web server can only be read; publish to its folder or bucket")
-    return place
 
 
 def checked_step(step: Any) -> int | None:

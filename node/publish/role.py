@@ -1,13 +1,13 @@
 """What makes a node a publisher: its parts, and the commands that it takes while it runs."""
 
 import asyncio
-import logging
+import contextlib
 from collections.abc import Callable
 
 from pulsecast.codec.errors import CodecError
 from pulsecast.codec.patch.budget import Budget
-from pulsecast.node.errors import NodeError
-from pulsecast.node.publish import commands
+from pulsecast.node.errors import ClosedError, NodeError
+from pulsecast.node.publish import commands, granting
 from pulsecast.node.publish.choice import Codec
 from pulsecast.node.publish.exporting import Exporter
 from pulsecast.node.publish.folders import FolderPublisher
@@ -19,8 +19,6 @@ from pulsecast.node.publish.timeline.recorder import TimelineRecorder
 from pulsecast.node.runtime.role import Role, Task
 from pulsecast.node.runtime.service import Service
 from pulsecast.node.runtime.sockets import Channel
-
-log = logging.getLogger("pulsecast")
 
 
 class PublisherRole(Role):
@@ -48,7 +46,16 @@ class PublisherRole(Role):
         service.ended.add_done_callback(lambda _: self.pipeline.close())
 
     def tasks(self) -> list[Task]:
-        return [part.run for part in (self._timeline, self._exporter, self.mirror) if part]
+        parts = self._timeline, self._exporter, self.mirror
+        return [self._show_where, *(part.run for part in parts if part)]
+
+    async def _show_where(self) -> None:
+        """Once there is a reason for workers to come: a version, or theirs to go on from."""
+        service, core = self._service, self._service.core
+        if core and (grant := core.context.grant).serial:
+            with contextlib.suppress(ClosedError):
+                await service.until(lambda: grant.former or core.history.head)
+                service.member.locate_trainer(grant)
 
     def outranked(self) -> None:
         self.producer.outranked()
@@ -82,11 +89,8 @@ class PublisherRole(Role):
 
     async def _carry_out(self, command: commands.Command) -> str:
         service = self._service
-        if command.kind == "rotate":
-            await asyncio.to_thread(service.endpoint.rotate)
-            service.transport.hang_up()
-            log.info("the secret was rotated; workers need the new invite")
-            return service.endpoint.invite
+        if command.kind in ("grant", "rotate"):
+            return await granting.carry_out(service.member, command)
         if command.kind == "export":
             known = service.core.history.versions.values() if service.core else ()
             wanted = [version for version in known if version.manifest.step == command.step]

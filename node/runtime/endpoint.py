@@ -5,8 +5,8 @@ import logging
 import secrets
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,9 +15,12 @@ from pulsecast.node.errors import NodeError
 from pulsecast.node.net import dnsaddr
 from pulsecast.node.net.addresses import Address, default_listen, listen_on, parse_all, reachable_at
 from pulsecast.node.options import Options, PathLike, Strings, as_list
-from pulsecast.node.runtime.state import PRIVATE, StateFolder, require_facts
+from pulsecast.node.runtime import grant_book
+from pulsecast.node.runtime.grant_book import GrantBook
+from pulsecast.node.runtime.state import PRIVATE, PRIVATE_FOLDER, StateFolder, require_facts
 from pulsecast.node.runtime.status import retire_status
 from pulsecast.protocol.errors import InviteError
+from pulsecast.protocol.wire.grants import fingerprint, folder_of
 from pulsecast.protocol.wire.handshake import Credentials
 from pulsecast.protocol.wire.identity import public_key_of
 from pulsecast.protocol.wire.invite import MAX_INVITE_CHARACTERS, Invite
@@ -25,6 +28,7 @@ from pulsecast.protocol.wire.messages import MAX_ADDRESSES, Contact
 
 Parsed = TypeVar("Parsed")
 
+RETIRED_SECRETS = 64
 MAX_INVITE_FILE_BYTES = 4 * MAX_INVITE_CHARACTERS
 
 log = logging.getLogger("pulsecast")
@@ -39,6 +43,39 @@ class Endpoint:
     bootstrap: tuple[Contact, ...]
     listeners: list[socket.socket]
     addresses: tuple[str, ...]
+    book: GrantBook
+    parent: "Endpoint | None" = None  # of the node, if this is for a model in a folder of its own
+    is_parents_only: bool = False  # so that the node ends with it
+
+    @property
+    def root(self) -> "Endpoint":
+        return self.parent or self
+
+    @property
+    def has_swarms_key(self) -> bool:
+        return self.credentials.me == self.credentials.publisher
+
+    def require_swarms_key(self) -> None:
+        if not self.has_swarms_key:
+            raise NodeError(
+                f"{self.state.path} does not have the swarm's key; use the first folder"
+            )
+
+    def for_model(self, model: str, options: Options, is_only: bool = False) -> "Endpoint":
+        path, key = self.state.path and self.state.path / folder_of(model), self.state.key
+        if path:
+            with suppress(OSError):  # which `StateFolder` has words for
+                path.parent.mkdir(options.dir_mode or PRIVATE_FOLDER, exist_ok=True)
+        state = StateFolder(path, "worker", None, options.dir_mode, retire_status, key)
+        facts = state.facts
+        facts.model, facts.in_memory = model, options.store == "memory"
+        facts.publisher = self.credentials.publisher
+        try:
+            state.save_facts()
+        except OSError as error:
+            state.close()
+            raise NodeError(f"cannot write to {path}: {error.strerror}") from None
+        return replace(self, state=state, listeners=[], parent=self, is_parents_only=is_only)
 
     @property
     def invite(self) -> str:
@@ -52,26 +89,33 @@ class Endpoint:
         state, credentials = self.state, self.credentials
         state.facts.publisher = credentials.publisher
         state.facts.public = credentials.secret is None
+        state.save_facts()
         if credentials.publisher:
             state.write("invite", f"{self.invite}\n".encode(), PRIVATE)
-            if state.facts.role == "worker":
+            if not self.has_swarms_key:
                 joined = Invite(self.bootstrap, credentials.publisher, credentials.secret)
                 state.write("bootstrap", f"{joined.encode()}\n".encode(), PRIVATE)
-        state.save_facts()
 
-    def rotate(self) -> None:
-        """Change the secret, so that only those given the new invite can be neighbours."""
+    def next_secret(self) -> bytes:
+        self.require_swarms_key()
         if self.credentials.secret is None:
             raise NodeError("a public swarm has no secret; restart the publisher with --private")
         self.state.facts.generation += 1
-        self.credentials.secret = self.state.key.secret(self.state.facts.generation)
         self.state.save_facts()
-        self.save()
+        return self.state.key.secret(self.state.facts.generation)
+
+    def take_secret(self, secret: bytes, stays: frozenset[str] = frozenset()) -> None:
+        """It does not block. Call `save` afterwards."""
+        facts, old = self.state.facts, fingerprint(self.credentials.secret or b"").hex()
+        facts.retired = [*facts.retired, old][-RETIRED_SECRETS:]
+        self.credentials.rotate(secret, stays)
 
     def close(self) -> None:
         for listener in self.listeners:
             listener.close()
         self.state.close()
+        if self.parent and self.is_parents_only:
+            self.parent.close()
 
 
 def open_publisher_endpoint(
@@ -82,13 +126,24 @@ def open_publisher_endpoint(
     key_file: PathLike | None = None,
 ) -> Endpoint:
     """`public` stays as it was unless it is given."""
-    relays = _merge(bootstrap)
+    relays = merged(bootstrap)
     _check_addresses(options)
     state = StateFolder(folder, "publisher", key_file, options.dir_mode, retire_status)
     facts, key = state.facts, state.key
-    if relays.publisher not in (None, key.peer_id):
+    if relays.publisher not in (None, facts.publisher if facts.signer else key.peer_id):
         state.close()
         raise NodeError("the bootstrap invite is for another publisher's swarm")
+    if facts.signer:
+        with ExitStack() as failure:
+            failure.callback(state.close)
+            if public not in (None, facts.public):
+                raise NodeError("only the swarm's own key can make it public or private")
+            stored = merged(str(Path(folder).expanduser().absolute() / "bootstrap"))
+            secret = _unless_retired(relays, state).secret if relays.publisher else stored.secret
+            failure.pop_all()
+        known = {contact.peer: contact for contact in (*stored.bootstrap, *relays.bootstrap)}
+        others = tuple(contact for peer, contact in known.items() if peer != key.peer_id)
+        return _finish(state, Credentials(key.peer_id, facts.publisher, secret), others, options)
     if state.only_key_survives and relays.secret:  # an invite shows how often it was rotated
         facts.generation = next((n for n in range(10_000) if key.secret(n) == relays.secret), 0)
     secret = None if (facts.public if public is None else public) else key.secret(facts.generation)
@@ -102,7 +157,7 @@ def open_worker_endpoint(
     """With no `bootstrap`, the one that the folder last used."""
     saved = Path(folder).expanduser() / "bootstrap" if folder else None
     if as_list(bootstrap) or (saved and saved.exists()):
-        invite = _merge(as_list(bootstrap) or str(saved))
+        invite = merged(as_list(bootstrap) or str(saved))
     elif options.mirror is None:
         raise NodeError("give an invite or an address to join by (--bootstrap)")
     elif publisher:  # with a secret of its own, or anyone could take the weights from this node
@@ -119,7 +174,7 @@ def open_worker_endpoint(
     if state.facts.publisher not in (None, publisher) and _has_followed(state):
         state.close()
         raise NodeError(f"{state.path} follows another publisher; use a new folder for this swarm")
-    credentials = Credentials(state.key.peer_id, publisher, invite.secret)
+    credentials = Credentials(state.key.peer_id, publisher, _unless_retired(invite, state).secret)
     return _finish(state, credentials, invite.bootstrap, options)
 
 
@@ -132,7 +187,16 @@ def stored_invite(folder: PathLike) -> str:
 
 
 def _has_followed(state: StateFolder) -> bool:
-    return state.path is not None and any((state.path / "manifests").glob("*"))
+    traces = "manifests/*", "models/*/manifests/*", grant_book.FILE
+    return (path := state.path) is not None and any(any(path.glob(each)) for each in traces)
+
+
+def _unless_retired(invite: Invite, state: StateFolder) -> Invite:
+    """A node that has stayed through a rotation may be started again by the same command."""
+    if state.path and fingerprint(invite.secret or b"").hex() in state.facts.retired:
+        with suppress(NodeError):
+            return merged(str(state.path / "bootstrap"))
+    return invite
 
 
 def _finish(
@@ -147,7 +211,7 @@ def _finish(
         else:
             facts.listen, facts.announce = as_list(options.listen), as_list(options.announce)
         facts.in_memory = options.store == "memory"
-        listeners: list[socket.socket] = []
+        book, listeners = GrantBook(state, credentials.publisher), list[socket.socket]()
         for text in facts.listen or default_listen():
             listeners.append(failure.enter_context(listen_on(Address.parse(text), facts.port)))
             facts.port = listeners[0].getsockname()[1]
@@ -155,7 +219,7 @@ def _finish(
         announced = [address._replace(port=address.port or facts.port) for address in announced]
         addresses = tuple(map(str, announced or reachable_at(listeners)))
         _warn_of_unusable(announced, bootstrap)
-        endpoint = Endpoint(state, credentials, bootstrap, listeners, addresses)
+        endpoint = Endpoint(state, credentials, bootstrap, listeners, addresses, book)
         try:
             endpoint.save()
         except OSError as error:
@@ -180,7 +244,7 @@ def _warn_of_unusable(announced: list[Address], bootstrap: tuple[Contact, ...]) 
             log.warning("passing over the invite's address %r, which is not a TCP address", text)
 
 
-def _merge(bootstrap: Strings) -> Invite:
+def merged(bootstrap: Strings) -> Invite:
     """Several invites, addresses and files of either, as one invite."""
     texts = [part for text in as_list(bootstrap) for part in _read(str(text)).split(",")]
     invites = [_as_node_error(Invite.decode, named) for text in texts for named in _with_ids(text)]

@@ -27,7 +27,7 @@ class _Stored(msgspec.Struct):
     step: int
 
 
-def read(state: StateFolder, publisher: PeerId) -> Floor | None:
+def read(state: StateFolder, publisher: PeerId | None) -> Floor | None:
     """Whichever store the earlier runs had."""
     if state.path is None or state.facts.role != "worker":
         return None

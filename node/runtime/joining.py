@@ -14,7 +14,6 @@ from pulsecast.protocol.wire.identity import PeerId
 
 BARE_ADDRESS_TIMEOUT_S = 10.0  # an address that was typed is more likely wrong than early
 STILL_TRYING = "; still trying"
-RETRY_S = 1.0
 OTHER_PEERS_S = 4.0  # for a remembered peer to let us in, when the bootstrap peers will not
 
 log = logging.getLogger("pulsecast")
@@ -32,7 +31,9 @@ class Joining:
         transport: Transport,
         reporter: StatusReporter,
         timeout_s: float | None,
+        has_mirror: bool,
     ) -> None:
+        self._has_mirror = has_mirror and endpoint.credentials.publisher is not None
         self._endpoint, self._transport, self._reporter = endpoint, transport, reporter
         unknown = endpoint.credentials.publisher is None
         self._timeout_s = BARE_ADDRESS_TIMEOUT_S if timeout_s is None and unknown else timeout_s
@@ -66,7 +67,7 @@ class Joining:
             return
         is_news = str(error) != str(self._errors.get(peer))
         self._errors[peer] = error
-        stays = self._has_joined or self._reporter.mirror
+        stays = self._has_joined or self._has_mirror
         if is_news and stays and error.stage in ("secret", "version") and error.lasting:
             self._reporter.error(str(error), lambda: peer in self._transport.links)
         elif is_news and not (self._is_in or self._timeout_s or error.lasting):
@@ -75,20 +76,16 @@ class Joining:
     async def run(self) -> None:
         """Returns once the node has a neighbour or a mirror. Raises `JoinError` on giving up."""
         loop = asyncio.get_running_loop()
-        started_at, next_dial_at = loop.time(), 0.0
+        started_at = loop.time()
         knows_others = await asyncio.to_thread(self._endpoint.state.contacts)
         patience_s = OTHER_PEERS_S if knows_others else 0.0
         while self._endpoint.state.facts.role == "worker" and not self._is_in:
             waited_s, errors = loop.time() - started_at, list(self._errors.values())
             refused = len(errors) == len(self._bootstrap) and all(e.lasting for e in errors)
-            refused &= not (self._reporter.mirror and self._reporter.core)
+            refused &= not self._has_mirror
             late = self._timeout_s and waited_s > self._timeout_s
             if late or (errors and refused and waited_s >= patience_s):
                 raise errors[0] if errors else JoinError("connect", "no peer has answered")
-            if self._reporter.core is None and loop.time() >= next_dial_at:  # no core dials yet
-                next_dial_at = loop.time() + RETRY_S
-                for contact in self._endpoint.bootstrap:
-                    self._transport.dial(contact)
             await asyncio.sleep(0.1)
         self._timeout_s, self._has_joined = None, True
         if self._transport.links:

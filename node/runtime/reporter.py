@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 from cachetools import TTLCache
@@ -12,9 +12,11 @@ from cachetools import TTLCache
 from pulsecast.codec.text import printable
 from pulsecast.codec.units import human_bytes
 from pulsecast.node import journal
-from pulsecast.node.net.transport import Transport
+from pulsecast.node.net.switchboard import Port
+from pulsecast.node.options import Options
 from pulsecast.node.runtime.disk import DiskQueue
 from pulsecast.node.runtime.endpoint import Endpoint
+from pulsecast.node.runtime.histograms import Histogram
 from pulsecast.node.runtime.role import Mirror
 from pulsecast.node.runtime.site_view import SiteView
 from pulsecast.node.runtime.status import (
@@ -32,12 +34,15 @@ from pulsecast.protocol import RELEASE
 from pulsecast.protocol.actions import Apply
 from pulsecast.protocol.context import NEVER
 from pulsecast.protocol.core import Core
+from pulsecast.protocol.events import Serving
 from pulsecast.protocol.history import NO_ORDER
-from pulsecast.protocol.wire.messages import Contact
-from pulsecast.protocol.wire.records import Version, versions_between
+from pulsecast.protocol.wire.grants import DEFAULT
+from pulsecast.protocol.wire.messages import Contact, Report
+from pulsecast.protocol.wire.records import Order, Version, versions_between
 
 REPORT_S = 0.5  # often enough for `status --watch` to look live
 IDLE_REPORT_S = 2.0  # when nothing has changed, only to show that the node is alive
+RIDERS_REPORT_S = 4.0  # for a further model that is at rest; each version is written at once
 REPEAT_S = 60.0  # an error that persists is logged this often
 MAX_ERRORS = 16  # that are remembered until they are over
 
@@ -49,10 +54,10 @@ class StatusReporter:
 
     def __init__(
         self,
-        name: str,
+        options: Options,
         endpoint: Endpoint,
         store: Store,
-        transport: Transport,
+        transport: Port,
         core: Callable[[], Core | None],
         mirror: Callable[[], Mirror | None],
     ) -> None:
@@ -61,7 +66,10 @@ class StatusReporter:
         self.serving: Version | None = None
         self.is_verified = False
         self.engines: list[EngineStatus] = []
-        self.is_running = True
+        self.stages, self.pauses = dict[str, Histogram](), Histogram()
+        self.is_running, self.is_riding = True, options.is_riding
+        self._model, name = endpoint.state.facts.model * options.has_model, options.name
+        self._every = options.every
         self._name, self._endpoint, self._store, self._transport = name, endpoint, store, transport
         self._errors = dict[str, Callable[[], object]]()
         self._alarm: str | None = None
@@ -69,6 +77,7 @@ class StatusReporter:
         self._patches = self._snapshots = self._full_sync_bytes = 0
         self._was_stale = False
         self._newest: Version | None = None
+        self._timed: Version | None = None  # whose pause has been counted
         self._writer = DiskQueue("pulsecast-status", endpoint.state.path is not None)
         self._latest: Status | None = None
         self._contacts: list[Contact] = []
@@ -108,6 +117,16 @@ class StatusReporter:
             self._logged[text] = None
             log.log(level, "%s", text)
 
+    def served(self, serving: Serving, engines: Sequence[EngineStatus]) -> None:
+        if serving.version and serving.version is not self._timed:
+            self._timed, self.pauses = serving.version, self.pauses.plus(serving.spent.pause_s)
+        self.serving, self.is_verified = serving.version, serving.is_verified
+        self.engines = list(engines)
+        self.save(with_peers=False)
+
+    def timed(self, stage: str, seconds: float) -> None:
+        self.stages[stage] = self.stages.get(stage, Histogram()).plus(seconds)
+
     def applied(self, local: LocalVersion, action: Apply) -> None:
         manifest, count = local.version.manifest, len(action.chain)
         self._patches += count
@@ -124,7 +143,9 @@ class StatusReporter:
         if self._endpoint.state.facts.role == "worker" or action.anchor:
             step, name = manifest.step, manifest.result.hex()
             text = f"step {step} is current: {name[:12]}, by {' and '.join(ways)}"
-            journal.record("applied", text, step=step, hash=name, patch_bytes=patch_bytes)
+            journal.record(
+                "applied", text, self._model, step=step, hash=name, patch_bytes=patch_bytes
+            )
         self.save(with_peers=False)
 
     def look_at_history(self) -> None:
@@ -141,6 +162,7 @@ class StatusReporter:
             core, transport = self.core, self._transport
             if core:
                 self._sites.count(core)
+                core.reports.trouble = self.last_error or self._lack(core) or ""
             state = (
                 list(transport.links),
                 self.last_error,
@@ -149,8 +171,10 @@ class StatusReporter:
                 core and (core.history.newest, core.follower.damaged),
                 core and core.reports.live(core.context.now),
             )
-            busy = transport.download.rate + transport.upload.rate > 2000 or state != seen
-            if busy or time.monotonic() - saved_at > IDLE_REPORT_S:
+            busy = transport.download.rate + transport.upload.rate > 2000
+            if self.is_riding:  # the traffic is mostly that of other models
+                busy = core is not None and core.follower.has_work
+            if busy or state != seen or time.monotonic() - saved_at > IDLE_REPORT_S:
                 self.save()
                 saved_at, seen = time.monotonic(), state
             if (
@@ -164,12 +188,20 @@ class StatusReporter:
                     log.warning("stale: the publisher has not been heard from; still serving")
                 else:
                     log.info("the publisher is back")
-            await asyncio.sleep(REPORT_S)
+            await asyncio.sleep(RIDERS_REPORT_S if self.is_riding and not busy else REPORT_S)
+
+    def _lack(self, core: Core | None) -> str | None:
+        """What is missing that no error names."""
+        if core is None:
+            known = ", ".join(grant.model for grant in self._endpoint.book.grants if grant.key)
+            text = f"no trainer has been granted {self._model!r}; those known: {known or 'none'}"
+            return text if self._model not in ("", DEFAULT) else None
+        return None if core.context.grant.key else "the model's grant has been withdrawn"
 
     def save(self, with_peers: bool = True) -> None:
         """Have the status written soon. If the disk is slow, only the latest is."""
         state, core = self._endpoint.state, self.core
-        if (folder := state.path) is None:
+        if (folder := state.path) is None or not (self._model or state.facts.role == "worker"):
             return
         if with_peers and core:
             self._contacts = core.address_book.remembered()
@@ -196,16 +228,17 @@ class StatusReporter:
             running=self.is_running,
             release=RELEASE,
             name=self._name,
+            model=self._model,
             peer_id=endpoint.credentials.me,
             publisher=endpoint.credentials.publisher,
             addresses=[f"{a}/p2p/{endpoint.credentials.me}" for a in endpoint.addresses],
-            peers=len(transport.links),
+            peers=len(transport.links) if self.core else transport.members,
             bytes_sent=transport.upload.total,
             bytes_received=transport.download.total,
             bytes_saved=max(self._full_sync_bytes - transport.download.total, 0),
             patches_applied=self._patches,
             snapshots_applied=self._snapshots,
-            last_error=self.last_error,
+            last_error=self.last_error or self._lack(self.core),
             alarm=self._alarm,
             engines=self.engines,
             only=self._store.part.shown if self._store.part else [],
@@ -234,20 +267,11 @@ class StatusReporter:
                 text = f"the newest that its peers have, step {status.newest_step}, is older"
                 status.last_error = status.last_error or f"{text} than a version that it has had"
             status.lag = history.lag_of(local.version) if local else 1
-            for report in reports:
-                lag = versions_between(report.serving, newest) if report.serving else None
-                status.fleet.append(
-                    WorkerStatus(
-                        name=report.name,
-                        step=report.step,
-                        lag=0 if report.is_selective else lag,
-                        held=report.is_selective,
-                        verified=report.is_verified,
-                        part_bytes=report.part[0] if report.part else None,
-                    )
-                )
+            status.fleet = [_worker(report, newest) for report in reports]
+            lost = sorted(core.reports.lost(core.context.now), key=lambda pair: pair[1])
+            status.lost = [_worker(report, newest, round(ago_s)) for report, ago_s in lost]
         status.part_bytes = core.reports.part[0] if core.reports.part else None
-        status.pin, status.every = core.context.settings.pin, core.context.settings.every
+        status.pin, status.every = core.context.settings.pin, self._every
         if mirror := self.mirror:
             last = mirror.entries[-1] if mirror.entries else None
             orders = (
@@ -261,9 +285,7 @@ class StatusReporter:
                 error=mirror.error,
             )
         self._sites.describe(status, core, reports)
-        status.fleet.sort(
-            key=lambda worker: (worker.lag is not None, -(worker.lag or 0), worker.name)
-        )
+        status.fleet.sort(key=lambda w: (w.idle, w.lag is not None, -(w.lag or 0), w.name))
         status.abandoned = local is not None and history.is_abandoned(local.version)
         status.stale = core.history.is_stale and core.signer is None
         if history.signed_at > core.context.now - 1e8:
@@ -296,3 +318,27 @@ class StatusReporter:
                     same_site=bool(neighbour and neighbour.is_mate),
                 )
             )
+
+
+def _worker(report: Report, newest: Order, silent_s: float | None = None) -> WorkerStatus:
+    lag = versions_between(report.serving, newest) if report.serving else None
+    return WorkerStatus(
+        name=report.name,
+        id=report.peer,
+        step=report.step,
+        lag=0 if report.is_selective else lag,
+        held=report.is_selective,
+        verified=report.is_verified,
+        part_bytes=report.part[0] if report.part else None,
+        idle=report.is_idle,
+        reason=reason_of(report),
+        silent_s=silent_s,
+    )
+
+
+def reason_of(report: Report) -> str | None:
+    if report.trouble:
+        return printable(report.trouble)
+    if report.is_idle:
+        return "it has the weights, and no engine takes them"
+    return None if report.serving else "it has no version yet"

@@ -5,22 +5,23 @@ import contextlib
 import dataclasses
 import logging
 import random
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from pulsecast.node import tasks
 from pulsecast.node.errors import ClosedError, NodeError
-from pulsecast.node.mirror.opening import open_place
+from pulsecast.node.mirror.opening import apart, open_place, read_grant
 from pulsecast.node.mirror.reader import MirrorReader
 from pulsecast.node.net.link import Link
-from pulsecast.node.net.transport import Transport
+from pulsecast.node.net.switchboard import Port
 from pulsecast.node.options import KEEP_PATCHES, Options
 from pulsecast.node.runtime import floor, sockets
 from pulsecast.node.runtime.endpoint import Endpoint
+from pulsecast.node.runtime.grant_book import require_granted
 from pulsecast.node.runtime.joining import Joining
+from pulsecast.node.runtime.member import Member
 from pulsecast.node.runtime.reporter import StatusReporter
 from pulsecast.node.runtime.role import Role, Task
 from pulsecast.node.runtime.status import EngineStatus
@@ -31,9 +32,10 @@ from pulsecast.node.store.store import Store
 from pulsecast.protocol import actions, events, masks
 from pulsecast.protocol.context import MIRROR, NEVER
 from pulsecast.protocol.core import Core, Saved
-from pulsecast.protocol.events import NOTHING_SPENT, Spent
+from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.settings import Settings
 from pulsecast.protocol.wire import messages
+from pulsecast.protocol.wire.grants import DEFAULT, Grant, folder_of
 from pulsecast.protocol.wire.identity import PeerId
 from pulsecast.protocol.wire.records import Version
 
@@ -49,6 +51,8 @@ _ROUTINE = (
 )
 
 PEERS_FIRST_S, MEETING_S = 2.0, 0.3  # for a peer to answer, and then to be timed
+GRANT_S, RETRY_S = 10.0, 1.0  # between looks for a mirror's grant; and while there is none
+HANDING_ON_S = 0.5  # that a trainer whose key is replaced stays, to pass the news on
 MEMORY_PATCH_SHARE = 0.06  # of a model: about ten patches, unless more are asked for
 
 log = logging.getLogger("pulsecast")
@@ -62,14 +66,17 @@ class Service:
 
     def __init__(
         self,
+        member: Member,
         endpoint: Endpoint,
         options: Options,
         join_timeout_s: float | None,
         make_role: Callable[["Service"], Role],
     ) -> None:
-        self.endpoint, self.options = endpoint, options
-        self.settings = _settings(options, is_worker := endpoint.state.facts.role == "worker")
-        self.core: Core | None = None  # once the publisher is known
+        self.member, self.endpoint, self.options = member, endpoint, options
+        self.model = endpoint.state.facts.model if options.has_model else ""
+        self.is_worker = is_worker = endpoint.state.facts.role == "worker"
+        self.settings = _settings(options, is_worker, self.model)
+        self.core: Core | None = None  # once the model's grant is known; each grant gets a new one
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[None] = self._loop.create_future()
         self.store = Store(
@@ -80,26 +87,12 @@ class Service:
             lambda *given: self.role.grow(*given),
             applies_in_memory=is_worker and options.store == "on-demand",
         )
-        self.transport = Transport(
-            endpoint.state.key,
-            endpoint.credentials,
-            endpoint.listeners,
-            endpoint.addresses,
-            options,
-            self.emit,
-            lambda peer, error: self.joining.failed(peer, error),
-            lambda text: self.reporter.error(text),
-            lambda text: self.reporter.alarm(text),
-        )
+        self.transport = Port(member.board, self.emit, self._needs, self.settings.is_riding)
         self.mirror: MirrorReader | None = None  # made with the core, which may ask it at once
-        parts = (
-            self.store,
-            self.transport,
-            lambda: self.core,
-            lambda: self.mirror or self.role.mirror,
-        )
-        self.reporter = StatusReporter(options.name, endpoint, *parts)
-        self.joining = Joining(endpoint, self.transport, self.reporter, join_timeout_s)
+        sources = lambda: self.core, lambda: self.mirror or self.role.mirror
+        self.reporter = StatusReporter(options, endpoint, self.store, self.transport, *sources)
+        known = endpoint.root, member.transport, self.reporter
+        self.joining = Joining(*known, join_timeout_s, self.settings.has_mirror)
         self.storage = StorageDriver(
             self.store,
             options.threads,
@@ -113,7 +106,9 @@ class Service:
         self._events: deque[events.Event] = deque()
         self._busy = self._is_informed = False
         self._timer: asyncio.TimerHandle | None = None
-        self._changed = asyncio.Event()
+        self._reading: asyncio.Task[None] | None = None  # of the mirror
+        self._changed, self._granted = asyncio.Event(), asyncio.Event()
+        self._serving = events.Serving(options.name, None)
         self._tasks: list[asyncio.Task[None]] = []
         self._perform: dict[type, Callable[[Any], None]] = {
             actions.Dial: lambda action: self.transport.dial(action.contact),
@@ -142,20 +137,25 @@ class Service:
         }
         self._listener: sockets.Listener | None = None
         self.role: Role = make_role(self)
+        member.tenants[self.model] = self
 
-    async def start(self) -> None:
-        self._loop.set_exception_handler(self._crashed)
-        self.storage.warm_up(["BF16"])  # by far the likeliest, so have it ready while joining
-        publisher = self.endpoint.credentials.publisher
-        saved = await asyncio.to_thread(self._load, publisher) if publisher else None
-        await self.transport.start()
-        if publisher and saved:  # before any peer can be heard
-            self._make_core(publisher, saved)
-        work: list[Task] = [self.reporter.run, self.joining.run, self.storage.look_after]
+    async def start(self, start_network: Callable[[], Awaitable[None]] | None) -> None:
+        self.storage.warm_up(["BF16"] if self.model else [])  # by far the likeliest dtype
+        grant = self.member.book.of(self.model)
+        if self.model and not self.is_worker:
+            require_granted(grant, self.model, self.endpoint.credentials.me)
+        saved = await asyncio.to_thread(self._load, grant) if grant else None
+        if start_network:
+            await start_network()
+        if grant and saved:  # before any peer can be heard
+            self._make_core(grant, saved)
+            self.storage.verify(self._announce)
+        work: list[Task] = [self.reporter.run, *[self.joining.run] * bool(start_network)]
+        work += [self.storage.look_after, self._follow_grants] if self.model else []
         work += [self._read_mirror] if self.settings.has_mirror else []
         if path := self.endpoint.state.path:
             self._listener = sockets.Listener(path, self.role.answer)
-            work.append(self._guard_state)
+            work += [self._guard_state] if start_network or not self.settings.is_riding else []
         self._tasks += [tasks.spawn(each()) for each in (*work, *self.role.tasks())]
         self.emit(events.Tick())
 
@@ -166,10 +166,11 @@ class Service:
         if self._listener:
             self._listener.close()
         self.reporter.save()
-        await self.transport.stop()
+        self._stop_listening()
         await self.storage.stop()
         await self.reporter.stop()
-        self.endpoint.close()
+        if self.member.tenants.get(self.model) is self and len(self.member.tenants) > 1:
+            del self.member.tenants[self.model]
 
     def end(self, error: BaseException | None = None) -> None:
         """Stop deciding. Whoever awaits `ended` then calls `stop`."""
@@ -183,17 +184,24 @@ class Service:
                 self.ended.set_result(None)
         self._changed.set()
 
-    def serve(
-        self,
-        version: Version | None,
-        is_verified: bool = False,
-        engines: Sequence[EngineStatus] = (),
-        spent: Spent = NOTHING_SPENT,
-    ) -> None:
-        self.reporter.engines = list(engines)
-        self.reporter.serving, self.reporter.is_verified = version, is_verified
-        self.emit(events.Serving(self.options.name, version, is_verified, spent))
-        self.reporter.save(with_peers=False)
+    def serve(self, serving: events.Serving, engines: Sequence[EngineStatus] = ()) -> None:
+        if not self._serving.has_left:
+            self._serving = serving
+            self.reporter.served(serving, engines)
+            self.emit(serving)
+
+    def say_goodbye(self) -> None:
+        """So that the publisher neither waits for this worker, nor counts it as lost."""
+        if self.is_worker:
+            self.serve(events.Serving(self.options.name, None, has_left=True))
+
+    def pin(self, step: int) -> None:
+        self.settings = dataclasses.replace(self.settings, pin=step, every=None)
+        self.emit(events.Pinned(step))
+
+    def heed_grants(self) -> None:
+        """The member has learned something."""
+        self._granted.set()
 
     @property
     def is_informed(self) -> bool:
@@ -224,11 +232,6 @@ class Service:
     def emit(self, event: events.Event) -> None:
         """Events that actions give rise to wait until all of those actions are done."""
         core = self.core
-        if core is None and (self._events or isinstance(event, events.Connected)):
-            if not self._events:  # the first peer has named the publisher
-                self.transport.download.is_open.clear()
-                self._tasks.append(tasks.spawn(self._pin_publisher()))
-            self._events.append(event)
         if core is None or self.ended.done():
             return
         self._events.append(event)
@@ -263,21 +266,29 @@ class Service:
 
     async def _read_mirror(self) -> None:
         """Peers get a moment first, since they may have the weights or be reading them."""
+        assert self.options.mirror is not None
+        place, member = open_place(self.options.mirror, folder_of(self.model)), self.member
         with contextlib.suppress(ClosedError):
-            await self.until(lambda: self.core)
+            await self.until(lambda: member.book.swarm)
             await self.until(lambda: self.joining.has_tried, PEERS_FIRST_S)
-            await asyncio.sleep(MEETING_S if self.transport.links else 0)
-            assert self.mirror
-            await self.mirror.run()
+            await asyncio.sleep(MEETING_S if member.transport.links else 0)
+            while True:
+                if listing := await apart(read_grant, place):
+                    with contextlib.suppress(PeerError):
+                        member.learn(listing)
+                if await self.until(lambda: self.mirror and not self._is_replaced, RETRY_S):
+                    assert self.mirror
+                    self._reading = self._reading or tasks.spawn(self.mirror.run())
+                    await self.until(lambda: self._reading is None, GRANT_S)
 
-    def _load(self, publisher: PeerId) -> Saved:
+    def _load(self, grant: Grant) -> Saved:
         try:
-            saved = self.store.load(publisher)
+            saved = self.store.load(grant)
         except OSError as error:
             raise NodeError(f"cannot read {error.filename}: {error.strerror}") from None
-        saved.contacts, pin = self.endpoint.state.contacts(), self.options.pin
+        saved.contacts, pin = self.endpoint.state.contacts(), self.settings.pin
         step = next((v.manifest.step for v in saved.versions if v.id == saved.applied), None)
-        if furthest := floor.read(self.endpoint.state, publisher):
+        if furthest := floor.read(self.endpoint.state, self.endpoint.state.facts.publisher):
             saved.floor, step = furthest
         if pin is not None and step is not None and step > pin:
             raise NodeError(
@@ -286,39 +297,86 @@ class Service:
             )
         return saved
 
-    def _make_core(self, publisher: PeerId, saved: Saved) -> None:
-        state = self.endpoint.state
-        me, bootstrap = state.key.peer_id, self.endpoint.bootstrap
-        signing = (state.key, time.time()) if me == publisher else None
-        known = me, publisher, bootstrap, self.settings
+    def _make_core(self, grant: Grant, saved: Saved) -> None:
+        key, bootstrap = self.endpoint.state.key, self.endpoint.bootstrap
+        signing = None if self.is_worker else (key, time.time())
+        known = key.peer_id, grant, bootstrap * (self.model == DEFAULT), self.settings
         self.core = Core(*known, random.Random(), self._loop.time(), saved, signing)
-        if self.settings.has_mirror and self.options.mirror is not None:
-            place, download = open_place(self.options.mirror), self.transport.download
+        if self.settings.has_mirror and self.options.mirror is not None and grant.key:
+            place, download = open_place(self.options.mirror, grant.folder), self.transport.download
             self.mirror = MirrorReader(
                 self.core, place, self.emit, download.book, download.is_open, self.reporter.error
             )
-        if signing is None:
-            self._events.append(events.Serving(self.options.name, None))
+        self._events.extend([self._serving] * self.is_worker)
         if saved.applied and self.store.applied is None:
             self.reporter.error("the stored version is damaged; repairing it")
             self._events.append(events.Damaged())
-        self.storage.verify(self._announce)
+        self._note_part(self.store.applied)
+        self.transport.open(grant.tag)
 
-    async def _pin_publisher(self) -> None:
-        publisher = self.endpoint.credentials.publisher
-        assert publisher
-        log.info("following publisher %s, as the bootstrap peer says; it is now pinned", publisher)
-        await asyncio.to_thread(self.endpoint.save)
-        self._make_core(publisher, await asyncio.to_thread(self._load, publisher))
-        self.transport.download.is_open.set()
+    @property
+    def _latest_grant(self) -> Grant | None:
+        return self.member.book.of(self.model)
+
+    def _stop_listening(self) -> None:
+        self.transport.close()
+        if reading := self._reading:
+            self._reading = None
+            reading.cancel()
+
+    def _needs(self, peer: PeerId) -> bool:
+        core = self.core
+        return core is not None and peer in (core.history.upstream, core.context.publisher)
+
+    async def _follow_grants(self) -> None:
+        member, trainer = self.member, None
+        while True:
+            self._granted.clear()
+            if self.is_worker and (grant := self._latest_grant):
+                if self.core is None or self.core.context.grant != grant:
+                    await self._take_grant(grant)
+                    continue
+                if (found := member.book.trainer_of(self.model)) and (grant, found) != trainer:
+                    trainer = grant, found
+                    self.emit(events.Introduced([found]))
+            elif not self.is_worker:
+                await asyncio.sleep(HANDING_ON_S * self._is_replaced)
+                require_granted(self._latest_grant, self.model, self.endpoint.credentials.me)
+            await self._granted.wait()
+
+    @property
+    def _is_replaced(self) -> bool:
+        return self.core is not None and self.core.context.grant != self._latest_grant
+
+    async def _take_grant(self, grant: Grant) -> None:
+        """From here on nothing is heard of the last key. Readers keep what they have."""
+        last, self.core, self.mirror = self.core, None, None
+        self._stop_listening()
+        self._events.clear()
+        self._changed.set()
+        await self.member.save()
+        if last is None:
+            self._make_core(grant, await asyncio.to_thread(self._load, grant))
+            self.storage.verify(self._announce)
+        else:
+            text = "has a new key" if grant.key else "may no longer be published by any key"
+            log.warning("the model %r %s", self.model, text)
+            saved, is_sound = await self.storage.inherit(grant)
+            saved.contacts, saved.floor = last.address_book.remembered(), last.history.floor
+            self._make_core(grant, saved)
+            if self.store.applied and not is_sound:
+                self.storage.rotted(self.store.applied)
         self.emit(events.Tick())
 
     def _applied(self, local: LocalVersion, action: actions.Apply) -> None:
-        if self.core and (held := local.table.held) is not None and action.anchor:
-            size_bytes = int(local.layout.block_sizes[held].sum())
-            self.core.reports.part = size_bytes, len(masks.runs(as_mask(held)))
+        self._note_part(local if action.anchor else None)
         self.reporter.applied(local, action)
         self._announce(local)
+
+    def _note_part(self, local: LocalVersion | None) -> None:
+        if self.core and local and (held := local.table.held) is not None:
+            size_bytes = int(local.layout.block_sizes[held].sum())
+            self.core.reports.part = size_bytes, len(masks.runs(as_mask(held)))
 
     def _met_damage(self, version: Version) -> None:
         """On any thread."""
@@ -349,7 +407,7 @@ class Service:
             self.reporter.error(f"dropped {name}, which {action.reason}")
         else:
             log.debug("dropped %s: %s", name, action.reason)
-        self.transport.drop(action.peer)
+        self.transport.drop(action.peer, action.blamed)
 
     def _send(self, action: actions.Send) -> None:
         if link := self.transport.links.get(action.peer):
@@ -364,19 +422,8 @@ class Service:
 
         return on_link
 
-    def _crashed(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """A fault of our own. Stopping loudly is better than limping on half dead."""
-        error = context.get("exception")
-        if isinstance(error, OSError) and not context.get(tasks.FATAL):
-            log.debug("%s: %r", context["message"], error)  # one connection's, which has ended
-        elif error and not self.ended.done():
-            # Python takes the thread pools away from a node that is still open as it exits.
-            if not isinstance(error, NodeError) and threading.main_thread().is_alive():
-                log.error("internal error", exc_info=error)
-            self.end(error)
 
-
-def _settings(options: Options, is_worker: bool) -> Settings:
+def _settings(options: Options, is_worker: bool, model: str) -> Settings:
     is_spare = options.store == "memory" and options.keep_patches == KEEP_PATCHES
     share = MEMORY_PATCH_SHARE if is_spare else 1.0
     return dataclasses.replace(
@@ -386,7 +433,8 @@ def _settings(options: Options, is_worker: bool) -> Settings:
         cores=options.threads,
         site=options.site_name,
         is_part=options.only is not None,
-        has_mirror=is_worker and options.mirror is not None,
+        is_riding=options.is_riding if is_worker else model != DEFAULT,
+        has_mirror=is_worker and options.mirror is not None and bool(model),
         pin=options.pin,
         pin_hash=options.pin_hash,
         every=options.every,

@@ -61,7 +61,7 @@ class SiteView:
                 worker.site = shown(report.site)
                 empty = SiteStatus(name=worker.site, workers=0, behind=0, bytes_in=0, bytes_out=0)
                 site = sites.setdefault(report.site, empty)
-                site.workers, site.behind = site.workers + 1, site.behind + (worker.lag != 0)
+                site.workers, site.behind = site.workers + 1, site.behind + worker.is_behind
                 site.bytes_in += report.site_bytes[0]
                 site.bytes_out += report.site_bytes[1]
         status.sites = sorted(sites.values(), key=lambda site: (-site.workers, site.name))

@@ -17,7 +17,8 @@ from pulsecast.codec.files import durable
 from pulsecast.codec.files.reading import read_whole
 from pulsecast.node import forks
 from pulsecast.node.errors import NodeError
-from pulsecast.node.options import PathLike
+from pulsecast.node.options import PathLike, checked_model
+from pulsecast.protocol.wire.grants import DEFAULT, folder_of
 from pulsecast.protocol.wire.identity import SEED_BYTES, Key
 from pulsecast.protocol.wire.messages import Contact
 
@@ -25,7 +26,7 @@ Role: TypeAlias = Literal["publisher", "worker"]
 
 FORMAT_VERSION = 1
 PRIVATE, PRIVATE_FOLDER = 0o600, 0o700
-_WITH_WEIGHTS = ("adapters", "blobs", "drafts", "patches", "versions")
+_WITH_WEIGHTS = ("adapters", "blobs", "drafts", "models", "patches", "versions")
 MAX_FILE_BYTES = 1 << 20  # state.json and peers.json, which has at most 64 peers
 MAX_KEY_BYTES = 4096
 KEY_VARIABLE = "PULSECAST_KEY"
@@ -36,7 +37,10 @@ class Facts(msgspec.Struct):
 
     format_version: int
     role: Role
-    publisher: str | None = None
+    publisher: str | None = None  # the id of the swarm's key
+    model: str = DEFAULT
+    signer: str | None = None  # the id of this trainer's key, if that was granted
+    retired: list[str] = []  # the fingerprints of secrets that rotations have replaced
     public: bool = False
     generation: int = 0  # of the secret
     port: int = 0
@@ -60,13 +64,17 @@ class StateFolder:
         key_file: PathLike | None = None,
         mode: int | None = None,
         before_running: Callable[[Path], None] = lambda _: None,
+        key: Key | None = None,
     ) -> None:
-        """`before_running` is called once no other node has the folder, before this one does."""
+        """`before_running` is called once no other node has the folder, before this one does.
+
+        A further model's folder is given its node's `key`, and keeps none.
+        """
         self.path = None if path is None else Path(path).expanduser().absolute()
         self.facts = Facts(FORMAT_VERSION, role)
         self.only_key_survives = False
         self._lock: int | None = None
-        given = _given_key(key_file) if role == "publisher" else None
+        given = _given_key(key_file) if role == "publisher" else key
         if self.path is None:
             self.key = given or Key(secrets.token_bytes(SEED_BYTES))
             return
@@ -153,13 +161,14 @@ class StateFolder:
         if (path / "current").exists() and not (path / "current").is_symlink():
             raise NodeError(f"{path / 'current'} is in the way; give pulsecast an empty folder")
         stored = _read_key(path / "key") if (path / "key").exists() else None
-        if given and facts and facts.publisher not in (None, given.peer_id):
+        owner = (facts.signer or facts.publisher) if facts and role == "publisher" else None
+        if given and owner not in (None, given.peer_id):
             raise NodeError(f"{path} belongs to another key than the one given")
         if facts and facts.publisher and role == "publisher" and not (given or stored):
             raise NodeError(f"{path / 'key'} is missing; restore it, or start in a new folder")
         self.key = given or stored or Key(secrets.token_bytes(SEED_BYTES))
         self.facts = facts or self.facts
-        self.only_key_survives = facts is None and bool(given or stored)
+        self.only_key_survives = facts is None and role == "publisher" and bool(given or stored)
         for leftover in path.glob(".*.????????.tmp"):
             leftover.unlink()
         if not (given or stored):
@@ -185,9 +194,29 @@ def read_facts(path: Path) -> Facts | None:
 
 def require_facts(path: Path) -> Facts:
     facts = read_facts(path)
+    if facts is None and path.parent.name == "models" and read_facts(root := path.parent.parent):
+        known = ", ".join(each.name for each in further_models(root)) or "none but the default"
+        raise NodeError(f"the node on {root} has no model {path.name!r}; it has: {known}")
     if facts is None:
         raise NodeError(f"{path} is not a pulsecast state folder; give a node's --dir")
     return facts
+
+
+def model_folder(path: PathLike, model: str | None) -> Path:
+    """Where the node on `path` keeps that model: for its own, in that very folder."""
+    path = Path(path).expanduser()
+    if model is None:
+        return path
+    model, facts = checked_model(model), read_facts(path)
+    if model == (facts.model if facts else DEFAULT):
+        return path
+    if facts and facts.role == "publisher":
+        raise NodeError(f"{path} publishes {facts.model!r}; give the folder that has {model!r}")
+    return path / folder_of(model)
+
+
+def further_models(path: Path) -> list[Path]:
+    return sorted(found.parent for found in path.glob(f"{folder_of('*')}/state.json"))
 
 
 def require_folders(path: Path) -> None:

@@ -11,12 +11,13 @@ from pulsecast.codec.errors import MALFORMED
 from pulsecast.codec.files import durable
 from pulsecast.codec.files.reading import read_whole
 from pulsecast.node.options import PathLike
-from pulsecast.node.runtime.state import is_running, require_facts
+from pulsecast.node.runtime.state import is_running, model_folder, require_facts
+from pulsecast.protocol.wire.grants import DEFAULT
 
 STATUS_FILE = "status.json"
 MAX_STATUS_BYTES = 64 << 20  # the fleet view of 100,000 workers takes a third of that
 SPARE_BYTES = 8192  # of padding, so that the file can be rewritten in place on a full disk
-OUTDATED_S = 10.0  # a running node writes it five times as often
+OUTDATED_S = 10.0  # a running node writes it at least twice as often
 
 
 class NeighbourStatus(msgspec.Struct, kw_only=True):
@@ -37,12 +38,20 @@ class WorkerStatus(msgspec.Struct, kw_only=True):
     """One worker, as it last reported to the publisher."""
 
     name: str
+    id: str = ""  # the end of its peer id
     step: int | None  # that it serves
     lag: int | None
     verified: bool = False
     site: str | None = None
     held: bool = False  # it takes only some steps, so its lag is 0
     part_bytes: int | None = None  # that it holds, if that is only a part of the model
+    idle: bool = False  # it is healthy, and has no engine
+    reason: str | None = None  # for which it serves nothing, or may fall behind
+    silent_s: float | None = None  # if it is lost
+
+    @property
+    def is_behind(self) -> bool:
+        return self.lag != 0 and not self.idle
 
 
 class MirrorStatus(msgspec.Struct, kw_only=True):
@@ -93,6 +102,7 @@ class Status(msgspec.Struct, kw_only=True):
     running: bool = False
     release: str = ""
     name: str = ""
+    model: str = DEFAULT  # empty if the node follows none in this folder
     peer_id: str = ""
     publisher: str | None = None
     addresses: list[str] = []
@@ -116,6 +126,7 @@ class Status(msgspec.Struct, kw_only=True):
     peers: int = 0
     neighbours: list[NeighbourStatus] = []
     fleet: list[WorkerStatus] = []  # on the publisher, stragglers first
+    lost: list[WorkerStatus] = []  # those that went silent with no goodbye, for an hour
     site: str | None = None
     gateway: bool = False  # it fetches for other members of its site
     sites: list[SiteStatus] = []  # on the publisher
@@ -137,11 +148,11 @@ class Status(msgspec.Struct, kw_only=True):
     outdated_s: float | None = None  # the age of all this, if the node has stopped updating it
 
 
-def read_status(folder: PathLike) -> Status:
+def read_status(folder: PathLike, model: str | None = None) -> Status:
     """The status of the node whose state is in `folder`, or its last if it has stopped."""
-    path = Path(folder).expanduser()
+    path = model_folder(folder, model)
     facts, running = require_facts(path), is_running(path)  # first, or the file could be older
-    status, age_s = _read(path / STATUS_FILE) or (Status(role=facts.role), 0.0)
+    status, age_s = _read(path / STATUS_FILE) or (Status(role=facts.role, model=facts.model), 0.0)
     status.publisher = status.publisher or facts.publisher
     status.running, was_running = running, status.running
     if status.running and was_running and age_s > OUTDATED_S:
@@ -161,7 +172,7 @@ def retire_status(folder: Path) -> None:
 
 def _without_links(status: Status) -> Status:
     status.peers, status.neighbours, status.fleet, status.download = 0, [], [], None
-    status.engines, status.sites, status.star = [], [], None
+    status.engines, status.sites, status.lost, status.star = [], [], [], None
     return status
 
 
@@ -175,7 +186,7 @@ def write_status(folder: Path, status: Status) -> None:
             room = os.fstat(file.fileno()).st_size
             if len(text) > room:
                 text = msgspec.json.encode(
-                    msgspec.structs.replace(status, neighbours=[], fleet=[], sites=[])
+                    msgspec.structs.replace(status, neighbours=[], fleet=[], lost=[], sites=[])
                 )
             file.write(text.ljust(room))
 

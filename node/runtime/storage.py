@@ -26,8 +26,10 @@ from pulsecast.node.store.content import BadVersionError, LostError
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.store.store import Store
 from pulsecast.protocol import actions, events
+from pulsecast.protocol.core import Saved
 from pulsecast.protocol.events import Fault
 from pulsecast.protocol.exchange import blobs
+from pulsecast.protocol.wire.grants import Grant
 from pulsecast.protocol.wire.messages import Message, Missing, Piece, Priority
 from pulsecast.protocol.wire.records import Version
 
@@ -73,6 +75,7 @@ class StorageDriver:
         self._differing = ThreadPoolExecutor(max(threads // 2, 1), "pulsecast-differences")
         self._loop = asyncio.get_running_loop()
         self._warm: set[str] = set()
+        self._reign = 0  # counts cores, since none must hear of the last one's jobs
         self._tidy_timer: asyncio.TimerHandle | None = None
         # glibc gives freed blocks back to the kernel, and pays for new pages each time, until it
         # has seen a larger allocation freed.
@@ -127,6 +130,28 @@ class StorageDriver:
 
         if local := self.store.applied:
             self._submit(self._serial, local.version, job, local)
+
+    async def inherit(self, grant: Grant) -> tuple[Saved, bool]:
+        """For a new core, once the last one's jobs are over; and whether the weights are sound.
+
+        A replaced key may have signed patches that do not give what it signed for.
+        """
+
+        def job() -> tuple[Saved, bool]:
+            saved, local = self.store.inherit(grant), self.store.applied
+            try:
+                for index in local.table.hashes.known.nonzero()[0] if local else ():
+                    assert local
+                    self.store.check_running()
+                    with local.borrow(local.layout.blocks[index]):
+                        pass
+            except (DamagedBlockError, OSError):
+                return saved, False
+            return saved, True
+
+        self._ahead.clear()
+        self._reign += 1
+        return await self.in_turn(job)
 
     def store_version(self, action: actions.StoreVersion) -> None:
         """A failure can pass, since it is written again, and checked, before a commit."""
@@ -281,8 +306,12 @@ class StorageDriver:
         job: Callable[..., events.Event | None],
         *args: Any,
     ) -> None:
+        reign = self._reign
+
         def done(future: asyncio.Future[events.Event | None]) -> None:
             if future.cancelled() or isinstance(error := future.exception(), ClosedError):
+                return
+            if reign != self._reign:
                 return
             if error is None:
                 if event := future.result():

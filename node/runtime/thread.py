@@ -11,6 +11,7 @@ from typing import TypeVar
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.options import Options
 from pulsecast.node.runtime.endpoint import Endpoint
+from pulsecast.node.runtime.member import Member
 from pulsecast.node.runtime.role import Role
 from pulsecast.node.runtime.service import Service
 
@@ -20,7 +21,10 @@ GOODBYE_S = 0.02  # for last messages to leave
 
 
 class NodeThread:
-    """The thread that runs a node's loop. Any other thread may hand it work, or stop it."""
+    """The thread that runs a node's loop. Any other thread may hand it work, or stop it.
+
+    One that is `within` another has no thread itself: it runs a further model on that one's loop.
+    """
 
     def __init__(
         self,
@@ -28,17 +32,24 @@ class NodeThread:
         options: Options,
         make_role: Callable[[Service], Role],
         join_timeout_s: float | None = None,
+        within: "NodeThread | None" = None,
     ) -> None:
         """`make_role` runs on the service's loop, before any peer is heard from."""
-        self.endpoint = endpoint
+        self.endpoint, self._within = endpoint, within
         self.started: Future[None] = Future()
         self.stopped: Future[None] = Future()
         for future in (self.started, self.stopped):
             future.set_running_or_notify_cancel()
         self._stopping, self._process = False, os.getpid()
         self._loop: asyncio.AbstractEventLoop | None = None
+        self.service: Service
+        self._others: list[NodeThread] = []
         main = self._main(options, make_role, join_timeout_s)
-        threading.Thread(target=self._run, args=[main], name="pulsecast", daemon=True).start()
+        if within:
+            within._others.append(self)
+            within.call(lambda _: main).add_done_callback(self._ran)
+        else:
+            threading.Thread(target=self._run, args=[main], name="pulsecast", daemon=True).start()
 
     @property
     def is_inherited(self) -> bool:
@@ -69,33 +80,54 @@ class NodeThread:
 
     def stop(self) -> Future[None]:
         self._stopping = True
+        for other in self._others:
+            other.stop()
 
         def leave(service: Service) -> None:
-            if service.reporter.serving:  # so that the publisher does not wait for it
-                service.serve(None)
+            service.say_goodbye()
             asyncio.get_running_loop().call_later(GOODBYE_S, service.end)
 
         self.soon(leave)
         return self.stopped
 
     def _run(self, main: Awaitable[None]) -> None:
+        done: Future[None] = Future()
         try:
-            asyncio.run(main)  # type: ignore[arg-type]
+            done.set_result(asyncio.run(main))  # type: ignore[arg-type]
         except BaseException as error:
-            self.endpoint.close()
-            if not self.started.done():
-                self.started.set_exception(error)
+            done.set_exception(error)
+        self._ran(done)
+
+    def _ran(self, done: Future[None]) -> None:
+        self.endpoint.close()
+        if not self.started.done():
+            self.started.set_exception(ClosedError() if done.cancelled() else done.exception())
         self.stopped.set_result(None)
 
     async def _main(
         self, options: Options, make_role: Callable[[Service], Role], join_timeout_s: float | None
     ) -> None:
-        self.service = service = Service(self.endpoint, options, join_timeout_s, make_role)
+        within = self._within
+        member = within.service.member if within else Member(self.endpoint.root, options)
+        self.service = service = Service(member, self.endpoint, options, join_timeout_s, make_role)
         self._loop = asyncio.get_running_loop()
-        try:
-            await service.start()
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(service.stop)
+            if within is None:
+                stack.push_async_callback(member.stop)
+                stack.push_async_callback(self._end_all)
+                if options.http is not None:
+                    from pulsecast.node.runtime.monitoring import serving
+
+                    await stack.enter_async_context(serving(options.http, member))
+            await service.start(None if within else member.start)
             self.started.set_result(None)
             if not self._stopping:
                 await asyncio.wait([service.ended])
-        finally:
-            await service.stop()
+
+    async def _end_all(self) -> None:
+        self.service.end()
+        for tenant in [*self.service.member.tenants.values()]:
+            tenant.end(self.service.ended.exception())
+        for other in self._others:
+            await asyncio.wrap_future(other.stopped)

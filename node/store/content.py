@@ -18,9 +18,14 @@ from pulsecast.node.store.folders import VersionFolder
 from pulsecast.protocol.core import Saved
 from pulsecast.protocol.errors import PeerError
 from pulsecast.protocol.events import Located
-from pulsecast.protocol.wire.identity import PeerId
+from pulsecast.protocol.wire.grants import Grant
 from pulsecast.protocol.wire.messages import BLOB_PART_BYTES, WantBlob
-from pulsecast.protocol.wire.records import Version, piece_hash, unverified_manifest
+from pulsecast.protocol.wire.records import (
+    Version,
+    piece_hash,
+    unverified_head,
+    unverified_manifest,
+)
 
 TABLES_BYTES, MAX_TABLES = 128 << 20, 64
 
@@ -56,12 +61,17 @@ class ContentStore:
         self._tables = LRUCache[bytes, BlockTable](TABLES_BYTES, _weight)
         self._tables_lock = threading.Lock()
 
-    def load(self, publisher: PeerId) -> Saved:
+    def load(self, grant: Grant) -> Saved:
+        """What earlier keys have signed is taken on trust, and is for the caller to sort out."""
         saved = Saved()
         for name in self.manifests.names():
             try:
                 pair = msgspec.msgpack.decode(self.manifests.read(name), type=tuple[bytes, bytes])
-                saved.versions.append(Version.verify(*pair, publisher))
+                is_inherited = grant.serial and unverified_head(pair[0]).epoch < grant.epochs.start
+                version = (
+                    Version.unverified(*pair) if is_inherited else Version.verify(*pair, grant.key)
+                )
+                saved.versions.append(version)
             except (PeerError, *MALFORMED):
                 self.manifests.delete(name)
         versions = {version.patch_name: version for version in saved.versions}

@@ -30,17 +30,18 @@ from pulsecast.node.store.content import BadVersionError, ContentStore, LostErro
 from pulsecast.node.store.folders import Folders
 from pulsecast.node.store.kept import KeptVersions, reopened
 from pulsecast.node.store.local import LocalVersion, RemoteWeights, refuse_to_grow
-from pulsecast.node.store.part import ModelPart
+from pulsecast.node.store.part import ModelPart, as_mask
 from pulsecast.node.store.seeds import Seed
 from pulsecast.node.store.snapshots import PartialSnapshot, serve_block
 from pulsecast.node.store.staging import MemoryStaging, Staging
 from pulsecast.node.store.weights import Committed, WeightStore
 from pulsecast.protocol import events
 from pulsecast.protocol.actions import FrameRun
+from pulsecast.protocol.context import ALL
 from pulsecast.protocol.core import Saved
 from pulsecast.protocol.history import NO_ORDER
 from pulsecast.protocol.wire import messages
-from pulsecast.protocol.wire.identity import PeerId
+from pulsecast.protocol.wire.grants import Grant
 from pulsecast.protocol.wire.records import Version
 
 log = logging.getLogger("pulsecast")
@@ -81,9 +82,9 @@ class Store:
         self._next: Staging | None = None  # what has been decoded ahead, on the applied version
         self._floor = NO_ORDER  # of `current`, known even if its manifest is damaged
 
-    def load(self, publisher: PeerId) -> Saved:
+    def load(self, grant: Grant) -> Saved:
         """What earlier runs left. With `saved.applied` set and `applied` not, it needs repair."""
-        saved = self.content.load(publisher)
+        saved = self.content.load(grant)
         self._floor, folder = self.weights.recover(saved) or (NO_ORDER, None)
         version = next((each for each in saved.versions if each.id == saved.applied), None)
         if version and folder and (old := reopened(self.content, version, folder)):
@@ -91,6 +92,29 @@ class Store:
             self.applied = self.in_folder = self._local(version, old.table, old.listing, kept)
             self.content.spare_blobs = old.listing.blobs
             self.content.remember(old.table)
+        return self._without_inherited(saved, grant)
+
+    def inherit(self, grant: Grant) -> Saved:
+        """The key has been replaced. Of what the old one signed, only the applied version stays."""
+        if self._snapshot:
+            self._snapshot.close()
+        self._snapshot = self._next = None
+        saved, local = self.content.load(grant), self.applied
+        if local:
+            others = (each for each in saved.versions if each.id != local.version.id)
+            saved.versions, saved.applied = [*others, local.version], local.version.id
+            saved.part = ALL if local.table.held is None else as_mask(local.table.held)
+            saved.blobs |= {local.table.version} if local.table.held is None else set()
+        return self._without_inherited(saved, grant)
+
+    def _without_inherited(self, saved: Saved, grant: Grant) -> Saved:
+        kept = {saved.applied, self.in_folder and self.in_folder.version.id}
+        gone = [v for v in saved.versions if v.order[0] not in grant.epochs and v.id not in kept]
+        with contextlib.suppress(OSError):
+            self.content.forget([name for v in gone for name in (v.id, v.patch_name)], [])
+        saved.versions = [version for version in saved.versions if version not in gone]
+        known = {version.id for version in saved.versions}
+        saved.pieces = {name: mask for name, mask in saved.pieces.items() if name in known}
         return saved
 
     def open_snapshot(

@@ -73,7 +73,7 @@ def fetch(
             status = subscriber.status()
             lock.enter_context(locked(update.folder))  # or a later version could replace it
     except NodeError as error:
-        if not (isinstance(error, _StalledError) and any(state.glob("drafts/snapshot-*"))):
+        if not (isinstance(error, _StalledError) and any(state.glob("**/drafts/snapshot-*"))):
             shutil.rmtree(state, ignore_errors=True)
         raise
     durable.rename(update.folder, output)

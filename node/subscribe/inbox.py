@@ -22,12 +22,13 @@ class Inbox(ReaderState):
 
     def __init__(
         self,
+        model: str,
         threads: int,
         only: Only,
         tell_node: Callable[[Order | None, bool, Spent], None],
         export: Callable[[LocalVersion], LocalVersion | None] = lambda _: None,
     ) -> None:
-        super().__init__(only)
+        super().__init__(model, only)
         self._export = export
         self.latest: Update | None = None
         self.taken: Order | None = None

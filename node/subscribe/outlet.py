@@ -14,14 +14,16 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
+from pulsecast.codec.text import printable
 from pulsecast.node.errors import NodeError
 from pulsecast.node.runtime import floor
 from pulsecast.node.runtime.role import Role
 from pulsecast.node.runtime.service import Service
 from pulsecast.node.runtime.status import EngineStatus
 from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.subscribe.turns import Turns
 from pulsecast.node.subscribe.wanted import Wanted
-from pulsecast.protocol.events import NOTHING_SPENT, Spent
+from pulsecast.protocol.events import NOTHING_SPENT, Serving, Spent
 from pulsecast.protocol.history import NO_ORDER
 from pulsecast.protocol.wire.records import Order, Version
 
@@ -56,7 +58,10 @@ class Outlet(Role):
         self._versions = LRUCache[Order, Version](REMEMBERED_VERSIONS)
         self._seen: deque[tuple[Order, str]] = deque(maxlen=REMEMBERED_VERSIONS)
         self._readers: dict[object, tuple[ReaderReport, float]] = {}  # and since when in its state
-        self._told: object = None, False, [], NOTHING_SPENT
+        self._told: object = Serving(service.options.name, None), []
+        self._has_served = False
+        every = service.options.every if service.options.is_in_turn else None
+        self.turns = Turns(service, every) if every else None
         if serves_folder:
             asyncio.get_running_loop().call_later(RETURN_S, self._count_folder)
 
@@ -83,7 +88,7 @@ class Outlet(Role):
         def ready() -> LocalVersion | None:
             latest, core = self.latest, service.core
             if latest is None or core is None or wanted.is_any_news:
-                return latest if is_new() else None
+                return latest if wanted.is_any_news and is_new() else None
             is_known = wanted.hash or service.is_informed
             return latest if is_known and wanted.accepts(latest.version, core.history) else None
 
@@ -159,10 +164,22 @@ class Outlet(Role):
         there = [report for report in reports if oldest and report.serving == oldest.order]
         verification_s = max((report.spent.verification_s for report in there), default=0.0)
         pauses_s = [r.spent.pause_s - verification_s * bool(r.state) for r in there]
-        told = oldest, is_verified, engines, Spent(max([0.0, *pauses_s]), verification_s)
-        if told != self._told:
-            self._told = told
-            self._service.serve(*told)
+        self._has_served |= oldest is not None and bool(counted)
+        has_failed = self._has_served or any(report.error for report, _ in counted)
+        serving = Serving(
+            self._service.options.name,
+            oldest,
+            is_verified,
+            Spent(max([0.0, *pauses_s]), verification_s),
+            trouble=_trouble(engines) or ("its last load failed" if counted and not oldest else ""),
+            is_idle=bool(self.latest) and not (counted or oldest),
+            has_failed=has_failed and bool(counted) and not oldest,
+        )
+        if (serving, engines) != self._told:
+            self._told = serving, engines
+            self._service.serve(serving, engines)
+        if self.turns and oldest and counted:
+            self.turns.served(oldest.manifest.step)
 
     def _status(self, report: ReaderReport, since: float) -> EngineStatus:
         version = self._versions.get(report.serving) if report.serving else None
@@ -187,3 +204,9 @@ class Outlet(Role):
             return f"{cause}, which the run has abandoned"
         is_informed = self._service.is_informed
         return cause if is_informed else f"{cause}, and is still trying to reach the swarm"
+
+
+def _trouble(engines: list[EngineStatus]) -> str:
+    failing = (f"{engine.name}: {engine.error}" for engine in engines if engine.error)
+    late = (f"{engine.name} is {engine.state}" for engine in engines if engine.step is None)
+    return printable(next(failing, None) or next(late, ""))

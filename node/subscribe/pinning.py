@@ -19,15 +19,19 @@ class PinWatch:
         self._service, self._told = service, ""
 
     async def run(self) -> None:
-        """Returns once the node has its version."""
-        service, settings, missed_s = self._service, self._service.settings, 0.0
-        while settings.is_pinned:
+        """Returns once the node has its version, unless its pin moves."""
+        service, moves, missed_s = self._service, self._service.options.is_in_turn, 0.0
+        while service.settings.is_pinned or moves:
             await asyncio.sleep(LOOK_S)
-            core = service.core
+            core, settings = service.core, service.settings
+            if not settings.is_pinned:
+                continue
             if core is None or core.history.newest is None or core.follower.working:
                 continue
             if core.history.applied and settings.wants(core.history.applied.manifest):
-                self.problem = None
+                self.problem, missed_s = None, 0.0
+                if moves:
+                    continue
                 return
             missed_s = missed_s + LOOK_S if self._is_missing(core) else 0.0
             if missed_s > PATIENCE_S:

@@ -18,7 +18,8 @@ class ReaderState(ABC):
     One that was read, even to its end, may have been dropped or loaded in part.
     """
 
-    def __init__(self, only: Only = None) -> None:
+    def __init__(self, model: str, only: Only) -> None:
+        self.model = model
         self.only = only  # the part of the model that it has said it wants
         self.marks = weakref.WeakValueDictionary[bytes, Mark]()  # by their versions' hashes
         self.verified = Expected()  # the checksums that `verify` last worked out

@@ -2,16 +2,18 @@
 
 import asyncio
 import contextlib
+import copy
+import dataclasses
 import logging
 import os
 from concurrent.futures import CancelledError, Future
 from functools import partial
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Literal, Self, Unpack, cast
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.mirror.opening import open_place
-from pulsecast.node.options import Keywords, Options, PathLike, Strings
+from pulsecast.node.options import Keywords, Options, PathLike, Strings, checked_model
 from pulsecast.node.runtime.endpoint import open_worker_endpoint
 from pulsecast.node.runtime.handle import NodeHandle
 from pulsecast.node.runtime.role import Task
@@ -30,6 +32,7 @@ from pulsecast.node.subscribe.scrubbing import Scrubber
 from pulsecast.node.subscribe.update import Update, send_ahead
 from pulsecast.node.subscribe.wanted import Wanted
 from pulsecast.protocol.events import BlocksFound, Spent
+from pulsecast.protocol.wire.grants import DEFAULT
 from pulsecast.protocol.wire.records import Order
 
 Purpose = Literal["models", "host", "fetch"]
@@ -48,13 +51,15 @@ class WorkerRole(Outlet):
         self._growth = Growth(service, lambda: self.latest)
 
     def tasks(self) -> list[Task]:
-        return [self.pin_watch.run, Scrubber(self._service).run]
+        return [self.pin_watch.run, Scrubber(self._service).run] if self._service.model else []
 
     def committed(self, local: LocalVersion) -> None:
         super().committed(local)
         send_ahead(local)
 
     def applied(self, local: LocalVersion) -> None:
+        if self.turns and not self.turns.admits(local.version.manifest.step):
+            return
         self._inbox.arrived(local, local.folder)
         self._server.arrived(local)
         super().applied(local)
@@ -80,6 +85,7 @@ class _SubscriberBase(NodeHandle):
         invite: Strings = (),
         state_dir: PathLike | None = None,
         *,
+        model: str = DEFAULT,
         publisher: str | None = None,
         join_timeout: float | None = None,
         only: Strings | None = None,
@@ -88,6 +94,7 @@ class _SubscriberBase(NodeHandle):
         **options: Unpack[Keywords],
     ) -> None:
         options.setdefault("store", "memory")
+        self.model, self._within = checked_model(model), cast(NodeThread | None, None)
         self._options = Options(only=only, pin=pin, every=every, **options)
         if self._options.mirror is not None:
             open_place(self._options.mirror)  # so that a bad one is refused before anything is made
@@ -144,7 +151,15 @@ class _SubscriberBase(NodeHandle):
             return self._role
 
         self._inbox = self._new_inbox()  # it starts from its store
-        return NodeThread(self._open_endpoint(), self._options, make_role, self._join_timeout_s)
+        within = self._within
+        endpoint = within.endpoint if within else self._open_endpoint()
+        with contextlib.ExitStack() as failure:
+            if within is None:
+                failure.callback(endpoint.close)
+            if self.model != DEFAULT:
+                endpoint = endpoint.for_model(self.model, self._options, within is None)
+            failure.pop_all()
+        return NodeThread(endpoint, self._options, make_role, self._join_timeout_s, within)
 
     def _new_inbox(self) -> Inbox:
         def export(local: LocalVersion) -> LocalVersion | None:
@@ -152,7 +167,7 @@ class _SubscriberBase(NodeHandle):
 
         patterns = self._options.patterns
         only = None if AUTO in (patterns or ()) else patterns
-        return Inbox(self._options.threads, only, self._served, export)
+        return Inbox(self.model, self._options.threads, only, self._served, export)
 
     def _served(self, serving: Order | None, is_verified: bool, spent: Spent) -> None:
         self._tell(None, ReaderReport(None, serving, is_verified, spent))
@@ -262,3 +277,46 @@ class HostNode(BlockingSubscriber):
     """
 
     _purpose: Purpose = "host"
+
+
+class ModelNode(HostNode):
+    """One of a node's models. That of the default model is the root, even if it follows none."""
+
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    def take_place(self, given: Options, is_followed: bool, is_first: bool) -> None:
+        """Before it is opened."""
+        if not is_first:
+            given = dataclasses.replace(given, only=None, seed=None, is_riding=True)
+        if not is_followed:
+            given = dataclasses.replace(given, store="memory", has_model=False, is_in_turn=False)
+        self._options = given
+
+    def further(self, model: str, given: Options, is_first: bool) -> "ModelNode":
+        """Open another model on the root's links. It is closed with the root."""
+        other = copy.copy(self)
+        other.model, other._within, other._thread = model, self._running(), None
+        other.take_place(given, True, is_first)
+        return other.open()
+
+    def granted(self, known: list[str]) -> list[str]:
+        """Wait until the models that have a trainer are others than these."""
+
+        async def wait(service: Service) -> list[str]:
+            member = service.member
+            while (names := [grant.model for grant in member.book.grants if grant.key]) == known:
+                member.news.clear()
+                await member.news.wait()
+            return names
+
+        return self._running().call(wait).result()
+
+    def wait_until_ended(self) -> None:
+        """Raises whatever has ended it."""
+        self._running().call(lambda service: service.until(lambda: False)).result()
+
+    def fail(self, error: NodeError) -> None:
+        if thread := self._thread:
+            thread.soon(lambda service: service.end(error))

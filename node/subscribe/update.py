@@ -52,6 +52,7 @@ class Update:
         self, local: LocalVersion, folder: Path | None, reader: ReaderState, threads: int
     ) -> None:
         manifest = local.version.manifest
+        self.model: str = reader.model
         self.step: int = manifest.step
         self.hash: str = manifest.result.hex()
         self.epoch: int = manifest.epoch

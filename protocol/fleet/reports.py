@@ -2,8 +2,8 @@
 
 Reports retrace the last heartbeat's path, and are merged into one message at each hop. So a node
 sends to one neighbour however large the swarm is, and no route has to be set up or repaired: a
-report that is lost is made again, and one that is not renewed expires. Each hop adds to a report's
-age, which places its timings on the publisher's clock without comparing any two clocks.
+report that is lost is made again, and a worker that does not renew its own is *lost*. Each hop adds
+to a report's age, which places its timings on the publisher's clock without comparing any two.
 """
 
 from collections import deque
@@ -25,6 +25,8 @@ EXPIRY_S = 15.0  # three renewals, as for heartbeats
 GATHER_S = 0.02  # at each hop, for others to arrive and share the message
 MAX_GATHERED = 2 * MAX_REPORTS  # so a relay stays within what its next hop allows
 MAX_WORKERS = 100_000
+MAX_TEXT = 300
+GOODBYE_S = 0.1  # after which a worker's report is of its next run
 
 
 class FleetReports:
@@ -37,11 +39,14 @@ class FleetReports:
         self.deadline = NEVER
         self.site_bytes = (0, 0)  # from other sites and to them, which the driver counts
         self.part: tuple[int, int] | None = None  # as a report has it, from the driver too
+        self.trouble = ""  # of the node itself, likewise
         self.stopwatch = Stopwatch()
         self.on_timings: Callable[[Report, float], None] = lambda *_: None  # and when it was made
         self._history, self._sites, self._address_book = history, sites, address_book
         self._heard: dict[str, tuple[Report, float]] = {}  # on the publisher
+        self._lost: dict[str, tuple[Report, float]] = {}
         self._outgoing: dict[str, tuple[Report, float]] = {}  # and when each was made
+        self._newcomers: list[tuple[str, float]] = []  # their names, and when they came
         self._own: Report | None = None
         self._rates: deque[int] = deque(maxlen=3)  # a download is often slower than its link
         self._renew_at, self._renew_s = NEVER, context.settings.report_s
@@ -52,7 +57,15 @@ class FleetReports:
         count = self._own.number + 1 if self._own else 0
         said = self.context.me[-12:], count, event.name, order, step
         is_selective = self.context.settings.is_selective
-        self._own = Report(*said, is_verified=event.is_verified, is_selective=is_selective)
+        self._own = Report(
+            *said,
+            is_verified=event.is_verified,
+            is_selective=is_selective,
+            trouble=event.trouble,
+            is_idle=event.is_idle,
+            has_left=event.has_left,
+            has_failed=event.has_failed,
+        )
         self.stopwatch.served(event, self.context.now)
         self.renew()
 
@@ -63,7 +76,7 @@ class FleetReports:
     def all_know_of(self, order: Order) -> bool:
         """On the publisher: whether every neighbour and every live worker has said so."""
         reports = self.live(self.context.now)
-        silent = {peer[-12:] for peer in self.context.neighbours} - {r.peer for r in reports}
+        silent = {peer[-12:] for peer in self.context.neighbours} - self._heard.keys()
         return not silent and all(report.knows_of >= order for report in reports)
 
     def downloaded(self, size_bytes: int, seconds: float) -> None:
@@ -72,7 +85,15 @@ class FleetReports:
             self._rates.append(round(size_bytes / seconds))
 
     def live(self, now: float) -> list[Report]:
-        return [report for report, heard_at in self._heard.values() if now - heard_at < EXPIRY_S]
+        return [r for r, at in self._heard.values() if now - at < EXPIRY_S and not r.has_left]
+
+    def lost(self, now: float) -> list[tuple[Report, float]]:
+        """The last reports of those that went silent with no goodbye, and how long ago."""
+        return [
+            (report, now - heard_at)
+            for report, heard_at in (self._lost | self._heard).values()
+            if EXPIRY_S <= now - heard_at < self.context.settings.lost_s and not report.has_left
+        ]
 
     def most_runs(self) -> int:
         """On the publisher: of blocks, in any worker's part."""
@@ -92,18 +113,20 @@ class FleetReports:
         for report in message.reports:
             worker = report.peer
             known, heard_at = self._heard.get(worker, (report, -NEVER))
+            made_at = sent_at - report.age_us / 1e6
             # A lower number is an overtaken report, or after a while a worker that has restarted.
-            is_news = (
-                report.number >= known.number or context.now - heard_at > context.settings.report_s
-            )
+            overtaken_s = GOODBYE_S if known.has_left else context.settings.report_s
+            is_news = report.number >= known.number or made_at - heard_at > overtaken_s
             if is_news and len(self._heard) < MAX_WORKERS:
+                if worker not in self._heard and not self._lost.pop(worker, None):
+                    self._newcomers.append((report.name, context.now))
                 self._heard[worker] = report, context.now
-                self.on_timings(report, sent_at - report.age_us / 1e6)
+                self.on_timings(report, made_at)
         self.deadline = min(self.deadline, context.now + EXPIRY_S)
 
     def tick(self) -> None:
         context = self.context
-        self._heard = {w: h for w, h in self._heard.items() if context.now - h[1] < EXPIRY_S}
+        self._expire()
         if self._own and self._renew_at <= context.now:
             rate = max(self._rates, default=0)
             own = msgspec.structs.replace(
@@ -114,6 +137,8 @@ class FleetReports:
                 site=self._sites.name,
                 site_bytes=self.site_bytes,
                 part=self.part,
+                trouble=(self._own.trouble or self.trouble)[:MAX_TEXT],
+                is_idle=self._own.is_idle and not self.trouble,
                 is_isolated=self._address_book.is_isolated(),
                 timings=() if self._own.is_selective else self.stopwatch.timings(context.now),
             )
@@ -131,3 +156,18 @@ class FleetReports:
                 context.send(upstream, Reports(reports[start : start + MAX_REPORTS]))
         self._outgoing = {}
         self.deadline = self._renew_at
+
+    def _expire(self) -> None:
+        """A worker with no state folder comes back under another id, and so is known by name."""
+        now, lost, lost_s = self.context.now, self._lost, self.context.settings.lost_s
+        for worker, (report, heard_at) in [*self._heard.items()]:
+            if now - heard_at >= EXPIRY_S:
+                del self._heard[worker]
+                lost |= {} if report.has_left else {worker: (report, heard_at)}
+        for worker, (report, heard_at) in [*lost.items()]:
+            heirs = (pair for pair in self._newcomers if pair[0] == report.name)
+            if heir := next((pair for pair in heirs if pair[1] > heard_at), None):
+                self._newcomers.remove(heir)
+            if heir or now - heard_at >= lost_s or len(lost) > MAX_WORKERS:
+                del lost[worker]
+        self._newcomers = [pair for pair in self._newcomers if now - pair[1] < EXPIRY_S]

@@ -11,6 +11,7 @@ from heapq import nsmallest
 from pulsecast.protocol.actions import Dial, Drop
 from pulsecast.protocol.address_book import NEARER_BY_S, AddressBook, KnownPeer
 from pulsecast.protocol.context import NEVER, Context, Neighbour
+from pulsecast.protocol.events import Introduced
 from pulsecast.protocol.history import History
 from pulsecast.protocol.overlay.circuits import Circuits
 from pulsecast.protocol.sites.links import SiteLinks
@@ -34,6 +35,8 @@ BOOTSTRAP_BACKOFF_S = 3.0  # for peers without which the node may have no swarm
 MAX_FAILURES = 12  # in a row, which takes minutes; then the member is forgotten
 INFORMED_S = 0.1  # besides two round trips, by which a new neighbour has had a list of peers
 SETTLE_S = 2.0  # a new link is left alone for this long
+RIDE_S = 2.0  # for a further model's head to come over the links that there are; it then grows
+RIDERS_LINKS = 2  # that such a model keeps for its own sake
 
 
 @dataclass(slots=True)
@@ -59,14 +62,16 @@ class Membership:
         drop: Callable[[Neighbour, str], None],
     ) -> None:
         self.context = context
-        self._address_book, self._drop = address_book, drop
+        self._address_book, self._history, self._drop = address_book, history, drop
+        self._ride_s = RIDE_S
         self._sites, self._links = sites, links
         self._circuits = Circuits(context, address_book, history, drop)
         self._dialling: dict[PeerId, bool] = {}  # whether each is to be a random link
         self._states, self._pings = context.table(_LinkState), 0
         self._exchange_s = self._seek_s = 1.0
         self._seek_at = context.now + SETTLE_S
-        self._exchange_at = self._rescue_at = context.now + self._exchange_s
+        self._exchange_at = context.now + self._exchange_s
+        self._rescue_at = context.now + (RIDE_S if context.settings.is_riding else 1.0)
         self._rotate_at = context.now + context.settings.rotate_s * (0.5 + context.rng.random())
 
     def joined(self, neighbour: Neighbour) -> None:
@@ -170,6 +175,9 @@ class Membership:
     def tick(self, stale: bool, busy: bool, is_applying: bool, vital: set[Neighbour]) -> None:
         """Links are given up only while no patch is under way, and `vital` ones never."""
         context, settings = self.context, self.context.settings
+        if settings.is_riding:
+            self._ride(stale, busy)
+            return
         for neighbour in list(context.neighbours.values()):
             silent_s = context.now - neighbour.heard_at
             if silent_s > settings.silence_s:
@@ -198,6 +206,11 @@ class Membership:
 
     def fill(self) -> None:
         context, settings = self.context, self.context.settings
+        if settings.is_riding:
+            is_lonely = context.is_publisher and not (context.neighbours or self._dialling)
+            for entry in self._candidates()[:1] if is_lonely else ():
+                self._dial(entry, True)
+            return
         if not settings.explore or not context.neighbours:
             for entry in self._candidates():
                 if entry.is_bootstrap:
@@ -222,6 +235,36 @@ class Membership:
         candidates.sort(key=lambda entry: (min(entry.failures, 2), entry.guess_s))
         for entry in candidates[: max(near_gap, 0)]:
             self._dial(entry, False)
+
+    def introduced(self, event: Introduced) -> None:
+        for contact in event.contacts:
+            entry = self._address_book.learn(contact)
+            if entry and contact.peer not in self.context.neighbours:
+                addresses = (*contact.addresses, *entry.contact.addresses)
+                known = Contact(contact.peer, tuple(dict.fromkeys(addresses))[:MAX_ADDRESSES])
+                entry.contact, entry.retry_at, self._ride_s = known, 0.0, RIDE_S
+                self._rescue_at = min(self._rescue_at, self.context.now + RIDE_S)
+        self.fill()
+
+    def _ride(self, stale: bool, busy: bool) -> None:
+        """Whoever has made the links watches them. This adds one only if no head comes."""
+        context, neighbours = self.context, self.context.neighbours
+        for neighbour in neighbours.values():
+            if self._states[neighbour].ping is None and self._may_be_nearer(neighbour):
+                self._ping(neighbour)
+        own = [n for n in neighbours.values() if n.dialled and not n.is_origin]
+        if len(own) > RIDERS_LINKS and not busy:
+            self._leave(own[0], "later links have replaced it")
+        is_unheard = stale or self._history.head is None or self._history.is_inherited
+        is_far = context.publisher in self._address_book.entries.keys() - neighbours.keys()
+        if neighbours and not (is_unheard and is_far):
+            self._rescue_at, self._ride_s = context.now + RIDE_S, RIDE_S
+        elif context.now >= self._rescue_at:
+            origin = [e for e in self._candidates() if e.contact.peer == context.publisher]
+            self._dial(origin[0], True) if origin and not origin[0].failures else self._rescue()
+            self._ride_s = min(1.5 * self._ride_s, context.settings.rotate_s)
+            self._rescue_at = context.now + self._ride_s
+        self.fill()
 
     def seek_sources(self) -> None:
         """The parts that it is linked to lack something. Try the publisher, and other members."""

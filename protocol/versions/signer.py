@@ -18,19 +18,25 @@ class Signer:
         self.deadline = context.now
         self._history = history
         # Clock-based numbers keep a publisher that has lost its state ahead of its earlier self.
-        self._epoch = max(int(wall_clock_s), history.head.epoch + 1 if history.head else 1)
+        now = context.grant.epochs.start + int(wall_clock_s)
+        self._epoch = max(now, history.head.epoch + 1 if history.head else 1)
         self._heartbeat = int(wall_clock_s * 1000)
         self._foreign: tuple[Head, float] | None = None  # a later head, and when it was seen
         self._alarmed_at = -NEVER
 
+    @property
+    def _head(self) -> Head | None:
+        """A replaced key's numbers may be anything, and its version is not vouched for again."""
+        return None if self._history.is_inherited else self._history.head
+
     def next_order(self) -> Order:
-        head = self._history.head
+        head = self._head
         if head and (head.epoch > self._epoch or (head.epoch == self._epoch and not self.leads)):
             self._epoch = head.epoch + 1
         return self._epoch, head.sequence + 1 if head else 1
 
     def next_heartbeat(self) -> int:
-        head = self._history.head
+        head = self._head
         self._heartbeat = max(self._heartbeat, head.heartbeat if head else 0) + 1
         return self._heartbeat
 
@@ -41,7 +47,7 @@ class Signer:
     def tick(self) -> None:
         context, history = self.context, self._history
         self.deadline = context.now + context.settings.heartbeat_s
-        if history.head is None:
+        if history.head is None or history.is_inherited:
             return
         if self._history.own and not self.leads:
             self._watch(history.head)

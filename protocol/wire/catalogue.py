@@ -13,6 +13,7 @@ from pulsecast.protocol.wire.messages import SignedHead
 from pulsecast.protocol.wire.records import MAX_PIECE_BYTES, Count, Hash, Manifest, Order, Version
 
 HEAD = "head"
+GRANT = "grant"  # in a model's folder, beside a mirror for each of its keys
 OWNER = "owner"  # the peer id of the publisher that may write, from before its first version
 MAGIC, FORMAT_VERSION = b"PCMIRROR", 1
 MAX_HEAD_BYTES = 4096

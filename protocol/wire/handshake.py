@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from blake3 import blake3
 
 from pulsecast.protocol.errors import InviteError, PeerError, RefusedError
+from pulsecast.protocol.wire.grants import SHORT_ID
 from pulsecast.protocol.wire.identity import PeerId, public_key_of
 from pulsecast.protocol.wire.messages import Hello, Message, Refusal
 
@@ -37,9 +38,21 @@ class Credentials:
     me: PeerId
     publisher: PeerId | None  # None until a public swarm's first peer has named it
     secret: bytes | None = field(repr=False)  # None in a public swarm
+    former: bytes | None = field(default=None, repr=False)  # the secret before, which still lets in
+    stays: frozenset[str] = frozenset()  # these, until they have been given the new one
+    _behind: set[PeerId] = field(default_factory=set)
+
+    def secret_for(self, peer: PeerId) -> bytes | None:
+        """The one that the peer has last shown that it knows, or is taken to."""
+        return self.former if peer in self._behind else self.secret
+
+    def rotate(self, secret: bytes, stays: frozenset[str]) -> None:
+        self.former, self.secret, self.stays, self._behind = self.secret, secret, stays, set()
 
     def hello(self, peer: PeerId, addresses: tuple[str, ...], dialling: bool) -> Hello:
-        return Hello(WIRE_VERSION, self.publisher, self._proof(self.me, peer, dialling), addresses)
+        secret = self.secret if dialling else self.secret_for(peer)
+        proof = _proof(secret, self.me, peer, dialling, self.publisher)
+        return Hello(WIRE_VERSION, self.publisher, proof, addresses)
 
     def admit(self, peer: PeerId, message: Message, dialling: bool) -> Hello:
         """Check the other side's first message. `dialling` says that we dialled it."""
@@ -47,7 +60,11 @@ class Credentials:
             raise refused(message.reason, message.wire_version)
         if not isinstance(message, Hello):
             raise PeerError("did not begin with a greeting") if dialling else refused("private")
-        expected = self._proof(peer, self.me, not dialling)
+        self._behind.discard(peer)
+        if peer[-SHORT_ID:] in self.stays and not dialling:
+            old = _proof(self.former, peer, self.me, True, self.publisher) or b""
+            self._behind |= {peer} if hmac.compare_digest(old, message.proof or b"-") else set()
+        expected = _proof(self.secret_for(peer), peer, self.me, not dialling, self.publisher)
         if expected is not None and message.proof is None:
             raise refused("secret" if dialling else "private")
         if expected is not None and not hmac.compare_digest(expected, message.proof or b""):
@@ -68,12 +85,15 @@ class Credentials:
             raise refused("swarm")
         return message
 
-    def _proof(self, prover: PeerId, verifier: PeerId, dialling: bool) -> bytes | None:
-        if self.secret is None:
-            return None
-        key = blake3(self.secret, derive_key_context="pulsecast membership 1").digest()
-        role = "dial" if dialling else "answer"
-        return blake3(f"{role} {prover} {verifier} {self.publisher}".encode(), key=key).digest()
+
+def _proof(
+    secret: bytes | None, prover: PeerId, verifier: PeerId, dialling: bool, swarm: PeerId | None
+) -> bytes | None:
+    if secret is None:
+        return None
+    key = blake3(secret, derive_key_context="pulsecast membership 1").digest()
+    role = "dial" if dialling else "answer"
+    return blake3(f"{role} {prover} {verifier} {swarm}".encode(), key=key).digest()
 
 
 def refused(reason: str, wire_version: int = WIRE_VERSION) -> RefusedError:

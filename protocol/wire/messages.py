@@ -1,6 +1,7 @@
 """Everything that neighbours say to each other.
 
-On the wire a message is its number in `KINDS`, one byte, then its fields as a msgpack array.
+On the wire a message is its number in `KINDS`, one byte, then its fields as a msgpack array. One
+about a model that has a grant follows `TAGGED` and that grant's tag.
 All nodes of a swarm speak one wire version. Only `Hello` and `Refusal` must keep their numbers and
 their first fields for good, since by them two releases find out that they differ.
 """
@@ -35,6 +36,14 @@ UNKNOWN_AGE_MS = 1 << 40  # of a head that may have been signed at any time
 MAX_KEPT = 64
 MAX_PARTNERS = 24
 MAX_TIMINGS = 8
+MAX_FOLLOWED = 256  # models on one node
+MAX_LISTINGS = 64
+TAG_BYTES = 8
+TAGGED = b"\xff"  # before a tag, which is before a message about a model that has a grant
+
+Tag: TypeAlias = Annotated[bytes, Meta(max_length=TAG_BYTES)]
+Tags: TypeAlias = Annotated[tuple[Tag, ...], Meta(max_length=MAX_FOLLOWED)]
+Record: TypeAlias = Annotated[bytes, Meta(max_length=8192)]
 
 
 class Priority(IntEnum):
@@ -77,6 +86,7 @@ class Hello(Message, frozen=True):
     ticket: Annotated[bytes, Meta(max_length=16)] | None = None  # the listener's, to enter it
     punch_to: Text | None = None  # on a punched link, where the sender will dial the lane from
     instance: Annotated[bytes, Meta(max_length=16)] = b""  # new at each start of the process
+    tags: Tags = (b"",)  # as in `Following`
 
 
 class Ready(Message, frozen=True):
@@ -333,9 +343,11 @@ class Report(msgspec.Struct, array_like=True, frozen=True, gc=False):
     cores: Count = 1  # that it decodes on
     age_us: Count = 0  # since it was made, which each hop adds to
     knows_of: tuple[Count, Count] = (0, 0)  # the newest version that it has heard of
-    part: tuple[Count, Count] | None = (
-        None  # if it holds only a part: its bytes, and runs of blocks
-    )
+    part: tuple[Count, Count] | None = None  # if it is one: its bytes, and its runs of blocks
+    trouble: Text = ""  # what keeps it from serving the newest version
+    is_idle: bool = False  # it has weights, and nothing that would serve them
+    has_left: bool = False  # of its own accord
+    has_failed: bool = False  # it serves nothing, though it has an engine that should
 
 
 class Reports(Message, frozen=True):
@@ -344,11 +356,45 @@ class Reports(Message, frozen=True):
     reports: Annotated[list[Report], Meta(max_length=MAX_REPORTS)]
 
 
+class Following(Message, frozen=True):
+    """The models that the sender wants on this link, each by its grant's tag."""
+
+    tags: Tags
+
+
+class Introductions(Message, frozen=True):
+    """Members that follow a model which the sender does not."""
+
+    tag: Tag
+    contacts: Annotated[list[Contact], Meta(max_length=16)]
+
+
+class Listing(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """One model: its signed grant, and its trainer's signed whereabouts."""
+
+    grant: Record
+    whereabouts: Record | None = None
+
+
+class Listings(Message, frozen=True):
+    """Every member keeps the latest of these, and passes them on."""
+
+    listings: Annotated[list[Listing], Meta(max_length=MAX_LISTINGS)]
+
+
+class NewSecret(Message, frozen=True):
+    """A signed rotation, with the secret that it names."""
+
+    rotation: bytes
+    secret: Annotated[bytes, Meta(max_length=64)]
+
+
+OF_THE_SWARM = Following, Introductions, Listings, NewSecret  # and not of any one model
 KINDS: tuple[type[Message], ...] = (
     *(Hello, Refusal, Ping, Pong, WantPeers, Peers, Announce, WantManifests, Holdings, Have),
     *(HaveBlocks, Want, Piece, WantBlock, BlockFrame, Cancel, Missing, WantBlob, BlobPart),
     *(Ready, Reports, NextSegment, Site, Claim, Coming, PiecePart, Partners, Reach, PassOn),
-    *(NoBase, Part, Lean),
+    *(NoBase, Part, Lean, *OF_THE_SWARM),
 )
 _NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 _DECODERS: list[msgspec.msgpack.Decoder[Any]] = [msgspec.msgpack.Decoder(kind) for kind in KINDS]
@@ -369,6 +415,13 @@ def encode_in_parts(message: Message) -> tuple[memoryview, ...]:
         return (memoryview(encode(message)),)
     start = encode(msgspec.structs.replace(message, **{last: b""}))[:-2]
     return memoryview(start + _BIN_32 + len(bulk).to_bytes(4, "big")), memoryview(bulk)
+
+
+def untagged(data: memoryview) -> tuple[bytes, Message]:
+    """`decode`, for a message that may have a tag."""
+    if data[:1] != TAGGED:
+        return b"", decode(data)
+    return bytes(data[1 : 1 + TAG_BYTES]), decode(data[1 + TAG_BYTES :])
 
 
 def decode(data: bytes | bytearray | memoryview) -> Message:

@@ -109,6 +109,13 @@ class Version:
         head = Head(manifest.epoch, manifest.sequence, manifest.step, heartbeat, named)
         return cls(named, head.order, manifest, encoded, sign_head(head, key))
 
+    @classmethod
+    def unverified(cls, signed_head: bytes, encoded: bytes) -> "Version":
+        """One that this machine has checked before. Raises one of `MALFORMED` if it is damaged."""
+        manifest = msgspec.msgpack.decode(encoded, type=Manifest)
+        order = manifest.epoch, manifest.sequence
+        return cls(blake3(encoded).digest(), order, manifest, encoded, signed_head)
+
     @staticmethod
     def verify(signed_head: bytes, encoded: bytes, publisher: PeerId) -> "Version":
         """Raises `PeerError` unless the publisher signed this manifest, and it makes sense."""
@@ -173,6 +180,13 @@ def verify_head(signed: bytes, publisher: PeerId) -> Head:
         return msgspec.msgpack.decode(body, type=Head)
     except MALFORMED as error:
         raise TooNewError(f"a head cannot be read ({error})") from None
+
+
+def unverified_head(signed: bytes) -> Head:
+    try:
+        return msgspec.msgpack.decode(signed[SIGNATURE_BYTES:], type=Head)
+    except MALFORMED:
+        raise PeerError("sent a malformed head") from None
 
 
 def _is_consistent(manifest: Manifest) -> bool:

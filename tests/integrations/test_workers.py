@@ -95,7 +95,7 @@ def test_wait_for_counts_live_serving_workers_and_names_stragglers(tmp_path):
         assert publisher.wait_for(version, share=0.5, timeout=30) == ["quick"]
         with pytest.raises(StragglersError, match=r"slow \(at step 0\)"):
             publisher.wait_for(version, timeout=0.3)
-        until(lambda: [w.name for w in publisher.status().fleet] == ["relay", "slow", "quick"])
+        until(lambda: [w.name for w in publisher.status().fleet] == ["slow", "quick", "relay"])
         slow.close()
         assert publisher.wait_for(version, timeout=5) == ["quick"]
 

@@ -102,7 +102,7 @@ def test_a_changed_invite_is_refused_or_the_same(at, text):
 def test_framing_puts_urgent_messages_first_and_survives_garbage(sent, size, garbage):
     outbox, joiner, received = Outbox(), Reassembler(), []
     for priority, data in sent:
-        outbox.put(priority, tuple(memoryview(p) for p in (data[:2], data[2:]) if p), False)
+        outbox.put(priority, tuple(memoryview(p) for p in (data[:2], data[2:]) if p), None)
     chunker = Chunker(outbox)
     while chunks := b"".join(chunker.take(size, Priority.CONTROL).runs):
         received += [*joiner.feed(chunks[:3]), *joiner.feed(chunks[3:])]
@@ -117,7 +117,7 @@ def test_a_block_sent_in_parts_is_the_same_message(size):
         bytes(32), 7, bytes(32), None, memoryview(Random(0).randbytes(size))
     )
     outbox, joiner, received = Outbox(), Reassembler(), []
-    outbox.put(Priority.BLOCK, messages.encode_in_parts(block), False)
+    outbox.put(Priority.BLOCK, messages.encode_in_parts(block), None)
     chunker = Chunker(outbox)
     while chunks := b"".join(chunker.take(100_000, Priority.CONTROL).runs):
         received += joiner.feed(chunks)

@@ -52,8 +52,10 @@ def test_a_waiting_part_does_not_keep_the_message_that_it_came_in():
 def test_each_connection_takes_one_part_and_the_clear_one_only_control():
     outbox = Outbox()
     for part in parts.split(0, messages.encode(piece(60_000)), 3):
-        outbox.put(Priority.PIECE, messages.encode_in_parts(part), part.index == 2, True)
-    outbox.put(Priority.CONTROL, messages.encode_in_parts(Ping(1)), False)
+        outbox.put(
+            Priority.PIECE, messages.encode_in_parts(part), b"" if part.index == 2 else None, True
+        )
+    outbox.put(Priority.CONTROL, messages.encode_in_parts(Ping(1)), None)
 
     def taken(*priorities):
         batch = Chunker(outbox).take(1 << 20, *priorities)
@@ -64,4 +66,4 @@ def test_each_connection_takes_one_part_and_the_clear_one_only_control():
     assert taken(Priority.CONTROL, Priority.CONTROL) == ([Ping(1)], [])
     for index in range(3):
         (part,), finished = taken(Priority.PIECE)
-        assert (part.index, finished) == (index, [Priority.PIECE] * (index == 2))
+        assert (part.index, finished) == (index, [(b"", Priority.PIECE)] * (index == 2))

@@ -15,8 +15,15 @@ from pulsecast.codec.errors import CodecError
 from pulsecast.codec.model.table import digest
 from pulsecast.node import journal
 from pulsecast.node.errors import ClosedError, NodeError
-from pulsecast.node.mirror.opening import apart, read_index, read_pointer
-from pulsecast.node.mirror.places import MirrorError, WritablePlace
+from pulsecast.node.mirror.opening import (
+    apart,
+    open_writable,
+    read_index,
+    read_pointer,
+    write_grant,
+)
+from pulsecast.node.mirror.places import MirrorError
+from pulsecast.node.options import PathLike
 from pulsecast.node.publish.mirroring import auditing
 from pulsecast.node.publish.mirroring.keeping import Keeping, unlisted
 from pulsecast.node.publish.mirroring.uploader import Uploader
@@ -27,6 +34,7 @@ from pulsecast.protocol import events
 from pulsecast.protocol.history import NO_ORDER, History
 from pulsecast.protocol.wire import catalogue
 from pulsecast.protocol.wire.catalogue import Entry, MirrorIndex, Pointer
+from pulsecast.protocol.wire.grants import folder_of
 from pulsecast.protocol.wire.records import Order, Version, verify_head
 
 RETRY_S = (0.5, 15.0)
@@ -42,8 +50,11 @@ class _StartedAgainError(Exception):
 class MirrorWriter:
     """Use it on the node's loop."""
 
-    def __init__(self, service: Service, place: WritablePlace, keeping: Keeping) -> None:
-        self.shown = place.shown
+    def __init__(self, service: Service, mirror: PathLike, keeping: Keeping) -> None:
+        grant = service.member.book.of(service.model)
+        place = open_writable(mirror, grant.folder if grant else "")
+        self._above = open_writable(mirror, folder_of(service.model))  # where its grant goes
+        self.shown = open_writable(mirror).shown
         self.error: str | None = None
         self._has_looked = False
         self.entries: list[Entry] = []  # that the mirror's head leads to
@@ -68,10 +79,16 @@ class MirrorWriter:
         assert self._service.core
         return self._service.core.history
 
+    @property
+    def _applied(self) -> LocalVersion | None:
+        """Not one that a replaced key has signed."""
+        local, epochs = self._service.store.applied, self._history.context.grant.epochs
+        return local if local and local.version.order[0] in epochs else None
+
     def published(self) -> None:
         """Keep the first version at hand, in case the next comes before the mirror has answered."""
         if not (self._has_looked or self.error):
-            self._source = self._source or self._service.store.applied
+            self._source = self._source or self._applied
 
     async def run(self) -> None:
         log.info("mirroring to %s, whose own policy decides who can read the weights", self.shown)
@@ -103,7 +120,7 @@ class MirrorWriter:
             log.warning("the mirror %s %s; it catches up at the next start", self.shown, cause)
 
     def _has_caught_up(self) -> bool:
-        goal = self._history.goal
+        goal = None if self._history.is_inherited else self._history.goal
         return goal is None or (bool(self.entries) and self.entries[-1].order >= goal.order)
 
     def _is_head_due(self) -> bool:
@@ -154,6 +171,7 @@ class MirrorWriter:
 
     async def _look(self) -> None:
         publisher = self._history.context.publisher
+        await self._write_grant()
         if pointer := await apart(read_pointer, self._place, publisher):
             index = await apart(read_index, self._place, pointer)
             if (
@@ -177,9 +195,15 @@ class MirrorWriter:
         elif is_due and pointer:
             lost = await apart(auditing.lost_file, self._place, self.entries, pointer.index)
         if is_due:
+            await self._write_grant()
             self._check_at = self._loop.time() + self._tuning.mirror_check_s
         if lost:
             self._start_again(lost)
+
+    async def _write_grant(self) -> None:
+        book, grant = self._service.member.book, self._history.context.grant
+        if grant.serial:
+            await apart(write_grant, self._above, book.listing(grant.model).grant, book.swarm)
 
     async def _claim(self) -> bool:
         return await apart(auditing.claim, self._place, self._history.context.publisher)
@@ -227,7 +251,7 @@ class MirrorWriter:
         return True
 
     def _next_snapshot(self, has_gap: bool) -> LocalVersion | None:
-        if (local := self._service.store.applied) is None:
+        if (local := self._applied) is None:
             return None
         version, whole = local.version, self._whole
         if version.order > (whole[-1].order if whole else NO_ORDER):
@@ -282,7 +306,9 @@ class MirrorWriter:
         await self._point_to(Pointer(signed, name))
         if not self.entries or self.entries[-1].id != entries[-1].id:
             step = entries[-1].step
-            journal.record("mirrored", f"the mirror has step {step}", step=step)
+            journal.record(
+                "mirrored", f"the mirror has step {step}", self._service.model, step=step
+            )
         self._has_pruned |= len(entries) < len(self._whole)
         self.entries, self._whole, self._is_untidy = entries, [*entries], True
         tips = {chain[-1].id for chain in (entries, self._pending) if chain}

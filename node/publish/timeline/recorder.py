@@ -16,6 +16,7 @@ import msgspec
 from pulsecast.node.publish.producer import PublishedVersion
 from pulsecast.node.publish.timeline import records
 from pulsecast.node.publish.timeline.records import WORKER_STAGES, Row, Timeline
+from pulsecast.node.runtime.reporter import reason_of
 from pulsecast.node.runtime.service import Service
 from pulsecast.protocol.wire.messages import Report, Timing
 from pulsecast.protocol.wire.records import Order
@@ -34,7 +35,7 @@ class _Open:
     timeline: Timeline
     order: Order
     signed_at: float
-    expected: dict[str, str]  # the name of each worker that was serving then
+    expected: dict[str, str]  # the name of each worker that then had an engine, working or not
     rows: dict[str, Row] = field(default_factory=dict)
     write_at: float = 0.0
 
@@ -72,7 +73,10 @@ class TimelineRecorder:
             patch_bytes=version.patch_bytes,
             trainer={stage: round(end - start, 6) for stage, start, end in spans},
         )
-        serving = (r for r in core.reports.live(now) if r.serving and not r.is_selective)
+        for stage, spent_s in timeline.trainer.items():
+            self._service.reporter.timed(stage, spent_s)
+        known = *core.reports.live(now), *(report for report, _ in core.reports.lost(now))
+        serving = (r for r in known if (r.serving or r.has_failed) and not r.is_selective)
         self._left += [self._open[0]] if len(self._open) == OPEN_VERSIONS else []
         self._open.append(_Open(timeline, order, now, {r.peer: r.name for r in serving}))
 
@@ -89,6 +93,11 @@ class TimelineRecorder:
     def _heard(self, report: Report, made_at: float) -> None:
         peer = report.peer
         for version in self._open:
+            if report.has_left and peer in version.expected and not version.has_finished(peer):
+                del version.expected[peer]
+                version.rows.pop(peer, None)
+                version.write_at = 0.0
+                continue
             # A version that was skipped is over for a worker once it serves a later one.
             timing = next((t for t in report.timings if t.order >= version.order), None)
             is_own = timing is not None and timing.order == version.order
@@ -97,11 +106,20 @@ class TimelineRecorder:
             before = version.rows.get(peer)
             if timing and not (before and before.finished and _adds_nothing(timing, before)):
                 version.rows[peer] = _row(report.name, timing, made_at - version.signed_at, before)
+                self._count(version, version.rows[peer], before)
             elif not before and report.serving and report.serving >= version.order:
                 del version.expected[peer]  # it has restarted, or its reports were lost
             else:
                 continue
             version.write_at = 0.0
+
+    def _count(self, version: _Open, row: Row, before: Row | None) -> None:
+        """Each stage goes into the histograms once, when the worker has finished."""
+        counted = before.stages if before and before.finished else {}
+        total = {"total": sum(version.timeline.trainer.values()) + sum(row.stages.values())}
+        for stage, spent_s in (row.stages | ({} if counted else total)).items():
+            if row.finished and stage not in counted:
+                self._service.reporter.timed(stage, spent_s)
 
     async def _write(self) -> None:
         async with self._writing:
@@ -113,12 +131,13 @@ class TimelineRecorder:
                 await asyncio.to_thread(_store, self._state_dir, *self._so_far(version, now))
 
     def _so_far(self, version: _Open, now: float) -> tuple[Timeline, list[Row]]:
-        rows = []
+        assert self._service.core
+        rows, reports = [], self._service.core.reports
+        reasons = {report.peer: reason_of(report) for report in reports.live(now)}
+        reasons |= {report.peer: "lost" for report, _ in reports.lost(now)}
         for peer, name in version.expected.items():
-            if peer in version.rows:
-                rows.append(version.rows[peer])
-            else:
-                rows.append(Row(name, {"delivery": now - version.signed_at}, False))
+            row = version.rows.get(peer) or Row(name, {"delivery": now - version.signed_at}, False)
+            rows.append(row if row.finished else row._replace(reason=reasons.get(peer)))
         later = [row for peer, row in version.rows.items() if peer not in version.expected]
         facts = {
             "joining": not version.expected,

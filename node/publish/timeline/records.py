@@ -45,6 +45,7 @@ class SlowWorker(msgspec.Struct, kw_only=True):
     stage: str  # in which it is stuck, or lost the most against the median
     finished: bool
     stages: dict[str, float]
+    reason: str | None = None  # for which it has not finished, if it has given one
 
 
 class Timeline(msgspec.Struct, kw_only=True):
@@ -71,6 +72,7 @@ class Row(NamedTuple):
     name: str
     stages: dict[str, float]
     finished: bool
+    reason: str | None = None
 
 
 def with_rows(timeline: Timeline, rows: Sequence[Row]) -> Timeline:
@@ -90,6 +92,7 @@ def with_rows(timeline: Timeline, rows: Sequence[Row]) -> Timeline:
             stage=worst if row.finished else [*stages][-1],
             finished=row.finished,
             stages=stages,
+            reason=row.reason,
         )
 
     ranked = sorted(rows, key=lambda row: (row.finished, -sum(row.stages.values()), row.name))

@@ -25,7 +25,7 @@ from pulsecast.codec.parallel import usable_cores
 from pulsecast.codec.patch.change_log import ChangeLog, Mark
 from pulsecast.codec.patch.frames import warm_up
 from pulsecast.node.errors import ClosedError, NodeError
-from pulsecast.node.options import PathLike, Strings
+from pulsecast.node.options import PathLike, Strings, checked_model
 from pulsecast.node.runtime.sockets import Channel, connect
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.subscribe.attaching import differences, wire
@@ -33,6 +33,7 @@ from pulsecast.node.subscribe.inbox import Inbox
 from pulsecast.node.subscribe.update import Update, send_ahead
 from pulsecast.node.subscribe.wanted import Wanted
 from pulsecast.protocol.events import Spent
+from pulsecast.protocol.wire.grants import DEFAULT, folder_of
 from pulsecast.protocol.wire.records import Manifest, Order, Version
 
 RETRY_S = 0.1  # how soon a node that starts is found; a try costs microseconds
@@ -43,16 +44,21 @@ log = logging.getLogger("pulsecast")
 
 
 def attach(
-    state_dir: PathLike, *, name: str | None = None, only: Strings | None = None
+    state_dir: PathLike,
+    *,
+    model: str = DEFAULT,
+    name: str | None = None,
+    only: Strings | None = None,
 ) -> "Attachment":
     """Take versions from the `pulsecast node` that keeps `state_dir` on this machine.
 
     The node need not be running yet, and is found again if it restarts. `name` is this process's
-    in the node's status, and `only` is as for `Subscriber`.
+    in the node's status, and `model` and `only` are as for `Subscriber`.
     Raises `NodeError` if the folder is another user's.
     """
-    path = Path(state_dir).expanduser().absolute()
-    return Attachment(path, name or f"process {os.getpid()}", as_patterns(only))
+    path, model = Path(state_dir).expanduser().absolute(), checked_model(model)
+    path = path if model == DEFAULT else path / folder_of(model)
+    return Attachment(path, model, name or f"process {os.getpid()}", as_patterns(only))
 
 
 def ask_for_folder(state_dir: Path, timeout_s: float | None) -> None:
@@ -67,8 +73,8 @@ class Attachment:
     Its updates read whole tensors from the node, and raise `NodeError` if that has stopped.
     """
 
-    def __init__(self, state_dir: Path, name: str, only: Only) -> None:
-        self._inbox = Inbox(usable_cores(), only, self._served)
+    def __init__(self, state_dir: Path, model: str, name: str, only: Only) -> None:
+        self._inbox = Inbox(model, usable_cores(), only, self._served)
         self._last: LocalVersion | None = None  # the latest, which the log has been brought to
         self._state_dir, self._state, self._process = state_dir, wire.State(name), os.getpid()
         self._changed, self._is_closed = threading.Condition(), False

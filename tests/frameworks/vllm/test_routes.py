@@ -23,6 +23,7 @@ from tests.frameworks.vllm.policies import (
     server_on,
     train,
 )
+from tests.node.models.swarms import Swarm
 
 EXPERT_MAPS = "--worker-extension-cls", "tests.frameworks.vllm.expert_maps.ExpertMaps"
 
@@ -153,6 +154,49 @@ def ask_until(done, server, name):
     while not done.is_set():
         count += bool(server.log_probabilities([5, 6], name))
     return count
+
+
+def test_a_policy_and_adapters_from_trainers_of_their_own(fleet):
+    base, config = policy("llama"), peft.LoraConfig(r=8, target_modules=["q_proj", "up_proj"])
+    model = peft.get_peft_model(policy("llama"), config, "lora-a")
+    model.add_adapter("lora-b", config)
+    options = "--enable-lora", "--max-num-seqs", 1, "--max-cpu-loras", 3  # which evicts some
+    with Swarm(fleet.root) as swarm, server_on(base, fleet.root, *options) as server:
+        following = "--model", "default", "--model", "lora-*", "--vllm", server.url
+        node, labels = fleet.worker("node", swarm.hub.invite, *following), {}
+        labels[""] = serve(swarm.hub, node, base)
+        trainers = {name: swarm.trainer(name) for name in model.peft_config}
+
+        def step(name):
+            model.set_adapter(name)
+            version = trainers[name].publish(train(model, 0.3)).result()
+            labels[f"{name}="] = f"{version.step}-{version.hash[:16]}"
+            check()
+
+        def check():
+            label = ";".join(key + text for key, text in sorted(labels.items()))
+            node.until(lambda: server.call("/weight_info")["weight_version"] == label, 120)
+            for name in (key[:-1] for key in labels if key):
+                model.set_adapter(name)
+                assert_answers_as(server, model, name)
+                assert_answers_as(server, model, f"{name}-{labels[f'{name}=']}")
+            assert_answers_as(server, base)
+
+        for name in trainers:
+            step(name)
+        with ThreadPoolExecutor(1) as pool:
+            asking = pool.submit(ask_until, done := threading.Event(), server, "lora-a")
+            try:
+                for name in ("lora-a", "lora-b", "lora-a"):
+                    step(name)
+                weights = train(base).state_dict()
+                for name, weight in model.base_model.model.named_parameters():
+                    weight.data.copy_(weights.get(name.replace(".base_layer", ""), weight))
+                labels[""] = serve(swarm.hub, node, base)
+                check()
+            finally:
+                done.set()
+            assert asking.result() > 4  # and none was turned away
 
 
 def test_adapters_and_then_the_model_that_they_are_merged_into(fleet, publisher):
