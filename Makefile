@@ -18,7 +18,7 @@ NEEDS_sglang := aiohttp anthropic compressed-tensors==0.18.0 dill einops fastapi
 	psutil pybase64 python-multipart pyzmq requests scipy sentencepiece setproctitle soundfile \
 	tiktoken transformers==5.19.0 triton uvicorn uvloop xgrammar==0.2.9 xxhash
 LOOPBACK := /ip4/127.0.0.1/tcp/0
-# Installs the S3 server for the tests of mirrors. Without it, they want `weed` on the path, or skip.
+# Installs an S3 server and Prometheus. Without it, their tests want them on the path, or skip.
 CONDA := $(shell command -v micromamba)
 # uv, unlike pip, can override the pin of a dependency: see overrides.txt.
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --override overrides.txt
@@ -62,7 +62,7 @@ test-sglang: .frameworks/sglang/completed
 test-frameworks: $(FRAMEWORKS:%=.frameworks/%/installed)
 	set -e; for name in $(FRAMEWORKS); do \
 	env="$$PWD/.frameworks/$$name"; PATH="$$env/bin:$$PATH" NUMBA_CACHE_DIR="$$env/kernels" \
-	pytest tests/frameworks/test_$$name.py; done
+	pytest tests/frameworks/test_$$name.py tests/frameworks/test_ray.py; done
 
 lint: .venv/installed-dev .links
 	$(BIN)/ruff check .
@@ -122,7 +122,7 @@ SITE := -c 'import site; print(site.getsitepackages()[0])'
 	touch $@
 
 .s3/installed:
-	-$(CONDA) create --quiet --yes --prefix "$$PWD/.s3" --channel conda-forge seaweedfs && touch $@
+	-$(CONDA) create --quiet --yes --prefix "$$PWD/.s3" --channel conda-forge seaweedfs prometheus && touch $@
 
 .frameworks/%/installed: pyproject.toml | $(BIN)/uv
 	$(or $(PYTHON_$*),$(PYTHON)) -m venv $(@D)

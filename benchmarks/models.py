@@ -5,6 +5,7 @@ and the node that is measured is that relay's neighbour.
 """
 
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -13,10 +14,9 @@ from pathlib import Path
 
 import click
 import numpy as np
-import psutil
 
 from benchmarks.hosts import LOOPBACK
-from benchmarks.measuring import machine, show
+from benchmarks.measuring import anonymous_bytes, machine, show
 from pulsecast.node import BlockingPublisher, read_status
 from pulsecast.node.publish import granting
 from pulsecast.node.runtime.state import further_models
@@ -39,6 +39,20 @@ def start(stack: contextlib.ExitStack, folder: Path, invite: str, pattern: str, 
     return process.pid
 
 
+def cpu_s(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def tcp_sockets(pid: int) -> int:
+    lines = Path(f"/proc/{pid}/net/tcp").read_text().splitlines()[1:]
+    known, count = {f"socket:[{line.split()[9]}]" for line in lines}, 0
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            count += str(descriptor.readlink()) in known
+    return count
+
+
 @click.command()
 @click.option("--count", default=32, show_default=True)
 def main(count: int) -> None:
@@ -56,15 +70,15 @@ def main(count: int) -> None:
         for pattern, models in (("lora-0", 1), ("lora-*", count)):
             with contextlib.ExitStack() as node:
                 folder = root / f"node-{models}"
-                process = psutil.Process(start(node, folder, invite, pattern, models))
+                pid = start(node, folder, invite, pattern, models)
                 time.sleep(SETTLE_S)
-                before = sum(process.cpu_times()[:2])
+                before_s = cpu_s(pid)
                 time.sleep(REST_S)
-                share = (sum(process.cpu_times()[:2]) - before) / REST_S
-                figures = models, read_status(folder).peers, len(process.net_connections("tcp"))
-                memory = f"{process.memory_info().rss / 1e6:.0f} MB"
+                share = f"{(cpu_s(pid) - before_s) / REST_S:.1%}"
+                counts = models, read_status(folder).peers, tcp_sockets(pid)
+                threads = len([*Path(f"/proc/{pid}/task").iterdir()])
                 rows.append(
-                    (*map(str, figures), f"{share:.1%}", str(process.num_threads()), memory)
+                    (*map(str, counts), share, f"{threads}", f"{anonymous_bytes(pid) >> 20} MiB")
                 )
     print(machine())
     show("A node with no new version to take", rows)

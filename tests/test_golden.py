@@ -1,5 +1,6 @@
 """Samples of each stored format. Never regenerate them: later releases must read these."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -14,7 +15,10 @@ from pulsecast.codec.files.listing import FileEntry
 from pulsecast.codec.model.layout import Layout, TensorSpec
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
 from pulsecast.node.publish.timeline import records
+from pulsecast.node.runtime.grant_book import GrantBook
+from pulsecast.node.runtime.state import StateFolder
 from pulsecast.protocol.wire import messages
+from pulsecast.protocol.wire.grants import Grant
 from pulsecast.protocol.wire.identity import Key
 from pulsecast.protocol.wire.invite import Invite
 from pulsecast.protocol.wire.records import File
@@ -139,3 +143,12 @@ def test_a_state_folder_with_a_streamed_patch_of_gaps(tmp_path):
     segment = Segment.verify(message.signed, KEY.peer_id)
     assert manifest.stream == segment.header.name
     assert segment.piece_hashes and manifest.piece_hashes.startswith(segment.piece_hashes)
+
+
+def test_a_file_of_grants(tmp_path):
+    shutil.copy(GOLDEN / "grants", tmp_path)
+    with contextlib.closing(StateFolder(tmp_path, "worker")) as state:
+        book, trainer = GrantBook(state, KEY.peer_id), Key(bytes([1]) * 32).peer_id
+    assert book.grants == [Grant("math", 2, trainer, KEY.peer_id)]
+    assert book.trainer_of("math") == messages.Contact(trainer, ("/ip4/192.0.2.7/tcp/4100",))
+    assert (book.of("math").epochs[0], book.of("math").folder) == (1 << 41, "models/math/2")

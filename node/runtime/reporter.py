@@ -20,6 +20,7 @@ from pulsecast.node.runtime.histograms import Histogram
 from pulsecast.node.runtime.role import Mirror
 from pulsecast.node.runtime.site_view import SiteView
 from pulsecast.node.runtime.status import (
+    NAMED_SLACK,
     EngineStatus,
     MirrorStatus,
     NeighbourStatus,
@@ -158,6 +159,7 @@ class StatusReporter:
 
     async def run(self) -> None:
         saved_at, seen = -NEVER, None
+        idle_s = IDLE_REPORT_S * (NAMED_SLACK if self.is_riding and self._model != DEFAULT else 1)
         while True:
             core, transport = self.core, self._transport
             if core:
@@ -174,7 +176,7 @@ class StatusReporter:
             busy = transport.download.rate + transport.upload.rate > 2000
             if self.is_riding:  # the traffic is mostly that of other models
                 busy = core is not None and core.follower.has_work
-            if busy or state != seen or time.monotonic() - saved_at > IDLE_REPORT_S:
+            if busy or state != seen or time.monotonic() - saved_at > idle_s:
                 self.save()
                 saved_at, seen = time.monotonic(), state
             if (

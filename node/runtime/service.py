@@ -8,6 +8,7 @@ import random
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any
 
 from pulsecast.node import tasks
@@ -25,7 +26,7 @@ from pulsecast.node.runtime.member import Member
 from pulsecast.node.runtime.reporter import StatusReporter
 from pulsecast.node.runtime.role import Role, Task
 from pulsecast.node.runtime.status import EngineStatus
-from pulsecast.node.runtime.storage import LOOK_S, StorageDriver
+from pulsecast.node.runtime.storage import LOOK_S, RIDERS_LOOK_S, StorageDriver
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.store.part import as_mask
 from pulsecast.node.store.store import Store
@@ -76,6 +77,7 @@ class Service:
         self.model = endpoint.state.facts.model if options.has_model else ""
         self.is_worker = is_worker = endpoint.state.facts.role == "worker"
         self.settings = _settings(options, is_worker, self.model)
+        self.look_s = RIDERS_LOOK_S if options.is_riding else LOOK_S  # between looks at its store
         self.core: Core | None = None  # once the model's grant is known; each grant gets a new one
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[None] = self._loop.create_future()
@@ -151,11 +153,13 @@ class Service:
             self._make_core(grant, saved)
             self.storage.verify(self._announce)
         work: list[Task] = [self.reporter.run, *[self.joining.run] * bool(start_network)]
-        work += [self.storage.look_after, self._follow_grants] if self.model else []
+        work += [partial(self.storage.look_after, self.look_s), self._follow_grants] * bool(
+            self.model
+        )
         work += [self._read_mirror] if self.settings.has_mirror else []
         if path := self.endpoint.state.path:
             self._listener = sockets.Listener(path, self.role.answer)
-            work += [self._guard_state] if start_network or not self.settings.is_riding else []
+            work.append(self._guard_state)
         self._tasks += [tasks.spawn(each()) for each in (*work, *self.role.tasks())]
         self.emit(events.Tick())
 
@@ -261,7 +265,7 @@ class Service:
 
     async def _guard_state(self) -> None:
         while True:
-            await asyncio.sleep(LOOK_S)
+            await asyncio.sleep(self.look_s)
             await asyncio.to_thread(self.endpoint.state.check)
 
     async def _read_mirror(self) -> None:

@@ -18,6 +18,7 @@ STATUS_FILE = "status.json"
 MAX_STATUS_BYTES = 64 << 20  # the fleet view of 100,000 workers takes a third of that
 SPARE_BYTES = 8192  # of padding, so that the file can be rewritten in place on a full disk
 OUTDATED_S = 10.0  # a running node writes it at least twice as often
+NAMED_SLACK = 6  # times as long, for a model that may be one of hundreds
 
 
 class NeighbourStatus(msgspec.Struct, kw_only=True):
@@ -155,7 +156,8 @@ def read_status(folder: PathLike, model: str | None = None) -> Status:
     status, age_s = _read(path / STATUS_FILE) or (Status(role=facts.role, model=facts.model), 0.0)
     status.publisher = status.publisher or facts.publisher
     status.running, was_running = running, status.running
-    if status.running and was_running and age_s > OUTDATED_S:
+    slack = NAMED_SLACK if facts.role == "worker" and facts.model != DEFAULT else 1
+    if status.running and was_running and age_s > OUTDATED_S * slack:
         status.outdated_s, status.stale = round(age_s, 1), True
     return status if status.running else _without_links(status)
 

@@ -37,6 +37,7 @@ Result = TypeVar("Result")
 
 
 LOOK_S = 2.0  # a few `stat` calls each time, which an idle node does not feel
+RIDERS_LOOK_S = 20.0  # for each further model, of which there may be hundreds
 REST_S = 0.2  # after a version, in which the cores and the memory bus are left to the engine
 RECENT_PIECE_S = 3.0  # a piece is mostly asked for within moments of its arrival
 RECENT_PIECE_BYTES = 32 << 20
@@ -96,7 +97,7 @@ class StorageDriver:
         await self._content.stop()
         await asyncio.to_thread(self.store.close)
 
-    async def look_after(self) -> None:
+    async def look_after(self, look_s: float) -> None:
         """Repair the applied version if someone deletes or edits it, and tell of those kept."""
 
         def find_spoilt() -> LocalVersion | None:
@@ -108,7 +109,7 @@ class StorageDriver:
             kept = events.Kept(await self.in_turn(self.store.kept.orders), bool(self.store.seed))
             if kept != told:
                 self._emit(told := kept)
-            await asyncio.sleep(LOOK_S)
+            await asyncio.sleep(look_s)
             if seed := self.store.seed:
                 await self._run(self._differing, seed.rest)
             if (local := await self.in_turn(find_spoilt)) and local is self.store.applied:

@@ -19,12 +19,13 @@ class Scrubber:
         self._service, self._next = service, 0
 
     async def run(self) -> None:
-        tuning = self._service.options.tuning
+        tuning, look_s = self._service.options.tuning, self._service.look_s
         while True:
-            await asyncio.sleep(LOOK_S)
+            await asyncio.sleep(look_s)
             if (local := self._service.store.applied) and local.folder is None:
-                rate = max(tuning.scrub_rate, local.layout.size_bytes / tuning.scrub_s)
-                await self._service.storage.apart(self._check, local, rate * LOOK_S)
+                due_bytes = local.layout.size_bytes * look_s / tuning.scrub_s
+                size_bytes = max(tuning.scrub_rate * LOOK_S, due_bytes)
+                await self._service.storage.apart(self._check, local, size_bytes)
             del local
 
     def _check(self, local: LocalVersion, size_bytes: float) -> None:
