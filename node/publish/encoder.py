@@ -66,7 +66,8 @@ class Encoder:
     ) -> None:
         self._store, self._state, self._budget = store, state, budget
         self._threads, self._tuning = options.threads, options.tuning
-        self._bytes_per_change = 1.0
+        self.part_runs = 0  # the most runs of blocks that any worker's part is in
+        self._keeps_no_copy, self._bytes_per_change = options.store == "disk", 1.0
         self._unchecked_patterns = [*budget.exempt, *budget.weights] if budget else []
 
     def encode(
@@ -219,13 +220,13 @@ class Encoder:
         return host, _keeping(coded, host, weights) if host else coded
 
     def _host_for(self, weights: Weights) -> HostCopy | None:
-        """A publisher that reads files, and has a disk, keeps none, and so needs little memory."""
+        """A publisher that reads files into a disk store keeps none, and needs little memory."""
         if isinstance(weights, View):
             return weights.host
         if isinstance(weights, RemoteWeights):
             return None
         is_from_memory = isinstance(weights, BudgetedWeights) and isinstance(weights.new, View)
-        return HostCopy(weights.layout) if is_from_memory or not self._store.is_on_disk else None
+        return HostCopy(weights.layout) if is_from_memory or not self._keeps_no_copy else None
 
     def _segmenter(self, base: LocalVersion, is_fast: bool, stream: PatchStream) -> Segmenter:
         last = base.version.manifest
@@ -263,7 +264,9 @@ class Encoder:
     def _piece_bytes(self, patch_bytes: int, is_fast: bool) -> int:
         """On fast links a piece costs more to handle than to send, so small ones do not pay."""
         usual = max(records.piece_bytes_for(patch_bytes), records.GOOD_PIECE_BYTES * is_fast)
-        return self._tuning.piece_bytes or usual
+        return self._tuning.piece_bytes or records.finer_for_parts(
+            usual, patch_bytes, self.part_runs
+        )
 
     def _patch_fields(self, encoded: EncodedVersion) -> dict[str, Any]:
         if encoded.base is None:

@@ -121,6 +121,7 @@ class Producer:
             if step is None:
                 step = last.manifest.step + 1 if last else 0
             is_fast, stream = self._plan()
+            self._encoder.part_runs = self._core.reports.most_runs()
             # With a host copy to patch against, nothing needs the disk to have caught up.
             is_apart = self._store.is_on_disk and base is not None and base.folder is None
             run = service.storage.apart if is_apart else service.storage.in_turn

@@ -67,6 +67,7 @@ class _PublisherBase(NodeHandle):
                 "a budget would send scales without their codes; leave it or quantize out"
             )
         self._background = BackgroundReader(optimizer)
+        options.setdefault("store", "on-demand")
         self._options, self._budget, self._codec = Options(**options), budget, codec
         if self._options.pin is not None or self._options.every is not None:
             raise NodeError("pin and every are for workers")

@@ -24,7 +24,7 @@ class Segmenter:
         self, header: StreamHeader, expected_bytes: int, key: Key, announce: Announce
     ) -> None:
         self.header, self.is_abandoned = header, False
-        self._key, self._announce = key, announce
+        self._key, self._announce, self._expected_bytes = key, announce, expected_bytes
         self._batch = max(expected_bytes // header.piece_bytes // SEGMENTS_PER_PATCH, 1)
         self._hashes: list[bytes] = []
         self._unsent: dict[int, bytes] = {}
@@ -51,6 +51,7 @@ class Segmenter:
         count, size = len(self._hashes), self.header.piece_bytes
         if (
             count > records.PIECES_PER_PATCH[1]
+            and count * size > OUTGROWN * self._expected_bytes
             and records.piece_bytes_for(count * size) > OUTGROWN * size
         ):
             self.abandon()

@@ -5,8 +5,9 @@ import pytest
 
 from pulsecast.codec import CheckpointError, hash_checkpoint
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
+from pulsecast.node.store.folders import version_folders
 from tests.fleet import LOOPBACK, free_port, run, sent
-from tests.models import Trainee, bits, files_of
+from tests.models import Trainee, bits, files_of, save
 
 
 def test_a_node_that_drives_an_engine_writes_a_folder_only_when_asked(fleet):
@@ -44,3 +45,11 @@ def test_a_folder_that_has_rotted_is_written_again(tmp_path):
             update.check_folder()
         assert hash_checkpoint(update.write_folder()) == update.hash
         assert bits(update.weights()) == bits(weights)
+
+
+def test_a_publisher_that_is_given_folders_writes_only_their_patches(pair, tmp_path):
+    trainee = Trainee()
+    for step in range(4):
+        weights = trainee.step()
+        assert bits(sent(pair, save(weights, tmp_path / f"{step}")).weights()) == bits(weights)
+    assert [folder.step for folder in version_folders(tmp_path / "publisher")] == [0]
