@@ -153,9 +153,8 @@ class Service:
             self._make_core(grant, saved)
             self.storage.verify(self._announce)
         work: list[Task] = [self.reporter.run, *[self.joining.run] * bool(start_network)]
-        work += [partial(self.storage.look_after, self.look_s), self._follow_grants] * bool(
-            self.model
-        )
+        if self.model:
+            work += [partial(self.storage.look_after, self.look_s), self._follow_grants]
         work += [self._read_mirror] if self.settings.has_mirror else []
         if path := self.endpoint.state.path:
             self._listener = sockets.Listener(path, self.role.answer)
@@ -360,6 +359,7 @@ class Service:
         self._changed.set()
         await self.member.save()
         if last is None:
+            self.endpoint.state.facts.publisher = self.member.book.swarm
             self._make_core(grant, await asyncio.to_thread(self._load, grant))
             self.storage.verify(self._announce)
         else:

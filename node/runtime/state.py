@@ -221,9 +221,10 @@ def further_models(path: Path) -> list[Path]:
 
 def require_folders(path: Path) -> None:
     if require_facts(path).in_memory:
-        raise NodeError(
-            f"the node on {path} has --store memory or --only, so it has no folders of weights"
-        )
+        text = f"the node on {path} has --store memory or --only, so it has no folders of weights"
+        if others := ", ".join(each.name for each in further_models(path)):
+            text = f"the node on {path} has no folders of this model; try --model with: {others}"
+        raise NodeError(text)
 
 
 def require_publisher(path: Path) -> None:

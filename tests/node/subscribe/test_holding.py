@@ -100,7 +100,7 @@ def test_a_slow_pinned_joiner_outlasts_a_publisher_in_memory_that_moves_on(tmp_p
 
 def test_every_kth_step_and_no_other(swarm):
     swarm.train(1, 2, 3, 4, 5)
-    until(lambda: len(swarm.publisher._running().service.core.inventory._kept) == 3)
+    until(lambda: len(swarm.publisher._running().service.core.history.kept) == 3)
     with swarm.worker(every=4) as worker:
         swarm.gives(worker, 4)  # from a kept folder
         for steps in ((6, 7, 8), (9, 10, 11, 12), (13, 16)):

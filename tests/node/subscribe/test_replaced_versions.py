@@ -99,8 +99,10 @@ def test_a_damaged_folder_is_not_printed_or_served_until_it_is_repaired(fleet, d
         assert "damaged" in error_line(run("wait", "--dir", node.state, "--timeout", 0))
         assert node.status.served_step is None
     else:
+        node.stop()  # or it could repair this before the command looks
         (node.state / "current/config.json").write_text("{}")
         assert "is damaged" in error_line(run("wait", "--dir", node.state, "--timeout", 0))
+        node.start()
         node.until(lambda: "damaged" in node.log)
     publisher.start()
     folder = run("wait", "--dir", node.state, "--timeout", 60).stdout.strip()
