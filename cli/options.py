@@ -1,5 +1,6 @@
 """Options that several commands take. Each can also be set as PULSECAST_<NAME>."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -95,9 +96,19 @@ public = option(
     default=None,
     help="Let anyone who has an address join. Private at first; the choice is remembered.",
 )
+
+
+def _one_torch_thread(context: Any, option: Any, scheme: str | None) -> str | None:
+    """Blocks are quantised side by side, and torch's own threads would only spin against them."""
+    if scheme:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+    return scheme
+
+
 quantize = several(
     option(
         "--quantize",
+        callback=_one_torch_thread,
         metavar="SCHEME",
         help="FP8_BLOCK, FP8_DYNAMIC, W4A16, NVFP4A16, ..., or a quantised checkpoint to match.",
     ),
