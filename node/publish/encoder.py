@@ -67,7 +67,8 @@ class Encoder:
         self._store, self._state, self._budget = store, state, budget
         self._threads, self._tuning = options.threads, options.tuning
         self.part_runs = 0  # the most runs of blocks that any worker's part is in
-        self._keeps_no_copy, self._bytes_per_change = options.store == "disk", 1.0
+        self._keeps_no_copy = store.is_on_disk and options.store == "disk"
+        self._bytes_per_change = 1.0
         self._unchecked_patterns = [*budget.exempt, *budget.weights] if budget else []
 
     def encode(

@@ -81,7 +81,7 @@ def test_a_held_rollback_outlasts_checkpoints_and_a_restart(fleet):
 
 def test_a_watched_folder_is_passed_over_while_a_rollback_is_held(fleet):
     state, tuning = fleet.root / "publisher", Tuning(settle_s=0)
-    with BlockingPublisher(state, listen=LOOPBACK, tuning=tuning) as publisher:
+    with BlockingPublisher(state, listen=LOOPBACK, store="disk", tuning=tuning) as publisher:
         publisher._watch(fleet.run_dir)
         for step in (1, 2):
             fleet.train(step)

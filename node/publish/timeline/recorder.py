@@ -93,9 +93,8 @@ class TimelineRecorder:
     def _heard(self, report: Report, made_at: float) -> None:
         peer = report.peer
         for version in self._open:
-            if report.has_left and peer in version.expected and not version.has_finished(peer):
+            if report.has_left and peer in version.expected and peer not in version.rows:
                 del version.expected[peer]
-                version.rows.pop(peer, None)
                 version.write_at = 0.0
                 continue
             # A version that was skipped is over for a worker once it serves a later one.

@@ -131,7 +131,9 @@ def test_the_first_load_reads_what_is_used_once_and_probes_one_layer(pair, monke
     read, real, rank = [], LocalVersion.tensors, Rank(experts.hopper)
     update = sent(pair, weights := checkpoint("bf16"))
     monkeypatch.setattr(
-        LocalVersion, "tensors", lambda *a: (read.append(p[0].name) or p for p in real(*a))
+        LocalVersion,
+        "tensors",
+        lambda *a, **k: (read.append(p[0].name) or p for p in real(*a, **k)),
     )
     update.apply_to(rank, loader=rank.load)
     assert read == sorted(
