@@ -18,6 +18,7 @@ from pulsecast.node.publish.timeline import records
 from pulsecast.node.publish.timeline.records import WORKER_STAGES, Row, Timeline
 from pulsecast.node.runtime.reporter import reason_of
 from pulsecast.node.runtime.service import Service
+from pulsecast.protocol.history import NO_ORDER
 from pulsecast.protocol.wire.messages import Report, Timing
 from pulsecast.protocol.wire.records import Order
 
@@ -93,10 +94,6 @@ class TimelineRecorder:
     def _heard(self, report: Report, made_at: float) -> None:
         peer = report.peer
         for version in self._open:
-            if report.has_left and peer in version.expected and peer not in version.rows:
-                del version.expected[peer]
-                version.write_at = 0.0
-                continue
             # A version that was skipped is over for a worker once it serves a later one.
             timing = next((t for t in report.timings if t.order >= version.order), None)
             is_own = timing is not None and timing.order == version.order
@@ -106,8 +103,8 @@ class TimelineRecorder:
             if timing and not (before and before.finished and _adds_nothing(timing, before)):
                 version.rows[peer] = _row(report.name, timing, made_at - version.signed_at, before)
                 self._count(version, version.rows[peer], before)
-            elif not before and report.serving and report.serving >= version.order:
-                del version.expected[peer]  # it has restarted, or its reports were lost
+            elif not before and (report.has_left or (report.serving or NO_ORDER) >= version.order):
+                del version.expected[peer]  # it has left or restarted, or its reports were lost
             else:
                 continue
             version.write_at = 0.0
