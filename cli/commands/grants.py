@@ -101,6 +101,7 @@ def rotate(
     from pulsecast.codec.text import printable
     from pulsecast.node import read_status
     from pulsecast.node.publish import granting
+    from pulsecast.node.runtime import grant_book
     from pulsecast.node.runtime.endpoint import stored_invite
 
     kept, status = dict[str, str](), read_status(state_dir)
@@ -112,6 +113,8 @@ def rotate(
     told = granting.rotate(state_dir.expanduser(), [*kept], bootstrap, key_file)
     for peer, name in kept.items():
         click.echo(f"kept {printable(peer)}: {printable(name)}", err=True)
+    if kept and (state_dir.expanduser() / grant_book.FILE).exists():
+        click.echo("workers that follow only other models stay only if given by id", err=True)
     if kept and not told.neighbours:
         click.echo("warning: none of them could be reached; give them the new invite", err=True)
     click.echo(stored_invite(state_dir))

@@ -101,7 +101,7 @@ class _SubscriberBase(NodeHandle):
         if self._options.store != "memory" and state_dir is None:
             raise NodeError(f"store={self._options.store!r} needs a state_dir")
         self._open_endpoint = partial(
-            open_worker_endpoint, state_dir, self._options, invite, publisher
+            open_worker_endpoint, state_dir, bootstrap=invite, publisher=publisher
         )
         self._join_timeout_s = join_timeout
         self._inbox = self._new_inbox()
@@ -152,7 +152,7 @@ class _SubscriberBase(NodeHandle):
 
         self._inbox = self._new_inbox()  # it starts from its store
         within = self._within
-        endpoint = within.endpoint if within else self._open_endpoint()
+        endpoint = within.endpoint if within else self._open_endpoint(self._options)
         with contextlib.ExitStack() as failure:
             if within is None:
                 failure.callback(endpoint.close)

@@ -74,6 +74,7 @@ def test_the_swarms_key_stays_off_every_running_node(fleet):
     node = fleet.worker("node", first.invite, "--model", "math")
     fleet.train(1)
     node.until(lambda: step_of(node, "math") == 1)
+    assert "try --model with: math" in error_line(run("wait", "--dir", node.state))
     given = "--dir", swarm, "--bootstrap", node.invite
     made = run("grant", *given, "--model", "math", "-o", fleet.root / "second")
     assert "in place of the last key" in made.stdout and not made.stderr
