@@ -30,7 +30,7 @@ class Differences:
         self._opened_at = self._came_at = self._tried_at = now = context.now
         self._search_until = now + bool(based) * min(SEARCH_S, model_bytes / SEARCH_BYTES_S)
         self._size_bytes = 0
-        self._count, self._next_trial_s, self._are_slow = 0, TRIAL_S, False
+        self.count, self._next_trial_s, self._are_slow = 0, TRIAL_S, False
 
     @property
     def is_searching(self) -> bool:
@@ -39,7 +39,7 @@ class Differences:
     @property
     def mean_bytes(self) -> float:
         """Of a difference; or 0 until there have been enough to tell."""
-        return self._size_bytes / self._count if self._count >= SAMPLE else 0.0
+        return self._size_bytes / self.count if self.count >= SAMPLE else 0.0
 
     def only_from(self, source: Neighbour) -> bool:
         """Whether it should rather refuse than send a whole block."""
@@ -69,7 +69,7 @@ class Differences:
     def arrived(self, source: Neighbour, difference_bytes: int | None, latency_s: float) -> None:
         if difference_bytes is not None:
             self._size_bytes += difference_bytes
-            self._count, self._came_at = self._count + 1, self.context.now
+            self.count, self._came_at = self.count + 1, self.context.now
         elif source in self._on_trial:
             self._on_trial.remove(source)
             self._are_slow |= CLEAR_WIN * latency_s < self._pace_s
@@ -82,4 +82,4 @@ class Differences:
     def _pace_s(self) -> float:
         """From one difference to the next."""
         now = self.context.now
-        return max((now - self._opened_at) / (self._count + 1), now - self._came_at)
+        return max((now - self._opened_at) / (self.count + 1), now - self._came_at)

@@ -11,7 +11,7 @@ from pulsecast.protocol import masks
 from pulsecast.protocol.actions import StoreBlock
 from pulsecast.protocol.context import NEVER, Context, Neighbour
 from pulsecast.protocol.events import SnapshotOpened
-from pulsecast.protocol.exchange.differences import Differences
+from pulsecast.protocol.exchange.differences import SAMPLE, Differences
 from pulsecast.protocol.exchange.download import Download
 from pulsecast.protocol.exchange.mirroring import Mirroring
 from pulsecast.protocol.exchange.scheduler import Scheduler
@@ -52,7 +52,14 @@ class Snapshot:
 
     @property
     def paused(self) -> bool:
-        return len(self.senders) >= MAX_UNCHECKED
+        return len(self.senders) >= MAX_UNCHECKED or self._awaits_sample or self.is_beaten
+
+    @property
+    def _awaits_sample(self) -> bool:
+        """Whether it has asked for enough to judge by. More would be wasted if the chain won."""
+        if self.download is None or self.way.chain_bytes == NEVER:
+            return False
+        return 0 < SAMPLE - self.differences.count <= len(self.download.requests)
 
     @property
     def needs_planning(self) -> bool:

@@ -11,6 +11,7 @@ from pulsecast.codec.patch import frames
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
 from pulsecast.node.store.seeds import Seed
 from pulsecast.node.tuning import Tuning
+from pulsecast.protocol.exchange.differences import SAMPLE
 from pulsecast.protocol.settings import Settings
 from tests.fleet import LOOPBACK, error_line, exported, pass_time, run, until
 from tests.integrations.test_engines import Engine, running
@@ -263,4 +264,6 @@ def test_a_difference_from_the_seed_is_given_up_if_the_chain_is_smaller(tmp_path
         seeded = {"seed": case.base}
         status, chain_bytes = fall_behind(case, 12, 1e-6, seeded | {"store": "disk"}, seeded)
     assert (status.snapshots_applied, status.patches_applied) == ((1, 0) if is_near else (0, 12))
-    assert status.bytes_received < (0.7 if is_near else 3) * chain_bytes
+    # It asks for a sample and at most one more. There are 41 large blocks, not all of one size.
+    trial_bytes = (SAMPLE + 2) * case.direct_bytes / 40 + OVERHEAD_BYTES
+    assert status.bytes_received < (0.7 * chain_bytes if is_near else chain_bytes + trial_bytes)
