@@ -63,31 +63,35 @@ def _memory_bytes() -> int:
     return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def work(invite: str, pipe: Any, applies: bool) -> None:
+def work(invite: str, pipe: Any, applies: bool, state: Path | None) -> None:
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    with BlockingSubscriber(invite, listen=LOOPBACK, threads=1) as subscriber:
+    options = {"listen": LOOPBACK, "threads": 1, "store": "disk" if state else "memory"}
+    with BlockingSubscriber(invite, state, **options) as subscriber:
         mine = subscriber.wait().weights() if applies else None
         for step in range(VERSIONS):
             update = subscriber.wait(step)
             arrived, arrived_at = time.process_time(), time.monotonic()
             update.apply_to(mine) if applies else update.mark_served()
             pipe.send((arrived, arrived_at, time.process_time() - arrived))
-        local, hashes_s = update._local, []
+        local, hashes_s, peak_bytes = update._local, [], _memory_bytes()
+        blocks = [*map(local.read, local.layout.blocks)] if state else local.weights.host.blocks
         for _ in range(3):
             started = time.thread_time()
-            hashes = digests(local.weights.host.blocks)
+            hashes = digests(blocks)
             hashes_s.append(time.thread_time() - started)
-        pipe.send(
-            (median(hashes_s), _memory_bytes(), BlockTable(local.layout, hashes).version.hex())
-        )
+        pipe.send((median(hashes_s), peak_bytes, BlockTable(local.layout, hashes).version.hex()))
 
 
-def run(model: Model, codec: str, applies: bool) -> dict[str, float]:
+def run(model: Model, codec: str, applies: bool, disk: Path | None) -> dict[str, float]:
     (weights, flips), context = model, multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     options = {"listen": LOOPBACK, "store": "memory", "codec": codec, "threads": 1}
-    with tempfile.TemporaryDirectory() as folder, BlockingPublisher(folder, **options) as publisher:
-        worker = context.Process(target=work, args=(publisher.invite, theirs, applies), daemon=True)
+    with (
+        tempfile.TemporaryDirectory(dir=disk) as folder,
+        BlockingPublisher(Path(folder, "publisher"), **options) as publisher,
+    ):
+        given = publisher.invite, theirs, applies, disk and Path(folder, "worker")
+        worker = context.Process(target=work, args=given, daemon=True)
         worker.start()
         theirs.close()
         rounds = []
@@ -128,11 +132,12 @@ def cases(root: Path, repeats: tuple[int, ...]) -> Iterator[tuple[str, Callable[
 @click.option("--repeats", type=int, multiple=True, default=[1], help="Copies of the trace.")
 @click.option("--only", default="", help="The cases whose names begin so.")
 @click.option("--apply", "applies", is_flag=True, help="Also time `apply_to` on a mapping.")
-def main(root: Path, repeats: tuple[int, ...], only: str, applies: bool) -> None:
+@click.option("--disk", type=click.Path(path_type=Path), help="Give it a disk store under this.")
+def main(root: Path, repeats: tuple[int, ...], only: str, applies: bool, disk: Path | None) -> None:
     rows = [("", "model", "patch", "CPU", "passes", "from publish", "peak memory", "apply_to")]
     for name, make, codec in cases(root, repeats):
         if name.startswith(only):
-            found = run(make(), codec, applies)
+            found = run(make(), codec, applies, disk)
             rows.append(
                 (
                     name,

@@ -11,7 +11,7 @@ from pulsecast.codec.patch.coded import Coded
 from pulsecast.codec.patch.differ import encode_in_place
 from pulsecast.codec.patch.host_copy import HostCopy, View
 from pulsecast.node.publish.sources import SourceReader, TensorSource
-from pulsecast.node.store.staging import MemoryStaging
+from pulsecast.node.store.staging import MemoryStaging, Step
 
 
 class Stepper:
@@ -53,7 +53,7 @@ class Stepper:
         def read_at(offset: int, size: int) -> bytes:
             return data[offset : offset + size]
 
-        MemoryStaging(self.host).advance(read_at, places, self._hashes, threads)
+        MemoryStaging(self.host).take(Step(read_at, places, self._hashes), threads)
         assert self.host.hashes.differ_from(self._hashes).sum() == len(places)
 
     def rewind(self) -> None:

@@ -5,16 +5,17 @@ Files are read with `pread`, not mapped: a file that is truncated under a mappin
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from pulsecast.codec.errors import CheckpointError, IncompleteCheckpointError
-from pulsecast.codec.files import durable, header
+from pulsecast.codec.files import durable, extents, header
 from pulsecast.codec.files.descriptors import OpenFiles
 from pulsecast.codec.files.discover import model_files
+from pulsecast.codec.files.extents import Extent
 from pulsecast.codec.files.listing import (
     MAX_BLOB_BYTES,
     MAX_LISTING_BYTES,
@@ -23,7 +24,7 @@ from pulsecast.codec.files.listing import (
     Listing,
 )
 from pulsecast.codec.files.reading import read_whole
-from pulsecast.codec.model.layout import Block
+from pulsecast.codec.model.layout import Block, Numbers
 from pulsecast.codec.model.table import Bytes
 
 
@@ -36,13 +37,11 @@ class _Shards:
         self._files, self.close = files, files.close
 
     def read(self, block: Block) -> Bytes:
-        data = np.empty(block.size_bytes, np.uint8)
-        for file, offset, part in self._runs(block):
-            with self._files.use(file) as descriptor:
-                size = os.preadv(descriptor, [data[part].data], offset)
-            if size != len(data[part]):
-                raise IncompleteCheckpointError(f"{file} was truncated while it was being read")
-        return data
+        return self._read(extents.of_block(self.listing.weight_files, block), block.size_bytes)
+
+    def read_run(self, blocks: Numbers) -> Bytes:
+        size_bytes = int(self.layout.block_sizes[blocks].sum())
+        return self._read(extents.of_run(self.listing.weight_files, blocks), size_bytes)
 
     def __enter__(self) -> Self:
         return self
@@ -50,17 +49,14 @@ class _Shards:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _runs(self, block: Block) -> Iterator[tuple[str, int, slice]]:
-        """File, offset and part of the block, with spans that are neighbours on disk joined."""
-        file, offset, start, end = "", 0, 0, 0
-        for name, at, size in block.spans:
-            place = self.listing.places[name]
-            if place.file != file or place.offset + at != offset + end - start:
-                if file:
-                    yield file, offset, slice(start, end)
-                file, offset, start = place.file, place.offset + at, end
-            end += size
-        yield file, offset, slice(start, end)
+    def _read(self, found: Iterable[Extent], size_bytes: int) -> Bytes:
+        data = np.empty(size_bytes, np.uint8)
+        for file, offset, part in found:
+            with self._files.use(file) as descriptor:
+                size = os.preadv(descriptor, [data[part].data], offset)
+            if size != len(data[part]):
+                raise IncompleteCheckpointError(f"{file} was truncated while it was being read")
+        return data
 
 
 class Checkpoint(_Shards):
@@ -118,7 +114,13 @@ class CheckpointWriter(_Shards):
         super().__init__(listing, files)
 
     def write(self, block: Block, data: Bytes) -> None:
-        for file, offset, part in self._runs(block):
+        self._write(extents.of_block(self.listing.weight_files, block), data)
+
+    def write_run(self, blocks: Numbers, data: Bytes) -> None:
+        self._write(extents.of_run(self.listing.weight_files, blocks), data)
+
+    def _write(self, found: Iterable[Extent], data: Bytes) -> None:
+        for file, offset, part in found:
             if file not in self.shared:
                 with self._files.use(file) as descriptor:
                     durable.write_at(descriptor, data[part].data, offset)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from pulsecast.codec.caching import cached
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.files import header
 from pulsecast.codec.model.layout import Layout, TensorSpec
@@ -20,6 +21,7 @@ ADAPTER_FILE = "adapter_model.safetensors"
 MAX_FILES = 16_384
 MAX_BLOB_BYTES = 256 << 20
 MAX_LISTING_BYTES = 1 << 30
+PARSED_GROWTH = 9  # from the size of a header to that of all that Python makes of it
 
 
 class FileEntry(msgspec.Struct, array_like=True, frozen=True):
@@ -37,35 +39,26 @@ class TensorPlace(NamedTuple):
     offset: int
 
 
-class Listing:
-    """File names, each with its blob. With the weights, this is a whole checkpoint folder."""
+class WeightFiles:
+    """What the headers of some safetensors files say together."""
 
-    def __init__(self, contents: Mapping[str, bytes]) -> None:
-        self.contents = dict(sorted(contents.items()))
-        self.entries = [FileEntry(n, digest(data), len(data)) for n, data in self.contents.items()]
-        check_entries(self.entries)
+    def __init__(self, files: tuple[tuple[str, bytes], ...]) -> None:
+        self._files = files
 
-    @classmethod
-    def for_layout(
-        cls, layout: Layout, side_files: Mapping[str, bytes], name: str = SINGLE_FILE
-    ) -> "Listing":
-        """Put weights that never were in files into one."""
-        kept = {n: data for n, data in side_files.items() if not describes_shards(n)}
-        return cls({**kept, name: header.build(layout)})
-
-    @cached_property
-    def blobs(self) -> dict[bytes, bytes]:
-        return {entry.blob: self.contents[entry.name] for entry in self.entries}
+    @staticmethod
+    @cached(lambda made: PARSED_GROWTH * sum(len(data) for _, data in made._files))
+    def of(files: tuple[tuple[str, bytes], ...]) -> "WeightFiles":
+        """Headers seldom change between versions, so their tensors are gone through once."""
+        return WeightFiles(files)
 
     @cached_property
     def headers(self) -> dict[str, header.Header]:
         headers = {}
-        for name, data in self.contents.items():
-            if name.endswith(WEIGHTS_SUFFIX):
-                try:
-                    headers[name] = header.parse(data)
-                except CheckpointError as error:
-                    raise CheckpointError(f"{name}: {error}") from None
+        for name, data in self._files:
+            try:
+                headers[name] = header.parse(data)
+            except CheckpointError as error:
+                raise CheckpointError(f"{name}: {error}") from None
         return headers
 
     @cached_property
@@ -92,6 +85,45 @@ class Listing:
         if len(tensors) != len(self.places):
             raise CheckpointError("two tensors have the same name")
         return Layout(tensors)
+
+
+class Listing:
+    """File names, each with its blob. With the weights, this is a whole checkpoint folder."""
+
+    def __init__(self, contents: Mapping[str, bytes]) -> None:
+        self.contents = dict(sorted(contents.items()))
+        self.entries = [FileEntry(n, digest(data), len(data)) for n, data in self.contents.items()]
+        check_entries(self.entries)
+
+    @classmethod
+    def for_layout(
+        cls, layout: Layout, side_files: Mapping[str, bytes], name: str = SINGLE_FILE
+    ) -> "Listing":
+        """Put weights that never were in files into one."""
+        kept = {n: data for n, data in side_files.items() if not describes_shards(n)}
+        return cls({**kept, name: header.build(layout)})
+
+    @cached_property
+    def blobs(self) -> dict[bytes, bytes]:
+        return {entry.blob: self.contents[entry.name] for entry in self.entries}
+
+    @cached_property
+    def weight_files(self) -> WeightFiles:
+        return WeightFiles.of(
+            tuple(f for f in self.contents.items() if f[0].endswith(WEIGHTS_SUFFIX))
+        )
+
+    @property
+    def headers(self) -> dict[str, header.Header]:
+        return self.weight_files.headers
+
+    @property
+    def places(self) -> dict[str, TensorPlace]:
+        return self.weight_files.places
+
+    @property
+    def layout(self) -> Layout:
+        return self.weight_files.layout
 
     @cached_property
     def side_tensors(self) -> frozenset[str]:

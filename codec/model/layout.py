@@ -26,6 +26,7 @@ MAX_TENSORS = 1 << 21
 TENSOR_RECORD_BYTES = 400  # about what Python takes to describe one tensor, or one block
 # One kernel call takes a run of blocks. The Python around a run of this size is under 2% of it.
 RUN_BYTES = 64 << 20
+COPIED_RUN_BYTES = 8 << 20  # of one that is read from files, which each thread holds in memory
 LEAST_RUNS = 12  # so that the first pieces of a small model's patch can leave early too
 
 Numbers: TypeAlias = NDArray[np.int64]
@@ -142,14 +143,18 @@ class Layout:
         return range(first, first - (-self.sizes[name] // BLOCK_BYTES))
 
     def runs(
-        self, threads: int, blocks: Numbers | None = None, least: int = LEAST_RUNS
+        self,
+        threads: int,
+        blocks: Numbers | None = None,
+        least: int = LEAST_RUNS,
+        most_bytes: int = RUN_BYTES,
     ) -> list[Numbers]:
         """These blocks, or all, cut into runs that are each worth one job."""
         blocks = np.arange(len(self.blocks)) if blocks is None else blocks
         if not len(blocks):
             return []
         ends = np.cumsum(self.block_sizes[blocks])
-        run_bytes = min(RUN_BYTES, int(ends[-1]) // max(least, 2 * threads - 1) + 1)
+        run_bytes = min(most_bytes, int(ends[-1]) // max(least, 2 * threads - 1) + 1)
         return np.split(blocks, np.flatnonzero(np.diff((ends - 1) // run_bytes)) + 1)
 
     @cached_property

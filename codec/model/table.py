@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, runtime_checkable
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -33,6 +33,14 @@ class Weights(Protocol):
 
     def read(self, block: Block) -> Bytes:
         """The block's bytes, which the caller must not change."""
+
+
+@runtime_checkable
+class InRuns(Protocol):
+    """Weights that can also be read with no Python for each block."""
+
+    def read_run(self, blocks: Numbers) -> Bytes:
+        """A copy of these blocks, end to end."""
 
 
 class Hashes:
@@ -66,6 +74,9 @@ class Hashes:
     def known(self) -> NDArray[np.bool_]:
         return (self.words != 0).view(np.uint32).ravel() != 0  # type: ignore[no-any-return]
 
+    def at(self, blocks: Numbers) -> "Hashes":
+        return Hashes(self.words[blocks])
+
     def copy(self) -> "Hashes":
         return Hashes(self.words.copy())
 
@@ -76,6 +87,13 @@ class Hashes:
 def digests(blocks: Iterable[Bytes]) -> Hashes:
     """With no Python between one block and the next."""
     return Hashes.of(map(blake3.digest, map(blake3, blocks)))  # type: ignore[arg-type]
+
+
+def cut_run(data: Bytes, sizes: Numbers) -> tuple[list[Bytes], Numbers]:
+    """Blocks of these sizes that lie end to end, and where each starts."""
+    ends = sizes.cumsum()
+    starts = ends - sizes
+    return [*map(data.__getitem__, map(slice, starts.tolist(), ends.tolist()))], starts
 
 
 class BlockTable:

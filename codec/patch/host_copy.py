@@ -178,6 +178,11 @@ class View(Mark):
         with self.host.lock(index):
             return self._rebuild(index)
 
+    def read_run(self, blocks: Numbers) -> Bytes:
+        with self.host.lock(blocks):
+            read = self._rebuild if self.differs(blocks).any() else self.host.blocks.__getitem__
+            return np.concatenate([*map(read, blocks.tolist())])
+
     @contextlib.contextmanager
     def borrow(self, block: Block) -> Iterator[Bytes]:
         """The block, if possible without a copy. Read no other block meanwhile."""

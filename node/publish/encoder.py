@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from pulsecast.codec.files.listing import Listing
-from pulsecast.codec.model.layout import Numbers
-from pulsecast.codec.model.table import BlockTable, Hashes, Weights, digest
+from pulsecast.codec.model.layout import COPIED_RUN_BYTES, Numbers
+from pulsecast.codec.model.table import BlockTable, Hashes, InRuns, Weights, digest
 from pulsecast.codec.parallel import ordered_map
 from pulsecast.codec.patch import differ, frames
 from pulsecast.codec.patch.budget import Budget, BudgetedWeights
@@ -215,7 +215,11 @@ class Encoder:
             return old.host, ordered_map(code, old.layout.runs(threads), threads, RUNS_AHEAD)
         if isinstance(weights, RemoteWeights) and (there := weights.coded_against(base, is_fast)):
             return None, there
-        host = self._host_for(weights)
+        host, is_alike = self._host_for(weights), old.layout.hash == weights.layout.hash
+        if is_alike and not host and isinstance(old, InRuns) and isinstance(weights, InRuns):
+            files = partial(differ.encode_files, old, base.table, weights, is_fast=is_fast)
+            runs = base.layout.runs(threads, most_bytes=COPIED_RUN_BYTES)
+            return None, ordered_map(files, runs, threads, RUNS_AHEAD)
         encode_change = partial(frames.encode_for_nodes, is_fast=is_fast)
         coded = differ.encode_blocks(Side(base, base.table), weights, threads, encode_change)
         return host, _keeping(coded, host, weights) if host else coded

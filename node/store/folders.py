@@ -25,7 +25,8 @@ from pulsecast.codec.model.table import Weights
 from pulsecast.codec.patch.change_log import ChangeLog
 from pulsecast.node.errors import NodeError
 from pulsecast.node.store import leases
-from pulsecast.node.store.staging import DiskStaging, MemoryStaging, Staging
+from pulsecast.node.store.disk_staging import DiskStaging
+from pulsecast.node.store.staging import MemoryStaging, Staging
 from pulsecast.node.store.weights import Committed, WeightStore
 from pulsecast.protocol.core import Saved
 from pulsecast.protocol.wire.records import Order, Version

@@ -1,16 +1,10 @@
 """A version that is being put together block by block, and is not exposed until its commit."""
 
-import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from itertools import compress
-from pathlib import Path
-from typing import TYPE_CHECKING
-
-import numpy as np
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from pulsecast.codec.errors import CheckpointError, CodecError
-from pulsecast.codec.files.checkpoint import CheckpointWriter
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Block, Numbers
 from pulsecast.codec.model.table import UNKNOWN, BlockTable, Bytes, Hashes, Weights
@@ -27,6 +21,25 @@ if TYPE_CHECKING:
 
 
 RUN_BYTES = 32 << 10, 1 << 20  # of frames in one call; the most takes about 10 ms
+
+
+class Step(NamedTuple):
+    """Some frames of one patch."""
+
+    read_at: ReadAt
+    places: Numbers  # as `Patch.places` gives them, in the order of their blocks
+    bases: Hashes  # of all blocks, before that patch
+
+
+class Work(NamedTuple):
+    """Blocks to take through some patches."""
+
+    blocks: Numbers
+    source: Weights  # of those that the staging does not have yet
+    starts: Hashes  # of the source's blocks
+    steps: Sequence[Step]
+    threads: int
+    between_runs: Callable[[], None] = lambda: None
 
 
 class Staging(ABC):
@@ -57,10 +70,9 @@ class Staging(ABC):
     @abstractmethod
     def discard(self) -> None: ...
 
-    def advance(  # noqa: B027
-        self, read_at: ReadAt, places: Numbers, bases: Hashes, threads: int
-    ) -> None:
-        """Apply as many of these frames as can be done in runs, and leave the others to `roll`."""
+    @abstractmethod
+    def advance(self, work: Work) -> None:
+        """Do as much as can be done in runs, and leave the rest, and all faults, to `roll`."""
 
     def roll(
         self, index: int, source: Weights, start: bytes | None, path: Sequence[bytes]
@@ -113,10 +125,17 @@ class MemoryStaging(Staging):
     def discard(self) -> None:
         """What it has changed stays in the host copy, under its hash, until a version differs."""
 
-    def advance(self, read_at: ReadAt, places: Numbers, bases: Hashes, threads: int) -> None:
-        def apply(run: Numbers) -> None:
-            self.host.apply_frames(*read_run(read_at, run), bases)
+    def advance(self, work: Work) -> None:
+        for step in work.steps:
+            work.between_runs()
+            self.take(step, work.threads)
 
+    def take(self, step: Step, threads: int) -> None:
+        def apply(run: Numbers) -> None:
+            self.host.apply_frames(*read_run(step.read_at, run), step.bases)
+
+        blocks = step.places[:, 0]
+        places = step.places[~self.hashes.at(blocks).differ_from(step.bases.at(blocks))]
         share_bytes = int(places[:, 2].sum()) // (2 * threads - 1)
         run_bytes = min(max(share_bytes, RUN_BYTES[0]), RUN_BYTES[1])
         for_each(apply, in_runs(places, run_bytes), threads)
@@ -133,48 +152,4 @@ class MemoryStaging(Staging):
             except CodecError as error:
                 read_checked(self, self.layout.blocks[index], self.hashes[index])
                 raise BadFrameError(position, error) from None
-        return steps
-
-
-class DiskStaging(Staging):
-    """A folder under `drafts/`."""
-
-    def __init__(self, folder: Path, listing: Listing, log: ChangeLog) -> None:
-        super().__init__(log, Hashes.unknown(len(listing.layout.blocks)))
-        self.folder, self.listing = folder, listing
-        self.files = CheckpointWriter(folder, listing)
-
-    def read(self, block: Block) -> Bytes:
-        return self.files.read(block)
-
-    def write(self, index: int, data: Bytes, name: bytes) -> None:
-        self.hashes[index] = UNKNOWN
-        self.files.write(self.layout.blocks[index], data)
-        self.hashes[index] = name
-
-    def fits(self, listing: Listing) -> bool:
-        is_there = all((self.folder / name).exists() for name in listing.contents)
-        return is_there and listing.entries == self.listing.entries
-
-    def share_with(self, base: LocalVersion, table: BlockTable) -> None:
-        if base.folder is None or base.layout.hash != table.layout.hash:
-            return
-        places, blocks = self.listing.places, table.layout.blocks
-        changed = compress(blocks, base.table.hashes.differ_from(table.hashes))
-        touched = {places[span.name].file for block in changed for span in block.spans}
-        for file in self.listing.headers.keys() - touched:
-            self.files.share(file, base.folder)
-
-    def discard(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-    def roll(
-        self, index: int, source: Weights, start: bytes | None, path: Sequence[bytes]
-    ) -> "list[Changes | None]":
-        steps = super().roll(index, source, start, path)
-        if path and start and self.log.hashes[index] == start:  # or else the commit settles it
-            blocks = np.array([index])
-            for changes in steps:
-                self.log.add(blocks, changes and changes._replace(blocks=blocks))
-            self.log.hashes[index] = frames.result_hash(path[-1])
         return steps

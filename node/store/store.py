@@ -33,7 +33,7 @@ from pulsecast.node.store.local import LocalVersion, RemoteWeights, refuse_to_gr
 from pulsecast.node.store.part import ModelPart, as_mask
 from pulsecast.node.store.seeds import Seed
 from pulsecast.node.store.snapshots import PartialSnapshot, serve_block
-from pulsecast.node.store.staging import MemoryStaging, Staging
+from pulsecast.node.store.staging import MemoryStaging, Staging, Step, Work
 from pulsecast.node.store.weights import Committed, WeightStore
 from pulsecast.protocol import events
 from pulsecast.protocol.actions import FrameRun
@@ -201,6 +201,8 @@ class Store:
         places, bases = np.concatenate([*map(_places, runs)]), local.table.hashes
         places = places[(places[:, 2] > 0) & (places[:, 0] < len(bases))]
         places = places[bases.known[places[:, 0]]]  # which leaves out what a part lacks
+        blocks, firsts = np.unique(places[:, 0], return_index=True)
+        places = places[firsts]
 
         def roll(place: list[int]) -> None:
             self.check_running()
@@ -211,9 +213,9 @@ class Store:
 
         with contextlib.suppress(OSError, CodecError, BadFrameError):
             staging = self._stage_next(local, local.listing)
-            staging.advance(read_at, places, bases, self._threads)
-            held = Hashes(staging.hashes.words[places[:, 0]])
-            is_left = ~held.differ_from(Hashes(bases.words[places[:, 0]])) | ~held.known
+            self._advance(staging, blocks, local.weights, bases, [Step(read_at, places, bases)])
+            held = staging.hashes.at(blocks)
+            is_left = ~held.differ_from(bases.at(blocks)) | ~held.known
             for_each(roll, places[is_left].tolist(), self._threads)
 
     def apply(self, anchor: Version | None, versions: Sequence[Version]) -> LocalVersion:
@@ -312,7 +314,9 @@ class Store:
             staging.write(index, data, local.table.hashes[index])
 
         try:
-            for_each(copy, range(len(local.table.hashes)), self._threads)
+            blocks = np.arange(len(staging.hashes))
+            self._advance(staging, blocks, local.weights, local.table.hashes, [])
+            for_each(copy, blocks[~staging.hashes.known].tolist(), self._threads)
             return self.commit(local.version, local.table, local.listing, staging)
         finally:
             self.tidy()
@@ -399,14 +403,14 @@ class Store:
         versions: Sequence[Version],
     ) -> None:
         """Bring `staging` to the end of `chain`. `held` has the hashes of `source`'s blocks."""
+        steps = []
         for patch, before, table, _ in chain.hops:
-            self.check_running()
             self.content.remember(table)
             if table.layout.hash == staging.layout.hash:
-                is_due = (patch.sizes > 0) & ~staging.hashes.differ_from(before) & before.known
-                staging.advance(
-                    patch.read_at, patch.places(is_due.nonzero()[0]), before, self._threads
-                )
+                framed = ((patch.sizes > 0) & before.known).nonzero()[0]
+                steps.append(Step(patch.read_at, patch.places(framed), before))
+        left = staging.hashes.differ_from(chain.table.hashes).nonzero()[0]
+        self._advance(staging, left, source, held.hashes, steps)
 
         def roll(index: int) -> None:
             self.check_running()
@@ -426,6 +430,11 @@ class Store:
 
         left = staging.hashes.differ_from(chain.table.hashes).nonzero()[0]
         for_each(roll, left.tolist(), self._threads)
+
+    def _advance(
+        self, staging: Staging, blocks: Numbers, source: Weights, starts: Hashes, steps: list[Step]
+    ) -> None:
+        staging.advance(Work(blocks, source, starts, steps, self._threads, self.check_running))
 
     def _chain(self, base: BlockTable, versions: Sequence[Version]) -> Chain:
         chain = Chain(base)
