@@ -1,7 +1,7 @@
 """What further models cost a node that is at rest: python -m benchmarks.models
 
-Each adapter has a trainer of its own. They can be reached only by one relay, as at a distant site,
-and the node that is measured is that relay's neighbour.
+Each adapter has a trainer of its own, and four nodes follow all of them, with default settings.
+Every trainer needs a link to some node, so the first to join is shown apart from the later ones.
 """
 
 import contextlib
@@ -21,14 +21,23 @@ from pulsecast.node import BlockingPublisher, read_status
 from pulsecast.node.publish import granting
 from pulsecast.node.runtime.state import further_models
 
-NOWHERE = "/ip4/127.0.0.1/tcp/1"
+NODES = 4
 SETTLE_S, REST_S = 15, 30
 
 
-def start(stack: contextlib.ExitStack, folder: Path, invite: str, pattern: str, count: int) -> int:
+def start(stack: contextlib.ExitStack, folder: Path, invite: str, count: int) -> int:
     """Returns the node's process id, once it has that many models."""
     command = [sys.executable, "-m", "pulsecast.cli", "node", "--bootstrap", invite]
-    command += ["--dir", str(folder), "--listen", LOOPBACK, "--store", "memory", "--model", pattern]
+    command += [
+        "--dir",
+        str(folder),
+        "--listen",
+        LOOPBACK,
+        "--store",
+        "memory",
+        "--model",
+        "lora-*",
+    ]
     process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL))
     stack.callback(process.terminate)
     deadline = time.monotonic() + 120
@@ -53,35 +62,38 @@ def tcp_sockets(pid: int) -> int:
     return count
 
 
-@click.command()
-@click.option("--count", default=32, show_default=True)
-def main(count: int) -> None:
-    rows = [("models", "neighbours", "TCP sockets", "CPU at rest", "threads", "memory")]
+def at_rest(count: int) -> list[tuple[str, ...]]:
     with contextlib.ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         hub = stack.enter_context(BlockingPublisher(root / "swarm", listen=LOOPBACK))
         for number in range(count):
             granting.grant(root / "swarm", f"lora-{number}", root / f"{number}", (), None)
-            trainer = BlockingPublisher(root / f"{number}", listen=LOOPBACK, announce=NOWHERE)
+            trainer = BlockingPublisher(root / f"{number}", listen=LOOPBACK)
             weights = np.random.default_rng(number).standard_normal(250_000, np.float32)
             stack.enter_context(trainer).publish({"lora_A.weight": weights}).result()
-        start(stack, root / "relay", hub.invite, "lora-*", count)
-        invite = (root / "relay/invite").read_text()
-        for pattern, models in (("lora-0", 1), ("lora-*", count)):
-            with contextlib.ExitStack() as node:
-                folder = root / f"node-{models}"
-                pid = start(node, folder, invite, pattern, models)
-                time.sleep(SETTLE_S)
-                before_s = cpu_s(pid)
-                time.sleep(REST_S)
-                share = f"{(cpu_s(pid) - before_s) / REST_S:.1%}"
-                counts = models, read_status(folder).peers, tcp_sockets(pid)
-                threads = len([*Path(f"/proc/{pid}/task").iterdir()])
-                rows.append(
-                    (*map(str, counts), share, f"{threads}", f"{anonymous_bytes(pid) >> 20} MiB")
-                )
+        pids = [start(stack, root / f"node-{at}", hub.invite, count) for at in range(NODES)]
+        time.sleep(SETTLE_S)
+        before = [*map(cpu_s, pids)]
+        time.sleep(REST_S)
+        return [
+            (
+                f"{count}",
+                f"{at + 1}",
+                f"{tcp_sockets(pid)}",
+                f"{(cpu_s(pid) - before[at]) / REST_S:.1%}",
+                f"{len([*Path(f'/proc/{pid}/task').iterdir()])}",
+                f"{anonymous_bytes(pid) >> 20} MiB",
+            )
+            for at, pid in enumerate(pids)
+        ]
+
+
+@click.command(help=__doc__)
+@click.option("--count", default=32, show_default=True)
+def main(count: int) -> None:
+    heads = "models", "node", "TCP sockets", "CPU at rest", "threads", "memory"
     print(machine())
-    show("A node with no new version to take", rows)
+    show("Nodes with no new version to take", [heads, *at_rest(1), *at_rest(count)])
 
 
 if __name__ == "__main__":

@@ -121,6 +121,11 @@ class Context:
             for gone in table.keys() - sources:
                 del table[gone]
 
+    def next_turn(self, period_s: float, offset_s: float = 0.0) -> float:
+        """When a routine is next due. Further models keep in step, so that a node wakes once."""
+        late_s = (self.now + offset_s + 1e-3) % period_s - 1e-3  # a timer may be a little early
+        return self.now + period_s - late_s * self.settings.is_riding
+
     def send(self, neighbour: Neighbour, message: Message) -> None:
         self.actions.append(Send(neighbour.id, message))
 

@@ -46,7 +46,6 @@ from pulsecast.protocol.wire.messages import (
 from pulsecast.protocol.wire.records import Order, Version
 
 UPKEEP_S = 1.0  # between checks of whatever has no deadline of its own
-RESTING_UPKEEP_S = 4.0  # for a node's further models, of which there may be hundreds
 
 
 @dataclass
@@ -201,9 +200,10 @@ class Core:
         is_due = self.follower.deadline <= context.now
         if context.now < self._upkeep_at:
             return is_due
-        is_resting = context.settings.is_riding and self._is_at_rest()
-        upkeep_s = RESTING_UPKEEP_S if is_resting else UPKEEP_S
-        self._upkeep_at = context.now + upkeep_s * (0.5 + context.rng.random() / 2)
+        if context.settings.is_riding and self._is_at_rest():
+            self._upkeep_at = context.next_turn(context.settings.report_s)
+        else:
+            self._upkeep_at = context.now + UPKEEP_S * (0.5 + context.rng.random() / 2)
         fetching = any(not download.is_blocks for download in self.scheduler.downloads)
         busy = fetching or bool(self.seeding.waiting) or self.uploads.busy
         if self.signer and not busy:

@@ -88,6 +88,15 @@ class GrantBook:
         self._entries[grant.model] = _Entry(listing, grant, where)
         return grant
 
+    def contested_by(self, listing: Listing) -> Grant | None:
+        """The grant that is kept, if the swarm's key has signed this other with the same serial."""
+        grant = Grant.unverified(listing.grant)
+        known = self.of(grant.model)
+        if known is None or known.serial != grant.serial or known == grant:
+            return None
+        Grant.verify(listing.grant, self.swarm or "")
+        return known
+
     def save(self, listings: list[Listing]) -> None:
         """On a full disk, the last version's own order still keeps a replaced key out."""
         with contextlib.suppress(OSError):

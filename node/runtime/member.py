@@ -89,6 +89,13 @@ class Member:
             tasks.spawn(self.save())
             for tenant in [*self.tenants.values()]:
                 tenant.heed_grants()
+        elif grant := self.book.contested_by(listing):
+            self.tenants.get(grant.model, self._first).reporter.error(
+                f"two grants for {grant.model!r} have the same number, so each member keeps the "
+                "key that it heard of first. One was made from an old copy of the swarm's folder; "
+                "run `pulsecast grant` again, with a running member's invite as --bootstrap",
+                lambda: self.book.of(grant.model) != grant,
+            )
 
     async def save(self) -> None:
         """Returns once all that has been learned is on the disk."""

@@ -144,7 +144,7 @@ class FleetReports:
             )
             self._outgoing[own.peer] = own, context.now
             self._renew_s = min(2 * self._renew_s, context.settings.report_s)
-            self._renew_at = context.now + self._renew_s
+            self._renew_at = context.next_turn(self._renew_s)
         neighbours = context.neighbours
         reports = [
             msgspec.structs.replace(report, age_us=microseconds(context.now - made_at))

@@ -124,9 +124,14 @@ class SiteLinks:
                 self.partners.report()
         for neighbour in context.neighbours.values():
             is_long = context.settings.long_link_s < neighbour.rtt_s < NEVER
-            if is_long and not (neighbour.is_wide or neighbour.is_mate) and self.serves(neighbour):
+            if is_long and not neighbour.is_wide and self._deserves_width(neighbour):
                 neighbour.is_wide = True
                 context.actions.append(Widen(neighbour.id))
+
+    def _deserves_width(self, neighbour: Neighbour) -> bool:
+        """Only a worker's first model does, or each adapter's trainer would cost many sockets."""
+        site = neighbour.site if self.context.is_publisher else self.told
+        return bool(site and not (site.is_riding or neighbour.is_mate) and self.serves(neighbour))
 
     def _describe(self) -> Site:
         context, sites = self.context, self._sites
@@ -135,8 +140,10 @@ class SiteLinks:
         site = Site(context.settings.site, mates, first, sites.rank, len(sites.gateways))
         if context.is_publisher:
             return self._with_welcome(site)
-        if context.settings.reads_mirror_for_site:
-            site = msgspec.structs.replace(site, reads_mirror=True)
+        settings = context.settings
+        site = msgspec.structs.replace(
+            site, reads_mirror=settings.reads_mirror_for_site, is_riding=settings.is_riding
+        )
         # What the origin says is passed on once by its neighbours, and once more by other members.
         source = context.neighbours.get(context.publisher)
         if source is None and sites.rank is None:

@@ -21,6 +21,7 @@ class Signer:
         now = context.grant.epochs.start + int(wall_clock_s)
         self._epoch = max(now, history.head.epoch + 1 if history.head else 1)
         self._heartbeat = int(wall_clock_s * 1000)
+        self._offset_s = wall_clock_s - context.now  # which other trainers go by too
         self._foreign: tuple[Head, float] | None = None  # a later head, and when it was seen
         self._alarmed_at = -NEVER
 
@@ -42,11 +43,11 @@ class Signer:
 
     def published(self) -> None:
         self._foreign = None
-        self.deadline = self.context.now + self.context.settings.heartbeat_s
+        self.deadline = self.context.next_turn(self.context.settings.heartbeat_s, self._offset_s)
 
     def tick(self) -> None:
         context, history = self.context, self._history
-        self.deadline = context.now + context.settings.heartbeat_s
+        self.deadline = context.next_turn(context.settings.heartbeat_s, self._offset_s)
         if history.head is None or history.is_inherited:
             return
         if self._history.own and not self.leads:

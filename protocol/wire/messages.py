@@ -265,6 +265,7 @@ class Site(Message, frozen=True):
     welcome: Rank = 0  # gateways of each site that the origin has room for, or 0 for none
     welcomes_loners: bool = False  # and whether it has for sites of one worker
     reads_mirror: bool = False  # it would for the whole site
+    is_riding: bool = False  # this is not its first model
 
 
 class Claim(Message, frozen=True):

@@ -160,6 +160,19 @@ def test_an_earlier_grant_is_played_again(swarm):
     has_grant(worker, 2)
 
 
+def test_an_old_copy_of_the_swarms_folder_grants_a_number_that_is_in_use(swarm):
+    sockets = {path.name for path in swarm.state.iterdir() if path.is_socket()}
+    copy = shutil.copytree(swarm.state, swarm.root / "copy", ignore=lambda *_: sockets)
+    trainee, worker = Trainee(), swarm.worker("math")
+    gets(worker, swarm.trainer("math"), trainee.step())
+    assert not granting.grant(copy, "math", swarm.root / "rival", (), None).neighbours
+    rival = swarm.trainer("math", swarm.root / "rival", bootstrap=worker.invite)
+    for node in (rival, worker):
+        until(lambda node=node: "have the same number" in (node.status().last_error or ""))
+    gets(worker, swarm.trainer("math"), trainee.step())
+    assert worker.status().last_error is None
+
+
 def test_the_old_key_has_left_wrong_weights_under_a_right_hash(swarm):
     trainee, old, worker = Trainee(), swarm.trainer("math"), swarm.worker("math")
     model = gets(worker, old, trainee.step()).weights()
