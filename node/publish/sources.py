@@ -96,8 +96,11 @@ class SourceReader:
         files: dict[str, bytes] = self.recall("model", saved.settings(), saved.side_files)
         return files
 
-    def are_as_before(self, files: dict[str, bytes]) -> bool:
-        """A new config has a model built from it, which must not happen beside a training step."""
+    def note_files(self, files: dict[str, bytes]) -> bool:
+        """Returns whether they are as before.
+
+        A new config has a model built from it, which must not happen beside a training step.
+        """
         before, self._last_files = self._last_files, files
         return before == files
 
@@ -199,7 +202,7 @@ class TensorSource:
         is_plain = is_plain and not (
             isinstance(pairs, list) and len(pairs) > len(live)
         )  # a name twice
-        if not (is_plain and self._reader.are_as_before(self._files)):
+        if not (is_plain and self._reader.note_files(self._files)):
             self._take(*opened)
             return None
         frozen = Frozen(live)
@@ -219,7 +222,7 @@ class TensorSource:
             self._capture.add(self._stream.rest(), are_lasting=True)
         weights = self._capture.finish()
         layout = Layout.of(tuple(self._stream.specs.values())) if self._stream else weights.layout
-        self._reader.are_as_before(self._files)
+        self._reader.note_files(self._files)
         return weights, self._reader.listing_for(layout, self._files, self._file_name)
 
     def _open(self, source: Any) -> _Opened:

@@ -141,11 +141,8 @@ class StorageDriver:
         def job() -> tuple[Saved, bool]:
             saved, local = self.store.inherit(grant), self.store.applied
             try:
-                for index in local.table.hashes.known.nonzero()[0] if local else ():
-                    assert local
-                    self.store.check_running()
-                    with local.borrow(local.layout.blocks[index]):
-                        pass
+                if local:
+                    local.check_blocks(self.store.check_running)
             except (DamagedBlockError, OSError):
                 return saved, False
             return saved, True

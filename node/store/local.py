@@ -15,9 +15,18 @@ from numpy.typing import NDArray
 
 from pulsecast.codec.errors import CheckpointError, DamagedBlockError, OutsidePartError
 from pulsecast.codec.files.listing import Listing
-from pulsecast.codec.model.layout import Block, Layout, TensorSpec
+from pulsecast.codec.model.layout import COPIED_RUN_BYTES, Block, Layout, TensorSpec
 from pulsecast.codec.model.selection import Needs, mask_of
-from pulsecast.codec.model.table import UNKNOWN, BlockTable, Bytes, Weights, digest
+from pulsecast.codec.model.table import (
+    UNKNOWN,
+    BlockTable,
+    Bytes,
+    InRuns,
+    Weights,
+    cut_run,
+    digest,
+    digests,
+)
 from pulsecast.codec.patch.change_log import Mark
 from pulsecast.codec.patch.coded import Coded
 from pulsecast.node.tuning import Tuning
@@ -90,7 +99,7 @@ class LocalVersion:
         with self._repairing():
             return self.read(block)
 
-    def check_folder(self, between_blocks: Callable[[], None] = lambda: None) -> None:
+    def check_folder(self, between_runs: Callable[[], None] = lambda: None) -> None:
         """Raises `DamagedBlockError` unless its folder is still, byte for byte, what was signed."""
         if self.folder is None:
             return
@@ -102,9 +111,22 @@ class LocalVersion:
             if not is_same:
                 self.on_damage(self.version)
                 raise DamagedBlockError(f"the stored file {name!r} is damaged")
-        for block in self.layout.blocks:
-            between_blocks()
-            self.fetch(block)
+        self.check_blocks(between_runs)
+
+    def check_blocks(self, between_runs: Callable[[], None]) -> None:
+        """Hash all that it holds. Raises `DamagedBlockError`, and has that damage repaired."""
+        layout, held = (
+            self.layout,
+            None if self.table.held is None else self.table.held.nonzero()[0],
+        )
+        for run in layout.runs(1, held, most_bytes=COPIED_RUN_BYTES):
+            between_runs()
+            if isinstance(self.weights, InRuns):
+                with suppress(CheckpointError, OSError):
+                    blocks, _ = cut_run(self.weights.read_run(run), layout.block_sizes[run])
+                    run = run[digests(blocks).differ_from(self.table.hashes.at(run))]
+            for index in run.tolist():
+                self.fetch(layout.blocks[index])
 
     @contextmanager
     def borrow(self, block: Block) -> Iterator[Bytes]:

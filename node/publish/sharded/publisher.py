@@ -207,9 +207,9 @@ class ShardedPublisher:
         hand_over = partial(self._publish, source, step, new_layout, began_at)
         if not self._reader.may_read(step):
             if not isinstance(source, Exception):
-                reader.are_as_before(source.files)
+                reader.note_files(source.files)
             return hand_over()
-        if not isinstance(source, Exception) and reader.are_as_before(source.files):
+        if not isinstance(source, Exception) and reader.note_files(source.files):
             frozen = source.shards.freeze()
         # A rank that cannot read later still raises later, so that all ranks stay in step.
         return self._reader.start(frozen, hand_over)
