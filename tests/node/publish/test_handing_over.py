@@ -138,6 +138,7 @@ def test_a_cast_spares_the_scales_of_quantised_weights_but_not_a_layer_scale(tmp
 def test_a_cast_of_a_folder_keeps_in_fp32_what_the_models_class_does(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.LlamaForCausalLM, "_keep_in_fp32_modules_strict", ["norm"])
     model = model_of("tied", dtype=torch.float32)
+    model.config.rms_norm_eps = 3e-6  # what a class does is remembered for each config
     model.save_pretrained(tmp_path / "saved")
     folder = published(tmp_path / "folder", tmp_path / "saved", dtype="bfloat16")
     assert load_file(folder / "model.safetensors")["model.norm.weight"].dtype == torch.float32
