@@ -108,7 +108,13 @@ def rotate(
     for text in map(str.strip, keep):
         found = {w.id: w.name for w in status.fleet if fnmatch.fnmatchcase(w.name, text)}
         if not (found or re.fullmatch(r"(12D3Koo\w{33})?[1-9A-HJ-NP-Za-km-z]{12}", text)):
-            raise click.ClickException(f"{text!r} is no id, and no live worker has such a name")
+            cause = (
+                "no live worker has such a name"
+                if status.running
+                else f"no publisher runs on {state_dir} to know workers' names; "
+                "take their ids from `fleet` in a trainer's `status --json`"
+            )
+            raise click.ClickException(f"{text!r} is no id, and {cause}")
         kept |= found or {text: "by its id"}
     told = granting.rotate(state_dir.expanduser(), [*kept], bootstrap, key_file)
     for peer, name in kept.items():

@@ -69,6 +69,8 @@ def wait(state_dir: Path, model: str | None, step: int | None, timeout: float | 
             _ask_for_folder(state_dir, None, timeout)
         return current_folder(state_dir)
 
+    if timeout is None and not read_facts(state_dir):  # or a mistyped folder would hang in silence
+        click.echo(f"{state_dir} is not a state folder yet; waiting for a node there", err=True)
     started = time.monotonic()
     while reason := objection(found := look()):
         if is_running(state_dir) and read_facts(state_dir):

@@ -30,7 +30,8 @@ def describe(status: Status) -> str:
         rows.append(("verified", f"the live weights are step {status.verified_step}"))
     if status.pin is not None or status.every:
         steps = f"multiples of {status.every}" if status.every else f"step {status.pin}"
-        steps += f", now step {status.pin}" if status.every and status.pin is not None else ""
+        if status.every and status.pin is not None:
+            steps += f", {'now' if status.pin == status.step else 'next'} step {status.pin}"
         rows.append(("pinned", f"to {steps}"))
     if status.only:
         size = f"{human_bytes(status.part_bytes or 0)} of {human_bytes(status.model_bytes)}"

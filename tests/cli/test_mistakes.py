@@ -1,9 +1,12 @@
 """A user's mistake gets one line that names the cause, a non-zero exit, and no damage."""
 
 import socket
+from types import SimpleNamespace
 
 import pytest
+from click.testing import CliRunner
 
+from pulsecast.cli.commands import history
 from pulsecast.node import BlockingPublisher
 from pulsecast.protocol.wire.identity import Key
 from pulsecast.protocol.wire.invite import Invite
@@ -93,3 +96,23 @@ def test_each_step_of_joining_names_itself(tmp_path):
             patience = ["--join-timeout", 1] if number == 0 else []
             state = ["--dir", tmp_path / str(number), "--listen", LOOPBACK]
             assert cause in error_line(run("node", "--bootstrap", bootstrap, *state, *patience))
+
+
+def test_rotate_says_that_names_need_a_running_publisher(tmp_path):
+    state = tmp_path / "state"
+    invite = run("init", "--dir", state, "--listen", LOOPBACK).stdout.strip()
+    rotate = "rotate", "--dir", state, "--keep", "gpu-*"
+    assert "no publisher runs on" in error_line(run(*rotate))
+    assert (state / "invite").read_text().strip() == invite
+    with BlockingPublisher(state, listen=LOOPBACK):
+        assert "no live worker has such a name" in error_line(run(*rotate))
+
+
+def test_wait_says_that_a_folder_is_no_nodes_before_it_waits_for_ever(tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(history, "time", SimpleNamespace(monotonic=lambda: 0.0, sleep=interrupt))
+    result = CliRunner().invoke(history.wait, ["--dir", str(tmp_path / "typo")])
+    assert "typo is not a state folder yet" in result.stderr
+    assert not result.stdout

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from pulsecast.cli.render.status_view import describe
 from pulsecast.codec import hash_checkpoint
-from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError, StragglersError
+from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError, Status, StragglersError
 from pulsecast.node.publish.timeline import records
 from tests.fleet import LOOPBACK, free_port, run, until
 from tests.integrations.test_engines import Engine, get, running
@@ -191,3 +192,8 @@ def test_a_step_that_cannot_be_had_stops_the_evaluator_with_an_error(fleet):
     )
     time.sleep(0.5)
     assert [line.split()[0] for line in seen()] == ["2"]
+
+
+@pytest.mark.parametrize(("due", "text"), [(8, "now step 8"), (10, "next step 10")])
+def test_an_evaluator_tells_the_step_that_it_has_from_the_one_that_it_awaits(due, text):
+    assert f"to multiples of 2, {text}" in describe(Status(role="worker", step=8, every=2, pin=due))
