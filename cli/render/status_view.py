@@ -125,7 +125,7 @@ def _fleet(status: Status) -> str:
     def kind(worker: WorkerStatus) -> tuple[str, str]:
         served = "nothing" if worker.step is None else f"step {worker.step}"
         if worker.silent_s is not None:
-            return f"LOST at {served}", ""
+            return f"LOST at {served}", f"its last word: {worker.reason}" * bool(worker.reason)
         return "idle" if worker.idle else served + " (pinned)" * worker.held, worker.reason or ""
 
     groups = defaultdict[tuple[str, str], list[WorkerStatus]](list)

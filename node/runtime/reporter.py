@@ -46,6 +46,10 @@ IDLE_REPORT_S = 2.0  # when nothing has changed, only to show that the node is a
 RIDERS_REPORT_S = 4.0  # for a further model that is at rest; each version is written at once
 REPEAT_S = 60.0  # an error that persists is logged this often
 MAX_ERRORS = 16  # that are remembered until they are over
+ALONE = (
+    "no member of the swarm is linked to this trainer; if workers are running, give it one's "
+    "invite as --bootstrap"
+)
 
 log = logging.getLogger("pulsecast")
 
@@ -158,13 +162,16 @@ class StatusReporter:
                 self.save(with_peers=False)
 
     async def run(self) -> None:
-        saved_at, seen = -NEVER, None
+        saved_at, seen, doubt = -NEVER, None, ""
         idle_s = IDLE_REPORT_S * (NAMED_SLACK if self.is_riding and self._model != DEFAULT else 1)
         while True:
             core, transport = self.core, self._transport
             if core:
                 self._sites.count(core)
                 core.reports.trouble = self.last_error or self._lack(core) or ""
+            before, doubt = doubt, self._doubt(core)
+            if doubt and doubt == before:  # grants and links take a moment to come
+                self._log(logging.WARNING, doubt)
             state = (
                 list(transport.links),
                 self.last_error,
@@ -191,6 +198,13 @@ class StatusReporter:
                 else:
                     log.info("the publisher is back")
             await asyncio.sleep(RIDERS_REPORT_S if self.is_riding and not busy else REPORT_S)
+
+    def _doubt(self, core: Core | None) -> str:
+        """What is likely to be the user's mistake, though the node can only go on waiting."""
+        if self._transport.members:
+            return self._lack(core) or ""
+        is_granted = core and core.signer and core.history.own and core.context.grant.serial
+        return ALONE if is_granted else ""
 
     def _lack(self, core: Core | None) -> str | None:
         """What is missing that no error names."""

@@ -11,6 +11,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from pulsecast.node import tasks
 from pulsecast.node.errors import ClosedError, NodeError
 from pulsecast.node.mirror.opening import apart, open_place, read_grant
@@ -177,6 +179,9 @@ class Service:
 
     def end(self, error: BaseException | None = None) -> None:
         """Stop deciding. Whoever awaits `ended` then calls `stop`."""
+        if self.is_worker and isinstance(error, NodeError) and not self._busy:  # its last words
+            said = msgspec.structs.replace(self._serving, trouble=str(error), is_idle=False)
+            self.emit(said)
         if not self.ended.done():
             self.reporter.is_running = False
             if error:

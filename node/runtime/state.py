@@ -195,8 +195,8 @@ def read_facts(path: Path) -> Facts | None:
 def require_facts(path: Path) -> Facts:
     facts = read_facts(path)
     if facts is None and path.parent.name == "models" and read_facts(root := path.parent.parent):
-        known = ", ".join(each.name for each in further_models(root)) or "none but the default"
-        raise NodeError(f"the node on {root} has no model {path.name!r}; it has: {known}")
+        known = ", ".join(each.name for each in further_models(root)) or "none"
+        raise NodeError(f"the node on {root} has no model {path.name!r}; those with names: {known}")
     if facts is None:
         raise NodeError(f"{path} is not a pulsecast state folder; give a node's --dir")
     return facts

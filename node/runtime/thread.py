@@ -124,6 +124,8 @@ class NodeThread:
             self.started.set_result(None)
             if not self._stopping:
                 await asyncio.wait([service.ended])
+                if service.is_worker and service.ended.exception():  # so that its reason gets out
+                    await asyncio.sleep(GOODBYE_S)
 
     async def _end_all(self) -> None:
         self.service.end()

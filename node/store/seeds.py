@@ -39,6 +39,8 @@ class Seed:
     def at(cls, path: PathLike) -> "Seed":
         """Raises `CheckpointError` unless a checkpoint is there now."""
         found = find_model(path)
+        if not (found.exists() or Path(path).expanduser().is_absolute()):
+            raise CheckpointError(f"{found} does not exist, nor is it in the Hugging Face cache")
         Checkpoint(found).close()
         return cls(partial(Checkpoint, found))
 

@@ -31,6 +31,7 @@ class PartialSnapshot:
         self.anchor, self.table, self.staging = anchor, table, staging
         self.blocks: dict[int, tuple[bytes, Version]] = {}  # each one's hash, and its version
         self.seed, self.bases = seed, dict[int, bytes]()  # the hashes of its blocks that differ
+        self.as_differences: set[int] = set()  # the blocks that have come so
         self.later = LRUCache[bytes, BlockTable](LATER_TABLES)  # by their versions' ids
         self.later_lock = threading.Lock()
         self._writers, self._is_closed = 0, False

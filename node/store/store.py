@@ -172,6 +172,8 @@ class Store:
         except CodecError:
             return False
         snapshot.put(index, data, table.hashes[index], chain[-1] if chain else anchor)
+        if frames.method_of(frame).needs_base:
+            snapshot.as_differences.add(index)
         return True
 
     def serve_block(
@@ -224,6 +226,10 @@ class Store:
         if snapshot:
             source: Weights = snapshot.staging
             base, hashes = snapshot.table, snapshot.close()
+            if count := len(snapshot.as_differences):
+                log.info(
+                    "%d of the snapshot's blocks came as differences from what was here", count
+                )
         elif local and anchor is None:
             source, base, hashes = local.weights, local.table, local.table.hashes
         else:

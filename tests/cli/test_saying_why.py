@@ -197,3 +197,12 @@ def test_a_step_that_cannot_be_had_stops_the_evaluator_with_an_error(fleet):
 @pytest.mark.parametrize(("due", "text"), [(8, "now step 8"), (10, "next step 10")])
 def test_an_evaluator_tells_the_step_that_it_has_from_the_one_that_it_awaits(due, text):
     assert f"to multiples of 2, {text}" in describe(Status(role="worker", step=8, every=2, pin=due))
+
+
+def test_a_worker_that_gives_up_leaves_its_reason_in_the_fleet_view(fleet):
+    fleet.train(1)
+    publisher = fleet.publisher()
+    publisher.reaches(1)
+    given = "--dir", fleet.root / "part", "--bootstrap", publisher.invite, "--listen", LOOPBACK
+    assert run("node", *given, "--only", "layer.3.*").returncode == 1
+    until(lambda: "layer.3.*" in run("status", "--dir", publisher.state).stdout)

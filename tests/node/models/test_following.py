@@ -45,7 +45,9 @@ def test_the_commands_from_a_grant_to_a_rollback(fleet):
     assert hash_checkpoint(run("wait", *here, "--step", 3).stdout.strip()) == hashes[3]
     assert json.loads(run("status", *here, "--json").stdout)["patches_applied"] == 2
     assert "lora-a" in run("status", "--dir", node.state).stdout
-    assert "it has: lora-a" in error_line(run("status", "--dir", node.state, "--model", "other"))
+    assert "those with names: lora-a" in error_line(
+        run("status", "--dir", node.state, "--model", "other")
+    )
     assert 'pulsecast_step{model="lora-a"} 3.0' in (text := get(port, "/metrics")[1])
     assert "pulsecast_step 1.0" in text
     assert [get(port, f"/readyz{q}")[1] for q in ("", "?model=lora-a")] == ["step 1\n", "step 3\n"]
@@ -102,14 +104,27 @@ def test_a_name_that_could_be_no_folder_of_its_own(tmp_path, name):
     assert not [*tmp_path.iterdir()]
 
 
-def test_a_model_that_nobody_may_publish_is_named(swarm):
+def test_a_model_that_nobody_may_publish_is_named(swarm, caplog):
     swarm.grant("math")
     worker = swarm.worker("maths")
     with pytest.raises(
         TimeoutError, match=r"no trainer has been granted 'maths'; those known: math"
     ):
         worker.wait(timeout=3)
+    until(lambda: "no trainer has been granted 'maths'" in caplog.text)
     gets(worker, swarm.trainer("maths"), Trainee().weights())
+
+
+def test_a_trainer_that_reaches_no_member_says_so(swarm, caplog):
+    folder = swarm.grant("math")
+    swarm.hub.close()
+    swarm.trainer("math", folder).publish(Trainee().weights()).result()
+    until(lambda: "no member of the swarm is linked to this trainer" in caplog.text)
+
+
+def test_a_reader_of_a_model_that_its_node_lacks_is_told_which(tmp_path):
+    with attach(tmp_path, model="typo") as host, pytest.raises(TimeoutError, match="--model typo"):
+        host.wait(timeout=0)
 
 
 def test_a_joiner_finds_a_model_whose_trainer_has_gone(swarm):

@@ -70,12 +70,14 @@ def test_one_source_with_the_seed_is_enough_and_its_work_is_shared(case, monkeyp
     assert bits(worker.wait(version.step, 30).weights()) == bits(case.weights)
 
 
-def test_a_worker_gives_differences_with_the_publisher_gone(case):
+def test_a_worker_gives_differences_with_the_publisher_gone(case, caplog):
+    caplog.set_level("INFO", "pulsecast")
     case.publish()
     source = case.join(seed=case.base)
     assert not case.was_spared(source)
     case.publisher.close()
     assert case.was_spared(case.join(source.invite, seed=case.base))
+    assert caplog.text.count("blocks came as differences") == 1
 
 
 @pytest.mark.parametrize("whose", ["the worker's", "the publisher's", "both"])
@@ -150,7 +152,7 @@ def test_the_hugging_face_cache_is_taken_as_it_is(case, monkeypatch):
     case.publish(seed="org/base")
     for seed in (model, model / "snapshots/abc", "org/base"):
         assert case.was_spared(case.join(seed=seed))
-    with pytest.raises(CheckpointError, match="org/other does not exist"):
+    with pytest.raises(CheckpointError, match="org/other does not exist, nor is it in the Hugging"):
         case.start(seed="org/other")
 
 
