@@ -18,7 +18,7 @@ FAULTY = "--worker-extension-cls", "tests.frameworks.vllm.faults.Faults"
 
 def policy(kind="qwen2", is_tied=False, **config):
     torch.manual_seed(0)
-    config = SIZES | EXPERTS if kind == "qwen3_moe" else SIZES | config
+    config = SIZES | (EXPERTS if kind == "qwen3_moe" else {}) | config
     config |= {"vocab_size": VOCABULARY, "initializer_range": 0.08, "head_dim": 32}
     config = transformers.AutoConfig.for_model(kind, tie_word_embeddings=is_tied, **config)
     return with_clear_choices(transformers.AutoModelForCausalLM.from_config(config).bfloat16())

@@ -1,6 +1,9 @@
 """Each kind of model, by each route, on vLLM as it is installed."""
 
+import contextlib
+import copy
 import os
+import signal
 import socket
 import threading
 import urllib.error
@@ -10,6 +13,7 @@ import peft
 import pytest
 
 from benchmarks.vllm_server import PLAIN
+from pulsecast.codec.model.layout import SMALL_TENSOR_BYTES
 from pulsecast.node.publish.timeline import records
 from pulsecast.node.runtime.sockets import address_of
 from tests.fleet import free_port
@@ -35,7 +39,6 @@ EXPERT_MAPS = "--worker-extension-cls", "tests.frameworks.vllm.expert_maps.Exper
         ("llama", True, "-tp=2", "disk"),
         ("qwen3_moe", True, "-tp=1", "disk"),
         ("qwen3_moe", False, "-tp=2", "memory"),
-        ("qwen3_moe", False, "-tp=2=-ep", "memory"),
         ("qwen2", True, "-pp=2", "memory"),
         ("llama", True, "--model-impl=transformers", "memory"),
         ("gemma2", True, "-tp=1", "memory"),  # whose embeddings are its head
@@ -43,8 +46,7 @@ EXPERT_MAPS = "--worker-extension-cls", "tests.frameworks.vllm.expert_maps.Exper
 )
 def test_in_place(fleet, publisher, kind, is_tied, option, store):
     model = policy(kind, is_tied)
-    is_by_experts = option.endswith("-ep")
-    with server_on(model, fleet.root, *option.split("="), *EXPERT_MAPS * is_by_experts) as server:
+    with server_on(model, fleet.root, *option.split("=")) as server:
         node = fleet.worker("node", publisher.invite, "--vllm", server.url, "--store", store)
         assert_follows(server, publisher, node, model, (0.02, 0.02, 0.3, 0.02))
         log = server.log.read_text()
@@ -56,14 +58,16 @@ def test_in_place(fleet, publisher, kind, is_tied, option, store):
         assert "go through the loader" in node.status.engines[0].unverified
         for rank in server.ask_workers("pulsecast_routes"):
             experts = {route for name, route in rank["routes"].items() if ".experts." in name}
-            assert experts <= {"in place", "in place, repacked", "not used here"}
-            assert ("not used here" in experts) == is_by_experts
+            assert experts <= {"in place", "in place, repacked"}
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="the second host is a mount namespace")
-def test_an_engine_on_two_hosts_whose_nodes_learn_their_parts(fleet, publisher):
-    model, state = policy(), fleet.root / "first"
-    ranks = "-pp=2", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+@contextlib.contextmanager
+def on_two_hosts(fleet, publisher, model, *options):
+    """Gives the server, and each host's node. The first one drives it."""
+    if os.geteuid() != 0:
+        pytest.skip("the second host is a mount namespace")
+    state = fleet.root / "first"
+    ranks = *options, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     head = server_on(model, fleet.root, *ranks, "--node-rank=0")
     other = fleet.worker("second", publisher.invite, "--only", "auto")
     state.mkdir()
@@ -71,12 +75,47 @@ def test_an_engine_on_two_hosts_whose_nodes_learn_their_parts(fleet, publisher):
     elsewhere = "unshare", "-m", "sh", "-c", f'mount --bind {other.state} {state} && exec "$@"', "-"
     with head.other_host(elsewhere, *ranks, "--node-rank=1"), head as server:
         node = fleet.worker("first", publisher.invite, "--only", "auto", "--vllm", server.url)
+        yield server, node, other
+
+
+def test_two_hosts_learn_their_pipeline_stages(fleet, publisher):
+    model = policy()
+    with on_two_hosts(fleet, publisher, model, "-pp=2") as (server, node, other):
         assert_follows(server, publisher, node, model)
         assert server.log.read_text().count("POST /resume") == 3
         for each in (node, other):
             each.until(lambda each=each: each.status.served_hash == node.status.hash)
             assert 0.3 < each.status.part_bytes / each.status.model_bytes < 0.75
             assert each.status.patches_applied == 2
+
+
+def test_two_hosts_learn_their_experts_and_change_version_together(fleet, publisher):
+    """Each of an expert's tensors is just large enough to be a block of its own."""
+    model = policy("qwen3_moe", moe_intermediate_size=SMALL_TENSOR_BYTES // 256)
+    for layer in model.model.layers:
+        layer.mlp.experts.down_proj.data /= 4  # or such wide experts would tip the next router
+    expert_bytes = sum(w.nbytes for name, w in model.named_parameters() if ".experts." in name)
+    options = "-tp=2", "-ep", *EXPERT_MAPS
+    with on_two_hosts(fleet, publisher, model, *options) as (server, node, other):
+        assert_follows(server, publisher, node, model, (0.02, 0.02, 0.3))
+        before = copy.deepcopy(model)
+        other.popen.send_signal(signal.SIGSTOP)
+        version = publisher.publish(train(model)).result()
+        node.until(lambda: node.status.hash == version.hash)
+        assert_answers_as(server, before)  # it is not paused, and the first host has waited
+        other.popen.send_signal(signal.SIGCONT)
+        for each in (node, other):
+            each.until(lambda each=each: each.status.served_hash == version.hash)
+            assert each.status.model_bytes - each.status.part_bytes == expert_bytes // 2
+            assert each.status.patches_applied == 3
+        assert_answers_as(server, model)
+        assert server.log.read_text().count("POST /resume") == 4
+        for own, rank in zip(("01", "23"), server.ask_workers("pulsecast_routes"), strict=True):
+            routes = rank["routes"].items()
+            experts = {
+                (n.split(".")[5], how.split(",")[0]) for n, how in routes if ".experts." in n
+            }
+            assert experts == {(n, "in place" if n in own else "not used here") for n in "0123"}
 
 
 def test_weights_that_stay_plain_as_on_a_gpu_are_all_verified(fleet, publisher):
