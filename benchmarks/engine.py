@@ -75,7 +75,8 @@ def main(recorded: Path, plain: bool) -> None:
         publisher = stack.enter_context(BlockingPublisher(root / "origin", **memory))
         node = stack.enter_context(HostNode(publisher.invite, root / "node", **memory))
         engine = TimedVllm(server.url, "keep", None, "", root / "node")
-        driver = stack.enter_context(Driver(node, [engine]))
+        driver = stack.enter_context(Driver())
+        driver.add(node, engine)
         for number in range(VERSIONS):
             started, version = time.monotonic(), publisher.publish(folders[number % 2])
             driver.arrived(node.wait())

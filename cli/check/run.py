@@ -45,7 +45,8 @@ def check(model: Path, engine: Server, root: Path, say: Callable[[str], None]) -
     with BlockingPublisher(root / "origin", listen=LOOPBACK) as publisher:
         node = _Node(publisher.invite, root / "node", listen=LOOPBACK, name="check")
         node.reports = queue.SimpleQueue()
-        with node, Driver(node, [engine]) as driver:
+        with node, Driver() as driver:
+            driver.add(node, engine)
 
             def serve(folder: Path) -> tuple[Update, dict[str, Any]]:
                 driver.arrived(update := node.wait(hash=publisher.publish(folder).hash))

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Sequence
 from typing import Any, Self
 
 from pulsecast.integrations.engines import vetting
@@ -22,17 +21,10 @@ log = logging.getLogger("pulsecast")
 class Driver:
     """All of a node's engines, each on a thread of its own. Any thread may use it."""
 
-    def __init__(
-        self, subscriber: BlockingSubscriber | None = None, engines: Sequence[Engine] = ()
-    ) -> None:
+    def __init__(self) -> None:
         self._replicas: dict[Engine, _Replica] = {}
-        self._first = subscriber, engines
 
     def __enter__(self) -> Self:
-        subscriber, engines = self._first
-        for engine in engines:
-            assert subscriber
-            self.add(subscriber, engine)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -86,8 +78,10 @@ class _Replica:
         """An adapter is no version without its base. One look at the engine does for them all."""
         wait_s, holding_up, has_looked = CHECK_S, None, False
         for lineage in self._lineages:
-            if holding_up or self._is_stopping:
-                lineage.wait_for(holding_up or lineage)
+            if self._is_stopping:
+                break
+            if holding_up:
+                lineage.wait_for(holding_up)
                 continue
             was_loaded, own_s = lineage.is_loaded, lineage.step(has_looked)
             has_looked |= was_loaded and lineage.serving is not None
@@ -142,7 +136,7 @@ class _Lineage:
         return self._wait_s
 
     def wait_for(self, other: "_Lineage") -> None:
-        if other is not self and self._wanted():
+        if self._wanted():
             cause = other._error if other.is_engine_away else f"it does not serve {other.model!r}"
             self._enter(other._state, None, cause if other._state != "starting" else None)
 

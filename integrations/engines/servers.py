@@ -139,8 +139,17 @@ class Server(ABC):
         is_there = is_as_left and self._versions.get(update.model) == label(update)
         return is_there and (has_looked or (not self._is_held and self._is_untouched(update)))
 
-    @abstractmethod
-    def prepare(self, update: Update) -> None: ...
+    def prepare(self, update: Update) -> None:
+        """Workers that have our plug-in attach to the node, and get the changes ready."""
+        if vetting.is_adapter(update):
+            return
+        state_dir, deadline = self._folder_of(update.model), time.monotonic() + SLOW_S
+        given = {"state_dir": str(state_dir), "hash": update.hash, "name": self.name}
+        while not (self.reads_folders or self._ask_to_prepare(update, given)):
+            if time.monotonic() > deadline:
+                raise EngineError(f"its workers have not prepared step {update.step}")
+            self._look()
+            time.sleep(POLL_S)
 
     @abstractmethod
     def load(self, update: Update) -> str | None: ...
@@ -255,10 +264,19 @@ class Server(ABC):
         if self._is_held and not (self._has_served or self._is_torn):
             self._let_go()
 
+    def _begin_load(self, update: Update, found: str) -> str:
+        """Note each label that the load may leave. Returns its own model's part of `found`."""
+        self._labels |= {found, LOADING, self._label_with(update)}
+        return found.partition(";")[0]
+
     def _labelled(self, update: Update) -> None:
         """The load has succeeded."""
         self._versions[update.model] = label(update)
         self._labels, self._is_held, self._has_served = {self._label_with(update)}, False, True
+
+    @abstractmethod
+    def _ask_to_prepare(self, update: Update, given: dict[str, str]) -> bool:
+        """Returns whether its workers are ready, or have turned out to need a folder."""
 
     @abstractmethod
     def _is_untouched(self, update: Update) -> bool:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import threading
-import time
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,7 +14,6 @@ from pulsecast.integrations.engines.servers import (
     ADAPTER_UNVERIFIED,
     HALF_LOADED,
     LOADING,
-    POLL_S,
     PROBE_S,
     SLOW_S,
     Server,
@@ -44,26 +42,9 @@ class Sglang(Server):
         self._pause_mode, self._loading, self._is_released = pause_mode, threading.Lock(), False
         self._why_reloading = _NO_PLUG_IN
 
-    def prepare(self, update: Update) -> None:
-        """Ranks that have our plug-in attach to the node, and get the changes ready."""
-        if self.reads_folders or vetting.is_adapter(update):
-            return
-        given = {
-            "state_dir": str(self._folder_of(update.model)),
-            "hash": update.hash,
-            "name": self.name,
-        }
-        deadline = time.monotonic() + SLOW_S
-        while not self._ask_plug_in("prepare", **given):
-            if time.monotonic() > deadline:
-                raise EngineError(f"its ranks have not prepared step {update.step}")
-            self._look()
-            time.sleep(POLL_S)
-        self._heed_plug_in(update)
-
     def load(self, update: Update) -> str | None:
-        found = self._look()  # so that one which is down is not taken for one whose load failed
-        self._labels |= {found, LOADING, self._label_with(update)}
+        # It looks first, so that one which is down is not taken for one whose load failed.
+        own = self._begin_load(update, self._look())
         if vetting.is_adapter(update):
             if self._is_torn:
                 raise EngineError(HALF_LOADED)
@@ -74,7 +55,7 @@ class Sglang(Server):
             with self._loading:
                 if self._is_released:
                     raise EngineError("the node is stopping")
-                self._load_weights(update, found.partition(";")[0])
+                self._load_weights(update, own)
                 self._let_go()  # an earlier node may have paused it, too
         self._labelled(update)
         if vetting.is_adapter(update):
@@ -82,6 +63,11 @@ class Sglang(Server):
         if self.reads_folders:
             return f"it reloads each folder, since {self._why_reloading}"
         return cast(str | None, self._report()["answer"].get("unverified"))
+
+    def _ask_to_prepare(self, update: Update, given: dict[str, str]) -> bool:
+        if has_finished := self._ask_plug_in("prepare", **given):
+            self._heed_plug_in(update)
+        return has_finished
 
     def _is_untouched(self, update: Update) -> bool:
         report = self._report()  # its scheduler answers this, and without /health's sleep

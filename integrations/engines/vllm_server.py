@@ -5,7 +5,6 @@ import logging
 import re
 import shutil
 import threading
-import time
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,7 +16,6 @@ from pulsecast.integrations.engines.servers import (
     ADAPTER_UNVERIFIED,
     HALF_LOADED,
     LOADING,
-    POLL_S,
     PROBE_S,
     QUESTION,
     SLOW_S,
@@ -62,29 +60,9 @@ class Vllm(Server):
         self._is_released = self._has_slept = False
 
     def prepare(self, update: Update) -> None:
-        """Workers that have our plug-in attach to the node, and get the changes ready."""
         if vetting.is_adapter(update):
             self._add_adapter(update)
-            return
-        given = {
-            "state_dir": str(self._folder_of(update.model)),
-            "hash": update.hash,
-            "name": self.name,
-        }
-        deadline = time.monotonic() + SLOW_S
-        while not self.reads_folders:
-            answers = self._ask_plug_in("prepare", SLOW_S, **given)
-            if cause := next(filter(None, (each.get("unattached") for each in answers)), None):
-                log.warning("%s loads whole versions, since it cannot attach: %s", self.name, cause)
-                self.reads_folders = True
-                if update.write_folder() is None:
-                    raise EngineError(f"its workers cannot attach to this node: {cause}")
-            elif all(each.get("is_ready") for each in answers):
-                return
-            elif time.monotonic() > deadline:
-                raise EngineError(f"its workers have not prepared step {update.step}")
-            self._look()
-            time.sleep(POLL_S)
+        super().prepare(update)
 
     def load(self, update: Update) -> str | None:
         found, unverified = self._look(), cast(str | None, ADAPTER_UNVERIFIED)
@@ -98,12 +76,12 @@ class Vllm(Server):
                 if self._is_released:
                     raise EngineError("the node is stopping")
                 self._is_torn = not is_adapter
-            self._labels |= {found, LOADING, self._label_with(update)}
+            own = self._begin_load(update, found)
             if is_adapter:
                 self._share_adapter(update)
             else:
                 self._relabel(LOADING)
-                unverified = self._load_weights(update, found.partition(";")[0])
+                unverified = self._load_weights(update, own)
             self._call("/reset_prefix_cache?reset_running_requests=true", {}, SLOW_S)
             self._relabel(self._label_with(update))
             self._is_torn = self._has_slept = False
@@ -111,6 +89,15 @@ class Vllm(Server):
         finally:
             self._resume_if_whole()
         return unverified
+
+    def _ask_to_prepare(self, update: Update, given: dict[str, str]) -> bool:
+        answers = self._ask_plug_in("prepare", SLOW_S, **given)
+        if cause := next(filter(None, (each.get("unattached") for each in answers)), None):
+            log.warning("%s loads whole versions, since it cannot attach: %s", self.name, cause)
+            self.reads_folders = True
+            if update.write_folder() is None:
+                raise EngineError(f"its workers cannot attach to this node: {cause}")
+        return self.reads_folders or all(each.get("is_ready") for each in answers)
 
     def _is_untouched(self, update: Update) -> bool:
         if self._is_paused:
