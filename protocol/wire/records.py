@@ -16,6 +16,7 @@ Order: TypeAlias = tuple[int, int]  # (epoch, sequence)
 
 PIECES_PER_PATCH = (256, 512)  # with fewer, a hop waits longer; with more, haves grow
 PIECES_PER_RUN = 25  # of a part's blocks; each run wastes about one, so 4% of a patch in all
+END_RUNS = 2  # a patch's first and last pieces, which every part needs, waste as much as these
 MAX_FINE_PIECES = 8192  # that a patch is cut into for the sake of parts
 GOOD_PIECE_BYTES = 128 << 10  # 5 ms at 200 Mbit/s
 MIN_PIECE_BYTES = 16 << 10  # below this, a message's own cost outweighs its bytes
@@ -162,7 +163,7 @@ def piece_bytes_for(patch_bytes: int) -> int:
 
 def finer_for_parts(piece_bytes: int, patch_bytes: int, runs: int) -> int:
     """A part fetches whole pieces, so one that has many runs of blocks needs small ones."""
-    fine = patch_bytes // min(PIECES_PER_RUN * runs or 1, MAX_FINE_PIECES)
+    fine = patch_bytes // min(PIECES_PER_RUN * (runs + END_RUNS), MAX_FINE_PIECES)
     return min(piece_bytes, max(fine, MIN_PIECE_BYTES)) if runs else piece_bytes
 
 

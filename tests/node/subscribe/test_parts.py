@@ -17,7 +17,6 @@ from pulsecast.node import (
     attach,
     placement_of,
 )
-from pulsecast.node.tuning import Tuning
 from tests.fleet import LOOPBACK, error_line, run, until
 from tests.models import BF16, bits
 from tests.node.mirror.conftest import s3, s3_server  # noqa: F401
@@ -45,12 +44,17 @@ class Run:
         self.invite, self.number = self.publisher.invite, 0
         return self
 
-    def step(self, share=0.05):
+    def step(self, share=0.05, masks=(1,)):
         for array in self.weights.values():
             flat = array.view(np.uint16).ravel()
-            flat[self.rng.integers(0, flat.size, int(share * flat.size))] ^= 1
+            places = self.rng.integers(0, flat.size, int(share * flat.size))
+            flat[places] ^= self.rng.choice(np.array(masks, np.uint16), len(places))
         self.number += 1
         return self.publisher.publish(self.weights, self.number).result()
+
+    def large_step(self):
+        """Its patch has 2 MB, as a real one of 300 MB of weights does, and so dwarfs a piece."""
+        return self.step(0.08, range(1, 128))
 
     def worker(self, only, invite=None, kind=BlockingSubscriber, **options):
         worker = kind(invite or self.invite, listen=LOOPBACK, only=only, **options)
@@ -75,19 +79,24 @@ def received(worker):
 
 @pytest.mark.parametrize("codec", ["small", "fast"])
 def test_an_eighth_costs_an_eighth(case, codec):
-    case.start(codec=codec, tuning=Tuning(piece_bytes=4096))
-    whole, part = case.worker(None), case.worker("stack[4:8]")
-    for worker in (whole, part):
-        case.latest(worker)
-    assert received(part) < 0.16 * received(whole)
+    """Each worker has the publisher to itself, so no piece is asked for twice, however late it is.
+
+    Besides its own frames, a part then takes under four pieces: the patch's first and last, and
+    the rest of those in which its frames begin and end.
+    """
+    with BlockingSubscriber(case.start(codec=codec).invite, listen=LOOPBACK) as whole:
+        case.latest(whole)
+        whole_bytes = received(whole)
+    case.latest(part := case.worker("stack[4:8]"))
+    assert received(part) < 0.16 * whole_bytes
     assert part.status().part_bytes * 8 == pytest.approx(part.status().model_bytes, rel=0.01)
+    until(lambda: 4 << 20 in {worker.part_bytes for worker in case.publisher.status().fleet})
     for _ in range(3):
-        before, version = received(part), case.step()
+        before, version = received(part), case.large_step()
         assert bits(case.latest(part).weights()) == bits({"stack[4:8]": case.weights["stack"][4:8]})
         assert received(part) - before < 0.2 * version.patch_bytes
-        assert case.latest(part).hash == version.hash == case.latest(whole).hash
+        assert case.latest(part).hash == version.hash
     assert (part.status().snapshots_applied, part.status().patches_applied) == (1, 3)
-    until(lambda: {w.part_bytes for w in case.publisher.status().fleet} == {None, 4 << 20})
 
 
 def test_parts_give_a_joiner_the_whole_model_with_the_publisher_gone(case):
@@ -224,9 +233,9 @@ def test_rot_in_a_part_is_repaired(case):
 def test_a_part_reads_only_its_own_from_a_mirror(case, kind, request):
     place = f"s3://weights/{case.root.name}" if kind == "s3" else case.root / "mirror"
     request.getfixturevalue("s3") if kind == "s3" else None
-    case.start(mirror=place, tuning=Tuning(piece_bytes=4096))
+    case.start(mirror=place)
     until(lambda: case.publisher.status().mirror.step == 0)
-    patch_bytes = sum(case.step().patch_bytes for _ in range(3))
+    patch_bytes = sum(case.large_step().patch_bytes for _ in range(3))
     case.publisher.close()
     if kind == "web":  # which sends no ranges
         place = case._stack.enter_context(web_server(place)).url
