@@ -77,6 +77,7 @@ class ChangeLog:
 
     def __init__(self, layout: Layout) -> None:
         self.layout, count = layout, len(layout.blocks)
+        self.held_bytes = layout.size_bytes  # of weights; a part holds fewer
         self.hashes = Hashes.unknown(count)
         self.serial, self.latest = 0, np.zeros(count, np.int64)  # of all, and of each block
         self._freed, self._is_locked = threading.Condition(), np.zeros(count, bool)
@@ -129,7 +130,7 @@ class Mark:
 
     def note(self, entry: LogEntry) -> None:
         self.size_bytes += entry.size_bytes
-        most = max(GATHERED_SHARE * self.log.layout.size_bytes, GATHERED_BYTES)
+        most = max(GATHERED_SHARE * self.log.held_bytes, GATHERED_BYTES)
         if self._has_forgotten or self.size_bytes > most or not self._is_wanted():
             self._entries, self._has_forgotten, self.size_bytes = {}, True, 0
         else:

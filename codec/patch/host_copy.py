@@ -59,11 +59,13 @@ class HostCopy(ChangeLog):
         """Only these blocks take memory. The others share some that nothing should touch."""
         if held is None:
             return cls(layout)
-        arena, spare = Arena(), np.zeros(BLOCK_BYTES, np.uint8)
+        arena, spare = Arena(), Arena().take(BLOCK_BYTES)
         pairs = zip(layout.block_sizes.tolist(), held.tolist(), strict=True)
-        return cls(
+        host = cls(
             layout, [arena.take(size) if is_held else spare[:size] for size, is_held in pairs]
         )
+        host.held_bytes = int(layout.block_sizes[held].sum())
+        return host
 
     def replace(
         self, index: int, data: Bytes, name: bytes = UNKNOWN, besides: "View | None" = None
@@ -157,7 +159,7 @@ class HostCopy(ChangeLog):
 
     def _shrink_views(self) -> None:
         for view in self._views():
-            if view.size_bytes > max(self.layout.size_bytes // 2, LEAST_SHRUNK_BYTES):
+            if view.size_bytes > max(self.held_bytes // 2, LEAST_SHRUNK_BYTES):
                 view.shrink()
 
 

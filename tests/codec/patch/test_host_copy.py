@@ -5,7 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pulsecast.codec.model.arrays import ArrayWeights
+from pulsecast.codec.model.layout import BLOCK_BYTES, Layout, TensorSpec
 from pulsecast.codec.patch.change_log import GATHERED_BYTES, Mark
+from pulsecast.codec.patch.changes import between
 from pulsecast.codec.patch.host_copy import Draft, HostCopy, View
 
 KINDS = "u2", "u1", "f4", "u2"
@@ -45,3 +47,14 @@ def test_every_view_stays_its_version_and_every_mark_leads_to_the_last(steps):
         for index in np.flatnonzero(~delta.whole):
             assert blocks[index].tobytes() == marks[-1][1][index]
         assert mark.size_bytes <= GATHERED_BYTES
+
+
+def test_what_a_part_keeps_for_old_versions_is_bounded_by_its_own_size():
+    layout = Layout([TensorSpec("w", "U8", (256 * BLOCK_BYTES,))])
+    host = HostCopy.of_part(layout, np.arange(256) == 0)
+    view, mark, new = View(host), Mark(host), np.zeros(BLOCK_BYTES, np.uint8)
+    for _ in range(20):  # each lists 1.3 MB of changes
+        new[::20] += 1
+        host.write(between(host.blocks[0], new, 1))
+        assert view.size_bytes <= BLOCK_BYTES // 2 and mark.size_bytes <= GATHERED_BYTES
+    assert not view.read(layout.blocks[0]).any()
