@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from pulsecast.node.net.framing import (
@@ -203,17 +203,21 @@ class Link:
             portion = download.portion(len(data))
             for start in range(0, len(data), portion):
                 await count(len(part := data[start : start + portion]))
-                for message in reassembler.feed(part):
-                    self._deliver(*messages.untagged(message))
+                self._deliver_all(map(messages.untagged, reassembler.feed(part)))
             # Only a fast link's chunks are so large. A thread takes over for as long as bulk comes.
             is_bulk = len(reassembler.room) >= BULK_BYTES and download.limit is None
             while is_bulk and isinstance(carrier, Lane):
                 size, found = await asyncio.to_thread(_read_bulk, carrier, reassembler)
                 await count(size)
-                for whole in found:
-                    self._deliver(*whole)
+                self._deliver_all(found)
+                found.clear()
                 is_bulk = size >= BULK_BYTES
         raise ConnectionError
+
+    def _deliver_all(self, found: Iterable[tuple[bytes, Message]]) -> None:
+        """Apart from `_read`, whose variables would keep a block for as long as a link is idle."""
+        for tag, message in found:
+            self._deliver(tag, message)
 
     def _deliver(self, tag: bytes, message: Message) -> None:
         if isinstance(message, PiecePart):

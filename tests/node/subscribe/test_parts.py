@@ -1,5 +1,6 @@
 """Workers that hold only a part of the model."""
 
+import tracemalloc
 from contextlib import ExitStack
 
 import numpy as np
@@ -97,6 +98,15 @@ def test_an_eighth_costs_an_eighth(case, codec):
         assert received(part) - before < 0.2 * version.patch_bytes
         assert case.latest(part).hash == version.hash
     assert (part.status().snapshots_applied, part.status().patches_applied) == (1, 3)
+
+
+def test_a_part_keeps_no_block_besides_its_weights(case):
+    """Weights lie in pages of their own, which tracemalloc does not see."""
+    case.latest(case.start().worker("layers.0.*"))  # so that all is imported
+    tracemalloc.start()
+    case._stack.callback(tracemalloc.stop)
+    case.latest(case.worker("stack[4:8]"))
+    until(lambda: max(trace.size for trace in tracemalloc.take_snapshot().traces) < 2 << 20)
 
 
 def test_parts_give_a_joiner_the_whole_model_with_the_publisher_gone(case):
