@@ -1,8 +1,9 @@
-"""Keeping Python's garbage collector from holding up a version."""
+"""Keeping Python's collector from holding up a version, and malloc from keeping freed memory."""
 
+import ctypes
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 @contextmanager
@@ -23,3 +24,9 @@ def spare_what_is_loaded() -> None:
     A full collection walks every object of libp2p and numba, and stops all threads for 0.15 s.
     """
     gc.freeze()
+
+
+def return_freed_memory() -> None:
+    """After work that will not come again soon. glibc keeps what each thread has freed."""
+    with suppress(AttributeError):  # other C libraries lack it
+        ctypes.CDLL(None).malloc_trim(0)

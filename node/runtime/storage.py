@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from cachetools import TTLCache
 
+from pulsecast.codec.collector import return_freed_memory
 from pulsecast.codec.errors import DamagedBlockError, UnknownMethodError
 from pulsecast.codec.model.layout import BLOCK_BYTES
 from pulsecast.codec.patch import frames
@@ -218,6 +219,8 @@ class StorageDriver:
             local = self.store.apply(action.anchor, action.chain)
             self._role().committed(local)
             self._loop.call_soon_threadsafe(finish, local)
+            if action.anchor:  # patches need none of the buffers that its blocks came through
+                return_freed_memory()
 
         target = action.chain[-1] if action.chain else action.anchor
         assert target

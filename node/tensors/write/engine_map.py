@@ -1,7 +1,6 @@
 """The placement map of an engine, learned from its own loader. Importing this imports torch."""
 
 import contextlib
-import ctypes
 import logging
 import re
 import weakref
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pulsecast.codec.collector import return_freed_memory
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.model.arrays import Tensor, to_torch
 from pulsecast.codec.model.layout import Layout, Numbers
@@ -148,8 +148,7 @@ class LearnedPlacement(Placement):
         self._bind()
         if version.lacks(self._unplaced_blocks):  # the loader has had zeros for some of their rows
             self._load_the_rest(version, loader, threads)
-        with contextlib.suppress(AttributeError):  # glibc keeps what so many loads have freed
-            ctypes.CDLL(None).malloc_trim(0)
+        return_freed_memory()
 
     def advance(self, version: Source, loader: Loader, threads: int = 1) -> None:
         """Write what has changed in place, and give the loader the rest."""
