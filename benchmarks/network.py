@@ -226,17 +226,20 @@ def from_the_base(up_mbit: int = 100, rtt_ms: float = 50) -> None:
     show(f"A join on {up_mbit} Mbit/s and {rtt_ms:g} ms; the direct patch is {direct:,}", rows)
 
 
-def site_of_parts(count: int = 8, size_mb: int = 256, mbit: int = 200, rtt_ms: float = 50) -> None:
+def site_of_parts(
+    count: int = 8, size_mb: int = 256, mbit: int = 200, rtt_ms: float = 50, compares: bool = True
+) -> None:
     """A site whose hosts each hold an eighth, beside the same site holding whole copies."""
     rows = [("", "join", "across the link", "a host takes", "its memory")]
-    rows[0] += ("a patch", "across the link", "a host takes")
+    rows[0] += ("a patch", "across the link", "a host takes", "its memory")
     with Lan() as lan:
         source, (router, members) = lan.add(5 * mbit, rtt_ms), lan.add_site(count, mbit, rtt_ms)
         for number, weights in zip(range(ROUNDS + 1), models(size_mb, 1e-6), strict=False):
             save_file(weights, lan.folder / f"{number}.safetensors")
         names, wire = sorted(weights), partial(lan.received_bytes, router)
         own = [names[len(names) * n // count : len(names) * (n + 1) // count] for n in range(count)]
-        for name, parts in (("whole models", [None] * count), ("an eighth each", own)):
+        wholes = [("whole models", [None] * count)] if compares else []
+        for name, parts in (*wholes, ("an eighth each", own)):
             (origin,) = ready(lan, [source], "publisher", lan.folder / name)
             origin.tell(path=lan.folder / "0.safetensors")
             origin.hear()
@@ -262,9 +265,10 @@ def site_of_parts(count: int = 8, size_mb: int = 256, mbit: int = 200, rtt_ms: f
             rounds, size = by_pulsecast(lan, origin, workers, wire)
             usable_s, _, copies = middle(rounds)
             share = (taken() - joined) / ROUNDS / size
-            rows.append((*row, f"{usable_s:.2f} s", f"{copies:.2f} copies", f"{share:.2f} of it"))
+            row += f"{usable_s:.2f} s", f"{copies:.2f} copies", f"{share:.2f} of it"
+            rows.append((*row, f"{(memory() - idle_bytes) / 1e6:.0f} MB"))
             end([origin, *workers])
-        for tuning in torrents.FOR_MODELS:
+        for tuning in torrents.FOR_MODELS if compares else ():
             folders = [lan.folder / f"{tuning.name}{host.ip}" for host in (source, *members)]
             agents = [
                 Agent(lan, h, "torrent", f)
@@ -276,13 +280,13 @@ def site_of_parts(count: int = 8, size_mb: int = 256, mbit: int = 200, rtt_ms: f
             seconds = by_torrent(agents, lan.folder / "0.safetensors", tuning, count)
             crossed = f"{(wire() - before) / 1e6:.0f} MB"
             rows.append(
-                (f"libtorrent, eighths, {tuning.name}", f"{seconds:.1f} s", crossed, *"-----")
+                (f"libtorrent, eighths, {tuning.name}", f"{seconds:.1f} s", crossed, *"------")
             )
             end(agents)
     show(f"{count} hosts behind {mbit} Mbit/s; {size_mb} MB, with patches of {size:,} bytes", rows)
 
 
-RUNS = {
+RUNS: dict[str, Callable[[], None]] = {
     "patch": lambda: patch_run(0),
     "patch-100ms": lambda: patch_run(100),
     "sites": sites.real_sites,
@@ -290,6 +294,7 @@ RUNS = {
     "cold": cold_join,
     "base": from_the_base,
     "parts": site_of_parts,
+    "parts-1gb": partial(site_of_parts, size_mb=1024, compares=False),
     "sources": many_sources,
 }
 
