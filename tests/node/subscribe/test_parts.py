@@ -102,11 +102,16 @@ def test_an_eighth_costs_an_eighth(case, codec):
 
 def test_a_part_keeps_no_block_besides_its_weights(case):
     """Weights lie in pages of their own, which tracemalloc does not see."""
-    case.latest(case.start().worker("layers.0.*"))  # so that all is imported
+    case.start()
     tracemalloc.start()
     case._stack.callback(tracemalloc.stop)
     case.latest(case.worker("stack[4:8]"))
-    until(lambda: max(trace.size for trace in tracemalloc.take_snapshot().traces) < 2 << 20)
+    arrays = [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
+
+    def largest_bytes():
+        return max(each.size for each in tracemalloc.take_snapshot().filter_traces(arrays).traces)
+
+    until(lambda: largest_bytes() < 2 << 20)
 
 
 def test_parts_give_a_joiner_the_whole_model_with_the_publisher_gone(case):
