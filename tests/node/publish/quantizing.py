@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from pulsecast.node.tensors import modules
 
 SCHEMES = ("FP8_BLOCK", "FP8_DYNAMIC", "W4A16", "NVFP4A16")
+DEEPSEEK = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 SIBLINGS = ({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"})
 
 

@@ -45,14 +45,13 @@ def error_of(folder, model):
 
 @pytest.mark.parametrize("kind", ["tied", "moe"])
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_a_module_becomes_the_librarys_checkpoint_and_transformers_loads_it(tmp_path, scheme, kind):
+def test_a_module_becomes_the_librarys_checkpoint(tmp_path, scheme, kind):
     models = [model_at(step, kind, torch.float32) for step in (0, 1)]
     _, version = publish(tmp_path, *models, quantize=scheme, dtype="bfloat16")
     served = models[1].bfloat16()
     assert bits(published(tmp_path)[0]) == bits(by_the_library(saved_tensors(served), scheme))
     assert 0 < version.patch_bytes < version.model_bytes / 10
-    # In fusing experts, transformers 5.27 cannot spread a block's scale, and drops a global one.
-    if kind != "moe" or scheme not in ("FP8_BLOCK", "NVFP4A16"):
+    if kind == "tied":
         assert 0 < error_of(tmp_path / "current", served) < (0.1 if "FP8" in scheme else 0.3)
 
 

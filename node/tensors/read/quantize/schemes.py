@@ -19,6 +19,7 @@ from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import Layout, TensorSpec
 from pulsecast.node.errors import NodeError
 from pulsecast.node.tensors import blueprint, configs
+from pulsecast.node.tensors.read.quantize import misreading
 from pulsecast.node.tensors.read.quantize.recipe import Method, Recipe, refusal
 
 KEY, CONFIG = "quantization_config", "config.json"
@@ -139,7 +140,7 @@ class Recipes:
     def __init__(self, quantization: Quantization, config: bytes | None) -> None:
         self._how = how = quantization
         fields = configs.parse(config) or how.example_config
-        self._config = {key: value for key, value in fields.items() if key != KEY}
+        self._config = {k: value for k, value in fields.items() if k not in (KEY, misreading.KEY)}
         self._blueprint = blueprint.of(_as_json(self._config))
         self._recipes: dict[TensorSpec, Recipe | None] = {}
         self._methods: dict[tuple[int, str, str | None], Method] = {}
@@ -176,7 +177,9 @@ class Recipes:
         fields = how.fields | {
             k: [*(how.fields.get(k) or ()), *sorted({*left})] for k in keys if left
         }
-        files = unquantized.contents | {CONFIG: _as_json(self._config | {KEY: fields})}
+        weights = {s: self.of(s) and self._scheme_of(s) for s in unquantized.main_tensors.values()}
+        guard = misreading.guard(weights, how.schemes, how.is_deepseek)
+        files = unquantized.contents | {CONFIG: _as_json(self._config | {KEY: fields} | guard)}
         listing = QuantizedListing.for_layout(Layout(specs), files)
         assert isinstance(listing, QuantizedListing)
         listing.unquantized = Listing(unquantized.contents | {CONFIG: _as_json(self._config)})
