@@ -84,7 +84,7 @@ def main(root: Path, regimes: tuple[str, ...], names: tuple[str, ...]) -> None:
         rows = [heads, ("bf16", "", f"{plain_bytes:,}", *[""] * 5, f"{plain_s:.2f}", "")]
         for name in names:
             reader = SourceReader(None, (), None, False, None, {}, SCHEMES[name])
-            found = measure(*(reader.of_checkpoint(Checkpoint(file))[0] for file in files))
+            [found] = measure(*(reader.of_checkpoint(Checkpoint(file))[0] for file in files))
             size, seconds = published(steps, SCHEMES[name])
             sizes = [(found.patch_bytes[kind], found.entropy_bytes[kind]) for kind in KINDS]
             rows.append(

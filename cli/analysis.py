@@ -26,6 +26,8 @@ from pulsecast.node.publish.watcher import checkpoint_folders, step_of
 from pulsecast.node.tensors.read.casting import Cast, CastCheckpoint, bytes_in
 
 MAX_GAP = 32
+# Checkpoints that are quantised side by side. Each may take a sixteenth of the file descriptors.
+MAX_OPEN = 12
 GPU_USE = 0.9
 DENSE = 0.1
 _LAYER = re.compile(r"(.*?\.\d+)\.")
@@ -97,8 +99,11 @@ def analyse(
     seen: Counter[str] = Counter()
     for old, new in track(list(pairwise(folders)), "steps"):
         result.steps.append(_measure(old, new, cast, threads, changed, seen))
-        if quantize:
-            result.steps[-1].quantized = measure(_quantized(old, reader), _quantized(new, reader))
+    if quantize:
+        for first in track(list(range(0, len(result.steps), MAX_OPEN - 1)), "quantising"):
+            opened = (_quantized(folder, reader) for folder in folders[first : first + MAX_OPEN])
+            for step, quantized in zip(result.steps[first:], measure(*opened), strict=False):
+                step.quantized = quantized
 
     by_step = {step_of(folder): folder for folder in folders}
     pairs = [

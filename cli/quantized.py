@@ -1,5 +1,6 @@
 """What a step costs once its weights are quantised, beside the entropy of its changes."""
 
+import math
 import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -29,31 +30,38 @@ class QuantizedStep:
     quantize_s: float = 0.0  # to read and quantise one checkpoint
 
 
-def measure(old: "QuantizedCheckpoint", new: "QuantizedCheckpoint") -> QuantizedStep:
-    """As nodes would send it on thin links."""
-    if old.layout.hash != new.layout.hash:
+def measure(*checkpoints: "QuantizedCheckpoint") -> list[QuantizedStep]:
+    """Each step from one to the next, as nodes would send it on thin links.
+
+    A block is followed through all of them, so it is quantised once for each, and two are held.
+    """
+    layout, recipes = checkpoints[0].layout, checkpoints[0].recipes.values()
+    if any(each.layout.hash != layout.hash for each in checkpoints):
         raise CheckpointError("two of the checkpoints have different tensors; analyze each part")
-    step, codes, changed = QuantizedStep(), 0, 0
-    recipes = new.recipes.values()
+    steps = [QuantizedStep() for _ in checkpoints[1:]]
     kinds = {o.spec.name: min(number, 1) for r in recipes for number, o in enumerate(r.outputs)}
     words = {recipe.outputs[0].spec.name: recipe.word for recipe in recipes}
-    for block in new.layout.blocks:
-        started, before, after = time.perf_counter(), old.read(block), new.read(block)
-        step.quantize_s += (time.perf_counter() - started) / 2
-        dtype, start, entropy_bits = DTYPES[block.dtype], 0, 0.0
-        for name, _, size in block.spans:
-            bits = dtype.bits // words[name] if name in words else 8 * dtype.lane_bytes
-            was, now = (codes_of(data[start : start + size], bits) for data in (before, after))
-            entropy_bits, start = entropy_bits + bits_of(was, now, dtype, bits < 8), start + size
-            if name in words:
-                codes, changed = codes + len(now), changed + int(np.count_nonzero(was != now))
+    for block in layout.blocks:
         kind = KINDS[min(kinds.get(span.name, 2) for span in block.spans)]
-        step.entropy_bytes[kind] += round(entropy_bits / 8)
-        if not np.array_equal(before, after):
-            frame = frames.encode_for_nodes(block, before, after, UNKNOWN, is_fast=False)
-            step.patch_bytes[kind] += len(frame)
-    step.changed = changed / codes
-    return step
+        dtype, after = DTYPES[block.dtype], checkpoints[0].read(block)
+        for step, new in zip(steps, checkpoints[1:], strict=True):
+            started, before, after = time.perf_counter(), after, new.read(block)
+            step.quantize_s += time.perf_counter() - started
+            start, entropy_bits = 0, 0.0
+            for name, _, size in block.spans:
+                bits = dtype.bits // words[name] if name in words else 8 * dtype.lane_bytes
+                was, now = (codes_of(data[start : start + size], bits) for data in (before, after))
+                entropy_bits += bits_of(was, now, dtype, bits < 8)
+                start += size
+                if name in words:
+                    step.changed += int(np.count_nonzero(was != now))
+            step.entropy_bytes[kind] += round(entropy_bits / 8)
+            if not np.array_equal(before, after):
+                frame = frames.encode_for_nodes(block, before, after, UNKNOWN, is_fast=False)
+                step.patch_bytes[kind] += len(frame)
+    for step in steps:
+        step.changed /= sum(math.prod(recipe.spec.shape) for recipe in recipes)
+    return steps
 
 
 def codes_of(lanes: NDArray[Any], bits: int) -> NDArray[Any]:

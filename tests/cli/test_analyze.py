@@ -1,12 +1,15 @@
 import json
+from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from pulsecast.cli import pulse
+from pulsecast.cli import analysis, pulse
 from pulsecast.cli.analysis import analyse
 from pulsecast.codec import diff
 from pulsecast.node import BlockingPublisher
+from pulsecast.node.tensors.read.quantize.checkpoint import QuantizedCheckpoint
 from tests.fleet import LOOPBACK, error_line, run
 from tests.models import Trainee, save
 from tests.node.publish.quantizing import by_the_library, model_at, saved_tensors
@@ -62,6 +65,24 @@ def test_the_pulse_yardstick_is_lossless():
     assert (pulse.positions_of(*pulse.coordinates(positions, 300), 300) == positions).all()
 
 
+def quantized_steps(run_dir):
+    found = analyse(run_dir, 50, None, 1, lambda items, _: iter(items), "W4A16")
+    return [replace(step.quantized, quantize_s=0) for step in found.steps]
+
+
+def test_checkpoints_that_are_open_together_are_quantised_once(tmp_path, monkeypatch):
+    for step in range(4):
+        model_at(10 * step**2).save_pretrained(tmp_path / f"step_{step}")
+    with mock.patch.object(
+        QuantizedCheckpoint, "read", autospec=True, side_effect=QuantizedCheckpoint.read
+    ) as read:
+        steps = quantized_steps(tmp_path)
+    assert read.call_count == 4 * len(read.call_args.args[0].layout.blocks)
+    assert 0 < steps[0].changed < steps[1].changed < steps[2].changed
+    monkeypatch.setattr(analysis, "MAX_OPEN", 3)
+    assert quantized_steps(tmp_path) == steps
+
+
 def test_quantised_figures_are_those_of_the_versions_that_would_be_published(tmp_path):
     models, tensors = [model_at(step) for step in (0, 30)], []
     options = {"quantize": "W4A16", "codec": "small", "listen": LOOPBACK}
@@ -75,8 +96,7 @@ def test_quantised_figures_are_those_of_the_versions_that_would_be_published(tmp
         for each in tensors
     )
     changed = np.mean([(old ^ new) & 15 > 0, (old ^ new) >> 4 > 0])
-    analysis = analyse(tmp_path / "run", 50, None, 1, lambda items, _: iter(items), "W4A16")
-    found = analysis.steps[0].quantized
+    [found] = quantized_steps(tmp_path / "run")
     assert found.changed == pytest.approx(changed) and 0.01 < changed < 0.1
     assert sum(found.patch_bytes.values()) == pytest.approx(sent, rel=0.01)
     least = 2 * len(old) * (-changed * np.log2(changed / 2) - (1 - changed) * np.log2(1 - changed))
