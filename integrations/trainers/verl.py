@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -129,11 +130,18 @@ class PulsecastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
     ) -> None:
         if not state_dir:
             raise NodeError("set checkpoint_engine.engine_kwargs.pulsecast.state_dir to a folder")
+        if options.get("quantize") and not model:
+            raise NodeError(
+                "with quantize, set engine_kwargs.pulsecast.model too: its config says which "
+                "layers are linear"
+            )
         if options.get("dtype") and not model:
             raise NodeError(
                 "with a dtype, set engine_kwargs.pulsecast.model too: its config says which "
                 "tensors must stay fp32"
             )
+        if is_master is not None and options.get("quantize") and find_spec("compressed_tensors"):
+            _vet_scheme(options["quantize"])  # without the library, the publisher says so
         self._publisher: ShardedPublisher | None = None
         self._host: _Host | None = None
         self._state_dir, self._model, self._options = state_dir, model, options
@@ -206,6 +214,20 @@ class PulsecastCheckpointEngine(CheckpointEngine):  # type: ignore[misc]
         for name, tensor in update.tensors(as_torch=True):
             yield name, tensor.to(device)  # as its buckets expect
         update.mark_served()
+
+
+def _vet_scheme(wanted: object) -> None:
+    """verl quantises again whatever it gives an fp8 server, and our scales then replace its own.
+
+    That changes no code where each block's largest is the largest that fp8 has.
+    """
+    from pulsecast.node.tensors.read.quantize.schemes import Quantization
+
+    if Quantization(wanted).fields.get("scale_fmt") == "ue8m0":
+        raise NodeError(
+            "verl would quantise these weights again, which spoils those with ue8m0 scales; give "
+            "quantize a quantization_config without scale_fmt"
+        )
 
 
 def _own_share(weights: Iterable[tuple[str, Any]]) -> dict[str, Any]:

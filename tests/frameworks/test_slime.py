@@ -5,6 +5,7 @@ accelerator, and transformers for SGLang.
 """
 
 import importlib.util
+import json
 import os
 import sys
 import types
@@ -14,10 +15,12 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
-from pulsecast.codec import hash_checkpoint
+from pulsecast.codec import hash_checkpoint, version_hash
 from tests.fleet import LOOPBACK, run
 from tests.integrations.tiny import SIZES, model_of, nudge
+from tests.node.publish.quantizing import DEEPSEEK, quantized, saved_tensors
 from tests.node.publish.sharded.ranks import on_ranks
 
 HOOKS = "pulsecast.integrations.slime"
@@ -73,10 +76,13 @@ def remotely(**methods):
 def bridged_model(root):
     from tests.frameworks.megatron_models import megatron_model
 
-    return megatron_model(root / "base", tensor=2)[1][0]
+    bridge, chunks = megatron_model(root / "plain", tensor=2)
+    return bridge, chunks[0]
 
 
-def train(rank, root, in_shards):
+def train(rank, root, in_shards, scheme):
+    config = json.loads((root / "base/config.json").read_text()).get("quantization_config")
+    os.environ["PULSECAST_QUANTIZE"] = scheme if scheme and not config else ""
     os.environ.update(PULSECAST_DIR=str(root / "trainer"), PULSECAST_WAIT_FOR="1")
     use_the_cpu()
     from slime.backends.megatron_utils.update_weight.update_weight_from_disk import (
@@ -103,19 +109,23 @@ def train(rank, root, in_shards):
     )
     if in_shards:
         load_function(f"{HOOKS}.publish_shards")(args)
-    model, loaded = bridged_model(root) if in_shards else megatron_model(), []
+    bridge, model = bridged_model(root) if in_shards else (None, megatron_model())
+    loaded, plain = [], {}
     updater = UpdateWeightFromDisk(
-        args, [model], dict, model_name="llama", quantization_config=None
+        args, [model], dict, model_name="llama", quantization_config=config
     )
 
     def load(model_path, weight_version):
         theirs = root / "engine" / os.path.relpath(model_path, root)
         if in_shards:
             assert not any(Path(model_path).iterdir())
-        else:
-            assert hash_checkpoint(theirs) == hash_checkpoint(model_path)
-        served = transformers.AutoModelForCausalLM.from_pretrained(theirs)
-        assert torch.equal(served.model.norm.weight, model.module.decoder.final_layernorm.weight)
+        for file in Path(model_path).glob("*.safetensors"):
+            plain.update(load_file(file))
+        # compressed-tensors, even under `from_pretrained`, would wait here for the other rank.
+        save_file(plain, root / f"whole{weight_version}")
+        assert torch.equal(plain["model.norm.weight"], model.module.decoder.final_layernorm.weight)
+        found = json.loads((theirs / "config.json").read_text()).get("quantization_config")
+        assert found == config if config else bool(found) == bool(scheme)
         loaded.append((weight_version, hash_checkpoint(theirs)))
 
     group = actor_group.RayTrainGroup(args, 1, 2, None)
@@ -126,20 +136,41 @@ def train(rank, root, in_shards):
         for step in range(3):
             torch.manual_seed(step)  # copies of a weight must stay equal
             nudge(model)
+            if bridge:
+                pairs = bridge.export_hf_weights([model], show_progress=False)
+                plain.update((name, tensor.clone()) for name, tensor in pairs)
             (updater if rank else group).update_weights()
     return loaded
 
 
-@pytest.mark.parametrize("in_shards", [False, True], ids=["folders", "shards"])
-def test_each_version_is_on_the_engines_host_when_slime_reloads(fleet, in_shards):
+@pytest.mark.parametrize(
+    ("in_shards", "scheme"),
+    [(False, None), (False, "W4A16"), (True, None), (True, "FP8_BLOCK"), (True, DEEPSEEK)],
+    ids=["folders", "quantised folders", "shards", "quantised shards", "a quantised base"],
+)
+def test_each_version_is_on_the_engines_host_when_slime_reloads(fleet, in_shards, scheme):
     config = model_of("tied").config
     config.tie_word_embeddings = False
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(fleet.root / "base")
+    base = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
+    for name in ("plain", "base"):
+        base.save_pretrained(fleet.root / name)
+    if scheme == DEEPSEEK:
+        save_file(quantized(saved_tensors(base), scheme), fleet.root / "base/model.safetensors")
+        base.config.quantization_config = scheme
+        base.config.save_pretrained(fleet.root / "base")
     invite = run("init", "--dir", fleet.root / "trainer", "--listen", LOOPBACK).stdout
     (sync := fleet.root / "engine/sync").mkdir(parents=True)
     link = f'ln -sfn "$PULSECAST_FOLDER" {sync}/weight_v$(printf %06d $PULSECAST_STEP)'
     node = fleet.worker("node", invite, "--on-update", link)
-    versions, hashes = zip(*on_ranks(2, fleet.root, train, fleet.root, in_shards)[0], strict=True)
+    loaded = on_ranks(2, fleet.root, train, fleet.root, in_shards, scheme)[0]
+    versions, hashes = zip(*loaded, strict=True)
     assert versions == ("1", "2", "3")
     assert len(set(hashes)) == 3
+    for version, found in loaded:
+        whole = load_file(fleet.root / f"whole{version}")
+        assert found == version_hash(quantized(whole, scheme) if scheme else whole)
     assert node.status.patches_applied == 2
+    served, news = transformers.AutoModelForCausalLM.from_pretrained(
+        sync / "weight_v000003", output_loading_info=True
+    )
+    assert not any(news.values()) and served.dtype == torch.bfloat16

@@ -13,13 +13,14 @@ import trl
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from pulsecast.codec import hash_checkpoint
+from pulsecast.codec import hash_checkpoint, version_hash
 from pulsecast.integrations import slime
 from pulsecast.integrations.trainer import PulsecastCallback
 from pulsecast.integrations.trl import use_pulsecast
 from pulsecast.node import NodeError, read_status
 from tests.fleet import LOOPBACK, published, run
 from tests.integrations.tiny import model_of, nudge, same, tokenizer_of
+from tests.node.publish.quantizing import by_the_library, saved_tensors
 from tests.node.publish.sharded.ranks import on_ranks
 
 
@@ -54,6 +55,14 @@ def test_the_callback_chooses_its_way_under_fsdp2(tmp_path, options, kinds):
     assert on_ranks(2, tmp_path, call_back, tmp_path / "state", options) == kinds
     model_of("tied", 1).save_pretrained(tmp_path / "saved")
     assert hash_checkpoint(tmp_path / "state/current") == hash_checkpoint(tmp_path / "saved")
+
+
+def test_the_callback_quantises_shards(tmp_path):
+    options = {"quantize": "FP8_BLOCK"}
+    kinds = on_ranks(2, tmp_path, call_back, tmp_path / "state", options)
+    assert kinds == ["ShardedPublisher"] * 2
+    expected = by_the_library(saved_tensors(model_of("tied", 1)), "FP8_BLOCK")
+    assert hash_checkpoint(tmp_path / "state/current") == version_hash(expected)
 
 
 class Meddler(transformers.TrainerCallback):
@@ -103,7 +112,10 @@ def test_a_real_trainer_goes_on_while_it_is_read_if_that_is_safe(tmp_path, write
     assert hash_checkpoint(tmp_path / "state/current") == hash_checkpoint(expected)
 
 
-def test_trls_async_trainer_labels_rollouts_only_once_the_version_is_served(fleet, monkeypatch):
+@pytest.mark.parametrize("scheme", [None, "W4A16"])
+def test_trls_async_trainer_labels_rollouts_only_once_the_version_is_served(
+    fleet, monkeypatch, scheme
+):
     from trl.trainer import async_grpo_trainer
 
     monkeypatch.setattr(async_grpo_trainer, "WeightTransferClient", dict)  # which needs vLLM
@@ -122,10 +134,15 @@ def test_trls_async_trainer_labels_rollouts_only_once_the_version_is_served(flee
 
     def label(_, version):
         served = transformers.AutoModelForCausalLM.from_pretrained(sidecar.state / "current")
-        labels.append((version, same(served, trainer.model)))
+        if scheme:
+            plain = {name: each.bfloat16() for name, each in saved_tensors(trainer.model).items()}
+            expected = version_hash(by_the_library(plain, scheme))
+            is_right = hash_checkpoint(sidecar.state / "current") == expected
+            assert served.dtype == torch.bfloat16 and served.config.quantization_config
+        labels.append((version, is_right if scheme else same(served, trainer.model)))
 
     monkeypatch.setattr(type(trainer.rollout_worker), "update_model_version", label)
-    use_pulsecast(trainer, fleet.root / "trainer", timeout=60)
+    use_pulsecast(trainer, fleet.root / "trainer", timeout=60, quantize=scheme)
     trainer.weight_transfer.init_weight_transfer()
     for trainer.state.global_step in range(3):
         nudge(trainer.model)

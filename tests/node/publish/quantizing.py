@@ -2,6 +2,7 @@
 
 import copy
 import json
+from types import SimpleNamespace
 
 import torch
 import transformers
@@ -66,6 +67,19 @@ def by_the_library(tensors, scheme):
     found = {n: t for n, t in tensors.items() if n.removesuffix(".weight") not in names}
     for name, layer in zip(names, layers, strict=True):
         found |= layer.state_dict(prefix=f"{name}.")
+    return found
+
+
+def quantized(tensors, scheme):
+    """By the library, or for `DEEPSEEK`, which the library does not write, by its formula."""
+    if scheme != DEEPSEEK:
+        return by_the_library(tensors, scheme)
+    found, block = dict(tensors), SimpleNamespace(block_structure=(128, 128), strategy="block")
+    for name in [n for n in tensors if n.endswith("proj.weight")]:
+        (rows, columns), cells = tensors[name].shape, _cells(tensors[name].float(), block)
+        scales = cells.abs().amax((1, 3), keepdim=True) / 448
+        codes = (cells / scales).clamp(-448, 448).flatten(0, 1).flatten(1)[:rows, :columns]
+        found |= {name: codes.to(torch.float8_e4m3fn), f"{name}_scale_inv": scales[:, 0, :, 0]}
     return found
 
 
