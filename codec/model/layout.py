@@ -26,7 +26,7 @@ MAX_TENSORS = 1 << 21
 TENSOR_RECORD_BYTES = 400  # about what Python takes to describe one tensor, or one block
 # One kernel call takes a run of blocks. The Python around a run of this size is under 2% of it.
 RUN_BYTES = 64 << 20
-COPIED_RUN_BYTES = 8 << 20  # of one that is read from files, which each thread holds in memory
+COPIED_RUN_BYTES = 4 << 20  # of one from files; a longer one leaves the cache before it is written
 LEAST_RUNS = 12  # so that the first pieces of a small model's patch can leave early too
 
 Numbers: TypeAlias = NDArray[np.int64]

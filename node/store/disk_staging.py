@@ -88,7 +88,7 @@ class DiskStaging(Staging):
 
     def _take(self, blocks: Numbers, source: InRuns, starts: Hashes, work: Work) -> None:
         take = functools.partial(self._take_run, source, starts, work)
-        runs = self.layout.runs(work.threads, blocks, most_bytes=COPIED_RUN_BYTES)
+        runs = self.layout.runs(work.threads, blocks, least=1, most_bytes=COPIED_RUN_BYTES)
         for_each(take, runs, work.threads)
 
     def _take_run(self, source: InRuns, starts: Hashes, work: Work, blocks: Numbers) -> None:
