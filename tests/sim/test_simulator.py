@@ -36,9 +36,10 @@ def test_the_papers_first_figure():
     assert methods["pulse_from_origin"].gpu_use == pytest.approx(0.9, abs=0.005)
 
 
-def test_a_calm_swarm_is_near_the_bound_and_spares_its_origin():
-    result = small(workers=30, patch_mb=30)
-    assert 1 < result.last_s / result.bound_s < 2
+@pytest.mark.parametrize("seed", range(3))
+def test_a_calm_swarm_is_near_the_bound_and_spares_its_origin(seed):
+    result = small(workers=30, patch_mb=30, settle_s=20, seed=seed)  # by when its links are made
+    assert 1 < result.last_s / result.bound_s < 1.6
     assert result.origin_copies <= 1.3
     assert result.duplicate_bytes + result.control_bytes < 0.1 * result.payload_bytes
     assert result.usable_p50_s > result.p50_s

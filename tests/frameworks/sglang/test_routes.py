@@ -94,7 +94,7 @@ def test_one_that_cannot_be_tested_reloads_folders_or_says_that_it_needs_them(fl
     with SglangServer(model, fleet.root, faults=["no_dummy_pass"]) as server:
         node = node_for(server, fleet, publisher, "memory")
         publisher.publish(train(model))
-        node.until(lambda: "--store disk" in refusal(node))
+        node.until(lambda: "leave out --store memory" in refusal(node))
         assert "cannot be tested by its outputs" in refusal(node)
         node.stop()
         node = node_for(server, fleet, publisher, "disk")
