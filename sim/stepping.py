@@ -39,7 +39,7 @@ class Stepper:
 
     def encode(self, new: View, is_fast: bool, threads: int) -> list[Coded]:
         def one(run: Numbers) -> Coded:
-            return encode_in_place(self._old, Hashes(self._hashes.words[run]), new, run, is_fast)
+            return encode_in_place(self._old, self._hashes.at(run), new, run, is_fast)
 
         return list(ordered_map(one, self.layout.runs(threads), threads))
 

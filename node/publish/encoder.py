@@ -210,7 +210,7 @@ class Encoder:
         if is_here and isinstance(old, View) and old.layout.hash == weights.layout.hash:
 
             def code(run: Numbers) -> Coded:
-                return differ.encode_in_place(old, Hashes(hashes.words[run]), weights, run, is_fast)
+                return differ.encode_in_place(old, hashes.at(run), weights, run, is_fast)
 
             return old.host, ordered_map(code, old.layout.runs(threads), threads, RUNS_AHEAD)
         if isinstance(weights, RemoteWeights) and (there := weights.coded_against(base, is_fast)):

@@ -61,9 +61,8 @@ class DiskStaging(Staging):
         if base.folder is None or base.layout.hash != table.layout.hash:
             return
         changed = base.table.hashes.differ_from(table.hashes).nonzero()[0]
-        for file in self.listing.headers.keys() - extents.files_of(
-            self.listing.weight_files, changed
-        ):
+        touched = extents.files_of(self.listing.weight_files, changed)
+        for file in self.listing.headers.keys() - touched:
             self.files.share(file, base.folder)
 
     def discard(self) -> None:

@@ -115,10 +115,8 @@ class LocalVersion:
 
     def check_blocks(self, between_runs: Callable[[], None]) -> None:
         """Hash all that it holds. Raises `DamagedBlockError`, and has that damage repaired."""
-        layout, held = (
-            self.layout,
-            None if self.table.held is None else self.table.held.nonzero()[0],
-        )
+        layout = self.layout
+        held = None if self.table.held is None else self.table.held.nonzero()[0]
         for run in layout.runs(1, held, most_bytes=COPIED_RUN_BYTES):
             between_runs()
             if isinstance(self.weights, InRuns):
