@@ -91,6 +91,8 @@ class Exporter:
         is_due, self._is_due = self._is_due, False
         try:
             await service.storage.in_turn(self._store.export, is_due)
+            if is_due:
+                service.storage.tell_of_kept()
             return True
         except OSError as error:
             service.storage.cannot_write(error, lambda: self._store.in_folder is not last)

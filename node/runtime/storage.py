@@ -105,16 +105,23 @@ class StorageDriver:
             local = self.store.applied
             return local if local and not self.store.is_sound(local) else None
 
-        told = events.Kept([])
         while True:
-            kept = events.Kept(await self.in_turn(self.store.kept.orders), bool(self.store.seed))
-            if kept != told:
-                self._emit(told := kept)
+            self.tell_of_kept()
             await asyncio.sleep(look_s)
             if seed := self.store.seed:
                 await self._run(self._differing, seed.rest)
             if (local := await self.in_turn(find_spoilt)) and local is self.store.applied:
                 self.rotted(local)
+
+    def tell_of_kept(self) -> None:
+        """Call it when folders have come or gone. Only the core knows whether that is news."""
+
+        def job() -> None:
+            kept = events.Kept(self.store.kept.orders(), bool(self.store.seed))
+            self._loop.call_soon_threadsafe(self._emit, kept)
+
+        if not self.store.stopping.is_set():
+            tasks.supervise(self._run(self._serial, job))
 
     def warm_up(self, dtypes: Iterable[str]) -> None:
         if cold := set(dtypes) - self._warm:
@@ -233,6 +240,8 @@ class StorageDriver:
             self._tidy_timer.cancel()
             self._tidy_timer = None
             tasks.supervise(self._run(self._serial, self.store.tidy))
+            if self.store.is_on_disk:
+                self.tell_of_kept()
             if is_idle and self._role().prepares_folders:
                 tasks.supervise(self._run(self._serial, self.store.prepare_next))
 

@@ -58,8 +58,10 @@ class Inventory:
     def kept(self, event: events.Kept) -> None:
         history = self._history
         known = {version.order: version.id for version in history.versions.values()}
-        history.kept = tuple(known[o] for o in sorted(event.orders) if o in known)[-MAX_KEPT:]
-        history.has_seed = event.has_seed
+        kept = tuple(known[o] for o in sorted(event.orders) if o in known)[-MAX_KEPT:]
+        if (kept, event.has_seed) == (history.kept, history.has_seed):
+            return
+        history.kept, history.has_seed = kept, event.has_seed
         for neighbour in self.context.neighbours.values():
             if neighbour.is_selective:
                 self.context.send(neighbour, self._holdings([]))

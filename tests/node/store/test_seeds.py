@@ -254,6 +254,17 @@ def test_a_worker_that_is_far_behind_takes_one_difference_from_its_own_version(c
     assert status.bytes_received < 0.5 * chain_bytes
 
 
+def test_a_folder_is_offered_as_a_base_as_soon_as_it_is_written(case):
+    """And not only at the next regular look, which a node with many models takes rarely."""
+    case.publisher = BlockingPublisher(case.root / "origin", listen=LOOPBACK)
+    service = case._stack.enter_context(case.publisher)._thread.service
+    looker = next(t for t in service._tasks if t.get_coro().__name__ == "look_after")
+    looker.get_loop().call_soon_threadsafe(looker.cancel)
+    until(looker.done)
+    case.publisher.publish(case.weights).result()
+    until(lambda: service.core.history.kept == (service.core.history.newest.id,), 10)
+
+
 def test_a_few_patches_are_taken_as_they_are(case):
     status, _ = fall_behind(case, 4, 2e-6)
     assert (status.snapshots_applied, status.patches_applied) == (0, 4)
