@@ -23,7 +23,8 @@ from pulsecast.codec.model.table import Weights
 from pulsecast.codec.patch.differ import Side, write_patch
 from pulsecast.node.publish.sources import SourceReader
 from pulsecast.node.publish.watcher import checkpoint_folders, step_of
-from pulsecast.node.tensors.read.casting import Cast, CastCheckpoint, bytes_in
+from pulsecast.node.tensors.read.cast_checkpoint import CastCheckpoint, CastPlan
+from pulsecast.node.tensors.read.casting import Cast
 
 MAX_GAP = 32
 # Checkpoints that are quantised side by side. Each may take a sixteenth of the file descriptors.
@@ -157,7 +158,8 @@ def _usable(run_dir: Path, skipped: list[str]) -> list[Path]:
 
 
 def _open(folder: Path, cast: Cast | None) -> Weights:
-    return CastCheckpoint(open_model(folder), cast) if cast else open_model(folder)
+    model = open_model(folder)
+    return CastCheckpoint(model, CastPlan(model.listing, cast)) if cast else model
 
 
 def _quantized(folder: Path, reader: SourceReader) -> Any:
@@ -223,7 +225,7 @@ def _advice(result: Analysis, folders: list[Path], cast: Cast | None) -> list[st
         return [f"This run is sparse: pulsecast sends {saving} less than full sync."]
     advice = [f"This run is dense: {changed:.0%} of the weights change, so patches save {saving}."]
     for dtype in ("F32", "F16"):
-        if 2 * bytes_in(layout, dtype) > layout.size_bytes:
+        if 2 * layout.bytes_by_dtype[dtype] > layout.size_bytes:
             old, new = (_open(folder, Cast("bfloat16")) for folder in folders[-2:])
             changed = _share_changed(old, new)
             advice.append(

@@ -21,7 +21,8 @@ from pulsecast.node import NodeError, Status, read_status
 from pulsecast.node.net.addresses import Address
 from pulsecast.node.runtime.state import StateFolder
 from pulsecast.node.store.content import ContentStore
-from pulsecast.node.tensors.read.casting import Cast, CastCheckpoint
+from pulsecast.node.tensors.read.cast_checkpoint import CastPlan
+from pulsecast.node.tensors.read.casting import Cast
 from pulsecast.protocol.errors import InviteError, PeerError, RefusedError
 from pulsecast.protocol.wire import invite, messages, records
 from pulsecast.protocol.wire.grants import Grant
@@ -104,7 +105,7 @@ def test_shard_indexes(tmp_path):
     sound = json.dumps({"metadata": {}, "weight_map": dict.fromkeys(WEIGHTS, "m.safetensors")})
 
     def parse():
-        CastCheckpoint(Checkpoint(tmp_path), Cast("float32"))
+        CastPlan(Checkpoint(tmp_path).listing, Cast("float32"))
 
     index = tmp_path / "model.safetensors.index.json"
     assert accepted(in_file(index, parse), CodecError, mutants(sound.encode(), msgspec.json))

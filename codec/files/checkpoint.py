@@ -6,6 +6,7 @@ Files are read with `pread`, not mapped: a file that is truncated under a mappin
 import contextlib
 import os
 from collections.abc import Iterable, Mapping
+from itertools import repeat
 from pathlib import Path
 from typing import Self
 
@@ -15,7 +16,7 @@ from pulsecast.codec.errors import CheckpointError, IncompleteCheckpointError
 from pulsecast.codec.files import durable, extents, header
 from pulsecast.codec.files.descriptors import OpenFiles
 from pulsecast.codec.files.discover import model_files
-from pulsecast.codec.files.extents import Extent
+from pulsecast.codec.files.extents import Extents
 from pulsecast.codec.files.listing import (
     MAX_BLOB_BYTES,
     MAX_LISTING_BYTES,
@@ -40,8 +41,11 @@ class _Shards:
         return self._read(extents.of_block(self.listing.weight_files, block), block.size_bytes)
 
     def read_run(self, blocks: Numbers) -> Bytes:
-        size_bytes = int(self.layout.block_sizes[blocks].sum())
-        return self._read(extents.of_run(self.listing.weight_files, blocks), size_bytes)
+        return self.read_rows(extents.rows_of(self.listing.weight_files, blocks))
+
+    def read_rows(self, rows: Numbers) -> Bytes:
+        """Some rows of an `extents.Table`, end to end."""
+        return self._read(extents.of_rows(self.listing.weight_files, rows), int(rows[:, 2].sum()))
 
     def __enter__(self) -> Self:
         return self
@@ -49,13 +53,14 @@ class _Shards:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _read(self, found: Iterable[Extent], size_bytes: int) -> Bytes:
+    def _read(self, found: Iterable[Extents], size_bytes: int) -> Bytes:
         data = np.empty(size_bytes, np.uint8)
-        for file, offset, part in found:
-            with self._files.use(file) as descriptor:
-                size = os.preadv(descriptor, [data[part].data], offset)
-            if size != len(data[part]):
-                raise IncompleteCheckpointError(f"{file} was truncated while it was being read")
+        for own in found:
+            with self._files.use(own.file) as descriptor:
+                sizes = map(os.preadv, repeat(descriptor), zip(own.views(data.data)), own.offsets)
+                if sum(sizes) != sum(own.ends) - sum(own.starts):
+                    cause = "was truncated while it was being read"
+                    raise IncompleteCheckpointError(f"{own.file} {cause}")
         return data
 
 
@@ -117,13 +122,14 @@ class CheckpointWriter(_Shards):
         self._write(extents.of_block(self.listing.weight_files, block), data)
 
     def write_run(self, blocks: Numbers, data: Bytes) -> None:
-        self._write(extents.of_run(self.listing.weight_files, blocks), data)
+        parsed = self.listing.weight_files
+        self._write(extents.of_rows(parsed, extents.rows_of(parsed, blocks)), data)
 
-    def _write(self, found: Iterable[Extent], data: Bytes) -> None:
-        for file, offset, part in found:
-            if file not in self.shared:
-                with self._files.use(file) as descriptor:
-                    durable.write_at(descriptor, data[part].data, offset)
+    def _write(self, found: Iterable[Extents], data: Bytes) -> None:
+        for own in found:
+            if own.file not in self.shared:
+                with self._files.use(own.file) as descriptor:
+                    durable.write_parts(descriptor, [*own.views(data.data)], own.offsets)
 
     def share(self, file: str, origin: Path) -> None:
         """Let a file be a hard link to its equal in `origin`, if the file system has those.

@@ -2,14 +2,23 @@
 
 import os
 import secrets
+from collections.abc import Sequence
+from itertools import compress, repeat
+from operator import lt
 from pathlib import Path
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
-    view = memoryview(data)
-    while len(view):
-        written = os.pwrite(descriptor, view, offset)
-        view, offset = view[written:], offset + written
+    write_parts(descriptor, [memoryview(data)], [offset])
+
+
+def write_parts(descriptor: int, parts: Sequence[memoryview], offsets: Sequence[int]) -> None:
+    """With no Python between one part and the next, unless the system takes only some of one."""
+    sizes = [*map(os.pwrite, repeat(descriptor), parts, offsets)]
+    are_short = map(lt, sizes, map(len, parts))
+    for part, offset, size in compress(zip(parts, offsets, sizes, strict=True), are_short):
+        while size < len(part):
+            size += os.pwrite(descriptor, part[size:], offset + size)
 
 
 def sync_file(descriptor: int) -> None:

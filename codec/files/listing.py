@@ -44,6 +44,7 @@ class WeightFiles:
 
     def __init__(self, files: tuple[tuple[str, bytes], ...]) -> None:
         self._files = files
+        self._divided: dict[tuple[str, ...], tuple[frozenset[str], Mapping[str, TensorSpec]]] = {}
 
     @staticmethod
     @cached(lambda made: PARSED_GROWTH * sum(len(data) for _, data in made._files))
@@ -86,6 +87,15 @@ class WeightFiles:
             raise CheckpointError("two tensors have the same name")
         return Layout(tensors)
 
+    def divided(self, main: tuple[str, ...]) -> tuple[frozenset[str], Mapping[str, TensorSpec]]:
+        """The names that are outside these files, and the tensors in them. With none, all are."""
+        if main not in self._divided:
+            files = set(main or self.headers)
+            side = frozenset(n for n, place in self.places.items() if place.file not in files)
+            tensors = {n: spec for n, spec in self.layout.tensors.items() if n not in side}
+            self._divided[main] = side, MappingProxyType(tensors)
+        return self._divided[main]
+
 
 class Listing:
     """File names, each with its blob. With the weights, this is a whole checkpoint folder."""
@@ -125,20 +135,21 @@ class Listing:
     def layout(self) -> Layout:
         return self.weight_files.layout
 
-    @cached_property
+    @property
     def side_tensors(self) -> frozenset[str]:
         """Those in files that `from_pretrained` does not read, such as TRL's `ref/` adapter."""
-        top = [file for file in self.headers if "/" not in file]
-        if any(file.endswith(INDEX_SUFFIX) and "/" not in file for file in self.contents):
-            main = top
-        else:
-            main = [file for file in (SINGLE_FILE, ADAPTER_FILE) if file in top][:1] or top
-        return frozenset(n for n, place in self.places.items() if main and place.file not in main)
+        return self._divided[0]
+
+    @property
+    def main_tensors(self) -> Mapping[str, TensorSpec]:
+        return self._divided[1]
 
     @cached_property
-    def main_tensors(self) -> Mapping[str, TensorSpec]:
-        tensors = self.layout.tensors.items()
-        return MappingProxyType({n: spec for n, spec in tensors if n not in self.side_tensors})
+    def _divided(self) -> tuple[frozenset[str], Mapping[str, TensorSpec]]:
+        main = top = [file for file in self.headers if "/" not in file]
+        if not any(file.endswith(INDEX_SUFFIX) and "/" not in file for file in self.contents):
+            main = [file for file in (SINGLE_FILE, ADAPTER_FILE) if file in top][:1] or top
+        return self.weight_files.divided(tuple(main))
 
 
 def describes_shards(name: str) -> bool:

@@ -5,9 +5,10 @@ The folder names are those of verl 0.9, NeMo Automodel, prime-rl, slime, OpenRLH
 
 import json
 import re
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path, PurePosixPath
 
+from pulsecast.codec.caching import per_object
 from pulsecast.codec.errors import CheckpointError, IncompleteCheckpointError
 from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.codec.files.discover import STEP_FOLDER, candidate_files, walk
@@ -78,6 +79,7 @@ def model_folder(folder: Path) -> Path:
     return folder / top if all(place.is_relative_to(top) for place in places) else folder
 
 
+@per_object
 def check_placeholders(layout: Layout) -> None:
     """Refuse the empty tensors that ZeRO-3 and FSDP1 leave where they have taken a weight away."""
     for name, _, shape in layout.tensors.values():
@@ -124,9 +126,11 @@ def _check_index(path: Path, index: dict[str, object], listing: Listing, prefix:
     if isinstance(metadata, dict) and "delta_encoding" in metadata:
         raise CheckpointError(f"{path} lists deltas, not weights; have the trainer write in full")
     assert isinstance(places, dict)
-    for name, file in places.items():
-        if prefix + name not in listing.places and name != "lm_head.weight":  # which may be tied
-            raise IncompleteCheckpointError(f"{path} puts {name!r} in {file}, which lacks it")
+    lacking = filterfalse(listing.places.__contains__, map(prefix.__add__, places))
+    for name in (name.removeprefix(prefix) for name in lacking):
+        if name != "lm_head.weight":  # which may be tied
+            cause = f"puts {name!r} in {places[name]}, which lacks it"
+            raise IncompleteCheckpointError(f"{path} {cause}")
 
 
 def _check_json(path: Path, text: bytes) -> None:

@@ -5,7 +5,8 @@ torch is never imported here: a caller who holds a torch tensor has imported it 
 
 import ctypes
 import sys
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -246,6 +247,12 @@ def address_of(array: NDArray[Any]) -> int:
     `array.ctypes.data` is five times slower, which shows in a model of many small tensors.
     """
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
+def addresses_of(arrays: Iterable[NDArray[Any]]) -> list[int]:
+    """With no Python between one array and the next."""
+    fields = map(object.__basicsize__.__add__, map(id, arrays))
+    return [*map(attrgetter("value"), map(ctypes.c_size_t.from_address, fields))]
 
 
 def with_aliases(layout: Layout, ties: Mapping[str, str]) -> Layout:

@@ -5,6 +5,7 @@ The cut defines the version hash, so the constants and rules in this file can ne
 
 import math
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -26,7 +27,7 @@ MAX_TENSORS = 1 << 21
 TENSOR_RECORD_BYTES = 400  # about what Python takes to describe one tensor, or one block
 # One kernel call takes a run of blocks. The Python around a run of this size is under 2% of it.
 RUN_BYTES = 64 << 20
-COPIED_RUN_BYTES = 4 << 20  # of one from files; a longer one leaves the cache before it is written
+COPIED_RUN_BYTES = 16 << 20  # of one from files, which malloc then reuses, and the cache can hold
 LEAST_RUNS = 12  # so that the first pieces of a small model's patch can leave early too
 
 Numbers: TypeAlias = NDArray[np.int64]
@@ -122,6 +123,13 @@ class Layout:
     @cached_property
     def dtypes(self) -> frozenset[str]:
         return frozenset(block.dtype for block in self.blocks)
+
+    @cached_property
+    def bytes_by_dtype(self) -> Counter[str]:
+        sizes = Counter[str]()
+        for name, size in self.sizes.items():
+            sizes[self.tensors[name].dtype] += size
+        return sizes
 
     @cached_property
     def kinds(self) -> Numbers:

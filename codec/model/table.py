@@ -36,7 +36,7 @@ class Weights(Protocol):
 
 
 @runtime_checkable
-class InRuns(Protocol):
+class InRuns(Weights, Protocol):
     """Weights that can also be read with no Python for each block."""
 
     def read_run(self, blocks: Numbers) -> Bytes:
@@ -89,11 +89,22 @@ def digests(blocks: Iterable[Bytes]) -> Hashes:
     return Hashes.of(map(blake3.digest, map(blake3, blocks)))  # type: ignore[arg-type]
 
 
-def cut_run(data: Bytes, sizes: Numbers) -> tuple[list[Bytes], Numbers]:
-    """Blocks of these sizes that lie end to end, and where each starts."""
-    ends = sizes.cumsum()
-    starts = ends - sizes
-    return [*map(data.__getitem__, map(slice, starts.tolist(), ends.tolist()))], starts
+class Run:
+    """A copy of some blocks, end to end. Its arrays go by their places in it."""
+
+    def __init__(self, layout: Layout, blocks: Numbers, data: Bytes) -> None:
+        self.blocks, self.data, self.kinds = blocks, data, layout.kinds[blocks]
+        ends = (sizes := layout.block_sizes[blocks]).cumsum()
+        self.views = [*map(data.__getitem__, map(slice, (ends - sizes).tolist(), ends.tolist()))]
+        self.addresses: Numbers = data.ctypes.data + ends - sizes
+
+    @classmethod
+    def read(cls, source: InRuns, blocks: Numbers) -> "Run":
+        return cls(source.layout, blocks, source.read_run(blocks))
+
+    def matches(self, hashes: Hashes) -> NDArray[np.bool_]:
+        """Which of its blocks have these hashes, one for each."""
+        return ~digests(self.views).differ_from(hashes)
 
 
 class BlockTable:

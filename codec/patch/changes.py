@@ -101,6 +101,18 @@ def compare(
     return Changes.counted(blocks[has_some], counts[has_some], *columns), counts < 0
 
 
+def compare_all(
+    blocks: Numbers, olds: Numbers, news: Numbers, kinds: Numbers
+) -> tuple[list[Changes], NDArray[np.bool_]]:
+    """`compare` for blocks of any widths, with these rows of `Layout.kinds`."""
+    found, is_crowded = [], np.zeros(len(blocks), bool)
+    for width in set(kinds[:, 1].tolist()):
+        own = kinds[:, 1] == width
+        changes, is_crowded[own] = compare(blocks[own], olds[own], news[own], kinds[own, 0], width)
+        found += [changes] * bool(len(changes.blocks))
+    return found, is_crowded
+
+
 def between(old: Bytes, new: Bytes, width: int, index: int = 0, spare: int = 0) -> Changes | None:
     """`compare` for the one block with that index. None if it is crowded."""
     given = np.array([[index], [address_of(old)], [address_of(new)], [len(old) // width]])

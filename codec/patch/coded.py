@@ -63,6 +63,27 @@ def checked_frames(
     return runs.encode(addresses, kinds, *changes[1:], is_fast)
 
 
+def apply_checked(
+    data: bytes,
+    places: Numbers,
+    addresses: Numbers,
+    kinds: Numbers,
+    widths: Sequence[int],
+    hashes: Hashes,
+    bases: Hashes,
+) -> "list[Changes]":
+    """Apply checked frames to blocks whose `hashes` are their `bases`, and pass over the rest.
+
+    A row of `places` is a block, and its frame's offset and size. One that fails does nothing.
+    """
+    from pulsecast.codec.kernels import runs
+    from pulsecast.codec.patch.changes import LANES, Changes
+
+    given = np.frombuffer(data, np.uint8), places, addresses, kinds, hashes.words, bases.words
+    found = (Changes(*runs.apply(*given, LANES[width])) for width in widths)
+    return [changes for changes in found if len(changes.blocks)]
+
+
 def frozen(data: Bytes) -> Bytes:
     """Read-only, as bytes from elsewhere are, so that no kernel is compiled twice."""
     view = data.view()

@@ -8,15 +8,15 @@ import numpy as np
 
 from pulsecast.codec.errors import CheckpointError, DamagedBlockError
 from pulsecast.codec.files.listing import Listing, describes_shards
-from pulsecast.codec.model.arrays import address_of, with_aliases
+from pulsecast.codec.model.arrays import with_aliases
 from pulsecast.codec.model.layout import Block, Numbers
 from pulsecast.codec.model.table import (
     BlockTable,
     Bytes,
     Hashes,
     InRuns,
+    Run,
     Weights,
-    cut_run,
     digest,
     digests,
 )
@@ -103,33 +103,27 @@ def encode_files(
     old: InRuns, table: BlockTable, new: InRuns, blocks: Numbers, is_fast: bool
 ) -> Coded:
     """An ascending run of the blocks of `new`. `old` should have those of `table`, or some rot."""
-    from pulsecast.codec.patch import changes
+    from pulsecast.codec.patch.changes import compare_all
 
     layout, old_hashes, parts = table.layout, table.hashes.at(blocks), []
-    news, new_starts = cut_run(after := new.read_run(blocks), layout.block_sizes[blocks])
-    results = digests(news)
+    results = digests((after := Run.read(new, blocks)).views)
     slots = results.differ_from(old_hashes).nonzero()[0]
     if not len(slots):
         return Coded.merged(results, [])
     try:
-        before = old.read_run(blocks[slots])
+        before = Run.read(old, changed := blocks[slots])
     except (CheckpointError, OSError):
-        before = np.zeros(layout.block_sizes[blocks[slots]].sum(), np.uint8)
-    olds, old_starts = cut_run(before, layout.block_sizes[blocks[slots]])
-    is_sound = ~digests(olds).differ_from(old_hashes.at(slots))
-    here, there = address_of(before) + old_starts, address_of(after) + new_starts[slots]
-    kinds, is_left = layout.kinds[blocks[slots]], np.ones(len(slots), bool)
-    for width in layout.widths:
-        if not len(own := (is_sound & (kinds[:, 1] == width)).nonzero()[0]):
-            continue
-        found, _ = changes.compare(own, here[own], there[own], kinds[own, 0], width)
+        before = Run(layout, changed, np.zeros(layout.block_sizes[changed].sum(), np.uint8))
+    is_sound, is_left = before.matches(old_hashes.at(slots)), np.ones(len(slots), bool)
+    here, kinds, own = before.addresses, before.kinds, is_sound.nonzero()[0]
+    for found in compare_all(own, here[own], after.addresses[slots[own]], kinds[own])[0]:
         own, is_left[found.blocks] = found.blocks, False
         parts.append(Frames(slots[own], *checked_frames(found, here[own], kinds[own], is_fast)))
     for at in is_left.nonzero()[0].tolist():  # which are crowded, or have rotted
         slot = int(slots[at])
-        block, data, result = layout.blocks[blocks[slot]], news[slot], results[slot]
+        block, data, result = layout.blocks[blocks[slot]], after.views[slot], results[slot]
         if is_sound[at]:
-            frame = frames.encode_for_nodes(block, olds[at], data, result, is_fast)
+            frame = frames.encode_for_nodes(block, before.views[at], data, result, is_fast)
         else:
             frame = frames.encode_whole(block, data, result)
         parts.append(Frames.one(slot, frame))

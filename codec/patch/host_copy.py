@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from pulsecast.codec.model.arrays import address_of, bytes_at
 from pulsecast.codec.model.layout import BLOCK_BYTES, Block, Layout, Numbers
-from pulsecast.codec.model.table import UNKNOWN, Bytes, Hashes, Weights
+from pulsecast.codec.model.table import UNKNOWN, Bytes, Hashes, InRuns, Run, Weights
 from pulsecast.codec.patch import frames
 from pulsecast.codec.patch.change_log import ChangeLog, LogEntry, Mark
+from pulsecast.codec.patch.coded import apply_checked
 
 if TYPE_CHECKING:
     from pulsecast.codec.patch.changes import Changes
@@ -91,19 +92,11 @@ class HostCopy(ChangeLog):
         self._shrink_views()
 
     def apply_frames(self, data: bytes, places: Numbers, bases: Hashes) -> None:
-        """Apply checked frames to blocks whose hashes are their `bases`, and pass over the rest.
-
-        A row of `places` is a block, and its frame's offset and size. One that fails does nothing.
-        """
-        from pulsecast.codec.kernels import runs
-        from pulsecast.codec.patch.changes import LANES, Changes
-
-        given = np.frombuffer(data, np.uint8), places, self.addresses, self.layout.kinds
+        """As `apply_checked`, and the log hears of it."""
+        given = self.addresses, self.layout.kinds, self.layout.widths, self.hashes, bases
         with self.lock(places[:, 0]):
-            for width in self.layout.widths:
-                changes = Changes(*runs.apply(*given, self.hashes.words, bases.words, LANES[width]))
-                if len(changes.blocks):
-                    self.add(changes.blocks, changes)
+            for changes in apply_checked(data, places, *given):
+                self.add(changes.blocks, changes)
         self._shrink_views()
 
     def apply_frame(self, index: int, frame: bytes) -> "Changes | None":
@@ -121,12 +114,18 @@ class HostCopy(ChangeLog):
 
     def changes_to(self, blocks: Numbers, weights: Weights) -> "tuple[list[Changes], list[int]]":
         """What would make these blocks those of `weights`: lists, and the blocks that need more."""
-        from pulsecast.codec.patch.changes import Changes, between
+        from pulsecast.codec.patch.changes import Changes, between, compare_all
 
         found: list[Changes] = []
         crowded: list[int] = []
         if view := self.own(weights):
             found, blocks = view.own_changes(blocks)
+        elif isinstance(weights, InRuns):
+            run = Run.read(weights, blocks)
+            found, is_crowded = compare_all(
+                blocks, self.addresses[blocks], run.addresses, run.kinds
+            )
+            return found, blocks[is_crowded].tolist()
         for index in blocks.tolist():
             data, width = weights.read(self.layout.blocks[index]), self.layout.kinds[index, 1]
             if (changes := between(self.blocks[index], data, int(width), index)) is None:
@@ -258,21 +257,17 @@ class Draft(View):
 
     def set_at(self, blocks: Numbers, addresses: Numbers) -> None:
         """`set` for blocks whose bytes are at these addresses."""
-        from pulsecast.codec.patch import changes
+        from pulsecast.codec.patch.changes import compare_all
 
         host, kinds = self.host, self.layout.kinds[blocks]
         with host.lock(blocks):
             self.reset(blocks)
-            for width in self.layout.widths:
-                if (is_alike := kinds[:, 1] == width).any():
-                    own, there = blocks[is_alike], addresses[is_alike]
-                    found, is_crowded = changes.compare(
-                        own, host.addresses[own], there, kinds[is_alike, 0], width
-                    )
-                    self._put(found)
-                    for at in is_crowded.nonzero()[0]:
-                        data = bytes_at(int(there[at]), int(self.layout.block_sizes[own[at]]))
-                        self.keep_whole(int(own[at]), data.copy())
+            found, is_crowded = compare_all(blocks, host.addresses[blocks], addresses, kinds)
+            for changes in found:
+                self._put(changes)
+            for at in is_crowded.nonzero()[0]:
+                data = bytes_at(int(addresses[at]), int(self.layout.block_sizes[blocks[at]]))
+                self.keep_whole(int(blocks[at]), data.copy())
 
     def change(self, changes: "Changes") -> None:
         """Give some lanes other values. It fills the old values in."""

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from pulsecast.codec.files.listing import Listing
-from pulsecast.codec.model.layout import COPIED_RUN_BYTES, Numbers
+from pulsecast.codec.model.layout import COPIED_RUN_BYTES, RUN_BYTES, Numbers
 from pulsecast.codec.model.table import BlockTable, Hashes, InRuns, Weights, digest
 from pulsecast.codec.parallel import ordered_map
 from pulsecast.codec.patch import differ, frames
@@ -212,7 +212,9 @@ class Encoder:
             def code(run: Numbers) -> Coded:
                 return differ.encode_in_place(old, hashes.at(run), weights, run, is_fast)
 
-            return old.host, ordered_map(code, old.layout.runs(threads), threads, RUNS_AHEAD)
+            most_bytes = RUN_BYTES if old.host.own(weights) else COPIED_RUN_BYTES
+            runs = old.layout.runs(threads, most_bytes=most_bytes)
+            return old.host, ordered_map(code, runs, threads, RUNS_AHEAD)
         if isinstance(weights, RemoteWeights) and (there := weights.coded_against(base, is_fast)):
             return None, there
         host, is_alike = self._host_for(weights), old.layout.hash == weights.layout.hash

@@ -15,7 +15,8 @@ from pulsecast.node.errors import NodeError
 from pulsecast.node.tensors import blueprint, modules
 from pulsecast.node.tensors.read import saving, stillness
 from pulsecast.node.tensors.read.capture import Capture, Untier, holds_all
-from pulsecast.node.tensors.read.casting import Cast, CastCheckpoint, bytes_in
+from pulsecast.node.tensors.read.cast_checkpoint import CastCheckpoint, CastPlan, described
+from pulsecast.node.tensors.read.casting import Cast
 from pulsecast.node.tensors.read.freezing import Frozen, can_freeze
 
 if TYPE_CHECKING:
@@ -133,9 +134,11 @@ class SourceReader:
         given = {n: data for n, data in self.given_files().items() if not describes_shards(n)}
         weights: Checkpoint | CastCheckpoint = checkpoint
         if cast := self.cast:
-            if cast.changes(checkpoint.layout) and bytes_in(checkpoint.layout, "F32"):
-                cast = self.cast_for(given | checkpoint.listing.contents) or cast
-            weights = CastCheckpoint(checkpoint, cast)
+            key = described(checkpoint.listing), given.get("config.json")
+            plan = self.recall(
+                "cast", key, lambda: self._plan_cast(cast, checkpoint.listing, given)
+            )
+            weights = CastCheckpoint(checkpoint, plan)
         self.advise(weights.layout)
         listing = weights.listing
         if trainers.lacks_index(listing):
@@ -150,6 +153,11 @@ class SourceReader:
         quantized = QuantizedCheckpoint(weights, listing, recipes)
         return quantized, quantized.listing
 
+    def _plan_cast(self, cast: Cast, listing: Listing, given: dict[str, bytes]) -> CastPlan:
+        if cast.changes(listing.layout) and listing.layout.bytes_by_dtype["F32"]:
+            cast = self.cast_for(given | listing.contents) or cast
+        return CastPlan(listing, cast)
+
     def corrected(self, files: dict[str, bytes]) -> dict[str, bytes]:
         """These files, with the config naming the dtype of the cast."""
         if self.cast and "config.json" in files:
@@ -157,7 +165,7 @@ class SourceReader:
         return files
 
     def advise(self, layout: Layout) -> None:
-        is_wide = 2 * bytes_in(layout, "F32") > layout.size_bytes > 1 << 20
+        is_wide = 2 * layout.bytes_by_dtype["F32"] > layout.size_bytes > 1 << 20
         if is_wide and not (self.cast or self.quantization or self._has_advised):
             self._has_advised = True
             log.warning(

@@ -2,11 +2,15 @@
 
 import math
 import re
+import threading
 from collections.abc import Sequence
+
+from cachetools import LRUCache, cached
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.dtypes import DTYPES
+from pulsecast.codec.model.layout import Layout
 from pulsecast.codec.model.table import BlockTable, Weights
 from pulsecast.node.tensors import blueprint, configs, ties
 from pulsecast.node.tensors.modules import OBSOLETE
@@ -43,8 +47,13 @@ def check_against_last(last: Listing, listing: Listing) -> None:
 def check_against_config(listing: Listing) -> None:
     """Raises `CheckpointError` if its tensors are not those of the model that its config makes."""
     listing = getattr(listing, "unquantized", listing)
-    wanted = blueprint.of(config := listing.contents.get("config.json", b""))
-    given = {name: spec for name, spec in listing.layout.tensors.items() if "/" not in name}
+    _check_against(listing.layout, listing.contents.get("config.json", b""))
+
+
+@cached(LRUCache(8), lambda layout, config: (layout.hash, config), threading.Lock())
+def _check_against(layout: Layout, config: bytes) -> None:
+    wanted = blueprint.of(config)
+    given = {name: spec for name, spec in layout.tensors.items() if "/" not in name}
     for name, spec in given.items():
         shapes, is_packed = wanted.shapes.get(name), not DTYPES[spec.dtype].exponent_bits
         if shapes and not is_packed and _squeezed(spec.shape) not in map(_squeezed, shapes):

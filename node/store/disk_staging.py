@@ -2,33 +2,23 @@
 
 import functools
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.files import extents
 from pulsecast.codec.files.checkpoint import CheckpointWriter
 from pulsecast.codec.files.listing import Listing
-from pulsecast.codec.model.arrays import address_of
-from pulsecast.codec.model.layout import COPIED_RUN_BYTES, Block, Layout, Numbers
-from pulsecast.codec.model.table import (
-    UNKNOWN,
-    BlockTable,
-    Bytes,
-    Hashes,
-    InRuns,
-    Weights,
-    cut_run,
-    digests,
-)
+from pulsecast.codec.model.layout import COPIED_RUN_BYTES, Block, Numbers
+from pulsecast.codec.model.table import UNKNOWN, BlockTable, Bytes, Hashes, InRuns, Run, Weights
 from pulsecast.codec.parallel import for_each
 from pulsecast.codec.patch import frames
 from pulsecast.codec.patch.change_log import ChangeLog
+from pulsecast.codec.patch.coded import apply_checked
 from pulsecast.codec.patch.container import in_runs, read_run
 from pulsecast.node.store.local import LocalVersion
 from pulsecast.node.store.staging import Staging, Step, Work
@@ -93,55 +83,37 @@ class DiskStaging(Staging):
     def _take_run(self, source: InRuns, starts: Hashes, work: Work, blocks: Numbers) -> None:
         work.between_runs()
         try:
-            run = _Run(blocks, self.layout, source.read_run(blocks), starts.at(blocks))
+            run, hashes = Run.read(source, blocks), starts.at(blocks)
         except (CheckpointError, OSError):
             return
-        is_logged = ~self.log.hashes.at(blocks).differ_from(run.hashes)
-        found = [changes for step in work.steps for changes in run.apply(step)]
-        is_sound = run.check()
+        is_logged = ~self.log.hashes.at(blocks).differ_from(hashes)
+        found, is_sound = list["Changes"](), hashes.known
+        for step in work.steps:
+            is_sound[self._apply(step, run, hashes, found)] = False
+        is_sound &= run.matches(hashes)
         if not len(sound := blocks[is_sound]):
             return
         data = run.data if is_sound.all() else np.concatenate([*compress(run.views, is_sound)])
         self.hashes.words[sound] = 0
         self.files.write_run(sound, data)
-        self.hashes.words[sound] = run.hashes.words[is_sound]
+        self.hashes.words[sound] = hashes.words[is_sound]
 
         is_logged &= is_sound  # the commit settles the others
         for changes in found:
             if len((changes := changes.only(is_logged[changes.blocks])).blocks):
                 self.log.add(own := blocks[changes.blocks], changes._replace(blocks=own))
-        self.log.hashes.words[blocks[is_logged]] = run.hashes.words[is_logged]
+        self.log.hashes.words[blocks[is_logged]] = hashes.words[is_logged]
 
-
-class _Run:
-    """Some blocks in memory, end to end. Its arrays, and its changes, go by their places in it."""
-
-    def __init__(self, blocks: Numbers, layout: Layout, data: Bytes, hashes: Hashes) -> None:
-        self.data, self.hashes = data, hashes  # which are yet to be checked
-        self._blocks, self._kinds, self._widths = blocks, layout.kinds[blocks], layout.widths
-        self.views, starts = cut_run(data, layout.block_sizes[blocks])
-        self._addresses = address_of(data) + starts
-        self._is_stuck = ~hashes.known
-
-    def apply(self, step: Step) -> "Iterator[Changes]":
-        from pulsecast.codec.kernels import runs
-        from pulsecast.codec.patch.changes import LANES, Changes
-
-        blocks, bases = self._blocks, step.bases.at(self._blocks)
+    def _apply(self, step: Step, run: Run, hashes: Hashes, found: "list[Changes]") -> Numbers:
+        """Its `hashes` follow, and its changes are added. Returns where a frame was not taken."""
+        blocks, bases = run.blocks, step.bases.at(run.blocks)
         places = step.places[slice(*step.places[:, 0].searchsorted([blocks[0], blocks[-1] + 1]))]
         own = blocks.searchsorted(places[:, 0])
-        is_due = (blocks[own] == places[:, 0]) & ~self.hashes.differ_from(bases)[own]
+        is_due = (blocks[own] == places[:, 0]) & ~hashes.differ_from(bases)[own]
         places, own = places[is_due], own[is_due]
         places[:, 0] = own
+        given = run.addresses, run.kinds, self.layout.widths, hashes, bases
         for stretch in in_runs(places, COPIED_RUN_BYTES):
             data, stretch = read_run(step.read_at, stretch)
-            given = np.frombuffer(data, np.uint8), stretch, self._addresses, self._kinds
-            for width in self._widths:
-                yield Changes(*runs.apply(*given, self.hashes.words, bases.words, LANES[width]))
-        self._is_stuck[own] |= ~self.hashes.differ_from(bases)[own]
-
-    def check(self) -> NDArray[np.bool_]:
-        """Which blocks took all their frames, and have the hashes that those name."""
-        is_sound, expected = ~self._is_stuck, self.hashes.at((~self._is_stuck).nonzero()[0])
-        is_sound[is_sound] = ~digests(compress(self.views, is_sound.tolist())).differ_from(expected)
-        return is_sound
+            found += apply_checked(data, stretch, *given)
+        return own[~hashes.differ_from(bases)[own]]  # type: ignore[no-any-return]

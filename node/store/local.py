@@ -17,16 +17,7 @@ from pulsecast.codec.errors import CheckpointError, DamagedBlockError, OutsidePa
 from pulsecast.codec.files.listing import Listing
 from pulsecast.codec.model.layout import COPIED_RUN_BYTES, Block, Layout, TensorSpec
 from pulsecast.codec.model.selection import Needs, mask_of
-from pulsecast.codec.model.table import (
-    UNKNOWN,
-    BlockTable,
-    Bytes,
-    InRuns,
-    Weights,
-    cut_run,
-    digest,
-    digests,
-)
+from pulsecast.codec.model.table import UNKNOWN, BlockTable, Bytes, InRuns, Run, Weights, digest
 from pulsecast.codec.patch.change_log import Mark
 from pulsecast.codec.patch.coded import Coded
 from pulsecast.node.tuning import Tuning
@@ -121,8 +112,7 @@ class LocalVersion:
             between_runs()
             if isinstance(self.weights, InRuns):
                 with suppress(CheckpointError, OSError):
-                    blocks, _ = cut_run(self.weights.read_run(run), layout.block_sizes[run])
-                    run = run[digests(blocks).differ_from(self.table.hashes.at(run))]
+                    run = run[~Run.read(self.weights, run).matches(self.table.hashes.at(run))]
             for index in run.tolist():
                 self.fetch(layout.blocks[index])
 

@@ -142,7 +142,7 @@ class Update:
             self._warn_of(strayed)
         else:
             count_as_written(tensors.values())
-            self._reader.mappings.give_back(key, placement)
+            self._reader.mappings.give_back(key, placement, tensors)
             self._in_mappings[id(model), len(model)] = choice.only
         self.mark_served(pause_s=time.monotonic() - started_at)
 
@@ -216,7 +216,7 @@ class Update:
                 tensors = dict(model) if isinstance(model, Mapping) else model
                 key, checker = reader.checked.take(tensors, local.listing, choice)
                 wrong = checker.wrong_tensors(local, known, self._threads)
-                reader.checked.give_back(key, checker)
+                reader.checked.give_back(key, checker, tensors)
             reader.verified = checker.expected
             if wrong:
                 raise verifying.WrongWeightsError.of(self.step, wrong)

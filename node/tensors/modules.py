@@ -3,6 +3,8 @@
 import contextlib
 import re
 import sys
+from itertools import chain, filterfalse
+from operator import attrgetter
 from typing import Any
 
 # Older checkpoints have these buffers, which models now work out for themselves.
@@ -53,6 +55,16 @@ def innermost(module: Any) -> Any:
     module = unwrap(module)
     inner = next((m for name, m in module._modules.items() if _WRAPPERS.fullmatch(name)), None)
     return module if inner is None else innermost(inner)
+
+
+def walk(module: Any) -> list[Any]:
+    """What `modules()` gives, in another order and with no Python for each."""
+    found, level = {None: None}, {module: None}
+    while level:
+        found |= level
+        children = chain.from_iterable(map(dict.values, map(attrgetter("_modules"), level)))
+        level = dict.fromkeys(filterfalse(found.__contains__, children))
+    return [*found][1:]
 
 
 def plain_name(name: str) -> str:

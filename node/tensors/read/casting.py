@@ -9,12 +9,9 @@ from collections.abc import Callable, Container, Iterable, Sequence
 import numpy as np
 
 from pulsecast.codec.errors import CheckpointError
-from pulsecast.codec.files import header
-from pulsecast.codec.files.checkpoint import Checkpoint
-from pulsecast.codec.files.listing import INDEX_SUFFIX, Listing
 from pulsecast.codec.model.arrays import to_numpy
 from pulsecast.codec.model.dtypes import DTYPES
-from pulsecast.codec.model.layout import Block, Layout, Span, TensorSpec
+from pulsecast.codec.model.layout import Layout, TensorSpec
 from pulsecast.codec.model.table import Bytes
 from pulsecast.node.errors import NodeError
 
@@ -93,51 +90,13 @@ class Cast:
 
         try:
             fields = json.loads(text)
-            return text if correct(fields) == fields else _as_json(correct(fields))
+            return text if correct(fields) == fields else as_json(correct(fields))
         except (ValueError, RecursionError):
             return text
 
     def changes(self, layout: Layout) -> bool:
         """Mixed precision in a checkpoint that is mostly in the serving dtype is deliberate."""
-        return 2 * bytes_in(layout, self.target) <= layout.size_bytes
-
-
-class CastCheckpoint:
-    """A checkpoint as if it had been saved in another dtype, cast block by block as it is read."""
-
-    def __init__(self, source: Checkpoint, cast: Cast) -> None:
-        self._source = source
-        contents = dict(source.listing.contents)
-        if cast.changes(source.layout):
-            is_quantised = cast.has_quantised(source.layout.tensors.values())
-            for name, found in source.listing.headers.items():
-                specs = [cast.spec(spec, is_quantised) for spec, _ in found.tensors]
-                contents[name] = header.build(Layout(specs))
-        size_bytes = Listing(contents).layout.size_bytes
-        for name, text in contents.items():
-            if name == "config.json":
-                contents[name] = cast.config(text)
-            elif name.endswith(INDEX_SUFFIX) and size_bytes != source.layout.size_bytes:
-                index = json.loads(text)
-                known = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
-                index["metadata"] = known | {"total_size": size_bytes}
-                contents[name] = _as_json(index)
-        self.listing = Listing(contents)
-        self.layout = self.listing.layout
-
-    def read(self, block: Block) -> Bytes:
-        parts = []
-        for name, start, size in block.spans:
-            dtype = self._source.layout.tensors[name].dtype
-            wide, narrow = DTYPES[dtype].bits, DTYPES[block.dtype].bits
-            span = Span(name, start * wide // narrow, size * wide // narrow)
-            data = self._source.read(Block(dtype, span.size_bytes, (span,)))
-            if dtype != block.dtype:
-                result = np.empty(size, np.uint8)
-                cast_into(result, block.dtype, TensorSpec(name, dtype, (-1,)), data)
-                data = result
-            parts.append(data)
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return 2 * layout.bytes_by_dtype[self.target] <= layout.size_bytes
 
 
 def cast_into(result: Bytes, dtype: str, spec: TensorSpec, data: Bytes) -> None:
@@ -162,9 +121,5 @@ def check_range(result: Bytes, dtype: str, spec: TensorSpec, read: Callable[[], 
             )
 
 
-def bytes_in(layout: Layout, dtype: str) -> int:
-    return sum(size for name, size in layout.sizes.items() if layout.tensors[name].dtype == dtype)
-
-
-def _as_json(value: object) -> bytes:
+def as_json(value: object) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"

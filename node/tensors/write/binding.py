@@ -1,21 +1,19 @@
 """The placement map of a plain module or mapping, whose tensors are the version's own."""
 
 import sys
-import weakref
+from collections import deque
 from collections.abc import Iterable, Mapping
-from functools import partial
-from itertools import chain, compress, repeat
-from operator import attrgetter, call, is_not, methodcaller
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.files.listing import Listing
-from pulsecast.codec.model.arrays import address_of
 from pulsecast.codec.model.layout import Layout
 from pulsecast.node.tensors import modules, ties
 from pulsecast.node.tensors.adapters import active_names as adapters_of
+from pulsecast.node.tensors.write import locating
 from pulsecast.node.tensors.write.matching import Choice, Match
 from pulsecast.node.tensors.write.parts import whole_slots
 from pulsecast.node.tensors.write.placement import Expected, Placement, Source
@@ -38,8 +36,26 @@ class PlainPlacement(Placement):
             tensors |= {alias: tensors[owner] for owner, alias in match.ties}
         self.arrays = [tensor.array for tensor in tensors.values()]  # kept alive for it
         self._checker: PlainPlacement | None = None
-        locate = _locator_of(target) if modules.is_module(target) else int
+        locate = locating.of_module(target) if modules.is_module(target) else int
         super().__init__(listing.layout, whole_slots(listing.layout, tensors, match.starts), locate)
+        self._far = [slot.target for slot in self._slots.all if slot.target]
+        self._far_names: list[str] | None = None
+
+    def let_go(self, mapping: Mapping[str, Any]) -> bool:
+        """Keep none of this mapping's tensors alive. Returns False if it cannot do without them."""
+        if self._far_names is None:
+            names = dict(zip(map(id, mapping.values()), mapping, strict=True))
+            if self.copies or not all(id(tensor.array) in names for tensor in self._far):
+                return False
+            self._far_names = [names[id(tensor.array)] for tensor in self._far]
+        self.arrays = []
+        deque(map(setattr, self._far, repeat("array"), repeat(None)), maxlen=0)
+        return True
+
+    def take_up(self, mapping: Mapping[str, Any]) -> None:
+        """After `let_go`, for a mapping whose tensors lie just where that one's did."""
+        arrays = map(mapping.__getitem__, self._far_names or ())
+        deque(map(setattr, self._far, repeat("array"), arrays), maxlen=0)
 
     def suits(self, layout: Layout, choice: Choice, adapters: object) -> bool:
         is_same = (layout.hash, choice, adapters) == (self.layout.hash, self.choice, self._adapters)
@@ -86,49 +102,6 @@ def count_as_written(arrays: Iterable[Any]) -> None:
     """Tell torch, which cannot see a write by address, so that others know of it."""
     if torch := sys.modules.get("torch"):
         torch.autograd.graph.increment_version([*filter(torch.Tensor.__instancecheck__, arrays)])
-
-
-def _locator_of(module: Any) -> "partial[object]":
-    """What gives something that changes if a module's tensors move, or a submodule is replaced."""
-    found = [*module.modules()]
-    stores = [(m._parameters, ()) for m in found]
-    stores += [(m._buffers, m._non_persistent_buffers_set) for m in found]
-    slots = [(store, key) for store, skipped in stores for key in store if key not in skipped]
-    columns = [store for store, _ in slots], [key for _, key in slots]
-    return partial(_locations, [*map(weakref.ref, found)], *columns)
-
-
-def locations_in(mapping: Mapping[str, Any]) -> object:
-    """The same for a mapping. It equals no other if its tensors are of no one plain kind."""
-    arrays = [*mapping.values()]
-    kinds, torch = {*map(type, arrays)}, sys.modules.get("torch")
-    if kinds == {np.ndarray}:
-        facts: Any = address_of, *map(attrgetter, ("dtype", "shape", "strides", "flags.writeable"))
-        return [*mapping], [[*map(fact, arrays)] for fact in facts]
-    if torch and kinds <= {torch.Tensor, torch.nn.Parameter}:
-        return [*mapping], _of_torch(arrays)
-    return object()
-
-
-def _locations(refs: list[Any], stores: list[dict[str, Any]], keys: list[str]) -> object:
-    if None in (found := [*map(call, refs)]):
-        return None
-    children = chain.from_iterable(map(dict.values, map(attrgetter("_modules"), found)))
-    counts = [*map(len, map(attrgetter("_parameters"), found))]
-    tensors = [*map(dict.get, stores, keys)]
-    is_there = [*map(is_not, tensors, repeat(None))]
-    return [*map(id, children)], counts, is_there, _of_torch([*compress(tensors, is_there)])
-
-
-def _of_torch(tensors: list[Any]) -> object:
-    """With no Python between one tensor and the next."""
-    facts = (
-        methodcaller("data_ptr"),
-        attrgetter("dtype"),
-        attrgetter("shape"),
-        methodcaller("stride"),
-    )
-    return [[*map(fact, tensors)] for fact in facts]
 
 
 def _are_equal(copy: Any, owner: Any) -> bool:

@@ -6,7 +6,6 @@ import re
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from pulsecast.codec.model.arrays import Tensor, to_torch
 from pulsecast.codec.model.layout import Layout, Numbers
 from pulsecast.codec.model.selection import Needs, Only, is_wanted
 from pulsecast.node.tensors import checksums
+from pulsecast.node.tensors.write import locating
 from pulsecast.node.tensors.write.learning import (
     TRANSFORMED,
     Learner,
@@ -221,7 +221,7 @@ class LearnedPlacement(Placement):
         self._whole_blocks = _blocks_of(self.layout, self._needed_whole)
         self._setting_blocks = _blocks_of(self.layout, self._lesson.settings)
         holders = [h for h, own in self._lesson.parts.items() if own[0].name not in self.unplaced]
-        self._locate = _locator(self._model, holders)
+        self._locate = locating.of_paths(model, holders)
         self._location = self._locate()
 
 
@@ -246,15 +246,3 @@ def _slots_in(memory: Any, parts: list[Part], refuse: Callable[[set[str]], None]
 
 def _blocks_of(layout: Layout, names: Iterable[str]) -> Numbers:
     return np.array([*{index for name in names for index in layout.blocks_of(name)}], np.int64)
-
-
-def _locator(model: "weakref.ref[Any]", holders: list[str]) -> Callable[[], object]:
-    getters = [*map(attrgetter, holders)]
-
-    def locate() -> object:
-        try:
-            return [get(model()).data_ptr() for get in getters]
-        except AttributeError:
-            return None
-
-    return locate

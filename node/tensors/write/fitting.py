@@ -2,7 +2,9 @@
 
 import math
 import re
+from itertools import repeat
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.files.listing import Listing
@@ -14,6 +16,9 @@ _IMMATERIAL = re.compile(
     r"|target_|exclude_|layers_|modules_to_save|_config$|^megatron|^r$|^rank_pattern$|^bias$"
 )
 _REWRITES_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga")  # of `init_lora_weights`
+_LAYER_SETTINGS = "merged_adapters", "_disable_adapters", "scaling", "r", "lora_alpha", "use_rslora"
+
+_passed = WeakKeyDictionary[Any, str]()  # those settings of a model, when its layers last passed
 
 
 def check(target: Any, listing: Listing) -> None:
@@ -33,7 +38,11 @@ def check(target: Any, listing: Listing) -> None:
 
 
 def _check_adapter(model: Any, listing: Listing) -> None:
-    for name, layer in model.named_modules():
+    fields: list[Any] = [*map(vars, modules.walk(model))]
+    state = repr([[*map(dict.get, fields, repeat(key))] for key in _LAYER_SETTINGS])
+    state += repr(adapters.active_names(model))
+    layers = [] if _passed.get(model) == state else [*model.named_modules()]
+    for name, layer in layers:
         if vars(layer).get("merged_adapters"):
             raise CheckpointError(
                 f"an adapter is merged into {name!r}, so a new one would have no effect, and "
@@ -51,13 +60,13 @@ def _check_adapter(model: Any, listing: Listing) -> None:
             f"this version is the adapter {named!r}, and the model's active one is {active!r}; "
             f"activate {named!r} with `set_adapter`"
         )
-    for name, layer in model.named_modules():
+    for name, layer in layers:
         if _is_turned_down(layer, active):
             raise CheckpointError(
                 f"the adapter is disabled or rescaled in {name!r}; undo that first, or if it is "
                 "meant, apply the update to the adapter's tensors"
             )
-    live = config.to_dict()
+    _passed[model], live = state, config.to_dict()
     for key in sorted(given.keys() & live.keys()):
         starts_apart = key == "init_lora_weights" and _REWRITES_BASE.search(
             f"{given[key]} {live[key]}"

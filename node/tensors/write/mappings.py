@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pulsecast.codec.files.listing import Listing
-from pulsecast.node.tensors.write.binding import PlainPlacement, locations_in
+from pulsecast.node.tensors.write import locating
+from pulsecast.node.tensors.write.binding import PlainPlacement
 from pulsecast.node.tensors.write.matching import Choice
 from pulsecast.node.tensors.write.placement import Expected
 
@@ -32,20 +33,20 @@ class MappingPlacements:
 
     def take(self, mapping: Any, listing: Listing, choice: Choice) -> tuple[object, PlainPlacement]:
         """A key, and the placement. Keep the tensors alive, and give both back after writing."""
-        key = choice, listing.layout.hash, isinstance(mapping, Mapping) and locations_in(mapping)
+        where = isinstance(mapping, Mapping) and locating.in_mapping(mapping)
+        key = choice, listing.layout.hash, where
         with self._lock:
             known = next((each for each in self._written if each.key == key), None)
             self._written = deque((e for e in self._written if e is not known), REMEMBERED)
-        placement = (known and known.placement) or PlainPlacement(
-            mapping, listing, choice, None, self._writes
-        )
+        if placement := known and known.placement:
+            placement.take_up(mapping)
+        else:
+            placement = PlainPlacement(mapping, listing, choice, None, self._writes)
         placement.expected = known.expected if known else Expected()
         return key, placement
 
-    def give_back(self, key: object, placement: PlainPlacement) -> None:
-        placement.arrays = []  # since nothing would tell it that they have been dropped
-        holds_tensors = placement.has_devices or placement.copies
+    def give_back(self, key: object, placement: PlainPlacement, mapping: Any) -> None:
+        """Nothing would tell the placement that the tensors have been dropped, so it lets go."""
+        kept = placement if placement.let_go(mapping) else None
         with self._lock:
-            self._written.append(
-                _Written(key, placement.expected, None if holds_tensors else placement)
-            )
+            self._written.append(_Written(key, placement.expected, kept))

@@ -11,6 +11,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -182,8 +183,8 @@ class Placement:
         dense = slots.within(delta.whole | (counts > SCATTER_UP_TO * self.layout.kinds[:, 0]))
         if base.keys is not slots.keys:
             known = dict(zip(base.keys, base.sums.tolist(), strict=True))
-            sums = np.array([known.get(key, 0) for key in slots.keys], np.int64)
-            dense |= np.array([key not in known for key in slots.keys], bool)
+            sums = np.fromiter(map(known.get, slots.keys, repeat(0)), np.int64)
+            dense |= ~np.fromiter(map(known.__contains__, slots.keys), bool)
         return _Plan(base, version.mark, sums, dense, delta.steps)
 
     def _sweep(self, plan: _Plan, threads: int) -> tuple[Mask, Mask]:

@@ -19,7 +19,7 @@ from pulsecast.node.tuning import Tuning
 from tests.fleet import LOOPBACK, error_line, exported, run, until
 from tests.models import Trainee, files_of
 
-OPERATIONS = ("write_at", "sync_file", "sync_folder", "rename")
+OPERATIONS = ("write_parts", "sync_file", "sync_folder", "rename")
 
 
 class PowerCut:
@@ -46,7 +46,7 @@ class PowerCut:
                 raise OSError(errno.EIO, "the power is off")
             operation(subject, *rest)
             if is_open:
-                note = self.unsynced.add if name == "write_at" else self.unsynced.discard
+                note = self.unsynced.add if name == "write_parts" else self.unsynced.discard
                 note(os.fstat(subject).st_ino)
             return None
 
@@ -143,15 +143,15 @@ def test_random_kills(fleet):
 
 
 def fill_disk(monkeypatch, state):
-    write_at = durable.write_at
+    write_parts = durable.write_parts
 
-    def full(descriptor, data, offset):
+    def full(descriptor, parts, offsets):
         path = Path(f"/proc/self/fd/{descriptor}").readlink()
-        if len(data) > 100_000 and path.is_relative_to(state):
+        if sum(map(len, parts)) > 100_000 and path.is_relative_to(state):
             raise OSError(errno.ENOSPC, "No space left on device")
-        write_at(descriptor, data, offset)
+        write_parts(descriptor, parts, offsets)
 
-    monkeypatch.setattr(durable, "write_at", full)
+    monkeypatch.setattr(durable, "write_parts", full)
 
 
 def test_a_full_disk_is_reported_and_heals(tmp_path, monkeypatch):
