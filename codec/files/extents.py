@@ -65,11 +65,10 @@ def of_rows(parsed: WeightFiles, rows: Numbers) -> Iterator[Extents]:
     is_first = np.ones(len(rows), bool)
     is_first[1:] = (files[1:] != files[:-1]) | (offsets[1:] != (offsets + sizes)[:-1])
     ends = sizes.cumsum()
-    columns = offsets[is_first], (ends - sizes)[is_first], ends[np.roll(is_first, -1)]
+    columns = np.array([offsets[is_first], (ends - sizes)[is_first], ends[np.roll(is_first, -1)]])
     files, names = files[is_first], [*parsed.headers]
     for file in set(files.tolist()):
-        is_own = files == file
-        yield Extents(names[file], *[column[is_own].tolist() for column in columns])
+        yield Extents(names[file], *columns[:, files == file].tolist())
 
 
 def rows_of(parsed: WeightFiles, blocks: Numbers) -> Numbers:

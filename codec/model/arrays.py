@@ -4,6 +4,7 @@ torch is never imported here: a caller who holds a torch tensor has imported it 
 """
 
 import ctypes
+import functools
 import sys
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from operator import attrgetter
@@ -13,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pulsecast.codec.errors import CheckpointError
-from pulsecast.codec.model.dtypes import BY_ARRAY_NAME, DTYPES
+from pulsecast.codec.model.dtypes import BY_ARRAY_NAME, DTYPES, DType
 from pulsecast.codec.model.layout import Block, Layout, TensorSpec
 from pulsecast.codec.model.table import Bytes
 
@@ -136,8 +137,7 @@ class Tensor:
             raise CheckpointError(f"{name!r} is a {kind}, not a numpy array or a torch tensor")
         if torch.nn.parameter.is_lazy(array):
             raise CheckpointError(f"tensor {name!r} has no values yet; run the model once first")
-        dtype = BY_ARRAY_NAME.get(str(array.dtype).removeprefix("torch."))
-        if dtype is None:
+        if (dtype := _torch_dtype(array.dtype)) is None:
             raise CheckpointError(f"tensor {name!r} has the unsupported dtype {array.dtype}")
         is_sharded = hasattr(array, "full_tensor") or hasattr(array, "local_shards")
         if array.is_meta or array.layout != torch.strided or array.is_nested or is_sharded:
@@ -185,6 +185,11 @@ def find_ties(tensors: Collection[Tensor]) -> dict[str, str]:
         if 0 not in tensor.spec.shape and (owner := first.setdefault(tensor.place, name)) != name:
             ties[name] = owner
     return ties
+
+
+@functools.cache
+def _torch_dtype(kind: Any) -> DType | None:
+    return BY_ARRAY_NAME.get(str(kind).removeprefix("torch."))
 
 
 def _is_opaque(tensor: Any) -> bool:

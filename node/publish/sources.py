@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from pulsecast.codec.collector import collector_paused
 from pulsecast.codec.files import trainers
 from pulsecast.codec.files.checkpoint import Checkpoint
 from pulsecast.codec.files.listing import SINGLE_FILE, SINGLE_INDEX, Listing, describes_shards
@@ -233,6 +234,7 @@ class TensorSource:
         self._reader.note_files(self._files)
         return weights, self._reader.listing_for(layout, self._files, self._file_name)
 
+    @collector_paused()
     def _open(self, source: Any) -> _Opened:
         reader = self._reader
         if modules.is_megatron(source[0] if isinstance(source, list) and source else source):

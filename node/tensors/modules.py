@@ -53,7 +53,7 @@ def innermost(module: Any) -> Any:
     Its tensors must still be asked of the wrapper, which may have to gather them.
     """
     module = unwrap(module)
-    inner = next((m for name, m in module._modules.items() if _WRAPPERS.fullmatch(name)), None)
+    inner = module._modules.get(next(filter(_WRAPPERS.fullmatch, module._modules), None))
     return module if inner is None else innermost(inner)
 
 

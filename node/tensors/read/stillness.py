@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from pulsecast.codec.collector import collector_paused
 from pulsecast.codec.errors import CheckpointError
 from pulsecast.codec.model.arrays import Tensor
 from pulsecast.node.tensors import checksums, modules
@@ -144,11 +145,14 @@ def _addresses_of_weights() -> set[int]:
     return found
 
 
+@collector_paused()
 def _sums(arrays: Mapping[Key, Any], threads: int) -> dict[Key, int]:
     tensors = {}
     for key, array in arrays.items():
-        with contextlib.suppress(CheckpointError):  # reading it will say what is wrong
+        try:
             tensors[key] = Tensor("", modules.local_part(array))
+        except CheckpointError:  # reading it will say what is wrong
+            continue
     return checksums.of_tensors(tensors, threads)
 
 

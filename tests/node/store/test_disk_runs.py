@@ -8,15 +8,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pulsecast.codec import hash_checkpoint, version_hash
+from pulsecast.codec import CheckpointError, hash_checkpoint, version_hash
 from pulsecast.codec.files import extents
 from pulsecast.codec.files.checkpoint import Checkpoint, CheckpointWriter
 from pulsecast.codec.kernels import runs
+from pulsecast.codec.model.arrays import ArrayWeights
 from pulsecast.codec.patch import frames
 from pulsecast.node import BlockingPublisher, BlockingSubscriber
 from pulsecast.node.store.local import LocalVersion
+from pulsecast.node.tensors.read.cast_checkpoint import CastCheckpoint, CastPlan
+from pulsecast.node.tensors.read.casting import Cast
 from tests.fleet import LOOPBACK, exported, sent, with_options
-from tests.models import Trainee, bits, copy_of, files_of, save
+from tests.models import BF16, Trainee, bits, copy_of, files_of, save
 
 ON_DISK = {"store": "disk"}
 each_method = with_options(*(({"codec": codec}, ON_DISK) for codec in ("fast", "small")))
@@ -51,6 +54,44 @@ def test_a_run_is_its_blocks_end_to_end_however_the_files_are_cut(tmp_path_facto
         shards = old.listing.weight_files
         assert extents.files_of(shards, some) == {shards.places[name].file for name in names}
     assert files_of(root / "new") == files_of(root / "old")
+
+
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(st.lists(st.sampled_from([1, 7, 3000, 140_000]), min_size=3), st.randoms())
+def test_a_run_that_is_cast_is_what_numpy_makes_of_each_tensor(tmp_path_factory, sizes, random):
+    rng, kinds = np.random.default_rng(0), (np.float32, np.float16, np.float64, BF16, np.int32)
+    weights = {"large": rng.normal(size=2_200_000).astype(np.float32)}
+    for size in sizes:
+        weights[f"t{random.random()}"] = (9 * rng.normal(size=size)).astype(random.choice(kinds))
+    cast = ArrayWeights(
+        {n: a if a.dtype.kind == "i" else a.astype(BF16) for n, a in weights.items()}
+    )
+    with Checkpoint(save(weights, tmp_path_factory.mktemp("cast"), shards=2)) as source:
+        found = CastCheckpoint(source, CastPlan(source.listing, Cast("bfloat16")))
+        count = len(cast.layout.blocks)
+        some = np.array(sorted(random.sample(range(count), random.randint(1, count))))
+        expected = np.concatenate([cast.read(cast.layout.blocks[index]) for index in some])
+        assert np.array_equal(found.read_run(some), expected)
+
+
+@with_options(({"dtype": "float16"}, {}), (ON_DISK | {"dtype": "float16"}, {}))
+def test_a_cast_that_overflows_within_a_run_names_its_tensor(pair, tmp_path):
+    weights = Trainee().master
+    sent(pair, save(weights, tmp_path / "0"))
+    weights["layers.1.bias"][5] = 1e9
+    with pytest.raises(CheckpointError, match=r"'layers\.1\.bias' has values too large"):
+        pair[0].publish(save(weights, tmp_path / "1")).result()
+    with pytest.raises(CheckpointError):  # it is told at the next call too
+        pair[0].close()
+
+
+def test_a_write_that_the_system_takes_only_some_of_is_finished(tmp_path, monkeypatch):
+    real = os.pwrite
+    with Checkpoint(save(Trainee().weights(), tmp_path / "old")) as old:
+        monkeypatch.setattr(os, "pwrite", lambda file, data, at: real(file, data[:999], at))
+        with CheckpointWriter(tmp_path / "new", old.listing) as new:
+            new.write_run(blocks := np.arange(len(old.layout.blocks)), old.read_run(blocks))
+    assert files_of(tmp_path / "new") == files_of(tmp_path / "old")
 
 
 @each_method

@@ -1,5 +1,6 @@
 """A worker ends up with the version that it asked for, in every weight of its model."""
 
+import copy
 import gc
 import weakref
 
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 
 from pulsecast.codec import CheckpointError, version_hash
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, NodeError
+from pulsecast.node.tensors.write import binding
 from pulsecast.node.tensors.write.parts import Slot
 from pulsecast.node.tuning import Tuning
 from tests.fleet import LOOPBACK, run, sent, until, with_options
@@ -162,3 +164,21 @@ def test_a_state_dict_gets_only_the_changes_and_is_not_kept_alive(pair, monkeypa
     del worker
     gc.collect()
     assert storage() is None
+
+
+def test_a_state_dict_on_a_device_is_matched_once_and_not_kept_alive(pair, device, monkeypatch):
+    trainer, worker = model_of("moe"), model_of("moe", seed=1).to(device)
+    sent(pair, trainer.state_dict()).apply_to(worker.state_dict())
+    with monkeypatch.context() as patch:
+        patch.setattr(binding, "Match", None)
+        for _ in range(2):
+            nudge(trainer)
+            worker.model.norm.weight.data[3] += 1  # which takes a write of the whole tensor
+            sent(pair, trainer.state_dict()).apply_to(worker.state_dict())
+            assert same(copy.deepcopy(worker).cpu(), trainer)
+    storage = weakref.ref(worker.lm_head.weight.untyped_storage())
+    worker.lm_head.weight.data = torch.zeros_like(worker.lm_head.weight)
+    gc.collect()
+    assert storage() is None
+    sent(pair, trainer.state_dict()).apply_to(worker.state_dict())
+    assert same(worker.cpu(), trainer)

@@ -1,5 +1,6 @@
 """Learning a loader's map. This loader does each kind of thing that vLLM's does."""
 
+import copy
 import types
 
 import numpy as np
@@ -16,6 +17,7 @@ from pulsecast.integrations.engines.worker.trial import UnfitError
 from pulsecast.node import BlockingPublisher, NodeError, read_status
 from pulsecast.node.tensors import checksums
 from pulsecast.node.tensors.regions import Region, simplest
+from pulsecast.node.tensors.write import locating
 from pulsecast.node.tensors.write.engine_map import LearnedPlacement
 from pulsecast.node.tensors.write.parts import Part, Slot, Slots
 from tests.fleet import LOOPBACK
@@ -179,6 +181,21 @@ def test_changes_in_place_give_what_a_full_load_would(
     with pytest.raises(UnfitError, match=r"does not fill the engine's 'o\.weight'"):
         in_place.apply(hash=publisher.publish(weights, new_layout=True).hash)
     in_place.close()
+
+
+@pytest.mark.parametrize("path", ["0.weight", "1.0.running_mean", "1.0.plain", "1.0", "1"])
+def test_a_tensor_is_seen_to_move_whatever_on_its_path_is_replaced(path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Sequential(torch.nn.BatchNorm1d(2)))
+    model[1][0].plain = torch.ones(2)
+    locate = locating.of_paths(model, ["0.weight", "1.0.running_mean", "1.0.plain"])
+    before, model[0].bias = locate(), None  # which is on no path
+    assert locate() == before
+    owner, _, key = path.rpartition(".")
+    old = getattr(owner := model.get_submodule(owner), key)
+    setattr(owner, key, copy.deepcopy(old))
+    assert locate() != before
+    delattr(owner, key)
+    assert locate() not in (before, locate())
 
 
 def test_a_copy_that_no_load_renews_fails_the_engine(swarm, device):
