@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """A few objects for each tensor or simulated message would set off full collections."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # or another thread's pause could end in between
+        gc.disable()
     try:
         yield
     finally:

@@ -71,9 +71,9 @@ class SourceReader:
 
     def recall(self, what: str, key: object, work_out: Callable[[], Any]) -> Any:
         """The last answer for `what`, unless its `key` has changed since."""
-        if what not in self._remembered or self._remembered[what][0] != key:
-            self._remembered[what] = key, work_out()
-        return self._remembered[what][1]
+        if (known := self._remembered.get(what)) is None or known[0] != key:
+            self._remembered[what] = known = key, work_out()
+        return known[1]
 
     def cast_for(self, files: Mapping[str, bytes]) -> Cast | None:
         """The cast, sparing what the class named in `config.json` keeps in fp32."""

@@ -3,8 +3,9 @@
 import contextlib
 import re
 import sys
+from collections.abc import Iterable, Iterator
 from itertools import chain, filterfalse
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 # Older checkpoints have these buffers, which models now work out for themselves.
@@ -53,8 +54,13 @@ def innermost(module: Any) -> Any:
     Its tensors must still be asked of the wrapper, which may have to gather them.
     """
     module = unwrap(module)
-    inner = module._modules.get(next(filter(_WRAPPERS.fullmatch, module._modules), None))
-    return module if inner is None else innermost(inner)
+    name = next(filter(_WRAPPERS.fullmatch, module._modules.keys()), None)
+    return module if name is None else innermost(module._modules[name])
+
+
+def children_of(parents: Iterable[Any]) -> Iterator[Any]:
+    """With no Python for each. TorchScript's modules keep theirs in something that is no dict."""
+    return chain.from_iterable(map(methodcaller("values"), map(attrgetter("_modules"), parents)))
 
 
 def walk(module: Any) -> list[Any]:
@@ -62,8 +68,7 @@ def walk(module: Any) -> list[Any]:
     found, level = {None: None}, {module: None}
     while level:
         found |= level
-        children = chain.from_iterable(map(dict.values, map(attrgetter("_modules"), level)))
-        level = dict.fromkeys(filterfalse(found.__contains__, children))
+        level = dict.fromkeys(filterfalse(found.__contains__, children_of(level)))
     return [*found][1:]
 
 

@@ -12,14 +12,16 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from pulsecast.codec import CheckpointError
+from pulsecast.codec import CheckpointError, parallel
 from pulsecast.node import BlockingPublisher, BlockingSubscriber, attach
+from pulsecast.node.tuning import Tuning
 from tests.fleet import LOOPBACK, exported
 
 LAYERS = 400  # each has a block of its own, and a small tensor that lies between two on disk
 ROOT = Path(__file__).parents[2]
 COUNTED = (*(str(ROOT / name) for name in ("codec", "node", "protocol")), *torch.__path__)
 ROUTER = str(ROOT / "protocol/core.py")  # which runs more often the longer a version takes
+WORKER = {"listen": LOOPBACK, "tuning": Tuning(scrub_rate=1, scrub_s=1e9)}  # so would the scrub
 
 
 class Lines:
@@ -55,9 +57,12 @@ class Lines:
 
 @pytest.fixture
 def lines(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})  # work is also cut by cores
+    """Work is also cut by the count of cores, and a pool's threads may be older than the count."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    parallel._pool.cache_clear()
     yield Lines()
     threading.settrace(None)
+    parallel._pool.cache_clear()
 
 
 def model_of(dtype=torch.bfloat16, width=512):
@@ -86,7 +91,7 @@ def test_from_a_trainers_folder_to_a_workers_store(tmp_path, lines, ours, theirs
     trainer, states = model_of(), (tmp_path / "publisher", tmp_path / "worker")
     with (
         BlockingPublisher(states[0], listen=LOOPBACK, **ours) as publisher,
-        BlockingSubscriber(publisher.invite, states[1], listen=LOOPBACK, **theirs) as worker,
+        BlockingSubscriber(publisher.invite, states[1], **WORKER, **theirs) as worker,
     ):
         for step in range(3):
             train(trainer)
@@ -114,7 +119,7 @@ def test_from_a_workers_store_to_a_live_model(tmp_path, lines, is_attached):
 
     with (
         BlockingPublisher(tmp_path / "publisher", listen=LOOPBACK) as publisher,
-        BlockingSubscriber(publisher.invite, tmp_path, listen=LOOPBACK, store="memory") as worker,
+        BlockingSubscriber(publisher.invite, tmp_path, **WORKER, store="memory") as worker,
         attach(tmp_path) as attached,
     ):
         for step in range(3):

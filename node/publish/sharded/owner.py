@@ -124,7 +124,7 @@ class Owner:
         self._coded = coded = queue.SimpleQueue[Coded | Exception]()
 
         def code(run: Numbers) -> Coded:
-            own = Hashes(hashes.words[new.indices.searchsorted(run)])
+            own = hashes.at(new.indices.searchsorted(run))
             return encode_in_place(old, own, new.settled(), run, request.is_fast)
 
         def run() -> None:

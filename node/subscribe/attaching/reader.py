@@ -74,7 +74,7 @@ class Attachment:
     """
 
     def __init__(self, state_dir: Path, model: str, name: str, only: Only) -> None:
-        self._model, self._inbox = model, Inbox(model, usable_cores(), only, self._served)
+        self._inbox = Inbox(model, usable_cores(), only, self._served)
         self._last: LocalVersion | None = None  # the latest, which the log has been brought to
         self._state_dir, self._state, self._process = state_dir, wire.State(name), os.getpid()
         self._changed, self._is_closed = threading.Condition(), False
@@ -148,7 +148,7 @@ class Attachment:
                 raise NodeError(f"there is {wanted}, because a later one has been handed out")
             if left_s() == 0:
                 state = "has nothing newer" if self.latest else "has no version yet"
-                given = f" with --model {self._model}" * (self._model != DEFAULT)
+                given = f" with --model {self._inbox.model}" * (self._inbox.model != DEFAULT)
                 absent = f"no `pulsecast node` is running{given}"
                 cause = f"the node {state}" if self._presence else absent
                 raise TimeoutError(f"{wanted} within {timeout} s: {cause} in {self._state_dir}")

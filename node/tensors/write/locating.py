@@ -9,13 +9,14 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import chain, compress, repeat
-from operator import attrgetter, call, is_not, methodcaller
+from itertools import compress, repeat
+from operator import attrgetter, call, getitem, is_not, methodcaller
 from typing import Any
 
 import numpy as np
 
 from pulsecast.codec.model.arrays import addresses_of
+from pulsecast.node.tensors import modules
 
 _ADDRESS = methodcaller("data_ptr")
 _STORES = "_modules", "_buffers", "_parameters", "__dict__"  # of a module; a later one wins
@@ -26,7 +27,9 @@ def of_module(module: Any) -> Callable[[], object]:
     found = [*module.modules()]
     stores = [(m._parameters, ()) for m in found]
     stores += [(m._buffers, m._non_persistent_buffers_set) for m in found]
-    slots = [(store, key) for store, skipped in stores for key in store if key not in skipped]
+    slots = [
+        (store, key) for store, skipped in stores for key, _ in store.items() if key not in skipped
+    ]
     columns = [store for store, _ in slots], [key for _, key in slots]
     return partial(_in_module, [*map(weakref.ref, found)], *columns)
 
@@ -58,11 +61,14 @@ def in_mapping(mapping: Mapping[str, Any]) -> object:
 def _in_module(refs: list[Any], stores: list[dict[str, Any]], keys: list[str]) -> object:
     if None in (found := [*map(call, refs)]):
         return None
-    children = chain.from_iterable(map(dict.values, map(attrgetter("_modules"), found)))
     counts = [*map(len, map(attrgetter("_parameters"), found))]
-    tensors = [*map(dict.get, stores, keys)]
+    try:
+        tensors = [*map(getitem, stores, keys)]
+    except KeyError:
+        return None
     is_there = [*map(is_not, tensors, repeat(None))]
-    return [*map(id, children)], counts, is_there, _of_torch([*compress(tensors, is_there)])
+    children = [*map(id, modules.children_of(found))]
+    return children, counts, is_there, _of_torch([*compress(tensors, is_there)])
 
 
 def _at_paths(ref: Any, levels: list[tuple[list[int], list[str]]], ends: list[int]) -> object:
@@ -79,5 +85,5 @@ def _at_paths(ref: Any, levels: list[tuple[list[int], list[str]]], ends: list[in
 
 
 def _of_torch(tensors: list[Any]) -> object:
-    facts = _ADDRESS, attrgetter("dtype"), attrgetter("shape"), methodcaller("stride")
+    facts: Any = _ADDRESS, methodcaller("stride"), *map(attrgetter, ("dtype", "shape", "device"))
     return [[*map(fact, tensors)] for fact in facts]

@@ -182,3 +182,15 @@ def test_a_state_dict_on_a_device_is_matched_once_and_not_kept_alive(pair, devic
     assert storage() is None
     sent(pair, trainer.state_dict()).apply_to(worker.state_dict())
     assert same(worker.cpu(), trainer)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_is_published_and_written_like_any_other(pair):
+    layers = (torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)) for _ in range(2))
+    trainer, worker = map(torch.jit.script, layers)
+    for _ in range(2):
+        for weight in trainer.parameters():
+            weight.data += 1
+        (update := sent(pair, trainer)).apply_to(worker)
+        update.verify(worker)
+        assert all(map(torch.equal, worker.parameters(), trainer.parameters()))
