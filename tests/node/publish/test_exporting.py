@@ -11,7 +11,7 @@ from pulsecast.node.publish.choice import choose
 from pulsecast.node.store.folders import current_folder, version_folders
 from pulsecast.protocol.wire.messages import Report
 from pulsecast.protocol.wire.records import Manifest
-from tests.fleet import LOOPBACK, exported, pass_time, run, sent
+from tests.fleet import LOOPBACK, error_line, exported, pass_time, run, sent, until, with_options
 from tests.models import Trainee, bits
 
 
@@ -70,3 +70,13 @@ def test_the_method_counts_what_it_costs_the_workers(rates, cores, patch_share, 
     fleet = SimpleNamespace(live=lambda _: reports, context=SimpleNamespace(now=0, neighbours={}))
     last = Manifest(1, 1, 1, b"", 0, b"", 0, 10**11, (), patch_bytes=int(patch_share * 10**11))
     assert choose("auto", fleet, Options(threads=64), 1, last).is_fast == is_fast
+
+
+@with_options(({"store": "disk", "keep": 1}, {}))
+def test_a_bare_rollback_is_refused_if_the_step_before_is_gone(pair, tmp_path):
+    trainee, state = Trainee(), tmp_path / "publisher"
+    for step in (1, 2):
+        sent(pair, trainee.step(), step)
+    until(lambda: [folder.step for folder in version_folders(state)] == [2])
+    assert "the step before, 1, is not kept" in error_line(run("rollback", "--dir", state))
+    assert pair[0].status().step == 2

@@ -128,7 +128,9 @@ def test_joining_through_a_pinned_worker_does_not_give_its_old_weights(swarm):
     with swarm.worker(pin=1, keep_patches=2) as pinned:
         swarm.gives(pinned, 1)
         swarm.train(*range(2, 9))
-        until(lambda: len(pinned._running().service.core.history.versions) <= 3)
+        known = pinned._running().service.core.history.versions
+        # Its own step, and those that the publisher has folders of.
+        until(lambda: {version.manifest.step for version in [*known.values()]} == {1, 6, 7, 8})
         with swarm.worker(pinned.invite) as late:
             swarm.gives(late, 8)
 

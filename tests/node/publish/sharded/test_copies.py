@@ -101,19 +101,22 @@ def test_ties_missing_tensors_and_writes_are_dealt_with_as_in_one_process(tmp_pa
 
 
 def roll_back_far(rank, state):
+    hashes = {}
     with ShardedPublisher(state, listen=LOOPBACK, keep_patches=4) as publisher:
         for step in range(1, 10):
             part = Slice(torch.full((2, 4), float(step)), (2 * rank, 0), (4, 4))
-            last = publisher.publish({"w": part}, step).hash
-        refusal = error_line(run("rollback", "--dir", state)) if rank == 0 else ""
-        assert publisher.status().step == 9
-    return refusal, last
+            hashes[step] = publisher.publish({"w": part}, step).hash
+        result = run("rollback", "--dir", state) if rank == 0 else None
+        return result, publisher.status().step, hashes
 
 
 def test_a_bare_rollback_goes_to_the_step_before_or_nowhere(tmp_path):
-    refusal, last = on_ranks(2, tmp_path, roll_back_far, tmp_path / "state")[0]
-    assert "give the checkpoint to go back to" in refusal
-    assert hash_checkpoint(tmp_path / "state/current") == last
+    """Which it is depends on whether a folder was written in time, between such quick steps."""
+    result, step, hashes = on_ranks(2, tmp_path, roll_back_far, tmp_path / "state")[0]
+    if result.returncode:
+        assert "give the checkpoint to go back to" in error_line(result)
+    assert step == (9 if result.returncode else 8)
+    assert hash_checkpoint(tmp_path / "state/current") == hashes[step]
 
 
 def open_without_an_interface(rank, state):
