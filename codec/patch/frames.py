@@ -15,7 +15,7 @@ from pulsecast.codec.model.dtypes import DTYPES, DType
 from pulsecast.codec.model.layout import Block, Span, kind_of
 from pulsecast.codec.model.table import HASH_BYTES, Bytes, Hashes, digest
 from pulsecast.codec.patch import dense
-from pulsecast.codec.patch.coded import Coded, Frames, checked_frames
+from pulsecast.codec.patch.coded import Coded, Frames, apply_checked, checked_frames
 
 if TYPE_CHECKING:
     from pulsecast.codec.patch.changes import Changes
@@ -166,15 +166,12 @@ def warm_up(dtypes: Iterable[str], decodes: bool = True) -> None:
 
 
 def _apply_checked(frame: bytes | memoryview, block: Block, data: Bytes) -> "Changes":
-    from pulsecast.codec.kernels import runs
-    from pulsecast.codec.patch.changes import LANES, Changes
-
     places, where = np.array([[0, 0, len(frame)]]), np.array([address_of(data)])
-    hashes, like = Hashes.unknown(1).words, LANES[DTYPES[block.dtype].lane_bytes]
-    given = np.frombuffer(bytes(frame), np.uint8), places, where, np.array([kind_of(block)])
-    if not len((changes := Changes(*runs.apply(*given, hashes, hashes, like))).blocks):
+    kinds, widths = np.array([kind_of(block)]), [DTYPES[block.dtype].lane_bytes]
+    hashes = Hashes.unknown(1)
+    if not (found := apply_checked(bytes(frame), places, where, kinds, widths, hashes, hashes)):
         raise WrongBaseError(f"a frame for {block.spans[0].name!r} does not fit its block")
-    return changes
+    return found[0]
 
 
 def _raw(data: Bytes) -> tuple[Method, memoryview]:
